@@ -1,0 +1,28 @@
+//! Generates the gRPC code with protox, so that building needs no protoc.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const FILES: &[&str] =
+    &["farnode/cache/v1/cache.proto", "farnode/provider/v1/node.proto", "farnode/provider/v1/pod.proto"];
+
+/// Messages with secret fields. `src/redact.rs` gives them a `Debug` that leaves those out.
+const SECRET: &[&str] = &[
+    ".farnode.cache.v1.Object",
+    ".farnode.provider.v1.Container",
+    ".farnode.provider.v1.EnvVar",
+    ".farnode.provider.v1.Pod",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo:rerun-if-changed=farnode");
+    let descriptors = protox::compile(FILES, ["."])?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    tonic_prost_build::configure()
+        // Ordered maps encode the same way every time, which digests rely on.
+        .btree_map(".")
+        .skip_debug(SECRET.iter().copied())
+        .compile_fds(descriptors)?;
+    Ok(())
+}

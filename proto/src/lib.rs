@@ -1,0 +1,26 @@
+//! farnode's gRPC APIs. The comments in the `.proto` files are their specification.
+
+mod pod;
+mod redact;
+pub mod time;
+
+/// `farnode.cache.v1`
+#[allow(clippy::all)]
+pub mod cache {
+    tonic::include_proto!("farnode.cache.v1");
+}
+
+/// `farnode.provider.v1`
+#[allow(clippy::all)]
+pub mod provider {
+    tonic::include_proto!("farnode.provider.v1");
+}
+
+/// The encoded descriptors of every API, for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest message that a provider must accept.
+pub const MAX_REQUEST_BYTES: usize = 64 << 20;
+
+/// The largest message that farnode accepts from a provider or from the cache.
+pub const MAX_RESPONSE_BYTES: usize = 16 << 20;

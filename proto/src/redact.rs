@@ -1,0 +1,40 @@
+//! `Debug` for messages with secret fields: only the listed fields are shown.
+
+use std::fmt;
+
+use crate::{cache, provider};
+
+macro_rules! debug_only {
+    ($message:ty: $($field:ident),+) => {
+        impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($message))$(.field(stringify!($field), &self.$field))+.finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+debug_only!(cache::Object: namespace, name, uid, resource_version);
+debug_only!(provider::Container: name, image, env);
+debug_only!(provider::EnvVar: name);
+debug_only!(provider::Pod: uid, namespace, name, node_name, containers);
+
+#[cfg(test)]
+mod tests {
+    use crate::provider::*;
+
+    #[test]
+    fn debug_output_holds_no_secret_field() {
+        let secret = || "hunter2".to_owned();
+        let container = Container {
+            name: "app".into(),
+            command: vec![secret()],
+            args: vec![secret()],
+            env: vec![EnvVar { name: "PASSWORD".into(), value: secret() }],
+            ..Default::default()
+        };
+        let pod = Pod { containers: vec![container], manifest_json: secret(), ..Default::default() };
+        let shown = format!("{:?}", ApplyPodRequest { pod: Some(pod), ..Default::default() });
+        assert!(shown.contains("PASSWORD") && !shown.contains("hunter2"), "{shown}");
+    }
+}

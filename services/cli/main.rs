@@ -1,0 +1,40 @@
+//! The `farnode` program: every service, provider and tool is one of its subcommands.
+
+mod args;
+
+use std::process::ExitCode;
+
+use args::{Command, Provider};
+use farnode_provider_process::supervisor;
+use tokio::runtime::Builder;
+
+fn main() -> ExitCode {
+    match run(args::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", farnode_server::text::causes(&*error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let mut runtime = match command {
+        // There is one for each pod, so it has to be small.
+        Command::Supervisor(_) | Command::Janitor => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    runtime.enable_all().build()?.block_on(async {
+        match command {
+            Command::Dev(args) => farnode_dev::run(args).await?,
+            Command::InformerCache(args) => farnode_informer_cache::run(args).await?,
+            Command::NodeController(args) => farnode_node_controller::run(args).await?,
+            Command::Sync(args) => farnode_sync::run(args).await?,
+            Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
+            Command::Provider(Provider::Sim(args)) => farnode_provider_sim::run(args).await?,
+            Command::Supervisor(args) => supervisor::run(args).await?,
+            Command::Janitor => farnode_dev::janitor::run()?,
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,212 @@
+//! Starts everything, says how to use it, and keeps it running.
+
+use std::{
+    collections::HashMap,
+    env::{self, consts},
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+    time::Duration,
+};
+
+use farnode_clients::provider::{self, Provider};
+use farnode_kube::{ApiError, keys};
+use farnode_server::Backoff;
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Args, Error, Explain, Progress,
+    control_plane::{self, ControlPlane, wait_until},
+    janitor::{Chore, Janitor},
+    process::Process,
+    programs::{self, Programs, Sources},
+    workspace::{Workspace, private_dir},
+};
+
+const RESTART: Backoff = Backoff::from_millis(100, 10_000);
+
+pub async fn run(args: Args) -> Result<(), Error> {
+    if args.kubeconfig.is_none() {
+        control_plane::check_platform(consts::OS, consts::ARCH)?;
+    }
+    let stop = farnode_server::shutdown_signal().explain("cannot catch signals")?;
+    let farnode = env::current_exe().explain("cannot find the farnode program")?;
+    let janitor = Arc::new(Janitor::start(&farnode)?);
+    let workspace = Workspace::open(args.dir.as_deref(), &janitor)?;
+    let dev = Dev { args, farnode, janitor, workspace, progress: Progress::default() };
+    // Whichever ends first drops the processes, and the janitor then ends the pods.
+    let result = tokio::select! {
+        result = dev.run() => result,
+        () = stop => Ok(()),
+    };
+    dev.progress.finish();
+    result
+}
+
+struct Dev {
+    args: Args,
+    farnode: PathBuf,
+    // Before the workspace, so that its lock is held until the janitor is done.
+    janitor: Arc<Janitor>,
+    workspace: Workspace,
+    progress: Progress,
+}
+
+impl Dev {
+    async fn run(&self) -> Result<(), Error> {
+        let own = Provider { name: self.args.node.as_str().into(), address: self.workspace.socket("provider") };
+        let providers: Vec<_> = std::iter::once(own).chain(self.args.providers.iter().cloned()).collect();
+        provider::check(&providers, self.args.insecure).explain("--provider")?;
+
+        let sources = Sources::from_environment(self.args.bin_dir.clone())?;
+        let (programs, ControlPlane { kubeconfig, mut processes }) = match &self.args.kubeconfig {
+            Some(kubeconfig) => {
+                let joined = self.join(kubeconfig).await?;
+                (Programs::find(&sources, &[], &self.progress).await?, joined)
+            }
+            None => {
+                let programs = Programs::find(&sources, programs::CONTROL_PLANE, &self.progress).await?;
+                let started =
+                    ControlPlane::start(&self.workspace.root, &programs, &self.janitor, &self.progress).await?;
+                (programs, started)
+            }
+        };
+        let nodes = Api::<Node>::all(control_plane::client(&kubeconfig).await?);
+        if let Ok(node) = nodes.get(&self.args.node).await
+            && node.labels().get(keys::PROVIDER) != Some(&self.args.node)
+        {
+            return Err(Error(format!(
+                "the cluster already has a node {}; choose another name with --node",
+                self.args.node
+            )));
+        }
+
+        self.progress.step("Starting farnode");
+        let services = self.start_services(&kubeconfig, &providers)?;
+        let sockets: Vec<_> = services.iter().map(|service| self.workspace.socket(&service.name)).collect();
+        processes.extend(services);
+        for socket in &sockets {
+            wait_until(&socket.to_string(), &mut processes, async || farnode_clients::is_serving(socket).await).await?;
+        }
+        wait_until("the node to be Ready", &mut processes, async || {
+            nodes.get(&self.args.node).await.is_ok_and(is_ready)
+        })
+        .await?;
+        self.progress.finish();
+        println!("{}", self.instructions(&kubeconfig, &programs)?);
+        self.keep_running(processes).await;
+        Ok(())
+    }
+
+    async fn join(&self, kubeconfig: &Path) -> Result<ControlPlane, Error> {
+        let client = control_plane::client(kubeconfig).await?;
+        client.apiserver_version().await.map_err(ApiError::from).explain("cannot reach the cluster")?;
+        self.progress.note(&format!(
+            "warning: anybody who can create pods in this cluster can now run commands on this machine. The node {} \
+             keeps its taint, but any pod may tolerate that.",
+            self.args.node
+        ));
+        Ok(ControlPlane { kubeconfig: std::path::absolute(kubeconfig).explain("--kubeconfig")?, processes: Vec::new() })
+    }
+
+    fn start_services(&self, kubeconfig: &Path, providers: &[Provider]) -> Result<Vec<Process>, Error> {
+        let flag = |name: &str, value: &dyn std::fmt::Display| format!("--{name}={value}");
+        let state = self.workspace.root.join("state");
+        self.janitor.add(Chore::Halt(state.clone()));
+        let cluster = vec![flag("kubeconfig", &kubeconfig.display())];
+        let cache = vec![flag("cache", &self.workspace.socket("informer-cache"))];
+        let providers: Vec<_> = providers
+            .iter()
+            .map(|Provider { name, address }| flag("provider", &format_args!("{name}={address}")))
+            .collect();
+        let taint = vec![flag("disable-taint", &self.args.kubeconfig.is_none())];
+        let services = [
+            (
+                "provider",
+                vec!["process".to_owned(), flag("node", &self.args.node), flag("state-dir", &state.display())],
+            ),
+            ("informer-cache", cluster.clone()),
+            ("node-controller", [&cluster[..], &providers, &taint].concat()),
+            ("sync", [&cluster[..], &providers, &cache].concat()),
+        ];
+        let start = |(name, flags): (&str, Vec<String>)| {
+            let mut command = Command::new(&self.farnode);
+            command.arg(name).args(flags).arg(flag("listen", &self.workspace.socket(name)));
+            // Other FARNODE_ variables reach the services, but they cannot all serve metrics on one port.
+            command.args(self.args.insecure.then_some("--insecure")).env_remove("FARNODE_METRICS_LISTEN");
+            Process::start(name, command, &self.workspace.logs, &self.janitor)
+        };
+        services.into_iter().map(start).collect()
+    }
+
+    fn instructions(&self, kubeconfig: &Path, programs: &Programs) -> Result<String, Error> {
+        let bin = private_dir(&self.workspace.root.join("bin"))?;
+        for program in [&programs::KUBECTL, &programs::GRPCURL] {
+            let _ = std::fs::remove_file(bin.join(program.name));
+            if let Ok(path) = programs.path(program) {
+                std::os::unix::fs::symlink(path, bin.join(program.name))
+                    .explain(format_args!("cannot link {}", program.name))?;
+            }
+        }
+        let quote =
+            |text: &dyn std::fmt::Display| shlex::try_quote(&text.to_string()).map(String::from).unwrap_or_default();
+        let target = |service| quote(&self.workspace.socket(service).grpcurl_target());
+        let job = match self.args.kubeconfig {
+            None => {
+                "  kubectl create job hello --image=none -- sh -c 'echo hi'\n  kubectl wait --for=condition=complete job/hello\n"
+            }
+            Some(_) => "",
+        };
+        Ok(format!(
+            "farnode is ready, with the node {node}. In another terminal:\n\n  \
+             export KUBECONFIG={kubeconfig} PATH={bin}:\"$PATH\"\n  \
+             kubectl get nodes\n{job}\n  \
+             grpcurl -plaintext {provider} farnode.provider.v1.NodeProvider/GetInfo\n  \
+             grpcurl -plaintext -d '{{\"selector\": {{\"kind\": \"Node\"}}}}' {cache} farnode.cache.v1.InformerCache/List\n\n\
+             Logs are in {logs}. Ctrl-C stops everything.",
+            node = self.args.node,
+            kubeconfig = quote(&kubeconfig.display()),
+            bin = quote(&bin.display()),
+            provider = target("provider"),
+            cache = target("informer-cache"),
+            logs = self.workspace.logs.display(),
+        ))
+    }
+
+    /// Restarts whatever dies, more slowly if it keeps dying.
+    async fn keep_running(&self, mut processes: Vec<Process>) {
+        let mut deaths: HashMap<String, (u32, Instant)> = HashMap::new();
+        loop {
+            sleep(Duration::from_millis(100)).await;
+            for process in &mut processes {
+                if let Some(exit) = process.exited() {
+                    self.progress.note(&format!(
+                        "{} ended ({exit}); restarting it. See {}",
+                        process.name,
+                        process.log.display()
+                    ));
+                    let recent = deaths.get(&process.name).filter(|(_, due)| due.elapsed() < RESTART.longest);
+                    let count = recent.map_or(1, |(count, _)| count.saturating_add(1));
+                    deaths.insert(process.name.clone(), (count, Instant::now() + RESTART.after(count)));
+                }
+                if let Some((_, due)) =
+                    deaths.get_mut(&process.name).filter(|(_, due)| process.pid().is_none() && *due <= Instant::now())
+                    && let Err(error) = process.restart()
+                {
+                    self.progress.note(&error.to_string());
+                    *due = Instant::now() + RESTART.longest;
+                }
+            }
+        }
+    }
+}
+
+/// Ready, and rid of the taint that Kubernetes puts on every new Node.
+fn is_ready(node: Node) -> bool {
+    let mut conditions = node.status.into_iter().flat_map(|status| status.conditions).flatten();
+    let mut taints = node.spec.into_iter().flat_map(|spec| spec.taints).flatten();
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+        && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
+}

@@ -1,0 +1,174 @@
+//! Runs one kind's list and watch while somebody wants it.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use farnode_kube::{
+    ApiError,
+    raw::RawObject,
+    watch::{self, Event, Outage, Target},
+};
+use kube::Client;
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    kinds::Kind,
+    store::{Shard, Store},
+};
+
+/// New node names within this time share one relist.
+const DEBOUNCE: Duration = Duration::from_millis(100);
+
+pub struct Informer {
+    pub kind: &'static Kind,
+    state: Mutex<State>,
+    /// Signals new demand, and the end of a list.
+    changed: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    store: Store,
+    demand: HashMap<Shard, Demand>,
+    /// Why the API server cannot be followed just now.
+    failure: Option<ApiError>,
+}
+
+struct Demand {
+    readers: usize,
+    last_left: Instant,
+}
+
+/// Keeps shards loaded while it lives.
+pub struct Interest {
+    pub informer: Arc<Informer>,
+    shards: BTreeSet<Shard>,
+}
+
+impl Informer {
+    pub fn new(kind: &'static Kind) -> Self {
+        Self { kind, state: Mutex::default(), changed: Notify::new() }
+    }
+
+    pub fn want(self: &Arc<Self>, shards: BTreeSet<Shard>) -> Interest {
+        let mut state = self.state.lock();
+        for shard in &shards {
+            state.demand.entry(shard.clone()).or_insert(Demand { readers: 0, last_left: Instant::now() }).readers += 1;
+        }
+        self.changed.notify_waiters();
+        Interest { informer: self.clone(), shards }
+    }
+
+    pub fn read<R>(&self, read: impl FnOnce(&Store) -> R) -> R {
+        read(&self.state.lock().store)
+    }
+
+    pub fn failure(&self) -> Option<ApiError> {
+        self.state.lock().failure.clone()
+    }
+
+    pub async fn run(&self, client: &Client, linger: Duration) {
+        let fields = self.kind.is_by_node().then(|| "spec.nodeName!=".to_owned());
+        let target = Target { path: self.kind.path(), labels: None, fields };
+        let mut outage = Outage::default();
+        loop {
+            self.until(|state| !state.demand.is_empty()).await;
+            tracing::debug!(kind = self.kind.name, "listing");
+            let follow = watch::follow_json(client, &target, |event| {
+                outage.note(&target, &event);
+                self.handle(event);
+            });
+            // Never during a list: a stream of new names would keep any from ending.
+            let new_shards = async {
+                let unloaded = |state: &State| state.demand.keys().any(|shard| !state.store.is_loaded(shard));
+                self.until(|state| unloaded(state) && !state.store.is_listing()).await;
+                sleep(DEBOUNCE).await;
+            };
+            tokio::select! {
+                // The list must have begun before `new_shards` looks.
+                biased;
+                () = follow => {}
+                () = new_shards => {}
+                () = self.expire(linger) => {}
+            }
+        }
+    }
+
+    fn handle(&self, event: Event<&str>) {
+        let parse = |json| {
+            let mut object = RawObject::parse(json, self.kind.api_version, self.kind.name)
+                .inspect_err(|_| tracing::error!(kind = self.kind.name, "the API server sent an unreadable object"))
+                .ok()?;
+            if !self.kind.is_by_node() {
+                object.node_name.clear();
+            }
+            Some(object)
+        };
+        match event {
+            Event::Applied(json) => parse(json).into_iter().for_each(|object| self.state.lock().store.apply(object)),
+            Event::Deleted(json) => parse(json).into_iter().for_each(|object| self.state.lock().store.delete(object)),
+            Event::Listing => {
+                let State { store, demand, .. } = &mut *self.state.lock();
+                store.begin_list(demand.keys().cloned());
+            }
+            Event::Listed => {
+                let mut state = self.state.lock();
+                state.store.end_list();
+                state.failure = None;
+                self.changed.notify_waiters();
+            }
+            Event::Watching => self.state.lock().failure = None,
+            Event::Failed(error) => self.state.lock().failure = Some(error),
+        }
+    }
+
+    /// Releases shards that have had no reader for `linger`, and returns once none is left.
+    async fn expire(&self, linger: Duration) {
+        loop {
+            sleep(linger / 4).await;
+            let mut state = self.state.lock();
+            let idle = state.demand.extract_if(|_, demand| demand.readers == 0 && demand.last_left.elapsed() >= linger);
+            let idle: BTreeSet<Shard> = idle.map(|(shard, _)| shard).collect();
+            if !idle.is_empty() {
+                state.store.release(&idle);
+            }
+            if state.demand.is_empty() {
+                return;
+            }
+        }
+    }
+
+    async fn until(&self, condition: impl Fn(&State) -> bool) {
+        loop {
+            let changed = self.changed.notified();
+            if condition(&self.state.lock()) {
+                return;
+            }
+            changed.await;
+        }
+    }
+}
+
+impl Interest {
+    pub async fn loaded(&self) {
+        self.informer.until(|state| self.shards.iter().all(|shard| state.store.is_loaded(shard))).await;
+    }
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        let mut state = self.informer.state.lock();
+        for shard in &self.shards {
+            if let Some(demand) = state.demand.get_mut(shard) {
+                *demand = Demand { readers: demand.readers - 1, last_left: Instant::now() };
+            }
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! Clients of farnode's own gRPC services: connecting, reconnecting, and assembling snapshots.
+
+pub mod cache;
+mod connect;
+pub mod provider;
+
+pub use connect::{connect, is_serving, within};

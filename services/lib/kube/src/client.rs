@@ -1,0 +1,181 @@
+//! Clients of the API server, each with its own connections and rate limit.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use farnode_server::text;
+use futures::future::BoxFuture;
+use kube::{
+    Client, Config,
+    client::ClientBuilder,
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
+};
+use tower::{BoxError, util::MapFutureLayer};
+
+use crate::Bucket;
+
+/// The longest wait for a response to begin, waits for `Retry-After` included.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The longest silence within a response. Watches end well before it.
+const READ_TIMEOUT: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Kubernetes")]
+pub struct KubeArgs {
+    /// The cluster to use [default: $KUBECONFIG, else in-cluster, else ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// Requests a second to the API server
+    #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
+    pub kube_qps: u32,
+
+    /// Requests that may go at once above that rate
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub kube_burst: u32,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use {origin}: {problem}")]
+pub struct ConfigError {
+    origin: String,
+    problem: String,
+}
+
+impl ConfigError {
+    fn new(origin: &str, error: &dyn std::error::Error) -> Self {
+        Self { origin: origin.to_owned(), problem: text::causes(error) }
+    }
+}
+
+/// A cluster's address and credentials.
+#[derive(Clone)]
+pub struct Cluster {
+    config: Config,
+    origin: String,
+}
+
+impl KubeArgs {
+    pub async fn cluster(&self) -> Result<Cluster, ConfigError> {
+        let set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        if let Some(path) = &self.kubeconfig {
+            Cluster::from_file(path).await
+        } else if set("KUBECONFIG") {
+            Cluster::from_kubeconfig("the kubeconfig in $KUBECONFIG".to_owned(), Kubeconfig::read()).await
+        } else if set("KUBERNETES_SERVICE_HOST") {
+            let origin = "the in-cluster credentials".to_owned();
+            Ok(Cluster { config: Config::incluster().map_err(|error| ConfigError::new(&origin, &error))?, origin })
+        } else {
+            Cluster::from_kubeconfig("~/.kube/config (pass --kubeconfig)".to_owned(), Kubeconfig::read()).await
+        }
+    }
+
+    /// A client within the flags' rate limit.
+    pub fn client(&self, cluster: &Cluster) -> Result<Client, ConfigError> {
+        cluster.client(Bucket::per_second(self.kube_qps, self.kube_burst))
+    }
+}
+
+impl Cluster {
+    pub async fn from_file(path: &Path) -> Result<Self, ConfigError> {
+        Self::from_kubeconfig(format!("the kubeconfig {}", path.display()), Kubeconfig::read_from(path)).await
+    }
+
+    async fn from_kubeconfig(origin: String, read: Result<Kubeconfig, KubeconfigError>) -> Result<Self, ConfigError> {
+        let loaded = async { Config::from_custom_kubeconfig(read?, &KubeConfigOptions::default()).await };
+        match loaded.await {
+            Ok(config) => Ok(Self { config, origin }),
+            Err(KubeconfigError::Parse(error)) => {
+                // Below its first line the parser quotes the file, credentials and all.
+                let place = text::one_line(error.to_string().lines().next().unwrap_or_default());
+                Err(ConfigError { origin, problem: format!("it is not a valid kubeconfig: {place}") })
+            }
+            Err(error) => Err(ConfigError::new(&origin, &error)),
+        }
+    }
+
+    pub fn url(&self) -> &http::Uri {
+        &self.config.cluster_url
+    }
+
+    /// A client with connections of its own. It honours 429 and `Retry-After`, and every request has a deadline.
+    pub fn client(&self, limit: Bucket) -> Result<Client, ConfigError> {
+        let mut config = self.config.clone();
+        config.read_timeout = Some(READ_TIMEOUT);
+        config.reset_reader_on_write = true;
+        let agent = concat!("farnode/", env!("CARGO_PKG_VERSION"));
+        config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
+
+        let builder = ClientBuilder::try_from(config).map_err(|error| ConfigError::new(&self.origin, &error))?;
+        Ok(builder.with_layer(&MapFutureLayer::new(paced(limit.into()))).build())
+    }
+}
+
+type Pending<R> = BoxFuture<'static, Result<R, BoxError>>;
+
+/// Makes a request, which does nothing until it is polled, wait for its turn and then meet its deadline.
+fn paced<R: 'static>(limit: Arc<Bucket>) -> impl Fn(Pending<R>) -> Pending<R> + Clone {
+    move |request| {
+        let wait = limit.reserve();
+        Box::pin(async move {
+            if !wait.is_zero() {
+                tokio::time::sleep(wait).await;
+            }
+            let answer = tokio::time::timeout(REQUEST_TIMEOUT, request).await;
+            answer.map_err(|_| BoxError::from("the API server did not answer in time"))?
+        })
+    }
+}
+
+/// A failed request to the API server, shown on one line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ApiError {
+    /// The HTTP status, if the server answered.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl ApiError {
+    pub fn is(&self, code: u16) -> bool {
+        self.code == Some(code)
+    }
+
+    pub fn other(error: &dyn std::error::Error) -> Self {
+        Self { code: None, message: text::causes(error) }
+    }
+}
+
+impl From<kube::Error> for ApiError {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self { code: Some(status.code), message: text::one_line(&status.message) },
+            other => Self::other(&other),
+        }
+    }
+}
+
+impl From<kube::core::request::Error> for ApiError {
+    fn from(error: kube::core::request::Error) -> Self {
+        Self::other(&error)
+    }
+}
+
+impl From<serde_json::Error> for ApiError {
+    fn from(error: serde_json::Error) -> Self {
+        // serde's own message quotes the value that it could not take.
+        Self { code: None, message: format!("unexpected JSON at column {}", error.column()) }
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for ApiError {}

@@ -1,0 +1,34 @@
+//! Kubernetes plumbing that farnode's services share.
+
+mod bucket;
+pub mod client;
+pub mod events;
+pub mod keys;
+pub mod names;
+pub mod patch;
+pub mod quantity;
+pub mod queue;
+pub mod raw;
+pub mod selector;
+pub mod taints;
+pub mod watch;
+
+pub use bucket::Bucket;
+pub use client::{ApiError, KubeArgs};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+/// A time as the API server stores it, in whole seconds, so that it compares equal after a round trip.
+pub fn api_time(time: jiff::Timestamp) -> Time {
+    Time(jiff::Timestamp::from_second(time.as_second()).unwrap_or(time))
+}
+
+/// `None` for what the API server would leave out, for the same reason.
+pub fn non_empty<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+/// Whether one resourceVersion is known to be older than another of the same object.
+pub fn is_older(version: &str, than: &str) -> bool {
+    matches!((version.parse::<u128>(), than.parse::<u128>()), (Ok(version), Ok(than)) if version < than)
+}

@@ -1,0 +1,44 @@
+//! Writes that carry only what changed, and land only on the version that they were computed from.
+
+use kube::api::{ObjectMeta, Patch};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+/// The JSON merge patch from `before` to `after`, guarded by the UID and resourceVersion in `read_as`; `None` if
+/// nothing differs. The guard is what makes it safe that a merge patch replaces lists whole.
+pub fn between<T: Serialize>(read_as: &ObjectMeta, before: &T, after: &T) -> Option<Patch<Value>> {
+    let mut patch = difference(&json!(before), &json!(after))?;
+    patch["metadata"]["uid"] = json!(read_as.uid);
+    patch["metadata"]["resourceVersion"] = json!(read_as.resource_version);
+    Some(Patch::Merge(patch))
+}
+
+fn difference(before: &Value, after: &Value) -> Option<Value> {
+    let (Value::Object(before), Value::Object(after)) = (before, after) else {
+        return (before != after).then(|| after.clone());
+    };
+    let removed = before.keys().filter(|key| !after.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let changed = after
+        .iter()
+        .filter_map(|(key, value)| Some((key.clone(), difference(before.get(key).unwrap_or(&Value::Null), value)?)));
+    let patch: Map<String, Value> = removed.chain(changed).collect();
+    (!patch.is_empty()).then_some(Value::Object(patch))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_patch_holds_the_changes_and_the_guard() {
+        let read_as = ObjectMeta { uid: Some("u".into()), resource_version: Some("7".into()), ..Default::default() };
+        let before = json!({"spec": {"same": 1, "gone": 2, "list": [1, 2]}});
+        let after = json!({"spec": {"same": 1, "new": {"a": 3}, "list": [1]}});
+        let expected = json!({
+            "metadata": {"uid": "u", "resourceVersion": "7"},
+            "spec": {"gone": null, "new": {"a": 3}, "list": [1]},
+        });
+        assert_eq!(between(&read_as, &before, &after), Some(Patch::Merge(expected)));
+        assert_eq!(between(&read_as, &before, &before), None);
+    }
+}

@@ -1,0 +1,101 @@
+//! NodeProvider and PodProvider over a ledger and a back end.
+
+use std::sync::Arc;
+
+use farnode_proto::provider::{node_provider_server::NodeProvider, pod_provider_server::PodProvider, *};
+use farnode_server::feed::{Batch, Change, Feed, Item};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use tonic::{Request, Response, Status};
+
+use crate::{ledger::Entry, mutations::Provider};
+
+#[derive(Clone)]
+pub struct Service(pub Arc<Provider>);
+
+type Reply<T> = Result<Response<T>, Status>;
+type Stream<T> = BoxStream<'static, Result<T, Status>>;
+
+#[tonic::async_trait]
+impl NodeProvider for Service {
+    type WatchNodesStream = Stream<WatchNodesResponse>;
+
+    async fn get_info(&self, _: Request<GetInfoRequest>) -> Reply<GetInfoResponse> {
+        Ok(Response::new(self.0.backend.info()))
+    }
+
+    async fn ping(&self, _: Request<PingRequest>) -> Reply<PingResponse> {
+        self.0.backend.ping().await.map(|()| Response::new(PingResponse {}))
+    }
+
+    async fn watch_nodes(&self, _: Request<WatchNodesRequest>) -> Reply<Self::WatchNodesStream> {
+        watch(&self.0.ledger.nodes, |nodes, withdrawn, snapshot_complete| WatchNodesResponse {
+            nodes,
+            withdrawn,
+            snapshot_complete,
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl PodProvider for Service {
+    type WatchPodsStream = Stream<WatchPodsResponse>;
+
+    async fn apply_pod(&self, request: Request<ApplyPodRequest>) -> Reply<ApplyPodResponse> {
+        let provider = self.0.clone();
+        detached(async move { provider.apply(request.into_inner()).await }).await
+    }
+
+    async fn stop_pod(&self, request: Request<StopPodRequest>) -> Reply<StopPodResponse> {
+        let provider = self.0.clone();
+        detached(async move { provider.stop(request.into_inner()).await }).await
+    }
+
+    async fn remove_pod(&self, request: Request<RemovePodRequest>) -> Reply<RemovePodResponse> {
+        let provider = self.0.clone();
+        detached(async move { provider.remove(request.into_inner()).await }).await
+    }
+
+    async fn watch_pods(&self, _: Request<WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {
+        watch(&self.0.ledger.pods, |pods, removed, snapshot_complete| WatchPodsResponse {
+            pods,
+            removed,
+            snapshot_complete,
+        })
+    }
+}
+
+/// tonic drops a handler whose caller has left. Half a mutation would be a pod that runs and is not listed.
+async fn detached<R: Send + 'static>(mutation: impl Future<Output = Result<R, Status>> + Send + 'static) -> Reply<R> {
+    tokio::spawn(mutation).await.map_err(|_| Status::internal("the provider panicked"))?.map(Response::new)
+}
+
+fn watch<T: Clone, R: Send + 'static>(
+    feed: &Feed<Entry<T>>,
+    page: fn(Vec<T>, Vec<String>, bool) -> R,
+) -> Reply<Stream<R>>
+where
+    Entry<T>: Item<Key = String>,
+{
+    let pages = stream::try_unfold((feed.subscribe(|_| true), false), move |(mut subscription, begun)| async move {
+        let response = match subscription.next().await {
+            // A provider's stream has one snapshot, so that the caller knows when it began.
+            Batch::Snapshot { first: true, .. } if begun => {
+                return Err(Status::unavailable("the caller fell too far behind; watch again"));
+            }
+            Batch::Snapshot { items, complete, .. } => {
+                page(items.iter().map(|item| item.0.clone()).collect(), Vec::new(), complete)
+            }
+            Batch::Changes(changes) => {
+                let (changed, gone): (Vec<_>, Vec<_>) =
+                    changes.iter().partition(|(change, _)| *change == Change::Applied);
+                let changed = changed.iter().map(|(_, item)| item.0.clone()).collect();
+                page(changed, gone.iter().map(|(_, item)| item.key()).collect(), false)
+            }
+        };
+        Ok(Some((response, (subscription, true))))
+    });
+    Ok(Response::new(pages.boxed()))
+}

@@ -1,0 +1,57 @@
+//! The provider contract's bookkeeping: revisions, tombstones, fencing and watches.
+//!
+//! A provider implements [`Backend`], says what it offers and what it found after a restart through a [`Ledger`],
+//! and calls [`mount`].
+
+mod grpc;
+mod ledger;
+mod mutations;
+mod restarts;
+
+use std::{sync::Arc, time::Duration};
+
+use farnode_proto::{
+    MAX_REQUEST_BYTES,
+    provider::{
+        GetInfoResponse, Pod, Revision, node_provider_server::NodeProviderServer,
+        pod_provider_server::PodProviderServer,
+    },
+};
+use farnode_server::Server;
+pub use ledger::{Ledger, Reporter};
+pub use restarts::CrashLoop;
+pub use tonic::{Status, async_trait};
+
+/// What runs pods.
+///
+/// Calls for one UID never overlap, and each runs to its end even if the caller leaves. Repeated, outdated and
+/// fenced-off applies never arrive. Errors carry the status codes that the contract lists.
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    fn info(&self) -> GetInfoResponse;
+
+    async fn ping(&self) -> Result<(), Status> {
+        Ok(())
+    }
+
+    /// Takes on a new pod, and reports on it from now on. After an error, nothing of it may be left.
+    async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status>;
+
+    /// Brings a pod up to a newer revision.
+    async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status>;
+
+    /// Begins to stop a pod, to be reported as stopped when done. May be repeated with another grace period.
+    async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status>;
+
+    /// Kills what is left of a pod and deletes its data.
+    async fn remove(&self, uid: &str) -> Result<(), Status>;
+}
+
+/// Adds the provider's services to a server. The ledger must be whole by now: snapshots are served from it.
+pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Server {
+    let service = grpc::Service(Arc::new(mutations::Provider::new(ledger, backend)));
+    server.health().set(true);
+    server
+        .with(NodeProviderServer::new(service.clone()))
+        .with(PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
+}

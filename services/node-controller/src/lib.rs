@@ -1,0 +1,112 @@
+//! node-controller: owns the Node and the Lease of every node that its providers offer.
+
+mod heartbeat;
+mod link;
+mod offer;
+mod plan;
+mod reconcile;
+mod render;
+mod world;
+
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+
+use farnode_clients::provider::{self, Provider, ProvidersError};
+use farnode_kube::{Bucket, KubeArgs, client::ConfigError, events::Recorder, taints};
+use farnode_server::{Address, Server, ServerArgs, flags};
+use k8s_openapi::api::core::v1::Taint;
+
+use crate::{heartbeat::Heartbeats, reconcile::Reconciler, world::World};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A provider and the name that its nodes are labelled with. Repeat it, or separate by commas
+    #[arg(long = "provider", value_name = "NAME=ADDR", required = true, value_delimiter = ',', num_args = 1..)]
+    providers: Vec<Provider>,
+
+    /// The taint of every node [default: virtual-kubelet.io/provider=NAME:NoSchedule]
+    #[arg(long, value_name = "KEY[=VALUE]:EFFECT", value_parser = taints::parse)]
+    taint: Option<Taint>,
+
+    /// Leave that taint off
+    #[arg(long)]
+    disable_taint: bool,
+
+    /// Send heartbeats through Leases; if false, through each Node's status
+    #[arg(long, default_value_t = true)]
+    node_leases: bool,
+
+    /// The time between a node's heartbeats. Its Lease lasts four times as long
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = flags::period)]
+    heartbeat_interval: Duration,
+
+    /// Create a Node again when somebody deletes it
+    #[arg(long, default_value_t = true)]
+    recreate_node: bool,
+
+    /// How long a provider may be silent before its nodes turn NotReady
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = flags::period)]
+    provider_grace: Duration,
+
+    /// How long a node that its provider no longer lists stays, NotReady, before it is deleted
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = flags::duration)]
+    node_retention: Duration,
+
+    /// How many Nodes of one provider are written at once
+    #[arg(long, value_name = "N", default_value = "16")]
+    node_sync_workers: NonZeroUsize,
+
+    #[command(flatten)]
+    kube: KubeArgs,
+
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Providers(#[from] ProvidersError),
+    #[error(transparent)]
+    Kube(#[from] ConfigError),
+    #[error(transparent)]
+    Server(#[from] farnode_server::Error),
+}
+
+pub async fn run(args: Args) -> Result<(), Error> {
+    provider::check(&args.providers, args.server.insecure)?;
+    let cluster = args.kube.cluster().await?;
+    let client = args.kube.client(&cluster)?;
+    // Heartbeats have their own connections, and pace themselves, so that no other work can delay them.
+    let heartbeat_client = cluster.client(Bucket::per_second(u32::MAX, 1))?;
+    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let health = server.health();
+
+    let lead = async {
+        let api_version = reconcile::api_version(&client).await;
+        let world = Arc::new(World::new(&args.providers));
+        let (events, send_events) = Recorder::new(client.clone(), "farnode-node-controller");
+        let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
+        let settings = render::Settings {
+            taint: args.taint.clone(),
+            disable_taint: args.disable_taint,
+            recreate: args.recreate_node,
+            retention: args.node_retention,
+        };
+        let reconciler = Arc::new(Reconciler::new(client.clone(), world.clone(), events, settings, api_version));
+        let providers = args.providers.iter().map(|provider| async {
+            let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
+            tokio::join!(
+                link::follow(provider, &world, args.provider_grace),
+                world.queue(&provider.name).run(args.node_sync_workers.get(), work),
+            )
+        });
+        tokio::join!(
+            world.follow_nodes(&client, health),
+            heartbeats.run(world.beating()),
+            reconciler.follow_api_version(),
+            futures::future::join_all(providers),
+            send_events,
+        );
+    };
+    Ok(server.run(lead).await?)
+}

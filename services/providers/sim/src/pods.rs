@@ -1,0 +1,116 @@
+//! Simulated pods.
+
+use std::{
+    collections::HashMap,
+    net::Ipv4Addr,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use farnode_proto::provider::{Capability, ContainerStatus, GetInfoResponse, Pod, RestartPolicy, Revision};
+use farnode_provider_kit::{Backend, CrashLoop, Reporter, Status, async_trait};
+use parking_lot::Mutex;
+use tokio::{task::JoinHandle, time::sleep};
+
+use crate::script::Script;
+
+#[derive(Default)]
+pub struct Sim {
+    pods: Mutex<HashMap<String, SimPod>>,
+    started: AtomicU32,
+}
+
+struct SimPod {
+    reporter: Reporter,
+    /// Only pods that change by themselves have one.
+    task: Option<JoinHandle<()>>,
+}
+
+/// Changes every container, unless the pod has been stopped.
+fn each(reporter: &Reporter, change: impl Fn(&mut ContainerStatus)) {
+    reporter.report(|pod| pod.containers.iter_mut().filter(|_| !pod.stopped).for_each(change));
+}
+
+async fn play(script: Script, policy: RestartPolicy, reporter: Reporter) {
+    if !script.start_delay.is_zero() {
+        sleep(script.start_delay).await;
+        each(&reporter, ContainerStatus::start);
+    }
+    let Some((run_time, exit_code)) = script.run else { return };
+    let mut crashes = CrashLoop::new(CrashLoop::BASE);
+    loop {
+        sleep(run_time).await;
+        each(&reporter, |container| container.terminate(exit_code, "", String::new()));
+        if !policy.restarts_after(exit_code) {
+            return;
+        }
+        let wait = crashes.after_run(run_time);
+        if !wait.is_zero() {
+            each(&reporter, |container| CrashLoop::show(wait, container));
+            sleep(wait).await;
+        }
+        each(&reporter, ContainerStatus::start);
+    }
+}
+
+#[async_trait]
+impl Backend for Sim {
+    fn info(&self) -> GetInfoResponse {
+        let capabilities = vec![Capability::Pods.into()];
+        GetInfoResponse { name: "sim".to_owned(), version: farnode_server::VERSION.to_owned(), capabilities }
+    }
+
+    async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
+        let script = Script::read(&pod.annotations).map_err(Status::invalid_argument)?;
+        // From 198.18.0.0/15, which is set aside for benchmarks, so that a Service sends traffic to nobody real.
+        let host = 1 + self.started.fetch_add(1, Ordering::Relaxed) % ((1 << 17) - 2);
+        reporter.report(|status| {
+            status.ips = vec![Ipv4Addr::from(u32::from(Ipv4Addr::new(198, 18, 0, 0)) + host).to_string()];
+            status
+                .containers
+                .iter_mut()
+                .zip(&pod.containers)
+                .for_each(|(status, spec)| status.image = spec.image.clone());
+        });
+        if script.start_delay.is_zero() {
+            each(&reporter, ContainerStatus::start);
+        }
+        let task =
+            (script != Script::default()).then(|| tokio::spawn(play(script, pod.restart_policy(), reporter.clone())));
+        self.pods.lock().insert(pod.uid, SimPod { reporter, task });
+        Ok(())
+    }
+
+    async fn update(&self, pod: Pod, _: &Revision) -> Result<(), Status> {
+        let Some(reporter) = self.pods.lock().get(&pod.uid).map(|held| held.reporter.clone()) else { return Ok(()) };
+        each(&reporter, |status| {
+            let Some(spec) = pod.containers.iter().find(|spec| spec.name == status.name && spec.image != status.image)
+            else {
+                return;
+            };
+            status.image = spec.image.clone();
+            if status.running().is_some() {
+                status.terminate(0, "", String::new());
+                status.start();
+            }
+        });
+        Ok(())
+    }
+
+    async fn stop(&self, uid: &str, _: Duration) -> Result<(), Status> {
+        if let Some(pod) = self.pods.lock().get_mut(uid) {
+            pod.task.take().inspect(JoinHandle::abort);
+            pod.reporter.report(|status| {
+                let running = status.containers.iter_mut().filter(|container| container.running().is_some());
+                running.for_each(|container| container.terminate(0, "", String::new()));
+                status.stopped = true;
+            });
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, uid: &str) -> Result<(), Status> {
+        self.pods.lock().remove(uid).and_then(|pod| pod.task).inspect(JoinHandle::abort);
+        Ok(())
+    }
+}

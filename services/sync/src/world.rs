@@ -1,0 +1,252 @@
+//! What is known of the cluster and of the providers. Each change queues the pods that it concerns.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use farnode_clients::provider::{Entries, Provider, Session};
+use farnode_kube::{
+    is_older,
+    names::{NodeName, PodUid, ProviderName},
+    queue::Queue,
+};
+use farnode_proto::{cache::Object, provider::PodStatus};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+pub struct World {
+    lanes: HashMap<ProviderName, Lane>,
+    state: Mutex<State>,
+}
+
+/// Each provider has its own queue and workers, so that one that hangs holds up no other.
+#[derive(Default)]
+struct Lane {
+    queue: Queue<PodUid>,
+    snapshot_wanted: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    nodes: HashMap<NodeName, Arc<NodeFacts>>,
+    /// The nodes whose pods are in `pods`.
+    covered: BTreeSet<NodeName>,
+    /// As JSON, which is a fraction of the size of the typed form.
+    pods: HashMap<PodUid, Arc<Object>>,
+    /// Pods whose deletion the cache reported, until their worker has seen that.
+    deleted: HashSet<PodUid>,
+    providers: HashMap<ProviderName, Remote>,
+}
+
+/// What sync needs to know of one of its nodes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeFacts {
+    pub provider: ProviderName,
+    /// False for a deleted Node, which is remembered for as long as it has pods to clean up.
+    pub exists: bool,
+    pub ready: bool,
+    pub ips: Vec<String>,
+}
+
+struct Remote {
+    connection: Connection,
+    pods: HashMap<PodUid, Arc<PodStatus>>,
+}
+
+#[derive(Clone)]
+pub enum Connection {
+    /// The provider's pods are known from a snapshot that began no earlier than this, and from changes since.
+    Up {
+        session: Session,
+        snapshot_begun: Instant,
+    },
+    Down {
+        since: Instant,
+        error: String,
+    },
+}
+
+/// All that bears on one pod.
+pub struct View {
+    pub pod: Option<Arc<Object>>,
+    pub deleted: bool,
+    pub observed: Option<Arc<PodStatus>>,
+    /// The pod's node, if it is this provider's and its pods are known.
+    pub node: Option<Arc<NodeFacts>>,
+    pub connection: Connection,
+}
+
+impl World {
+    pub fn new(providers: &[Provider]) -> Self {
+        let names = || providers.iter().map(|provider| provider.name.clone());
+        let down = || Connection::Down { since: Instant::now(), error: "not connected yet".to_owned() };
+        let providers = names().map(|name| (name, Remote { connection: down(), pods: HashMap::new() })).collect();
+        Self {
+            lanes: names().map(|name| (name, Lane::default())).collect(),
+            state: Mutex::new(State { providers, ..Default::default() }),
+        }
+    }
+
+    pub fn serves(&self, provider: &str) -> bool {
+        self.lanes.contains_key(provider)
+    }
+
+    pub fn queue(&self, provider: &ProviderName) -> &Queue<PodUid> {
+        &self.lanes[provider].queue
+    }
+
+    /// Signalled when a pod's absence at the provider needs a new snapshot to prove it.
+    pub fn snapshot_wanted(&self, provider: &ProviderName) -> &Notify {
+        &self.lanes[provider].snapshot_wanted
+    }
+
+    /// `last_node` is where the pod was, for when neither side lists it any more.
+    pub fn view(&self, provider: &ProviderName, uid: &PodUid, last_node: Option<&str>) -> View {
+        let mut state = self.state.lock();
+        let deleted = state.deleted.remove(uid);
+        let remote = &state.providers[provider];
+        let (pod, observed) = (state.pods.get(uid).cloned(), remote.pods.get(uid).cloned());
+        // The cluster's word comes first: a provider cannot claim a pod by naming one of its own nodes.
+        let name =
+            pod.as_ref().map(|pod| &*pod.node_name).or(last_node).or(observed.as_ref().map(|seen| &*seen.node_name));
+        let node = name.filter(|name| state.covered.contains(*name)).and_then(|name| state.nodes.get(name));
+        let node = node.filter(|node| node.provider == *provider).cloned();
+        View { pod, deleted, observed, node, connection: remote.connection.clone() }
+    }
+
+    pub fn node_names(&self) -> BTreeSet<NodeName> {
+        self.state.lock().nodes.keys().cloned().collect()
+    }
+
+    /// Takes in a Node of one of our providers, or `None` for one that now belongs to somebody else.
+    pub fn set_node(&self, name: NodeName, facts: Option<NodeFacts>) {
+        let mut state = self.state.lock();
+        if state.nodes.get(&name).map(Arc::as_ref) != facts.as_ref() {
+            self.queue_nodes(&state, |node| node == &*name);
+            match facts {
+                Some(facts) => state.nodes.insert(name.clone(), facts.into()),
+                None => state.nodes.remove(&name),
+            };
+            self.queue_nodes(&state, |node| node == &*name);
+        }
+    }
+
+    pub fn delete_node(&self, name: &str) {
+        if let Some(node) = self.state.lock().nodes.get_mut(name) {
+            Arc::make_mut(node).exists = false;
+        }
+    }
+
+    /// Forgets deleted Nodes that have no pods left on either side.
+    pub fn prune_nodes(&self) {
+        let State { nodes, pods, providers, .. } = &mut *self.state.lock();
+        if nodes.values().any(|node| !node.exists) {
+            let observed = providers.values().flat_map(|remote| remote.pods.values()).map(|seen| &*seen.node_name);
+            let used: HashSet<&str> = pods.values().map(|pod| &*pod.node_name).chain(observed).collect();
+            nodes.retain(|name, node| node.exists || used.contains(&**name));
+        }
+    }
+
+    /// Takes in every pod of the covered nodes.
+    pub fn replace_pods(&self, covered: BTreeSet<NodeName>, pods: Vec<Object>) {
+        let mut state = self.state.lock();
+        let pods = pods.into_iter().map(|pod| (pod.uid.as_str().into(), Arc::new(pod))).collect();
+        let old = std::mem::replace(&mut state.pods, pods);
+        for (side, other) in [(&old, &state.pods), (&state.pods, &old)] {
+            let differing = side.iter().filter(|(uid, pod)| other.get(*uid) != Some(pod));
+            differing.for_each(|(uid, pod)| self.queue_pod(&state, uid, &pod.node_name));
+        }
+        let was_covered = std::mem::replace(&mut state.covered, covered);
+        self.queue_nodes(&state, |node| !was_covered.contains(node));
+    }
+
+    /// Takes in a pod from the cache, unless the answer to one of our own requests was newer.
+    pub fn put_pod(&self, pod: Object) {
+        let (mut state, uid) = (self.state.lock(), PodUid::from(pod.uid.as_str()));
+        if state.pods.get(&uid).is_none_or(|held| is_older(&held.resource_version, &pod.resource_version)) {
+            self.queue_pod(&state, &uid, &pod.node_name);
+            state.pods.insert(uid, pod.into());
+        }
+    }
+
+    /// Takes in the API server's answer about a pod that was `known`. It never brings back a deleted pod, and
+    /// queues nothing: the worker that asked goes on with it.
+    pub fn refresh_pod(&self, known: &Object, pod: Object) {
+        if let Some(held) = self.state.lock().pods.get_mut(pod.uid.as_str())
+            && (held.resource_version == known.resource_version
+                || is_older(&held.resource_version, &pod.resource_version))
+        {
+            *held = pod.into();
+        }
+    }
+
+    pub fn delete_pod(&self, uid: &str) {
+        let mut state = self.state.lock();
+        if let Some((uid, pod)) = state.pods.remove_entry(uid)
+            && state.nodes.contains_key(pod.node_name.as_str())
+        {
+            self.queue_pod(&state, &uid, &pod.node_name);
+            state.deleted.insert(uid);
+        }
+    }
+
+    /// Takes in a provider's whole snapshot.
+    pub fn connect(
+        &self,
+        provider: &ProviderName,
+        session: Session,
+        snapshot_begun: Instant,
+        pods: Entries<PodStatus>,
+    ) {
+        let pods = pods.into_iter().filter_map(|(uid, seen)| Some((uid.as_str().into(), Arc::new(seen?)))).collect();
+        let mut state = self.state.lock();
+        let remote = Remote { connection: Connection::Up { session, snapshot_begun }, pods };
+        let old = state.providers.insert(provider.clone(), remote).into_iter().flat_map(|old| old.pods.into_keys());
+        old.for_each(|uid| self.queue(provider).add(uid));
+        self.queue_provider(&state, provider);
+    }
+
+    pub fn observe(&self, provider: &ProviderName, changes: Entries<PodStatus>) {
+        let mut state = self.state.lock();
+        let Some(remote) = state.providers.get_mut(provider) else { return };
+        for (uid, seen) in changes {
+            let uid = PodUid::from(uid.as_str());
+            match seen {
+                Some(seen) => remote.pods.insert(uid.clone(), seen.into()),
+                None => remote.pods.remove(&uid),
+            };
+            self.queue(provider).add(uid);
+        }
+    }
+
+    pub fn disconnect(&self, provider: &ProviderName, error: String) {
+        let mut state = self.state.lock();
+        let Some(remote) = state.providers.get_mut(provider) else { return };
+        match &mut remote.connection {
+            Connection::Down { error: last, .. } => *last = error,
+            up => {
+                *up = Connection::Down { since: Instant::now(), error };
+                self.queue_provider(&state, provider);
+            }
+        }
+    }
+
+    fn queue_pod(&self, state: &State, uid: &PodUid, node: &str) {
+        if let Some(node) = state.nodes.get(node) {
+            self.queue(&node.provider).add(uid.clone());
+        }
+    }
+
+    fn queue_provider(&self, state: &State, provider: &ProviderName) {
+        self.queue_nodes(state, |node| state.nodes.get(node).is_some_and(|node| node.provider == *provider));
+    }
+
+    /// Queues every pod that either side has on the chosen nodes.
+    fn queue_nodes(&self, state: &State, chosen: impl Fn(&str) -> bool) {
+        let bound = state.pods.iter().map(|(uid, pod)| (uid, &pod.node_name));
+        let observed =
+            state.providers.values().flat_map(|remote| &remote.pods).map(|(uid, seen)| (uid, &seen.node_name));
+        bound.chain(observed).filter(|(_, node)| chosen(node)).for_each(|(uid, node)| self.queue_pod(state, uid, node));
+    }
+}
