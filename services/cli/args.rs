@@ -53,7 +53,7 @@ pub fn parse() -> Command {
 /// Gives each flag its `FARNODE_*` variable, and lets each switch be written `--switch=false` too.
 fn with_variables(command: clap::Command) -> clap::Command {
     let name = command.get_name().to_owned();
-let has_positionals = command.get_positionals().next().is_some();
+    let has_positionals = command.get_positionals().next().is_some();
     let with_variable = |arg: Arg| match arg.get_long() {
         // Joining a cluster lets its users run commands here, so it never happens through the environment.
         Some("kubeconfig") if name == "dev" => arg,

@@ -121,7 +121,7 @@ impl Dev {
             .iter()
             .map(|Provider { name, address }| flag("provider", &format_args!("{name}={address}")))
             .collect();
-        let taint = vec![flag("disable-taint", &self.args.kubeconfig.is_none())];
+        let taint = Vec::from_iter(self.args.kubeconfig.is_none().then(|| flag("untainted-provider", &self.args.node)));
         let services = [
             (
                 "provider",

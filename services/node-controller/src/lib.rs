@@ -31,6 +31,10 @@ pub struct Args {
     #[arg(long)]
     disable_taint: bool,
 
+    /// Leave it off this provider's nodes only. Repeat it, or separate by commas
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    untainted_provider: Vec<String>,
+
     /// Send heartbeats through Leases; if false, through each Node's status
     #[arg(long, default_value_t = true)]
     node_leases: bool,
@@ -88,7 +92,9 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
         let settings = render::Settings {
             taint: args.taint.clone(),
-            disable_taint: args.disable_taint,
+            untainted: (args.providers.iter().map(|provider| provider.name.to_string()))
+                .filter(|name| args.disable_taint || args.untainted_provider.iter().any(|given| given.trim() == name))
+                .collect(),
             recreate: args.recreate_node,
             retention: args.node_retention,
         };

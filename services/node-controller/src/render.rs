@@ -20,7 +20,8 @@ use crate::offer::{Condition, Offer};
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub taint: Option<Taint>,
-    pub disable_taint: bool,
+    /// The providers whose nodes go without it.
+    pub untainted: BTreeSet<String>,
     pub recreate: bool,
     pub retention: Duration,
 }
@@ -114,7 +115,7 @@ impl Render<'_> {
 
     fn taint(&self) -> Option<Taint> {
         let default = || taints::new("virtual-kubelet.io/provider", self.provider, "NoSchedule").ok();
-        self.settings.taint.clone().or_else(default).filter(|_| !self.settings.disable_taint)
+        self.settings.taint.clone().or_else(default).filter(|_| !self.settings.untainted.contains(self.provider))
     }
 }
 
@@ -206,7 +207,7 @@ mod tests {
         });
         assert_eq!(json!(node).to_string().to_lowercase().matches("ours\"").count(), 5);
 
-        render(&mut node, &Settings { disable_taint: true, ..Default::default() }, 2, |_| {});
+        render(&mut node, &Settings { untainted: ["p".into()].into(), ..Default::default() }, 2, |_| {});
         let text = json!(node).to_string().to_lowercase();
         assert_eq!((text.matches("ours").count(), text.matches("theirs").count()), (0, 5), "{text}");
         let spec = node.spec.unwrap();

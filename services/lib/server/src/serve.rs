@@ -19,6 +19,9 @@ use tonic_health::ServingStatus;
 
 use crate::{Address, AddressError, ServerArgs, admin};
 
+const STANDARD_SERVICES: &[&str] =
+    &["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -105,10 +108,12 @@ impl Server {
     pub async fn serve(self) -> Result<(), Error> {
         let (reporter, health) = tonic_health::server::health_reporter();
         let reflection = || {
-            let own = ["grpc.health.v1.Health"].iter().chain(&self.services);
+            let own = STANDARD_SERVICES.iter().chain(&self.services);
             own.fold(tonic_reflection::server::Builder::configure(), |builder, name| builder.with_service_name(*name))
                 .register_encoded_file_descriptor_set(farnode_proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
+                .register_encoded_file_descriptor_set(tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET)
         };
         let (v1, v1alpha) = (reflection().build_v1()?, reflection().build_v1alpha()?);
         let routes = self.routes.add_service(health).add_service(v1).add_service(v1alpha);

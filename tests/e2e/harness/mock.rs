@@ -1,0 +1,171 @@
+//! A provider that the test scripts. Its pods start at once and stop at once, unless told otherwise.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use farnode_proto::provider::{Capability, ContainerStatus, GetInfoResponse, Node, Pod, PodStatus, Revision};
+use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
+use farnode_server::{Address, Server};
+use tokio::runtime::Runtime;
+
+use super::eventually;
+
+pub fn node(name: &str) -> Node {
+    let capacity =
+        [("cpu", "64"), ("memory", "64Gi"), ("pods", "1000")].map(|(name, amount)| (name.into(), amount.into()));
+    Node { name: name.into(), capacity: capacity.into(), ..Default::default() }
+}
+
+/// How the mock behaves, and what it has seen.
+#[derive(Default)]
+pub struct Script {
+    /// Read at each connection.
+    pub info: GetInfoResponse,
+    pub ping_error: Option<Status>,
+    /// The answer to new pods, if it is not to start them.
+    pub refusal: Option<Status>,
+    /// Pods of these names are accepted, but the answer waits until the name is taken out.
+    pub hanging: HashSet<String>,
+    /// Leaves it to the test to report that a pod has stopped.
+    pub slow_stops: bool,
+    /// The newest revision of each pod that was sent, by UID.
+    pub pods: HashMap<String, Pod>,
+    /// Each call that reached the back end, such as "start UID" or "stop UID 30".
+    pub calls: Vec<String>,
+}
+
+pub struct Mock {
+    pub ledger: Ledger,
+    script: Arc<Mutex<Script>>,
+    address: Address,
+    /// Its own, so that stopping it cuts every connection.
+    runtime: Option<Runtime>,
+}
+
+struct Scripted {
+    ledger: Ledger,
+    script: Arc<Mutex<Script>>,
+}
+
+impl Mock {
+    pub fn new(address: Address) -> Self {
+        let capabilities = [Capability::Pods, Capability::Durable, Capability::Environment].map(i32::from).into();
+        let info = GetInfoResponse { name: "mock".into(), version: "1".into(), capabilities };
+        Self {
+            ledger: Ledger::default(),
+            script: Arc::new(Mutex::new(Script { info, ..Default::default() })),
+            address,
+            runtime: None,
+        }
+    }
+
+    pub fn script(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap()
+    }
+
+    /// Starts serving, after a stop if need be.
+    pub async fn serve(&mut self) {
+        self.stop();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let (address, ledger, script) = (self.address.clone(), self.ledger.clone(), self.script.clone());
+        let server = runtime.spawn(async move { Server::bind(&address).await }).await.unwrap().unwrap();
+        runtime
+            .spawn(farnode_provider_kit::mount(server, ledger.clone(), Arc::new(Scripted { ledger, script })).serve());
+        self.runtime = Some(runtime);
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            std::thread::spawn(|| drop(runtime)).join().unwrap();
+        }
+    }
+
+    /// The calls that begin with the text.
+    pub fn calls(&self, beginning: &str) -> Vec<String> {
+        self.script().calls.iter().filter(|call| call.starts_with(beginning)).cloned().collect()
+    }
+
+    pub async fn wait_for_call(&self, call: &str) {
+        eventually(async || self.calls(call).pop().ok_or_else(|| format!("no {call:?} in {:?}", self.calls("")))).await;
+    }
+
+    /// Waits until the pod, as it was last sent, is as wanted.
+    pub async fn received(&self, uid: &str, wanted: impl Fn(&Pod) -> bool) -> Pod {
+        let latest = || self.script().pods.get(uid).cloned();
+        eventually(async || latest().filter(&wanted).ok_or_else(|| format!("the mock has {:?}", latest()))).await
+    }
+
+    pub fn report(&self, uid: &str, change: impl FnOnce(&mut PodStatus)) {
+        self.ledger.pod(uid).unwrap().report(change);
+    }
+
+    /// Ends the pod's containers.
+    pub fn exit(&self, uid: &str, code: i32, reason: &str, stopped: bool) {
+        self.report(uid, |pod| end(pod, code, reason, stopped));
+    }
+}
+
+impl Drop for Mock {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn end(pod: &mut PodStatus, code: i32, reason: &str, stopped: bool) {
+    let running = pod.containers.iter_mut().filter(|container| container.running().is_some());
+    running.for_each(|container| container.terminate(code, reason, String::new()));
+    pod.stopped = stopped;
+}
+
+impl Scripted {
+    fn note(&self, call: String) -> MutexGuard<'_, Script> {
+        let mut script = self.script.lock().unwrap();
+        script.calls.push(call);
+        script
+    }
+}
+
+#[async_trait]
+impl Backend for Scripted {
+    fn info(&self) -> GetInfoResponse {
+        self.script.lock().unwrap().info.clone()
+    }
+
+    async fn ping(&self) -> Result<(), Status> {
+        self.note("ping".into()).ping_error.clone().map_or(Ok(()), Err)
+    }
+
+    async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
+        let refusal = self.script.lock().unwrap().refusal.clone();
+        if let Some(refusal) = refusal {
+            drop(self.note(format!("refuse {}", pod.uid)));
+            return Err(refusal);
+        }
+        self.note(format!("start {}", pod.uid)).pods.insert(pod.uid.clone(), pod.clone());
+        reporter.report(|status| status.containers.iter_mut().for_each(ContainerStatus::start));
+        while self.script.lock().unwrap().hanging.contains(&pod.name) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
+    }
+
+    async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status> {
+        self.note(format!("update {} {}", pod.uid, revision.number)).pods.insert(pod.uid.clone(), pod);
+        Ok(())
+    }
+
+    async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
+        if !self.note(format!("stop {uid} {}", grace.as_secs())).slow_stops {
+            self.ledger.pod(uid).unwrap().report(|pod| end(pod, 0, "", true));
+        }
+        Ok(())
+    }
+
+    async fn remove(&self, uid: &str) -> Result<(), Status> {
+        drop(self.note(format!("remove {uid}")));
+        Ok(())
+    }
+}

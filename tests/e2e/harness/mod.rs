@@ -1,0 +1,138 @@
+//! What the tests share: one control plane, and a rig for each test with its own namespace and services.
+
+mod api;
+mod mock;
+mod proxy;
+mod rig;
+
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+pub use api::{condition, is_ready, items, phase, text};
+use farnode_dev::{
+    Progress,
+    control_plane::ControlPlane,
+    janitor::{Chore, Janitor},
+    programs::{self, Programs, Sources},
+};
+pub use mock::{Mock, node};
+pub use proxy::{Proxy, Verdict};
+pub use rig::Rig;
+pub use serde_json::{Value, json};
+use tokio::{process::Command, time::Instant};
+
+pub const FARNODE: &str = env!("CARGO_BIN_EXE_farnode");
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Shared {
+    pub dir: PathBuf,
+    pub plane: ControlPlane,
+    pub programs: Programs,
+    /// Statics never drop. The janitor's pipe closes when the test process ends, and it then cleans up.
+    pub janitor: Arc<Janitor>,
+}
+
+pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
+    let start = async || {
+        let janitor = Arc::new(Janitor::start(Path::new(FARNODE)).unwrap());
+        // Short, for the sockets in it.
+        let dir = tempfile::Builder::new().prefix("fn-").tempdir_in("/tmp").unwrap().keep();
+        janitor.add(Chore::Delete(dir.clone()));
+        let (required, progress) = ([programs::CONTROL_PLANE, &[programs::GRPCURL]].concat(), Progress::default());
+        let programs = Programs::find(&Sources::from_environment(None).unwrap(), &required, &progress).await.unwrap();
+        let plane = ControlPlane::start(&dir, &programs, &janitor, &progress).await.unwrap();
+        progress.finish();
+        Shared { dir, plane, programs, janitor }
+    };
+    std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start())).join().unwrap()
+});
+
+/// Waits until the probe gives a value. Its last error says what was there instead.
+pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match probe().await {
+            Ok(value) => return value,
+            Err(instead) => assert!(Instant::now() < deadline, "gave up waiting: {instead}"),
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    eventually(async || holds().await.then_some(()).ok_or_else(|| what.to_owned())).await;
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.stdout
+    }
+
+    /// Asserts a failure that mentions `words`.
+    #[track_caller]
+    pub fn fails_with(self, words: &str) -> Self {
+        assert!(self.code != 0 && self.stderr.contains(words), "expected {words:?} in {self:?}");
+        self
+    }
+}
+
+pub async fn run(command: &mut Command) -> Output {
+    let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
+    let output = tokio::time::timeout(PATIENCE, output).await.expect("the command hangs").unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Output { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+/// Splits a command line as a shell would.
+pub fn words(line: &str) -> Vec<String> {
+    shlex::split(line).unwrap()
+}
+
+pub async fn farnode(line: &str) -> Output {
+    run(Command::new(FARNODE).args(words(line))).await
+}
+
+/// The PIDs of live processes whose command line holds the text.
+pub fn processes_with(text: &str) -> Vec<i32> {
+    processes_where("cmdline", text)
+}
+
+fn processes_where(file: &str, text: &str) -> Vec<i32> {
+    let entries = std::fs::read_dir("/proc").unwrap().flatten();
+    let matching = entries.filter(|entry| {
+        std::fs::read(entry.path().join(file))
+            .is_ok_and(|line| String::from_utf8_lossy(&line).replace('\0', " ").contains(text))
+    });
+    matching.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn signal(pid: i32, signal: rustix::process::Signal) {
+    rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+/// `base`, with a JSON merge patch applied.
+pub fn merged(mut base: Value, patch: Value) -> Value {
+    let (Some(fields), Value::Object(changes)) = (base.as_object_mut(), &patch) else { return patch };
+    for (key, change) in changes {
+        let old = fields.remove(key).unwrap_or_default();
+        if !change.is_null() {
+            fields.insert(key.clone(), merged(old, change.clone()));
+        }
+    }
+    base
+}

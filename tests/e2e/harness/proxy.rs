@@ -1,0 +1,98 @@
+//! A loopback proxy in front of the real API server, to watch and disturb what a service asks of it.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::body::Body;
+use futures::StreamExt;
+use tokio::sync::watch;
+
+use super::*;
+
+pub enum Verdict {
+    Pass,
+    Delay(Duration),
+    /// Answers with this status code, and a `Retry-After` of one second.
+    Fail(u16),
+}
+
+type Rule = Box<dyn FnMut(&str) -> Verdict + Send>;
+
+#[derive(Clone)]
+pub struct Proxy {
+    rule: Arc<Mutex<Rule>>,
+    requests: Arc<Mutex<Vec<String>>>,
+    cuts: watch::Sender<()>,
+}
+
+impl Proxy {
+    /// Services that the rig starts from now on go through the proxy.
+    pub async fn before(rig: &mut Rig) -> Self {
+        let proxy = Self {
+            rule: Arc::new(Mutex::new(Box::new(|_| Verdict::Pass))),
+            requests: Arc::default(),
+            cuts: watch::Sender::new(()),
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = format!("http://{}", listener.local_addr().unwrap());
+        rig.kubeconfig =
+            rig.kubeconfig_with("proxied", |config| config["clusters"][0]["cluster"]["server"] = json!(server));
+        let (client, relay) = (rig.client.clone(), proxy.clone());
+        let routes = axum::Router::new().fallback(async move |request| relay.relay(&client, request).await);
+        tokio::spawn(async { axum::serve(listener, routes).await });
+        proxy
+    }
+
+    /// Judges each request from now on, given as "METHOD /path?query".
+    pub fn set_rule(&self, rule: impl FnMut(&str) -> Verdict + Send + 'static) {
+        *self.rule.lock().unwrap() = Box::new(rule);
+    }
+
+    /// Ends every open watch.
+    pub fn cut(&self) {
+        self.cuts.send_replace(());
+    }
+
+    /// The requests so far that hold all of the words.
+    pub fn requests(&self, words: &[&str]) -> Vec<String> {
+        self.requests
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|line| words.iter().all(|word| line.contains(word)))
+            .cloned()
+            .collect()
+    }
+
+    async fn relay(&self, client: &kube::Client, request: axum::extract::Request) -> http::Response<Body> {
+        let (line, mut cuts) = (format!("{} {}", request.method(), request.uri()), self.cuts.subscribe());
+        self.requests.lock().unwrap().push(line.clone());
+        let verdict = self.rule.lock().unwrap()(&line);
+        match verdict {
+            Verdict::Pass => {}
+            Verdict::Delay(delay) => tokio::time::sleep(delay).await,
+            Verdict::Fail(code) => {
+                let status =
+                    json!({"kind": "Status", "status": "Failure", "code": code, "message": "the proxy says no"});
+                return http::Response::builder()
+                    .status(code)
+                    .header("retry-after", "1")
+                    .body(status.to_string().into())
+                    .unwrap();
+            }
+        }
+        let (mut parts, body) = request.into_parts();
+        parts.headers.remove("host");
+        let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
+        let response = client.send(http::Request::from_parts(parts, body.into())).await.unwrap();
+        let cut = async move {
+            let _ = cuts.changed().await;
+            if !line.contains("watch=true") {
+                std::future::pending::<()>().await;
+            }
+        };
+        response.map(|body| Body::from_stream(Body::new(body).into_data_stream().take_until(cut)))
+    }
+}

@@ -1,0 +1,218 @@
+//! One test's namespace, directory and processes.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use farnode_dev::{control_plane, janitor::Chore, process::Process, programs};
+use farnode_server::Address;
+use tokio::process::Command;
+
+use super::*;
+
+pub struct Rig {
+    /// Unique among the tests. It names the namespace, the first provider and the first node.
+    pub name: String,
+    pub dir: PathBuf,
+    pub client: kube::Client,
+    /// What services started from now on use.
+    pub kubeconfig: PathBuf,
+    processes: Mutex<Vec<Process>>,
+}
+
+impl Rig {
+    pub async fn new(name: &str) -> Self {
+        let (dir, kubeconfig) = (SHARED.dir.join("t").join(name), SHARED.plane.kubeconfig.clone());
+        fs::create_dir_all(dir.parent().unwrap()).unwrap();
+        fs::create_dir(&dir).expect("each test needs a name of its own");
+        let client = control_plane::client(&kubeconfig).await.unwrap();
+        let rig = Self { name: name.to_owned(), dir, client, kubeconfig, processes: Mutex::default() };
+        rig.namespace(name).await;
+        rig
+    }
+
+    /// A rig with a mock provider that offers one node, and the services.
+    pub async fn with_mock(name: &str) -> (Self, Mock) {
+        let rig = Self::new(name).await;
+        let mock = rig.mock(name).await;
+        rig.services(&[name], "", "");
+        rig.wait("nodes", name, is_ready).await;
+        (rig, mock)
+    }
+
+    /// A rig with the process provider, and the services.
+    pub async fn with_processes(name: &str, provider_flags: &str) -> Self {
+        let rig = Self::new(name).await;
+        rig.process_provider(provider_flags);
+        rig.services(&[name], "--disable-taint", "");
+        rig.wait("nodes", name, is_ready).await;
+        rig
+    }
+
+    /// A mock provider that offers a node of its own name.
+    pub async fn mock(&self, name: &str) -> Mock {
+        let mut mock = Mock::new(self.socket(name));
+        mock.ledger.offer(node(name));
+        mock.serve().await;
+        mock
+    }
+
+    pub fn process_provider(&self, flags: &str) {
+        SHARED.janitor.add(Chore::Halt(self.state()));
+        let (node, state) = (&self.name, self.state());
+        self.start(node, &format!("provider process --node {node} --state-dir {} {flags}", state.display()));
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.dir.join("state")
+    }
+
+    pub fn socket(&self, name: &str) -> Address {
+        Address::unix(self.dir.join(format!("{name}.sock"))).unwrap()
+    }
+
+    /// Runs `farnode` on the socket of that name, in place of any process that already has the name.
+    pub fn start(&self, name: &str, line: &str) {
+        let mut command = std::process::Command::new(FARNODE);
+        command.args(words(line)).arg(format!("--listen={}", self.socket(name)));
+        command.env("KUBECONFIG", &self.kubeconfig).env("FARNODE_LOG_LEVEL", "trace").env("PROVIDERS_OWN", "variable");
+        self.adopt(name, command);
+    }
+
+    pub fn adopt(&self, name: &str, command: std::process::Command) {
+        let mut processes = self.processes.lock().unwrap();
+        processes.retain(|process| process.name != name);
+        processes.push(Process::start(name, command, &self.dir, &SHARED.janitor).unwrap());
+    }
+
+    pub fn provider_flags(&self, providers: &[&str]) -> String {
+        providers.iter().map(|name| format!("--provider {name}={} ", self.socket(name))).collect()
+    }
+
+    pub fn controller(&self, providers: &[&str], flags: &str) {
+        self.start("node-controller", &format!("node-controller {} {flags}", self.provider_flags(providers)));
+    }
+
+    pub fn sync(&self, providers: &[&str], flags: &str) {
+        self.start(
+            "sync",
+            &format!("sync --cache {} {} {flags}", self.socket("cache"), self.provider_flags(providers)),
+        );
+    }
+
+    pub fn services(&self, providers: &[&str], controller_flags: &str, sync_flags: &str) {
+        self.start("cache", "informer-cache");
+        self.controller(providers, controller_flags);
+        self.sync(providers, sync_flags);
+    }
+
+    pub fn process<T>(&self, name: &str, act: impl FnOnce(&mut Process) -> T) -> T {
+        act(self.processes.lock().unwrap().iter_mut().find(|process| process.name == name).unwrap())
+    }
+
+    /// SIGKILL.
+    pub fn kill(&self, name: &str) {
+        self.process(name, Process::kill);
+    }
+
+    pub fn restart(&self, name: &str) {
+        self.process(name, Process::restart).unwrap();
+    }
+
+    pub fn pid(&self, name: &str) -> i32 {
+        self.process(name, |process| process.pid().unwrap()) as i32
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        read(&self.dir.join(format!("{name}.log")))
+    }
+
+    pub async fn wait_for_log(&self, name: &str, words: &str) {
+        until(&format!("{words:?} in the log of {name}"), async || self.log(name).contains(words)).await;
+    }
+
+    pub async fn serving(&self, name: &str) {
+        until(&format!("{name} to serve"), async || farnode_clients::is_serving(&self.socket(name)).await).await;
+    }
+
+    pub fn kubectl_command(&self, line: &str) -> Command {
+        let mut command = Command::new(SHARED.programs.path(&programs::KUBECTL).unwrap());
+        command.env("KUBECONFIG", &SHARED.plane.kubeconfig).env("KUBECACHEDIR", SHARED.dir.join("kubectl"));
+        command.args(["--namespace", &self.name]).args(words(line));
+        command
+    }
+
+    pub async fn kubectl(&self, line: &str) -> Output {
+        run(&mut self.kubectl_command(line)).await
+    }
+
+    /// Calls a method with grpcurl. A stream is read for `seconds`.
+    pub async fn grpcurl(&self, server: &str, method: &str, request: Value, seconds: u32) -> Output {
+        let mut command = Command::new(SHARED.programs.path(&programs::GRPCURL).unwrap());
+        command.args(["-plaintext", "-max-time", &seconds.to_string(), "-d", &request.to_string()]);
+        run(command.arg(self.socket(server).grpcurl_target()).arg(method)).await
+    }
+
+    /// A kubeconfig that differs from the administrator's.
+    pub fn kubeconfig_with(&self, name: &str, change: impl FnOnce(&mut Value)) -> PathBuf {
+        let mut config = serde_json::from_str(&read(&SHARED.plane.kubeconfig)).unwrap();
+        change(&mut config);
+        fs::write(self.dir.join(name), config.to_string()).unwrap();
+        self.dir.join(name)
+    }
+}
+
+fn read(path: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        let processes = std::mem::take(self.processes.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner()));
+        let logs: Vec<_> = processes.into_iter().map(|process| (process.name.clone(), read(&process.log))).collect();
+        if self.state().exists() {
+            let _ = std::process::Command::new(FARNODE)
+                .args(["provider", "process", "--halt", "--state-dir"])
+                .arg(self.state())
+                .status();
+        }
+        if std::thread::panicking() {
+            for (name, log) in logs {
+                let lines: Vec<_> = log.lines().collect();
+                eprintln!("---- the end of {name}'s log\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+            }
+        } else if let Some((name, log)) = logs.iter().find(|(_, log)| log.contains("panicked at")) {
+            panic!("{name} panicked:\n{log}");
+        }
+    }
+}
+
+/// What the process provider's pods leave on this machine.
+impl Rig {
+    /// What a run of a container has printed so far.
+    pub fn output(&self, uid: &str, container: &str, run: u32) -> String {
+        let log = read(&self.state().join(format!("pods/{uid}/logs/{container}/{run}.log")));
+        let entries = log.lines().filter_map(|line| line.splitn(3, ' ').nth(2)?.split_once(' '));
+        entries.map(|(tag, text)| format!("{text}{}", if tag == "F" { "\n" } else { "" })).collect()
+    }
+
+    pub async fn wait_for_output(&self, uid: &str, words: &str) -> String {
+        eventually(async || {
+            Some(self.output(uid, "main", 0))
+                .filter(|output| output.contains(words))
+                .ok_or_else(|| format!("{words:?} in {:?}", self.output(uid, "main", 0)))
+        })
+        .await
+    }
+
+    /// The live processes of the pod of that name, which [`Rig::template`] marks in their environment.
+    pub fn pod_processes(&self, name: &str) -> Vec<i32> {
+        processes_where("environ", &format!("TEST_POD={} ", self.mark(name)))
+    }
+
+    pub fn mark(&self, name: &str) -> String {
+        format!("{}/{}/{name}", std::process::id(), self.name)
+    }
+}

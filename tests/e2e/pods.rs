@@ -1,0 +1,310 @@
+//! A pod's life through sync, against a scripted provider.
+
+use std::time::Duration;
+
+use farnode_proto::provider::{Capability, Pod, Revision};
+use tonic::Status;
+
+use crate::harness::*;
+
+fn never() -> Value {
+    json!({"spec": {"restartPolicy": "Never"}})
+}
+
+#[tokio::test]
+async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
+    let mut rig = Rig::new("life").await;
+    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("life").await);
+    rig.services(&["life"], "", "");
+    rig.round_trip().await;
+    let env = json!({"env": [{"name": "A", "value": "1"}], "args": ["x"], "resources": {"requests": {"cpu": "100m"}}});
+    let uid = rig.script("a", "true", env, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
+    let pod = rig.wait("pods", "a", is_ready).await;
+    for kind in ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"] {
+        assert_eq!(condition(&pod, kind)["status"], "True", "{kind}");
+    }
+    let container = &pod["status"]["containerStatuses"][0];
+    assert!(
+        container["ready"] == true
+            && container["state"]["running"]["startedAt"].is_string()
+            && pod["status"]["startTime"].is_string()
+    );
+    let sent = mock.received(&uid, |_| true).await;
+    assert_eq!((&sent.containers[0].args[0][..], &sent.containers[0].requests["cpu"][..]), ("x", "100m"));
+    assert!(sent.containers[0].env.iter().any(|variable| (&*variable.name, &*variable.value) == ("A", "1")));
+    assert_eq!(serde_json::from_str::<Value>(&sent.manifest_json).unwrap()["spec"], pod["spec"]);
+
+    mock.report(&uid, |status| status.ips = vec!["198.18.0.7".into()]);
+    rig.wait("pods", "a", |pod| pod["status"]["podIP"] == "198.18.0.7").await;
+    rig.kubectl("set image pod/a main=other").await.ok();
+    mock.received(&uid, |pod| pod.containers[0].image == "other").await;
+    rig.wait("pods", "a", |pod| pod["status"]["observedGeneration"] == 2).await;
+
+    let writes = proxy.requests(&["/pods/a/"]).len();
+    rig.restart("sync");
+    rig.round_trip().await;
+    assert_eq!(proxy.requests(&["/pods/a/"]).len(), writes, "a restart wrote to a pod that had not changed");
+
+    // The pod is not removed while a finalizer keeps it, and its logs, in the cluster.
+    rig.delete("pods", "a", None).await;
+    rig.wait("pods", "a", |pod| phase(pod) == "Succeeded" && pod["metadata"]["deletionGracePeriodSeconds"] == 0).await;
+    rig.round_trip().await;
+    assert!(mock.calls(&format!("remove {uid}")).is_empty());
+    rig.patch("pods", "a", json!({"metadata": {"finalizers": null}})).await;
+    mock.wait_for_call(&format!("remove {uid}")).await;
+    let calls: Vec<_> = mock
+        .calls("")
+        .iter()
+        .filter(|call| call.contains(&uid))
+        .map(|call| call.replace(&format!(" {uid}"), ""))
+        .collect();
+    assert_eq!(calls, ["start", "update 2", "stop 30", "remove"]);
+}
+
+#[tokio::test]
+async fn a_reused_name_never_meets_the_old_pod() {
+    let (rig, mock) = Rig::with_mock("reuse").await;
+    mock.script().slow_stops = true;
+    let old = rig.pod("a", json!({})).await;
+    rig.wait("pods", "a", is_ready).await;
+    let history = rig.history("pods", "").await;
+    rig.delete("pods", "a", Some(0)).await;
+    let new = rig.pod("a", json!({})).await;
+    rig.wait("pods", "a", is_ready).await;
+    mock.wait_for_call(&format!("stop {old} 2")).await;
+    if let Some(reporter) = mock.ledger.pod(&old) {
+        reporter.report(|status| status.containers[0].terminate(1, "Late", String::new()));
+    }
+    mock.wait_for_call(&format!("remove {old}")).await;
+
+    assert!(is_ready(&rig.get("pods", "a").await) && mock.calls(&format!("stop {new}")).is_empty());
+    let states = history.states();
+    assert!(
+        states
+            .iter()
+            .filter(|pod| pod["metadata"]["uid"] == new)
+            .all(|pod| phase(pod) != "Failed" && pod["deleted"].is_null())
+    );
+}
+
+#[tokio::test]
+async fn the_exit_code_arrives_with_the_phase_and_fires_a_job_rule() {
+    let (rig, mock) = Rig::with_mock("oom").await;
+    let history = rig.history("pods", "").await;
+    let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [137]}});
+    rig.job("j", rig.template("j", "true"), json!({"podFailurePolicy": {"rules": [rule]}})).await;
+    let running = history.wait(is_ready).await;
+    mock.exit(text(&running["metadata"]["uid"]), 137, "OOMKilled", false);
+
+    let failed = history.wait(|pod| phase(pod) == "Failed").await;
+    let ended = &failed["status"]["containerStatuses"][0]["state"]["terminated"];
+    assert!(
+        ended["exitCode"] == 137
+            && ended["reason"] == "OOMKilled"
+            && ended["startedAt"].is_string()
+            && ended["finishedAt"].is_string()
+    );
+    rig.wait("jobs", "j", |job| condition(job, "Failed")["reason"] == "PodFailurePolicy").await;
+    assert_eq!(mock.calls("start").len(), 1);
+}
+
+#[tokio::test]
+async fn the_provider_gets_the_real_grace_and_the_pod_goes_when_it_has_stopped() {
+    let (rig, mock) = Rig::with_mock("grace").await;
+    let uid = rig.pod("a", json!({"spec": {"terminationGracePeriodSeconds": 3000}})).await;
+    rig.wait("pods", "a", is_ready).await;
+    let history = rig.history("pods", "metadata.name=a").await;
+    mock.script().slow_stops = true;
+    rig.delete("pods", "a", None).await;
+    mock.wait_for_call(&format!("stop {uid} 3000")).await;
+    rig.delete("pods", "a", Some(1000)).await;
+    mock.wait_for_call(&format!("stop {uid} 1000")).await;
+    mock.script().slow_stops = false;
+    rig.round_trip().await;
+    assert_eq!(phase(&rig.get("pods", "a").await), "Running");
+
+    mock.exit(&uid, 143, "", true);
+    let last = history.wait(|pod| pod["deleted"] == true).await;
+    assert_eq!(
+        (phase(&last), &last["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"]),
+        ("Failed", &json!(143))
+    );
+}
+
+#[tokio::test]
+async fn passing_errors_are_retried_without_limit_and_shown_meanwhile() {
+    let (rig, mut mock) = Rig::with_mock("retry").await;
+    mock.script().refusal = Some(Status::unavailable("the queue is down"));
+    let uids = [rig.pod("always", json!({})).await, rig.pod("never", never()).await];
+    // Each connection allows an attempt at once, which gets past 25 without sitting out the back-off.
+    while let Some(fewest) =
+        uids.iter().map(|uid| mock.calls(&format!("refuse {uid}")).len()).min().filter(|fewest| *fewest < 25)
+    {
+        mock.serve().await;
+        until("another attempt", async || uids.iter().all(|uid| mock.calls(&format!("refuse {uid}")).len() > fewest))
+            .await;
+    }
+    for (refusal, reason) in [
+        (Status::unavailable("the queue is down"), "ProviderFailed"),
+        (Status::resource_exhausted("no GPUs"), "ProviderFull"),
+    ] {
+        mock.script().refusal = Some(refusal.clone());
+        mock.serve().await;
+        for name in ["always", "never"] {
+            let pod = rig.wait("pods", name, |pod| pod["status"]["message"] == refusal.message()).await;
+            assert_eq!((phase(&pod), text(&pod["status"]["reason"])), ("Pending", reason));
+        }
+        let query = format!("fieldSelector=reason={reason}");
+        rig.wait_all("events", &query, |events| events.iter().any(|event| event["message"] == refusal.message())).await;
+    }
+    mock.script().refusal = None;
+    let pods = rig.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
+    assert!(pods.iter().all(|pod| pod["status"]["reason"].is_null() && pod["status"]["message"].is_null()));
+}
+
+#[tokio::test]
+async fn refused_pods_do_not_pile_up() {
+    let (rig, mock) = Rig::with_mock("refuse").await;
+    mock.script().refusal = Some(Status::invalid_argument("no such image"));
+    let history = rig.history("pods", "").await;
+    rig.workload("deployments", "web", rig.template("web", "true"), json!({"replicas": 3})).await;
+    rig.wait_all("pods", "", |pods| {
+        pods.len() == 3 && pods.iter().all(|pod| pod["status"]["message"] == "no such image")
+    })
+    .await;
+    rig.pod("once", never()).await;
+    let once = rig.wait("pods", "once", |pod| phase(pod) == "Failed").await;
+    assert_eq!([&once["status"]["reason"], &once["status"]["message"]], ["ProviderRefused", "no such image"]);
+    assert_eq!(rig.event("once", "ProviderRefused").await, "no such image");
+
+    mock.script().refusal = None;
+    rig.round_trip().await;
+    assert!(
+        history
+            .states()
+            .iter()
+            .filter(|pod| pod["metadata"]["labels"]["app"] == "web")
+            .all(|pod| phase(pod) == "Pending")
+    );
+    assert_eq!((rig.list("pods", "labelSelector=app=web").await.len(), mock.calls("refuse").len()), (3, 4));
+    rig.delete("deployments", "web", None).await;
+    rig.wait_all("pods", "labelSelector=app=web", <[Value]>::is_empty).await;
+}
+
+#[tokio::test]
+async fn other_writers_survive_a_stream_of_statuses() {
+    let (rig, mock) = Rig::with_mock("gates").await;
+    let uid = rig.pod("a", json!({"spec": {"readinessGates": [{"conditionType": "example.com/gate"}]}})).await;
+    let gated = rig.wait("pods", "a", |pod| phase(pod) == "Running").await;
+    assert_eq!(condition(&gated, "Ready")["reason"], "ReadinessGatesNotReady");
+
+    let reporter = mock.ledger.pod(&uid).unwrap();
+    let stream = tokio::spawn(async move {
+        loop {
+            reporter.report(|status| status.containers[0].restart_count += 1);
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    });
+    for index in 0..10 {
+        rig.patch("pods", "a", json!({"metadata": {"labels": {format!("edit-{index}"): "1"}}})).await;
+    }
+    rig.patch("pods", "a/status", json!({"status": {"conditions": [{"type": "example.com/gate", "status": "True"}]}}))
+        .await;
+    let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap();
+    let opened = rig.wait("pods", "a", is_ready).await;
+    let later = rig.wait("pods", "a", |pod| restarts(pod) > restarts(&opened) + 10).await;
+    stream.abort();
+    assert!(is_ready(&later) && condition(&later, "example.com/gate")["status"] == "True");
+    assert_eq!(later["metadata"]["labels"].as_object().unwrap().len(), 11);
+}
+
+#[tokio::test]
+async fn stuck_pods_hold_only_their_own_workers() {
+    let rig = Rig::new("stuck").await;
+    let mock = rig.mock("stuck").await;
+    rig.services(&["stuck"], "", "--provider-timeout 10m");
+    let names: Vec<_> = (0..51).map(|index| format!("p{index}")).collect();
+    mock.script().hanging = names.iter().cloned().collect();
+    for name in &names[..49] {
+        rig.pod(name, json!({})).await;
+    }
+    rig.round_trip().await;
+    for name in &names[49..] {
+        rig.pod(name, json!({})).await;
+    }
+    // The probe's start is among them. By a few pings later, a fifty-first worker would have shown itself.
+    until("fifty calls at once", async || mock.calls("start").len() == 51).await;
+    let pings = mock.calls("ping").len();
+    until("more pings", async || mock.calls("ping").len() > pings + 2).await;
+    assert_eq!(mock.calls("start").len(), 51);
+    mock.script().hanging.clear();
+    rig.wait_all("pods", "", |pods| pods.len() == 51 && pods.iter().all(is_ready)).await;
+}
+
+#[tokio::test]
+async fn orphans_go_at_every_connection_and_only_from_our_own_nodes() {
+    let (rig, mut mock) = Rig::with_mock("orphans").await;
+    rig.create("nodes", json!({"metadata": {"name": "orphans-real"}})).await;
+    let victim = rig.pod("victim", json!({"spec": {"nodeName": "orphans-real"}})).await;
+    rig.round_trip().await;
+    let plant = |mock: &Mock, uid: &str, name: &str, node: &str| {
+        let pod = Pod {
+            uid: uid.into(),
+            namespace: "orphans".into(),
+            name: name.into(),
+            node_name: node.into(),
+            ..Default::default()
+        };
+        mock.ledger.adopt(&pod, Revision::default(), |_| {});
+    };
+    plant(&mock, "elsewhere", "x", "a-node-of-another-cluster");
+    plant(&mock, &victim, "victim", "orphans");
+    for uid in ["first", "second"] {
+        mock.stop();
+        plant(&mock, uid, "x", "orphans");
+        mock.serve().await;
+        mock.wait_for_call(&format!("remove {uid}")).await;
+    }
+    rig.round_trip().await;
+    assert!(mock.ledger.pod("elsewhere").is_some() && mock.calls(&format!("stop {victim}")).is_empty());
+    assert!(rig.get("pods", "victim").await["status"]["containerStatuses"].is_null());
+}
+
+#[tokio::test]
+async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
+    let (rig, mock) = Rig::with_mock("lost").await;
+    let (once, again) = (rig.pod("once", never()).await, rig.pod("again", json!({})).await);
+    rig.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
+    rig.kill("sync");
+    [&once, &again].into_iter().for_each(|uid| mock.ledger.forget(uid));
+    rig.restart("sync");
+
+    assert_eq!(rig.wait("pods", "once", |pod| phase(pod) == "Failed").await["status"]["reason"], "ProviderLostPod");
+    assert!(rig.event("once", "ProviderLostPod").await.contains("must not run twice"));
+    let restarts =
+        |count: u32| move |pod: &Value| is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] == count;
+    let pod = rig.wait("pods", "again", restarts(1)).await;
+    assert_eq!(pod["status"]["containerStatuses"][0]["lastState"]["terminated"]["reason"], "ContainerStatusUnknown");
+    // Also while sync looks on.
+    mock.ledger.forget(&again);
+    rig.wait("pods", "again", restarts(2)).await;
+    assert_eq!([&once, &again].map(|uid| mock.calls(&format!("start {uid}")).len()), [1, 3]);
+}
+
+#[tokio::test]
+async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
+    let (rig, mut mock) = Rig::with_mock("forgetful").await;
+    mock.script().info.capabilities = vec![Capability::Pods.into()];
+    mock.script().hanging.insert("a".into());
+    mock.serve().await;
+    let uid = rig.pod("a", never()).await;
+    mock.wait_for_call("start").await;
+    assert_eq!(condition(&rig.get("pods", "a").await, "farnode.dev/Dispatched")["status"], "True");
+
+    // Both die before the answer, so nothing but the mark says that the pod ran.
+    rig.kill("sync");
+    mock.serve().await;
+    rig.restart("sync");
+    assert_eq!(rig.wait("pods", "a", |pod| phase(pod) == "Failed").await["status"]["reason"], "ProviderLostPod");
+    assert_eq!(mock.calls("start"), [format!("start {uid}")]);
+}
