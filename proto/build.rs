@@ -4,8 +4,12 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const FILES: &[&str] =
-    &["farnode/cache/v1/cache.proto", "farnode/provider/v1/node.proto", "farnode/provider/v1/pod.proto"];
+const FILES: &[&str] = &[
+    "farnode/cache/v1/cache.proto",
+    "farnode/provider/v1/node.proto",
+    "farnode/provider/v1/pod.proto",
+    "farnode/taint/v1/taint.proto",
+];
 
 /// Messages with secret fields. `src/redact.rs` gives them a `Debug` that leaves those out.
 const SECRET: &[&str] = &[

@@ -16,6 +16,12 @@ pub mod provider {
     tonic::include_proto!("farnode.provider.v1");
 }
 
+/// `farnode.taint.v1`
+#[allow(clippy::all)]
+pub mod taint {
+    tonic::include_proto!("farnode.taint.v1");
+}
+
 /// The encoded descriptors of every API, for server reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

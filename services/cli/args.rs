@@ -16,6 +16,10 @@ pub enum Command {
     NodeController(farnode_node_controller::Args),
     /// Take pods to the providers, and their status back
     Sync(farnode_sync::Args),
+    /// Serve taints, cordons and drains for any node, and place DaemonSets
+    Taint(farnode_taint::Args),
+    /// List, taint, cordon and drain nodes, through the taint service
+    Nodes(crate::nodes::Args),
     /// Run one of the built-in providers
     #[command(subcommand)]
     Provider(Provider),

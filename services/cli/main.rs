@@ -1,6 +1,7 @@
 //! The `farnode` program: every service, provider and tool is one of its subcommands.
 
 mod args;
+mod nodes;
 
 use std::process::ExitCode;
 
@@ -30,6 +31,8 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::InformerCache(args) => farnode_informer_cache::run(args).await?,
             Command::NodeController(args) => farnode_node_controller::run(args).await?,
             Command::Sync(args) => farnode_sync::run(args).await?,
+            Command::Taint(args) => farnode_taint::run(args).await?,
+            Command::Nodes(args) => nodes::run(args).await?,
             Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
             Command::Provider(Provider::Sim(args)) => farnode_provider_sim::run(args).await?,
             Command::Supervisor(args) => supervisor::run(args).await?,

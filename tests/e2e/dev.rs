@@ -9,8 +9,11 @@ use crate::harness::*;
 async fn start(rig: &Rig, flags: &str) -> Vec<String> {
     let mut command = std::process::Command::new(FARNODE);
     command.args(words(&format!("dev --dir '{}' {flags}", home(rig))));
-    // Neither may make it join that cluster.
-    command.env("KUBECONFIG", &rig.kubeconfig).env("FARNODE_KUBECONFIG", &rig.kubeconfig);
+    // None of these may make it join that cluster, or go untainted in it.
+    command
+        .env("KUBECONFIG", &rig.kubeconfig)
+        .env("FARNODE_KUBECONFIG", &rig.kubeconfig)
+        .env("FARNODE_DISABLE_TAINT", flags.contains("--kubeconfig").to_string());
     rig.adopt("dev", command);
     until("dev to be ready", async || {
         rig.process("dev", |dev| dev.check()).map(|()| rig.log("dev").contains("Ctrl-C stops")).unwrap()
@@ -41,7 +44,9 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     let _mock = rig.mock("dev-own").await;
     let lines = start(&rig, &rig.provider_flags(&["dev-own"])).await;
     let output = paste(&rig, &lines.iter().map(String::as_str).collect::<Vec<_>>()).await;
-    for words in ["local ", " Ready ", "job.batch/hello condition met", "CAPABILITY_PODS", "\"name\": \"local\""] {
+    for words in
+        ["local ", " Ready ", "job.batch/hello condition met", "CAPABILITY_PODS", "INSTANCE ID", "\"name\": \"local\""]
+    {
         assert!(output.contains(words), "no {words:?} in {output}");
     }
     assert!(lines[0].contains("/a b/kubeconfig") && rig.get("nodes", "local").await.is_null());
@@ -69,6 +74,11 @@ async fn dev_joins_a_cluster_only_by_its_flag_and_keeps_the_taint() {
         rig.script("s", "exec sleep 600", json!({}), json!({})).await;
         rig.wait("pods", "s", is_ready).await;
         farnode(&format!("dev --dir '{}'", home(&rig))).await.fails_with("another farnode dev is using");
+        if ending == Signal::TERM {
+            farnode(&format!("dev --kubeconfig {} --node {name}", rig.kubeconfig.display()))
+                .await
+                .fails_with("already has a node");
+        }
 
         signal(rig.pid("dev"), ending);
         until("nothing to be left", async || leftovers(&rig).is_empty() && rig.pod_processes("s").is_empty()).await;

@@ -4,11 +4,14 @@
 
 mod cache;
 mod cli;
+mod daemonsets;
 mod dev;
+mod drains;
 mod harness;
 mod nodes;
 mod pods;
 mod process;
 mod restarts;
 mod sim;
+mod taints;
 mod workloads;

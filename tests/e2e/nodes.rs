@@ -201,6 +201,12 @@ async fn a_silent_provider_makes_its_node_and_pods_unready_until_it_is_back() {
         assert!(text(&condition(&node, "Ready")["message"]).contains(words), "{node}");
         let pod = rig.wait("pods", "a", |pod| !is_ready(pod)).await;
         assert_eq!(phase(&pod), "Running");
+        // As a cloud controller would, on seeing it NotReady.
+        rig.delete("nodes", "silent", None).await;
+        rig.wait("nodes", "silent", |new| {
+            new.is_object() && new["metadata"]["uid"] != node["metadata"]["uid"] && !is_ready(new)
+        })
+        .await;
 
         mock.script().ping_error = None;
         mock.serve().await;

@@ -12,8 +12,8 @@ use std::{
 use farnode_clients::provider::{self, Provider};
 use farnode_kube::{ApiError, keys};
 use farnode_server::Backoff;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -26,6 +26,9 @@ use crate::{
 };
 
 const RESTART: Backoff = Backoff::from_millis(100, 10_000);
+
+/// A little more than the time between two heartbeats.
+const HEARTBEAT_WAIT: Duration = Duration::from_secs(12);
 
 pub async fn run(args: Args) -> Result<(), Error> {
     if args.kubeconfig.is_none() {
@@ -74,14 +77,6 @@ impl Dev {
             }
         };
         let nodes = Api::<Node>::all(control_plane::client(&kubeconfig).await?);
-        if let Ok(node) = nodes.get(&self.args.node).await
-            && node.labels().get(keys::PROVIDER) != Some(&self.args.node)
-        {
-            return Err(Error(format!(
-                "the cluster already has a node {}; choose another name with --node",
-                self.args.node
-            )));
-        }
 
         self.progress.step("Starting farnode");
         let services = self.start_services(&kubeconfig, &providers)?;
@@ -103,12 +98,39 @@ impl Dev {
     async fn join(&self, kubeconfig: &Path) -> Result<ControlPlane, Error> {
         let client = control_plane::client(kubeconfig).await?;
         client.apiserver_version().await.map_err(ApiError::from).explain("cannot reach the cluster")?;
+        if self.is_taken(client).await {
+            return Err(Error(format!(
+                "the cluster already has a node {}; choose another name with --node",
+                self.args.node
+            )));
+        }
         self.progress.note(&format!(
             "warning: anybody who can create pods in this cluster can now run commands on this machine. The node {} \
              keeps its taint, but any pod may tolerate that.",
             self.args.node
         ));
         Ok(ControlPlane { kubeconfig: std::path::absolute(kubeconfig).explain("--kubeconfig")?, processes: Vec::new() })
+    }
+
+    /// Whether the node is somebody else's. Another `dev` gives its node the same label, so only its heartbeats
+    /// tell it from what an earlier run has left.
+    async fn is_taken(&self, client: Client) -> bool {
+        let name = &self.args.node;
+        let Ok(node) = Api::<Node>::all(client.clone()).get(name).await else { return false };
+        if node.labels().get(keys::PROVIDER) != Some(name) {
+            return true;
+        }
+        self.progress.step(&format!("Checking that nobody else serves the node {name}"));
+        let leases = Api::<Lease>::namespaced(client, "kube-node-lease");
+        let renewed = async || leases.get(name).await.ok().and_then(|lease| lease.spec?.renew_time);
+        let (first, began) = (renewed().await, Instant::now());
+        while began.elapsed() < HEARTBEAT_WAIT {
+            sleep(Duration::from_millis(500)).await;
+            if renewed().await != first {
+                return true;
+            }
+        }
+        false
     }
 
     fn start_services(&self, kubeconfig: &Path, providers: &[Provider]) -> Result<Vec<Process>, Error> {
@@ -122,6 +144,14 @@ impl Dev {
             .map(|Provider { name, address }| flag("provider", &format_args!("{name}={address}")))
             .collect();
         let taint = Vec::from_iter(self.args.kubeconfig.is_none().then(|| flag("untainted-provider", &self.args.node)));
+        // In somebody's cluster, the taint service keeps to this machine's node, and pins no DaemonSet.
+        let scope = match self.args.kubeconfig {
+            None => Vec::new(),
+            Some(_) => vec![
+                flag("drain-selector", &format_args!("{}={}", keys::PROVIDER, self.args.node)),
+                flag("pin-daemonsets", &false),
+            ],
+        };
         let services = [
             (
                 "provider",
@@ -130,12 +160,16 @@ impl Dev {
             ("informer-cache", cluster.clone()),
             ("node-controller", [&cluster[..], &providers, &taint].concat()),
             ("sync", [&cluster[..], &providers, &cache].concat()),
+            ("taint", [&cluster[..], &cache, &scope].concat()),
         ];
         let start = |(name, flags): (&str, Vec<String>)| {
             let mut command = Command::new(&self.farnode);
             command.arg(name).args(flags).arg(flag("listen", &self.workspace.socket(name)));
             // Other FARNODE_ variables reach the services, but they cannot all serve metrics on one port.
             command.args(self.args.insecure.then_some("--insecure")).env_remove("FARNODE_METRICS_LISTEN");
+            if self.args.kubeconfig.is_some() {
+                command.env_remove("FARNODE_DISABLE_TAINT").env_remove("FARNODE_UNTAINTED_PROVIDER");
+            }
             Process::start(name, command, &self.workspace.logs, &self.janitor)
         };
         services.into_iter().map(start).collect()
@@ -143,11 +177,11 @@ impl Dev {
 
     fn instructions(&self, kubeconfig: &Path, programs: &Programs) -> Result<String, Error> {
         let bin = private_dir(&self.workspace.root.join("bin"))?;
-        for program in [&programs::KUBECTL, &programs::GRPCURL] {
-            let _ = std::fs::remove_file(bin.join(program.name));
-            if let Ok(path) = programs.path(program) {
-                std::os::unix::fs::symlink(path, bin.join(program.name))
-                    .explain(format_args!("cannot link {}", program.name))?;
+        let tools = [programs::KUBECTL, programs::GRPCURL].map(|tool| (tool.name, programs.path(&tool).ok()));
+        for (name, path) in tools.into_iter().chain([("farnode", Some(self.farnode.clone()))]) {
+            let _ = std::fs::remove_file(bin.join(name));
+            if let Some(path) = path {
+                std::os::unix::fs::symlink(path, bin.join(name)).explain(format_args!("cannot link {name}"))?;
             }
         }
         let quote =
@@ -164,13 +198,15 @@ impl Dev {
              export KUBECONFIG={kubeconfig} PATH={bin}:\"$PATH\"\n  \
              kubectl get nodes\n{job}\n  \
              grpcurl -plaintext {provider} farnode.provider.v1.NodeProvider/GetInfo\n  \
-             grpcurl -plaintext -d '{{\"selector\": {{\"kind\": \"Node\"}}}}' {cache} farnode.cache.v1.InformerCache/List\n\n\
+             grpcurl -plaintext -d '{{\"selector\": {{\"kind\": \"Node\"}}}}' {cache} farnode.cache.v1.InformerCache/List\n  \
+             farnode nodes --server {taint} list\n\n\
              Logs are in {logs}. Ctrl-C stops everything.",
             node = self.args.node,
             kubeconfig = quote(&kubeconfig.display()),
             bin = quote(&bin.display()),
             provider = target("provider"),
             cache = target("informer-cache"),
+            taint = quote(&self.workspace.socket("taint")),
             logs = self.workspace.logs.display(),
         ))
     }

@@ -55,6 +55,10 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = flags::duration)]
     node_retention: Duration,
 
+    /// How long a node that its provider withdraws is drained for, at most, before it is deleted
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = flags::duration)]
+    withdraw_timeout: Duration,
+
     /// How many Nodes of one provider are written at once
     #[arg(long, value_name = "N", default_value = "16")]
     node_sync_workers: NonZeroUsize,
@@ -97,6 +101,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
                 .collect(),
             recreate: args.recreate_node,
             retention: args.node_retention,
+            withdraw_timeout: args.withdraw_timeout,
         };
         let reconciler = Arc::new(Reconciler::new(client.clone(), world.clone(), events, settings, api_version));
         let providers = args.providers.iter().map(|provider| async {

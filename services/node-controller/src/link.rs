@@ -126,7 +126,11 @@ impl Link<'_> {
 }
 
 fn words(entries: Entries<Node>, session: &Session) -> Vec<(NodeName, Word)> {
-    let word = |node| offer::check(node, &session.info).map_or_else(Word::Invalid, |offer| Word::Offered(offer.into()));
+    let word = |node: Node| {
+        let ready = offer::readiness(&node);
+        offer::check(node, &session.info)
+            .map_or_else(|problem| Word::Invalid(problem, ready), |offer| Word::Offered(offer.into()))
+    };
     (entries.into_iter())
         .map(|(name, node)| (text::one_line(&name).as_str().into(), node.map_or(Word::Withdrawn, word)))
         .collect()

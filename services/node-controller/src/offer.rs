@@ -5,11 +5,16 @@ use std::{collections::BTreeMap, net::IpAddr};
 use farnode_kube::{
     keys,
     names::{LABEL_SYNTAX, is_dns_subdomain, is_label_key, is_label_value, is_under, node_name},
+    non_empty,
     quantity::Amount,
     taints,
 };
-use farnode_proto::provider::{self as proto, ConditionStatus, GetInfoResponse};
+use farnode_proto::{
+    provider::{self as proto, ConditionStatus, GetInfoResponse},
+    time::to_timestamp,
+};
 use farnode_server::text::one_line;
+use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{NodeAddress, NodeSystemInfo, Taint},
     apimachinery::pkg::api::resource::Quantity,
@@ -39,6 +44,8 @@ pub struct Offer {
     /// All but the kubelet's version.
     pub system: NodeSystemInfo,
     pub capabilities: String,
+    /// The reason and the deadline of a drain that the provider asks for.
+    pub drain: Option<(String, Option<Timestamp>)>,
     /// Keys of labels and annotations that the provider may not set.
     pub dropped: Vec<String>,
 }
@@ -70,6 +77,7 @@ fn may_label(key: &str) -> bool {
 /// The offer, or why the node is invalid.
 pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String> {
     node_name(&node.name)?;
+    let conditions = conditions(&node)?;
     if let Some(key) = node.labels.keys().chain(node.annotations.keys()).find(|key| !is_label_key(key)) {
         return Err(format!("the key {:?} must have {LABEL_SYNTAX}, after an optional prefix", one_line(key)));
     }
@@ -93,11 +101,17 @@ pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String>
         labels,
         annotations,
         taints: taints.collect::<Result<_, _>>().map_err(|error| error.to_string())?,
-        conditions: conditions(&node.conditions)?,
+        conditions,
         addresses: addresses(&node.addresses)?,
         kubelet_port: node.kubelet_port.try_into().map_err(|_| "its kubelet port is above 65535")?,
         system: system(node.system_info.unwrap_or_default(), info)?,
         capabilities: Vec::from_iter(capabilities).join(","),
+        drain: node.drain.map(|drain| {
+            (
+                non_empty(one_line(&drain.reason)).unwrap_or_else(|| "requested by the provider".to_owned()),
+                to_timestamp(drain.deadline),
+            )
+        }),
         dropped: bad_labels.into_keys().chain(bad_annotations.into_keys()).collect(),
     })
 }
@@ -111,29 +125,33 @@ fn resources(list: BTreeMap<String, String>) -> Result<BTreeMap<String, Quantity
     checked.collect()
 }
 
-fn conditions(given: &[proto::NodeCondition]) -> Result<BTreeMap<String, Condition>, String> {
+pub fn readiness(node: &proto::Node) -> Condition {
+    let given = node.conditions.iter().rfind(|condition| condition.r#type == "Ready");
+    given.map_or_else(|| Condition::new(true, "ProviderReady", "the provider offers this node"), convert)
+}
+
+fn convert(condition: &proto::NodeCondition) -> Condition {
+    let status = match condition.status() {
+        ConditionStatus::True => "True",
+        ConditionStatus::False => "False",
+        ConditionStatus::Unspecified => "Unknown",
+    };
+    Condition { status, reason: one_line(&condition.reason), message: one_line(&condition.message) }
+}
+
+fn conditions(node: &proto::Node) -> Result<BTreeMap<String, Condition>, String> {
+    if let Some(bad) = node.conditions.iter().find(|condition| !is_label_key(&condition.r#type)) {
+        return Err(format!("{:?} is not the type of a condition", one_line(&bad.r#type)));
+    }
     // All four always: when heartbeats lapse Kubernetes sets them to Unknown, and nothing else sets them back.
-    let mut conditions: BTreeMap<_, _> = [
-        ("Ready", Condition::new(true, "ProviderReady", "the provider offers this node")),
+    let standard = [
+        ("Ready", readiness(node)),
         ("MemoryPressure", Condition::new(false, "ProviderHasSufficientMemory", "")),
         ("DiskPressure", Condition::new(false, "ProviderHasNoDiskPressure", "")),
         ("PIDPressure", Condition::new(false, "ProviderHasSufficientPID", "")),
-    ]
-    .map(|(kind, condition)| (kind.to_owned(), condition))
-    .into();
-    for condition in given {
-        if !is_label_key(&condition.r#type) {
-            return Err(format!("{:?} is not the type of a condition", one_line(&condition.r#type)));
-        }
-        let status = match condition.status() {
-            ConditionStatus::True => "True",
-            ConditionStatus::False => "False",
-            ConditionStatus::Unspecified => "Unknown",
-        };
-        let (reason, message) = (one_line(&condition.reason), one_line(&condition.message));
-        conditions.insert(condition.r#type.clone(), Condition { status, reason, message });
-    }
-    Ok(conditions)
+    ];
+    let given = node.conditions.iter().map(|condition| (&*condition.r#type, convert(condition)));
+    Ok(standard.into_iter().chain(given).map(|(kind, condition)| (kind.to_owned(), condition)).collect())
 }
 
 fn addresses(given: &[proto::NodeAddress]) -> Result<Vec<NodeAddress>, String> {

@@ -12,6 +12,9 @@ use crate::{
     render::{Render, set_condition},
 };
 
+/// How often a leaving node's pods are listed.
+const DRAIN_CHECK: Duration = Duration::from_secs(2);
+
 /// What a provider says about a node.
 #[derive(Clone, Debug)]
 pub enum Word {
@@ -20,7 +23,8 @@ pub enum Word {
     /// It has not answered for longer than its grace.
     Silent(String),
     Offered(std::sync::Arc<Offer>),
-    Invalid(String),
+    /// Why, and the node's Ready condition, which is heeded all the same.
+    Invalid(String, Condition),
     /// Its whole snapshot does not hold the node.
     Missing,
     Withdrawn,
@@ -30,6 +34,8 @@ pub enum Word {
 #[derive(Clone, Copy)]
 pub enum Found<'a> {
     Live(&'a Node),
+    /// A live one that is leaving, and has no pod left that a drain would evict.
+    Drained(&'a Node),
     /// One of ours that somebody deleted, as it last was.
     Deleted(&'a Node),
     Nothing,
@@ -50,14 +56,27 @@ pub fn owner(node: &Node) -> Option<&str> {
     node.labels().get(keys::PROVIDER).map(String::as_str)
 }
 
+/// Whether the provider has withdrawn the node, now or before a restart of either side.
+pub fn is_leaving(word: &Word, live: &Node) -> bool {
+    match word {
+        Word::Withdrawn => true,
+        Word::Missing | Word::Silent(_) => live.annotations().contains_key(keys::WITHDRAWN_AT),
+        Word::Awaited | Word::Offered(_) | Word::Invalid(..) => false,
+    }
+}
+
 pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step {
     let ours = |node| owner(node) == Some(render.provider);
     match (word, found) {
-        (Word::Invalid(problem), _) => Step::Refuse(format!("the provider offers an invalid node: {problem}")),
+        (_, Found::Drained(live)) if ours(live) && is_leaving(word, live) => Step::Delete,
         (_, Found::Live(live)) if ours(live) => maintain(word, live, render),
         (Word::Offered(_), Found::Live(other)) => Step::Refuse(clash(other, render.provider)),
         (Word::Offered(_), Found::Deleted(last)) if !ours(last) => Step::Refuse(clash(last, render.provider)),
-        (Word::Offered(_), Found::Deleted(_)) if !render.settings.recreate => Step::Rest,
+        (_, Found::Deleted(last)) if !render.settings.recreate || !ours(last) || is_leaving(word, last) => Step::Rest,
+        // Even with no word from the provider, or Kubernetes would delete the node's pods within a minute.
+        (Word::Awaited | Word::Silent(_) | Word::Invalid(..), Found::Deleted(last)) => {
+            Step::Create(Node { status: last.status.clone(), ..successor(last) }.into())
+        }
         (Word::Offered(offer), Found::Deleted(last)) => create(successor(last), offer, render),
         (Word::Offered(offer), Found::Nothing) => {
             let metadata = ObjectMeta { name: Some(name.to_owned()), ..Default::default() };
@@ -101,8 +120,8 @@ fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
         set_condition(node, "Ready", &Condition::new(false, reason, &message), render.now);
     };
     match word {
-        Word::Awaited | Word::Invalid(_) => return Step::Rest,
-        Word::Withdrawn => return Step::Delete,
+        Word::Awaited => return Step::Rest,
+        Word::Invalid(_, ready) => set_condition(&mut node, "Ready", ready, render.now),
         Word::Offered(offer) => render.apply(offer, &mut node),
         Word::Silent(error) => {
             not_ready(
@@ -111,7 +130,7 @@ fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
                 format!("provider {} does not answer: {error}", render.provider),
             );
         }
-        Word::Missing => {
+        Word::Missing if !is_leaving(word, live) => {
             // Kept on the Node, so that a restart of this service does not start the wait over.
             let since = time_annotation(&mut node, keys::MISSING_SINCE, render.now);
             let Some(left) = time_left(since, render.settings.retention, render.now) else { return Step::Delete };
@@ -119,8 +138,21 @@ fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
             not_ready(&mut node, "MissingAtProvider", message);
             return Step::Update(node, Some(left));
         }
+        Word::Missing | Word::Withdrawn => {}
     }
-    Step::Update(node, None)
+    if is_leaving(word, live) { withdraw(node, render) } else { Step::Update(node, None) }
+}
+
+/// Asks for a drain that ends when the Node will be deleted regardless.
+fn withdraw(mut node: Box<Node>, render: &Render) -> Step {
+    let (since, timeout) =
+        (time_annotation(&mut node, keys::WITHDRAWN_AT, render.now), render.settings.withdraw_timeout);
+    let Some(left) = time_left(since, timeout, render.now) else { return Step::Delete };
+    let sooner = node.annotations().get(keys::DRAIN_DEADLINE).and_then(|text| text.parse::<Timestamp>().ok());
+    let deadline = sooner.into_iter().chain(since.checked_add(timeout).ok()).min().unwrap_or(since);
+    node.annotations_mut().insert(keys::DRAIN.to_owned(), "withdrawn by its provider".to_owned());
+    node.annotations_mut().insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
+    Step::Update(node, Some(left.min(DRAIN_CHECK)))
 }
 
 /// The time in an annotation, which is set to now if it holds none.
@@ -153,7 +185,12 @@ mod tests {
     }
 
     fn step(word: &Word, found: Found, recreate: bool, second: i64) -> Step {
-        let settings = Settings { recreate, retention: Duration::from_secs(600), ..Default::default() };
+        let settings = Settings {
+            recreate,
+            retention: Duration::from_secs(600),
+            withdraw_timeout: Duration::from_secs(60),
+            ..Default::default()
+        };
         let now = Timestamp::from_second(second).unwrap();
         next_step("n", word, found, &Render { provider: "p", settings: &settings, kubelet_version: "v", now })
     }
@@ -179,7 +216,24 @@ mod tests {
         assert_eq!((&new.metadata.uid, &new.metadata.resource_version, &*new.annotations()["a"]), (&None, &None, "b"));
         let spec = new.spec.unwrap();
         assert_eq!((spec.unschedulable, spec.pod_cidr, spec.taints.unwrap().len()), (Some(true), None, 2));
+        assert!(matches!(step(&Word::Silent("x".into()), Found::Deleted(&last), true, 0), Step::Create(_)));
+        assert_eq!(step(&Word::Missing, Found::Deleted(&last), true, 0), Step::Rest);
         assert_eq!(step(&offered(), Found::Deleted(&last), false, 0), Step::Rest);
+    }
+
+    #[test]
+    fn a_withdrawn_node_is_drained_first_also_across_a_restart() {
+        let Step::Update(leaving, _) = step(&Word::Withdrawn, Found::Live(&node(Some("p"))), true, 1000) else {
+            panic!()
+        };
+        assert_eq!(leaving.annotations()[keys::DRAIN_DEADLINE], Timestamp::from_second(1060).unwrap().to_string());
+        assert!(
+            matches!(step(&Word::Missing, Found::Live(&leaving), true, 1060), Step::Update(same, _) if same == leaving)
+        );
+        assert_eq!(step(&Word::Missing, Found::Drained(&leaving), true, 1001), Step::Delete);
+        assert_eq!(step(&Word::Missing, Found::Live(&leaving), true, 1061), Step::Delete);
+        let Step::Update(back, None) = step(&offered(), Found::Live(&leaving), true, 1001) else { panic!() };
+        assert!(back.annotations().keys().all(|key| !key.contains("drain") && key != keys::WITHDRAWN_AT));
     }
 
     #[test]

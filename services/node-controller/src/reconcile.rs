@@ -6,15 +6,15 @@ use farnode_kube::{
     ApiError,
     events::{self, Recorder},
     names::{NodeName, ProviderName},
-    patch,
+    patch, pods,
     queue::Next,
 };
 use farnode_server::{Backoff, VERSION};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
     Api, Client, ResourceExt,
-    api::{DeleteParams, PatchParams, PostParams, Preconditions},
+    api::{DeleteParams, ListParams, PatchParams, PostParams, Preconditions},
 };
 use parking_lot::Mutex;
 
@@ -102,6 +102,9 @@ impl Reconciler {
         view: &View,
     ) -> Result<(Next, Option<String>), ApiError> {
         let found = match (&view.live, &view.deleted) {
+            (Some(live), _) if plan::is_leaving(&view.word, live) && self.is_drained(name).await => {
+                Found::Drained(live)
+            }
             (Some(live), _) => Found::Live(live),
             (None, Some(last)) => Found::Deleted(last),
             (None, None) => Found::Nothing,
@@ -135,7 +138,19 @@ impl Reconciler {
             _ if matches!(view.word, Word::Missing | Word::Withdrawn) => self.world.forget(provider, name),
             _ => {}
         }
-        Ok((next, if let Word::Offered(offer) = &view.word { shortfall(offer, view.live.as_deref()) } else { None }))
+        let complaint = match &view.word {
+            Word::Offered(offer) => shortfall(offer, view.live.as_deref()),
+            Word::Invalid(problem, _) => Some(format!("the provider offers an invalid node: {problem}")),
+            _ => None,
+        };
+        Ok((next, complaint))
+    }
+
+    /// Asks the API server, not the taint service, which may not be running at all. In doubt, it is not drained.
+    async fn is_drained(&self, name: &str) -> bool {
+        let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
+        let listed = Api::<Pod>::all(self.client.clone()).list_metadata(&params).await;
+        listed.is_ok_and(|listed| listed.iter().all(|pod| pods::stays_on_drain(&pod.metadata).is_some()))
     }
 
     /// Status goes first: what it dropped is then still on record if the second write never happens.

@@ -24,6 +24,7 @@ pub struct Settings {
     pub untainted: BTreeSet<String>,
     pub recreate: bool,
     pub retention: Duration,
+    pub withdraw_timeout: Duration,
 }
 
 /// The keys that we set last time, stored on the Node. Only these are ever removed.
@@ -52,9 +53,19 @@ impl Render<'_> {
             .and_then(|json| serde_json::from_str(json).ok())
             .unwrap_or_default();
 
+        // Offered again after all, so the drain that its withdrawal began is off.
+        if node.annotations_mut().remove(keys::WITHDRAWN_AT).is_some() {
+            node.annotations_mut().retain(|key, _| key != keys::DRAIN && key != keys::DRAIN_DEADLINE);
+        }
         let labels = self.labels(offer, &node.name_any());
         let mut annotations = offer.annotations.clone();
         annotations.insert(keys::CAPABILITIES.to_owned(), offer.capabilities.clone());
+        if let Some((reason, deadline)) = &offer.drain {
+            // Somebody else's drain stays theirs, and so outlasts the provider's.
+            let free = before.annotations.contains(keys::DRAIN) || !node.annotations().contains_key(keys::DRAIN);
+            annotations.extend(free.then(|| (keys::DRAIN.to_owned(), reason.clone())));
+            annotations.extend(deadline.map(|deadline| (keys::DRAIN_DEADLINE.to_owned(), deadline.to_string())));
+        }
         let own_taints: Vec<Taint> = offer.taints.iter().cloned().chain(self.taint()).collect();
         let managed = Managed {
             version: 1,
@@ -73,10 +84,10 @@ impl Render<'_> {
 
         let spec = node.spec.get_or_insert_default();
         spec.provider_id = spec.provider_id.take().or(non_empty(offer.provider_id.clone()));
-        let mut held = spec.taints.take().unwrap_or_default();
-        held.retain(|taint| !dropped(&taints::identity(taint), &before.taints, &managed.taints));
-        own_taints.iter().for_each(|taint| taints::set(&mut held, taint, self.now));
-        spec.taints = non_empty(held);
+        taints::edit(node, |held| {
+            held.retain(|taint| !dropped(&taints::identity(taint), &before.taints, &managed.taints));
+            own_taints.iter().for_each(|taint| taints::set(held, taint, self.now));
+        });
 
         let status = node.status.get_or_insert_default();
         set_resources(&mut status.capacity, &offer.capacity, &before.resources);

@@ -77,10 +77,6 @@ impl World {
         let word = match state.providers.get(provider) {
             Some(Heard { silent: Some(error), .. }) => Word::Silent(error.clone()),
             Some(Heard { current: true, nodes, .. }) => nodes.get(name).cloned().unwrap_or(Word::Missing),
-            // A deleted Node is put back even while its provider restarts, before its pods are collected.
-            Some(Heard { nodes, .. }) if state.deleted.contains_key(name) => {
-                nodes.get(name).cloned().unwrap_or(Word::Awaited)
-            }
             _ => Word::Awaited,
         };
         state.listed.then(|| View {

@@ -4,6 +4,7 @@ mod api;
 mod mock;
 mod proxy;
 mod rig;
+mod terminal;
 
 use std::{
     path::{Path, PathBuf},
@@ -23,12 +24,16 @@ pub use mock::{Mock, node};
 pub use proxy::{Proxy, Verdict};
 pub use rig::Rig;
 pub use serde_json::{Value, json};
+pub use terminal::Terminal;
 use tokio::{process::Command, time::Instant};
 
 pub const FARNODE: &str = env!("CARGO_BIN_EXE_farnode");
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Held by tests that have DaemonSets: a taint service that places them does so in every namespace.
+pub static DAEMON_SETS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 pub struct Shared {
     pub dir: PathBuf,

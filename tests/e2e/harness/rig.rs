@@ -108,6 +108,17 @@ impl Rig {
         self.sync(providers, sync_flags);
     }
 
+    /// Starts a taint service that leaves other tests' nodes alone.
+    pub async fn taint(&self, flags: &str) {
+        let scope = format!("--drain-selector farnode.dev/provider={} --pin-daemonsets=false", self.name);
+        self.start("taint", &format!("taint --cache {} {scope} {flags}", self.socket("cache")));
+        self.serving("taint").await;
+    }
+
+    pub async fn nodes(&self, line: &str) -> Output {
+        farnode(&format!("nodes --server {} {line}", self.socket("taint"))).await
+    }
+
     pub fn process<T>(&self, name: &str, act: impl FnOnce(&mut Process) -> T) -> T {
         act(self.processes.lock().unwrap().iter_mut().find(|process| process.name == name).unwrap())
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     cache::{
-        ChangeType, Object, Selector, WatchRequest, informer_cache_client::InformerCacheClient, watch_response::Event,
+        ChangeType, GetRequest, Object, Selector, WatchRequest, informer_cache_client::InformerCacheClient,
+        watch_response::Event,
     },
 };
 use farnode_server::{Address, text};
@@ -16,10 +17,12 @@ use futures::{
 use tokio::time::{sleep, timeout};
 use tonic::{Status, Streaming};
 
-use crate::connect::{RECONNECT, connect};
+use crate::connect::{RECONNECT, connect, within};
 
 /// Three missed heartbeats.
 const SILENCE: Duration = Duration::from_secs(15);
+
+const GET_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub enum Update {
@@ -36,6 +39,18 @@ pub enum Update {
 /// A selector for every object of a kind that the labels match.
 pub fn select(kind: &str, labels: &str) -> Selector {
     Selector { kind: kind.to_owned(), label_selector: labels.to_owned(), ..Default::default() }
+}
+
+/// One object of a kind other than Pod.
+pub async fn get(address: &Address, kind: &str, namespace: &str, name: &str) -> Result<Object, Status> {
+    let mut client = InformerCacheClient::new(connect(address).await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
+    let request = GetRequest {
+        kind: kind.to_owned(),
+        namespace: namespace.to_owned(),
+        name: name.to_owned(),
+        node_names: Vec::new(),
+    };
+    Ok(within(GET_TIMEOUT, request, |request| client.get(request)).await?.object.unwrap_or_default())
 }
 
 /// A watch that never ends: it reconnects by itself, and every connection begins with a whole snapshot.

@@ -99,6 +99,13 @@ impl Cluster {
         }
     }
 
+    /// For requests whose 429 the caller wants to see.
+    pub fn without_retries(&self) -> Self {
+        let mut cluster = self.clone();
+        cluster.config.default_retry = false;
+        cluster
+    }
+
     pub fn url(&self) -> &http::Uri {
         &self.config.cluster_url
     }
@@ -153,7 +160,18 @@ impl ApiError {
 impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self { code: Some(status.code), message: text::one_line(&status.message) },
+            kube::Error::Api(status) => {
+                // Only the cause names the budget that blocks an eviction.
+                let budget = status
+                    .details
+                    .iter()
+                    .flat_map(|details| &details.causes)
+                    .find(|cause| cause.reason == "DisruptionBudget");
+                Self {
+                    code: Some(status.code),
+                    message: text::one_line(budget.map_or(&status.message, |cause| &cause.message)),
+                }
+            }
             other => Self::other(&other),
         }
     }

@@ -1,6 +1,6 @@
 //! Kubernetes Events, sent in the background, aggregated and rate-limited as a kubelet's are.
 //!
-//! Events are best effort: recording never waits, and under load routine ones yield to warnings.
+//! Events are best effort: recording never waits, and under load routine ones yield to the rest.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -23,7 +23,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub struct Recorder {
-    warnings: mpsc::Sender<Note>,
+    urgent: mpsc::Sender<Note>,
     routine: mpsc::Sender<Note>,
 }
 
@@ -43,14 +43,14 @@ pub fn about<K: Resource<DynamicType = ()>>(object: &K) -> ObjectReference {
 impl Recorder {
     /// A recorder, and the work of sending what it records.
     pub fn new(client: Client, component: &'static str) -> (Self, impl Future<Output = ()>) {
-        let ((warnings, mut urgent), (routine, mut rest)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let ((urgent, mut first), (routine, mut rest)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
         let send = async move {
             let mut sink = Sink { client, component, history: History::default() };
             let routine_pace = Bucket::per_second(20, 100);
             loop {
                 let note = tokio::select! {
                     biased;
-                    Some(note) = urgent.recv() => note,
+                    Some(note) = first.recv() => note,
                     Some(note) = rest.recv() => if routine_pace.try_take() { note } else { continue },
                     else => return,
                 };
@@ -59,22 +59,27 @@ impl Recorder {
                 }
             }
         };
-        (Self { warnings, routine }, send)
+        (Self { urgent, routine }, send)
     }
 
+    /// A Normal Event that may be dropped under load.
+    pub fn routine(&self, about: ObjectReference, reason: &str, message: &str) {
+        record(&self.routine, about, false, reason, message);
+    }
+
+    /// A Normal Event that is rare enough not to yield.
     pub fn normal(&self, about: ObjectReference, reason: &str, message: &str) {
-        self.record(about, false, reason, message);
+        record(&self.urgent, about, false, reason, message);
     }
 
     pub fn warning(&self, about: ObjectReference, reason: &str, message: &str) {
-        self.record(about, true, reason, message);
+        record(&self.urgent, about, true, reason, message);
     }
+}
 
-    pub fn record(&self, about: ObjectReference, warning: bool, reason: &str, message: &str) {
-        let (reason, message) = (text::one_line(text::clip(reason, 128)), text::one_line(message));
-        let queue = if warning { &self.warnings } else { &self.routine };
-        let _ = queue.try_send(Note { about, warning, reason, message, at: Timestamp::now() });
-    }
+fn record(queue: &mpsc::Sender<Note>, about: ObjectReference, warning: bool, reason: &str, message: &str) {
+    let (reason, message) = (text::one_line(text::clip(reason, 128)), text::one_line(message));
+    let _ = queue.try_send(Note { about, warning, reason, message, at: Timestamp::now() });
 }
 
 /// What was recently said about each object.

@@ -17,3 +17,36 @@ pub const MISSING_SINCE: &str = "farnode.dev/missing-since";
 
 /// Condition of a run-once pod: it may have reached a provider that keeps no durable record.
 pub const DISPATCHED: &str = "farnode.dev/Dispatched";
+
+/// Annotation of a Node: since when its provider has withdrawn it.
+pub const WITHDRAWN_AT: &str = "farnode.dev/withdrawn-at";
+
+/// Annotation of a Node: asks for a drain, and says why. Also the key of the taint that the drain adds.
+pub const DRAIN: &str = "farnode.dev/drain";
+
+/// Annotation of a Node: when its machine will go regardless.
+pub const DRAIN_DEADLINE: &str = "farnode.dev/drain-deadline";
+
+/// Annotation of a Node: how long its drain may take.
+pub const DRAIN_TIMEOUT: &str = "farnode.dev/drain-timeout";
+
+/// Annotation of a Node: its drain's switches, separated by commas.
+pub const DRAIN_OPTIONS: &str = "farnode.dev/drain-options";
+
+/// Annotation of a Node: its drain's phase, as one word.
+pub const DRAIN_STATE: &str = "farnode.dev/drain-state";
+
+/// Annotation of a Node: its drain's progress, as versioned JSON.
+pub const DRAIN_STATUS: &str = "farnode.dev/drain-status";
+
+/// Annotation or label of a pod: a drain evicts it after the others have gone.
+pub const EVICT_LAST: &str = "farnode.dev/evict-last";
+
+/// Annotation or label of a DaemonSet's pod: it may run on a virtual node.
+pub const ALLOW_DAEMONSET: &str = "farnode.dev/allow-daemonset";
+
+/// Annotation of a DaemonSet: how to undo its pin, as versioned JSON.
+pub const PINNED: &str = "farnode.dev/pinned";
+
+/// Annotation of a DaemonSet: we added the affinity that keeps it off virtual nodes. Its value is the version, 1.
+pub const EXCLUDED: &str = "farnode.dev/excluded";

@@ -6,6 +6,8 @@ pub mod events;
 pub mod keys;
 pub mod names;
 pub mod patch;
+pub mod placement;
+pub mod pods;
 pub mod quantity;
 pub mod queue;
 pub mod raw;

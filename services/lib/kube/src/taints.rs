@@ -2,7 +2,7 @@
 
 use farnode_server::text::one_line;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Taint;
+use k8s_openapi::api::core::v1::{Node, Taint};
 
 use crate::{
     api_time,
@@ -52,6 +52,13 @@ pub fn parse(text: &str) -> Result<Taint, TaintError> {
 /// `KEY:EFFECT`, which a Node has at most one taint for.
 pub fn identity(taint: &Taint) -> String {
     format!("{}:{}", taint.key, taint.effect)
+}
+
+/// Changes a Node's list of taints, leaving it out if it is empty, as the API server does.
+pub fn edit(node: &mut Node, change: impl FnOnce(&mut Vec<Taint>)) {
+    let taints = &mut node.spec.get_or_insert_default().taints;
+    change(taints.get_or_insert_default());
+    taints.take_if(|taints| taints.is_empty());
 }
 
 /// Adds the taint, or replaces the one with its key and effect if the value differs.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use crate::{Address, LogArgs};
 
 #[derive(Clone, Debug, clap::Args)]
@@ -23,14 +25,24 @@ pub struct ServerArgs {
     pub log: LogArgs,
 }
 
-/// Parses `30s`, `5m` or `1h 30m`. A year is the most, so that the result can be added to any clock.
+/// The longest duration that is accepted, so that any can be added to any clock.
+pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// Parses `30s`, `5m` or `1h 30m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(&text.trim().to_lowercase())
         .map_err(|error| format!("{error}; write a duration as 30s or 5m"))?;
-    if duration > Duration::from_secs(366 * 24 * 3600) {
-        return Err("a duration can be a year at most".to_owned());
-    }
-    Ok(duration)
+    Some(duration).filter(|duration| *duration <= LONGEST).ok_or_else(|| "a duration can be a year at most".to_owned())
+}
+
+/// Parses an RFC 3339 time, or a duration that counts from `now`.
+pub fn moment(text: &str, now: Timestamp) -> Result<Timestamp, String> {
+    let after = || now.checked_add(duration(text).ok()?).ok();
+    text.trim()
+        .parse()
+        .ok()
+        .or_else(after)
+        .ok_or_else(|| "write a duration such as 2m, or a time such as 2030-01-02T15:04:05Z".to_owned())
 }
 
 /// Like [`duration`], for periods and deadlines, where zero makes no sense.
@@ -41,7 +53,11 @@ pub fn period(text: &str) -> Result<Duration, String> {
 /// A duration as flags are written, to the second unless it is shorter.
 pub fn show(duration: Duration) -> String {
     let rounded = if duration.as_secs() > 0 { Duration::from_secs(duration.as_secs()) } else { duration };
-    humantime::format_duration(rounded).to_string()
+    show_exactly(rounded)
+}
+
+pub fn show_exactly(duration: Duration) -> String {
+    humantime::format_duration(duration).to_string()
 }
 
 #[cfg(test)]

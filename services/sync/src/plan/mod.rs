@@ -5,6 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use farnode_kube::{keys, pods};
 use farnode_proto::provider::{self as proto, RestartPolicy, Revision};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
@@ -100,6 +101,7 @@ pub fn next_step(facts: &Facts) -> Step {
         (None, Err(_)) => Step::Wait(ORPHAN_RECHECK),
         // Without a Node, all that is still ours to do is to end pods.
         (Some(pod), _) if !facts.node.exists && stop_grace(pod).is_none() => Step::Rest,
+        (Some(pod), _) if facts.is_withheld(pod) => facts.withheld(pod),
         (Some(pod), Err(outage)) => facts.unreachable(pod, outage),
         (Some(pod), Ok(link)) => match facts.observed {
             Some(observed) => facts.held(pod, observed, link),
@@ -124,8 +126,34 @@ fn is_run_once(pod: &Pod) -> bool {
 }
 
 impl Facts<'_> {
+    /// Whether it is a DaemonSet's pod that no provider has, or is to get.
+    fn is_withheld(&self, pod: &Pod) -> bool {
+        let never_sent =
+            self.observed.is_none() && self.memory.sent.is_none() && (self.link.is_ok() || !self.may_have_run(pod));
+        never_sent && pods::is_unwelcome_daemon(&pod.metadata)
+    }
+
+    /// It stays Pending, since its DaemonSet would replace a failed pod without end.
+    fn withheld(&self, pod: &Pod) -> Step {
+        if stop_grace(pod).is_some() {
+            return self.finish(pod, Report::Ended(None));
+        }
+        let message = format!(
+            "DaemonSet pods do not run on virtual nodes. While this one is Pending it uses up the DaemonSet's \
+             maxUnavailable, which stalls its rollouts on real nodes too. To cure that, give the DaemonSet the \
+             required node affinity {{key: {}, operator: DoesNotExist}}, or run farnode taint with \
+             --exclude-daemonsets. To run the pod here, annotate its template {}=true.",
+            keys::PROVIDER,
+            keys::ALLOW_DAEMONSET,
+        );
+        self.write(pod, self.derive(pod, Report::Waiting(Some(&Notice::new("DaemonSetNotAllowed", message)))))
+    }
+
     /// Unreachable never means gone: nothing ends here.
     fn unreachable(&self, pod: &Pod, outage: Outage) -> Step {
+        if status::is_terminal(pod.status.as_ref()) {
+            return self.finish(pod, Report::Ended(None));
+        }
         if stop_grace(pod).is_none() && !self.may_have_run(pod) {
             let notice = Notice::new(
                 "ProviderUnavailable",
@@ -146,7 +174,9 @@ impl Facts<'_> {
         if status::is_terminal(pod.status.as_ref()) {
             return stop;
         }
-        stop.or(|| self.update(observed, link)).or(|| {
+        // Only the last failure is remembered, so two failing calls in turn would erase each other's back-off.
+        let call = if stop == Step::Rest { self.update(observed, link) } else { stop };
+        call.or(|| {
             let notice = self.memory.setback.as_ref().map(|setback| &setback.notice);
             let status = self.derive(pod, Report::Observed(observed, notice));
             let starting = status.phase.as_deref() == Some("Pending") && !status::was_taken(pod);

@@ -332,6 +332,20 @@ fn a_pod_that_only_the_cache_lacks_is_left_running() {
     assert_eq!(model.log, ["confirm"]);
 }
 
+#[test]
+fn a_failing_stop_and_a_pending_update_do_not_spin() {
+    let mut model = Model::new("Always", true);
+    model.settle();
+    [Happening::Edit, Happening::Delete, Happening::CacheCatchesUp]
+        .into_iter()
+        .for_each(|happening| model.happen(happening));
+    model.log.clear();
+    for _ in 0..1000 {
+        model.step(Outcome::Delayed);
+    }
+    assert!(model.log.iter().filter(|step| **step != "write").count() < 20, "{:?}", model.log);
+}
+
 fn happening() -> impl Strategy<Value = Happening> {
     use Happening::*;
     let failures = [Outcome::Unanswered, Outcome::Delayed, Outcome::Declined(Code::ResourceExhausted)];
