@@ -16,6 +16,10 @@ const SECRET: &[&str] = &[
     ".farnode.cache.v1.Object",
     ".farnode.provider.v1.Container",
     ".farnode.provider.v1.EnvVar",
+    ".farnode.provider.v1.ExecAction",
+    ".farnode.provider.v1.File",
+    ".farnode.provider.v1.HttpAction",
+    ".farnode.provider.v1.ImagePullSecret",
     ".farnode.provider.v1.Pod",
 ];
 

@@ -1,8 +1,8 @@
 //! Rules of the provider contract that both of its sides apply.
 
 use crate::provider::{
-    Capability, ContainerRunning, ContainerStatus, ContainerTerminated, ContainerWaiting, GetInfoResponse,
-    RestartPolicy, container_status::State,
+    Capability, Container, ContainerRunning, ContainerStatus, ContainerTerminated, ContainerWaiting, GetInfoResponse,
+    Pod, PodEvent, PodStatus, RestartPolicy, container_status::State,
 };
 use crate::time;
 
@@ -16,6 +16,53 @@ impl Capability {
     /// The name that people see, such as `init-containers`.
     pub fn label(self) -> String {
         self.as_str_name().trim_start_matches("CAPABILITY_").to_lowercase().replace('_', "-")
+    }
+}
+
+impl Pod {
+    /// Init containers and then the others, in the order in which they start.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> + Clone {
+        self.init_containers.iter().chain(&self.containers)
+    }
+
+    /// The text, with the pod's addresses in place of their placeholders.
+    pub fn complete(&self, text: &str, ips: &[String]) -> String {
+        let values = [
+            (&self.pod_ip_placeholder, ips.first().cloned().unwrap_or_default()),
+            (&self.pod_ips_placeholder, ips.join(",")),
+        ];
+        let known = values.iter().filter(|(placeholder, _)| !placeholder.is_empty());
+        known.fold(text.to_owned(), |text, (placeholder, value)| text.replace(*placeholder, value))
+    }
+
+    /// Takes whatever this revision leaves unresolved from the one before.
+    pub fn inherit(&mut self, earlier: &Pod) {
+        for volume in self.volumes.iter_mut().filter(|volume| volume.unresolved) {
+            earlier
+                .volumes
+                .iter()
+                .find(|old| old.name == volume.name)
+                .into_iter()
+                .for_each(|old| volume.clone_from(old));
+        }
+        for container in
+            self.init_containers.iter_mut().chain(&mut self.containers).filter(|container| container.unresolved)
+        {
+            if let Some(old) = earlier.all_containers().find(|old| old.name == container.name).cloned() {
+                (container.command, container.args, container.env, container.mounts) =
+                    (old.command, old.args, old.env, old.mounts);
+                container.unresolved = false;
+            }
+        }
+    }
+}
+
+impl PodStatus {
+    /// Adds an event, and drops the oldest beyond sixteen.
+    pub fn add_event(&mut self, warning: bool, reason: &str, message: String) {
+        let sequence = self.events.last().map_or(1, |last| last.sequence + 1);
+        self.events.drain(..self.events.len().saturating_sub(15));
+        self.events.push(PodEvent { sequence, reason: reason.to_owned(), message, warning });
     }
 }
 

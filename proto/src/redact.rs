@@ -5,10 +5,10 @@ use std::fmt;
 use crate::{cache, provider};
 
 macro_rules! debug_only {
-    ($message:ty: $($field:ident),+) => {
+    ($message:ty: $($field:ident),*) => {
         impl fmt::Debug for $message {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($message))$(.field(stringify!($field), &self.$field))+.finish_non_exhaustive()
+                f.debug_struct(stringify!($message))$(.field(stringify!($field), &self.$field))*.finish_non_exhaustive()
             }
         }
     };
@@ -17,7 +17,11 @@ macro_rules! debug_only {
 debug_only!(cache::Object: namespace, name, uid, resource_version);
 debug_only!(provider::Container: name, image, env);
 debug_only!(provider::EnvVar: name);
-debug_only!(provider::Pod: uid, namespace, name, node_name, containers);
+debug_only!(provider::ExecAction:);
+debug_only!(provider::File: path, mode);
+debug_only!(provider::HttpAction: host, port);
+debug_only!(provider::ImagePullSecret: name);
+debug_only!(provider::Pod: uid, namespace, name, node_name, init_containers, containers, volumes, image_pull_secrets);
 
 #[cfg(test)]
 mod tests {
@@ -33,8 +37,17 @@ mod tests {
             env: vec![EnvVar { name: "PASSWORD".into(), value: secret() }],
             ..Default::default()
         };
-        let pod = Pod { containers: vec![container], manifest_json: secret(), ..Default::default() };
+        let volumes =
+            vec![Volume { files: vec![File { content: vec![231], ..Default::default() }], ..Default::default() }];
+        let image_pull_secrets = vec![ImagePullSecret { name: "registry".into(), docker_config_json: secret() }];
+        let pod = Pod {
+            containers: vec![container],
+            manifest_json: secret(),
+            volumes,
+            image_pull_secrets,
+            ..Default::default()
+        };
         let shown = format!("{:?}", ApplyPodRequest { pod: Some(pod), ..Default::default() });
-        assert!(shown.contains("PASSWORD") && !shown.contains("hunter2"), "{shown}");
+        assert!(shown.contains("PASSWORD") && !shown.contains("hunter2") && !shown.contains("231"), "{shown}");
     }
 }

@@ -25,6 +25,8 @@ pub enum Command {
     Provider(Provider),
     #[command(name = farnode_provider_process::supervisor::SUBCOMMAND, hide = true)]
     Supervisor(farnode_provider_process::supervisor::Args),
+    #[command(name = farnode_provider_process::init::SUBCOMMAND, hide = true)]
+    Init,
     #[command(name = farnode_dev::janitor::SUBCOMMAND, hide = true)]
     Janitor,
 }

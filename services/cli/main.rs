@@ -21,8 +21,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     let mut runtime = match command {
-        // There is one for each pod, so it has to be small.
-        Command::Supervisor(_) | Command::Janitor => Builder::new_current_thread(),
+        // There is one for each pod or container, so they have to be small.
+        Command::Supervisor(_) | Command::Init | Command::Janitor => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
     runtime.enable_all().build()?.block_on(async {
@@ -36,6 +36,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
             Command::Provider(Provider::Sim(args)) => farnode_provider_sim::run(args).await?,
             Command::Supervisor(args) => supervisor::run(args).await?,
+            Command::Init => farnode_provider_process::init::run().await?,
             Command::Janitor => farnode_dev::janitor::run()?,
         }
         Ok(())

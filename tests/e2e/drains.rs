@@ -153,6 +153,12 @@ async fn a_workload_without_a_budget_loses_one_replica_at_a_time() {
     let pods = deployment(&rig, "web", 3, json!({})).await;
     rig.workload("statefulsets", "db", rig.template("db", "true"), json!({"replicas": 2})).await;
     rig.wait("statefulsets", "db", |set| set["status"]["availableReplicas"] == 2).await;
+    // Its pods match the selector of web, and must not be counted as that one's.
+    mock.ledger.offer(node("replicas-canary"));
+    let canary =
+        json!({"metadata": {"labels": {"app": "web", "track": "canary"}}, "spec": {"nodeName": "replicas-canary"}});
+    deployment(&rig, "canary", 2, canary).await;
+    rig.kubectl("cordon replicas-canary").await.ok();
     // With this one unready, the others may not go; were it to wait too, nothing ever would.
     mock.report(uid(&pods[1]), |status| {
         status.containers[0].state = Some(proto::container_status::State::Running(proto::ContainerRunning {
@@ -161,7 +167,7 @@ async fn a_workload_without_a_budget_loses_one_replica_at_a_time() {
         }));
     });
     rig.wait("pods", name(&pods[1]), |pod| !is_ready(pod)).await;
-    let history = rig.history("pods", "").await;
+    let history = rig.history("pods", "spec.nodeName!=replicas-canary").await;
 
     let (drained, ()) = tokio::join!(rig.nodes("drain replicas"), async {
         rig.wait("pods", name(&pods[1]), Value::is_null).await;

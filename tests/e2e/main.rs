@@ -4,14 +4,17 @@
 
 mod cache;
 mod cli;
+mod containers;
 mod daemonsets;
 mod dev;
 mod drains;
 mod harness;
+mod inputs;
 mod nodes;
 mod pods;
 mod process;
 mod restarts;
+mod sandbox;
 mod sim;
 mod taints;
 mod workloads;

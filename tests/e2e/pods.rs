@@ -294,7 +294,7 @@ async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
 #[tokio::test]
 async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
     let (rig, mut mock) = Rig::with_mock("forgetful").await;
-    mock.script().info.capabilities = vec![Capability::Pods.into()];
+    mock.script().info.capabilities = vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
     mock.serve().await;
     let uid = rig.pod("a", never()).await;

@@ -104,8 +104,8 @@ async fn pods_and_their_exit_codes_outlive_the_provider() {
 
 #[tokio::test]
 async fn a_dead_supervisor_leaves_no_stray_and_repeats_no_run_once_pod() {
-    let rig = Rig::with_processes("stray", "").await;
-    let once = rig.script("once", "exec sleep 600", json!({}), never()).await;
+    let rig = Rig::with_processes("stray", "--sandbox none").await;
+    let once = rig.script("once", "sleep 600 & while :; do echo x; sleep 0.01; done", json!({}), never()).await;
     let again = rig.script("again", "exec sleep 600", json!({}), json!({})).await;
     rig.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
     let old = rig.pod_processes("again");

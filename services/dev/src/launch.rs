@@ -10,7 +10,7 @@ use std::{
 };
 
 use farnode_clients::provider::{self, Provider};
-use farnode_kube::{ApiError, keys};
+use farnode_kube::{ApiError, client::Cluster, keys};
 use farnode_server::Backoff;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, ResourceExt};
@@ -78,8 +78,14 @@ impl Dev {
         };
         let nodes = Api::<Node>::all(control_plane::client(&kubeconfig).await?);
 
+        // Processes have no route to the API server's Service.
+        let url = Cluster::from_file(&kubeconfig).await.explain("--kubeconfig")?.url().clone();
+        let api_server = url
+            .authority()
+            .filter(|_| url.scheme_str() == Some("https") && url.path().len() <= 1)
+            .map(ToString::to_string);
         self.progress.step("Starting farnode");
-        let services = self.start_services(&kubeconfig, &providers)?;
+        let services = self.start_services(&kubeconfig, &providers, &programs, api_server.as_deref())?;
         let sockets: Vec<_> = services.iter().map(|service| self.workspace.socket(&service.name)).collect();
         processes.extend(services);
         for socket in &sockets {
@@ -90,6 +96,10 @@ impl Dev {
         })
         .await?;
         self.progress.finish();
+        let log = std::fs::read_to_string(self.workspace.logs.join("provider.log")).unwrap_or_default();
+        if let Some(warning) = log.lines().find_map(|line| line.get(line.find("pods are not sandboxed")?..)) {
+            self.progress.note(&format!("warning: {warning}"));
+        }
         println!("{}", self.instructions(&kubeconfig, &programs)?);
         self.keep_running(processes).await;
         Ok(())
@@ -133,9 +143,17 @@ impl Dev {
         false
     }
 
-    fn start_services(&self, kubeconfig: &Path, providers: &[Provider]) -> Result<Vec<Process>, Error> {
+    fn start_services(
+        &self,
+        kubeconfig: &Path,
+        providers: &[Provider],
+        programs: &Programs,
+        api_server: Option<&str>,
+    ) -> Result<Vec<Process>, Error> {
         let flag = |name: &str, value: &dyn std::fmt::Display| format!("--{name}={value}");
         let state = self.workspace.root.join("state");
+        // So that a warning in it is this run's.
+        let _ = std::fs::remove_file(self.workspace.logs.join("provider.log"));
         self.janitor.add(Chore::Halt(state.clone()));
         let cluster = vec![flag("kubeconfig", &kubeconfig.display())];
         let cache = vec![flag("cache", &self.workspace.socket("informer-cache"))];
@@ -152,14 +170,16 @@ impl Dev {
                 flag("pin-daemonsets", &false),
             ],
         };
+        let mut process =
+            vec!["process".to_owned(), flag("node", &self.args.node), flag("state-dir", &state.display())];
+        process.extend([&self.workspace.root, kubeconfig].map(|private| flag("hide", &private.display())));
+        process.extend(programs.path(&programs::BUBBLEWRAP).map(|program| flag("bubblewrap", &program.display())));
+        let api_server = Vec::from_iter(api_server.map(|address| flag("home-api-server", &address)));
         let services = [
-            (
-                "provider",
-                vec!["process".to_owned(), flag("node", &self.args.node), flag("state-dir", &state.display())],
-            ),
+            ("provider", process),
             ("informer-cache", cluster.clone()),
             ("node-controller", [&cluster[..], &providers, &taint].concat()),
-            ("sync", [&cluster[..], &providers, &cache].concat()),
+            ("sync", [&cluster[..], &providers, &cache, &api_server].concat()),
             ("taint", [&cluster[..], &cache, &scope].concat()),
         ];
         let start = |(name, flags): (&str, Vec<String>)| {

@@ -26,7 +26,8 @@ impl Workspace {
     pub fn open(dir: Option<&Path>, janitor: &Janitor) -> Result<Self, Error> {
         let root = match dir {
             Some(dir) => private_dir(dir)?.canonicalize().explain(format_args!("cannot use {}", dir.display()))?,
-            None => temporary(&std::env::temp_dir(), janitor)?,
+            // Unsandboxed pods of another user pass through it. All that is in it is private by itself.
+            None => temporary(&std::env::temp_dir(), 0o711, janitor)?,
         };
         let marker = root.join("farnode-dev.lock");
         let ours = ["kubeconfig", "bin", "etcd", "pki", "run", "state"].map(|name| root.join(name));
@@ -37,7 +38,7 @@ impl Workspace {
         lock.try_lock().map_err(|_| Error(format!("another farnode dev is using {}", root.display())))?;
         let sockets = match Address::unix(root.join("run/node-controller.sock")) {
             Ok(_) => private_dir(&root.join("run"))?,
-            Err(_) => temporary(Path::new("/tmp"), janitor)?,
+            Err(_) => temporary(Path::new("/tmp"), 0o700, janitor)?,
         };
         Ok(Self { logs: private_dir(&root.join("logs"))?, root, sockets, _lock: lock })
     }
@@ -47,9 +48,9 @@ impl Workspace {
     }
 }
 
-fn temporary(parent: &Path, janitor: &Janitor) -> Result<PathBuf, Error> {
+fn temporary(parent: &Path, mode: u32, janitor: &Janitor) -> Result<PathBuf, Error> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix("farnode-").permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+    builder.prefix("farnode-").permissions(std::os::unix::fs::PermissionsExt::from_mode(mode));
     let dir = builder.tempdir_in(parent).explain("cannot make a temporary directory")?.keep();
     janitor.add(Chore::Delete(dir.clone()));
     Ok(dir)

@@ -93,7 +93,11 @@ pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String>
     let mut allocatable = capacity.clone();
     allocatable.extend(resources(node.allocatable)?);
     let taints = node.taints.iter().map(|taint| taints::new(&taint.key, &taint.value, &taint.effect));
-    let capabilities: std::collections::BTreeSet<_> = info.capabilities().map(proto::Capability::label).collect();
+    let capabilities: std::collections::BTreeSet<_> = info
+        .capabilities()
+        .map(proto::Capability::label)
+        .chain(info.volume_types.iter().map(|kind| format!("volume:{}", one_line(kind))))
+        .collect();
     Ok(Offer {
         provider_id: node.provider_id,
         capacity,

@@ -9,7 +9,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::{
     offer::{Condition, Offer},
-    render::{Render, set_condition},
+    render::{Render, WITHDRAWN, set_condition},
 };
 
 /// How often a leaving node's pods are listed.
@@ -150,7 +150,8 @@ fn withdraw(mut node: Box<Node>, render: &Render) -> Step {
     let Some(left) = time_left(since, timeout, render.now) else { return Step::Delete };
     let sooner = node.annotations().get(keys::DRAIN_DEADLINE).and_then(|text| text.parse::<Timestamp>().ok());
     let deadline = sooner.into_iter().chain(since.checked_add(timeout).ok()).min().unwrap_or(since);
-    node.annotations_mut().insert(keys::DRAIN.to_owned(), "withdrawn by its provider".to_owned());
+    node.annotations_mut().entry(keys::DRAIN.to_owned()).or_insert_with(|| WITHDRAWN.to_owned());
+    node.annotations_mut().remove(keys::DRAIN_TIMEOUT);
     node.annotations_mut().insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
     Step::Update(node, Some(left.min(DRAIN_CHECK)))
 }

@@ -16,6 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::offer::{Condition, Offer};
 
+/// The reason of the drain that a withdrawal begins.
+pub const WITHDRAWN: &str = "withdrawn by its provider";
+
 /// The flags that shape Nodes.
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -55,7 +58,8 @@ impl Render<'_> {
 
         // Offered again after all, so the drain that its withdrawal began is off.
         if node.annotations_mut().remove(keys::WITHDRAWN_AT).is_some() {
-            node.annotations_mut().retain(|key, _| key != keys::DRAIN && key != keys::DRAIN_DEADLINE);
+            node.annotations_mut()
+                .retain(|key, value| key != keys::DRAIN_DEADLINE && (key != keys::DRAIN || value != WITHDRAWN));
         }
         let labels = self.labels(offer, &node.name_any());
         let mut annotations = offer.annotations.clone();
@@ -65,6 +69,8 @@ impl Render<'_> {
             let free = before.annotations.contains(keys::DRAIN) || !node.annotations().contains_key(keys::DRAIN);
             annotations.extend(free.then(|| (keys::DRAIN.to_owned(), reason.clone())));
             annotations.extend(deadline.map(|deadline| (keys::DRAIN_DEADLINE.to_owned(), deadline.to_string())));
+            // An earlier drain's timeout must not end one that has a deadline.
+            node.annotations_mut().retain(|key, _| key != keys::DRAIN_TIMEOUT || deadline.is_none());
         }
         let own_taints: Vec<Taint> = offer.taints.iter().cloned().chain(self.taint()).collect();
         let managed = Managed {

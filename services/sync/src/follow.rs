@@ -13,23 +13,29 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::Notify;
 
-use crate::world::{NodeFacts, World};
+use crate::{
+    admission::Ledger,
+    status,
+    world::{NodeFacts, World},
+};
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 
-pub async fn cluster(address: &Address, world: &World, health: Health) {
+pub async fn cluster(address: &Address, world: &World, admission: &Ledger, health: Health) {
     let nodes_changed = Notify::new();
-    tokio::join!(nodes(address, world, &nodes_changed, health), pods(address, world, &nodes_changed));
+    tokio::join!(nodes(address, world, &nodes_changed, health), pods(address, world, admission, &nodes_changed));
 }
 
 async fn nodes(address: &Address, world: &World, changed: &Notify, health: Health) {
     let mut updates = cache::follow(address, cache::select("Node", keys::PROVIDER));
     let set = |node: &Object| {
-        world.set_node(node.name.as_str().into(), facts(node).filter(|facts| world.serves(&facts.provider)))
+        world.set_node(
+            node.name.as_str().into(),
+            serde_json::from_str(&node.json).ok().and_then(NodeFacts::of).filter(|facts| world.serves(&facts.provider)),
+        )
     };
     while let Some(update) = updates.next().await {
         match update {
@@ -51,17 +57,6 @@ async fn nodes(address: &Address, world: &World, changed: &Notify, health: Healt
     }
 }
 
-fn facts(object: &Object) -> Option<NodeFacts> {
-    let node: Node = serde_json::from_str(&object.json).ok()?;
-    let provider = node.labels().get(keys::PROVIDER)?.as_str().into();
-    let status = node.status.unwrap_or_default();
-    let ready =
-        status.conditions.iter().flatten().any(|condition| condition.type_ == "Ready" && condition.status == "True");
-    let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
-    let ips = crate::status::one_of_each_family(internal.map(|address| &address.address));
-    Some(NodeFacts { provider, exists: true, ready, ips })
-}
-
 /// A watch of some nodes' pods.
 struct PodWatch {
     nodes: BTreeSet<NodeName>,
@@ -81,7 +76,7 @@ impl PodWatch {
 }
 
 /// When the nodes change, the old watch serves until the new one has its snapshot.
-async fn pods(address: &Address, world: &World, nodes_changed: &Notify) {
+async fn pods(address: &Address, world: &World, admission: &Ledger, nodes_changed: &Notify) {
     let (mut current, mut next) = (PodWatch::open(address, BTreeSet::new()), None::<PodWatch>);
     let mut prune = tokio::time::interval(PRUNE_INTERVAL);
     loop {
@@ -93,6 +88,13 @@ async fn pods(address: &Address, world: &World, nodes_changed: &Notify) {
                 if let Update::Snapshot(pods) = update
                     && let Some(ready) = next.take()
                 {
+                    // Counted before any worker can judge a new pod against them.
+                    let fresh = pods.iter().filter(|pod| !current.nodes.contains(pod.node_name.as_str()));
+                    for (uid, pod) in fresh.filter_map(|pod| Some((&pod.uid, serde_json::from_str::<Pod>(&pod.json).ok()?))) {
+                        if status::is_scheduled(&pod) && !status::is_terminal(pod.status.as_ref()) {
+                            admission.hold(&uid.as_str().into(), &pod);
+                        }
+                    }
                     current = ready;
                     world.replace_pods(current.nodes.clone(), pods);
                 }

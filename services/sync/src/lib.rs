@@ -1,21 +1,30 @@
 //! sync: takes pods down to their providers, and their status back up.
 
+mod admission;
+mod announce;
 mod follow;
 mod inputs;
 mod link;
 mod memory;
 mod plan;
 mod reconcile;
+mod services;
+mod sources;
 mod status;
+mod tokens;
 mod world;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{net::IpAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use farnode_clients::provider::{self, Provider, ProvidersError};
-use farnode_kube::{KubeArgs, client::ConfigError, events::Recorder};
+use farnode_kube::{KubeArgs, client::ConfigError, events::Recorder, names::is_dns_subdomain};
 use farnode_server::{Address, AddressError, Server, ServerArgs, flags};
 
-use crate::{reconcile::Reconciler, world::World};
+use crate::{
+    reconcile::{Reconciler, Shared},
+    sources::Sources,
+    world::World,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,11 +44,53 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::period)]
     provider_timeout: Duration,
 
+    /// Send service account tokens to providers that ask for them
+    #[arg(long, default_value_t = true)]
+    enable_serviceaccount: bool,
+
+    /// Replace a token after this percentage of its life, or after a day
+    #[arg(long, value_name = "PERCENT", default_value = "80", value_parser = percentage)]
+    token_renewal: f64,
+
+    /// Where pods reach the API server, for their KUBERNETES_* variables [default: its Service's address]
+    #[arg(long, value_name = "URL", value_parser = host_and_port)]
+    home_api_server: Option<(String, u16)>,
+
+    /// The cluster's name servers, separated by commas [default: the Service kube-system/kube-dns]
+    #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<IpAddr>())]
+    cluster_dns: Vec<IpAddr>,
+
+    /// The cluster's DNS domain
+    #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = domain)]
+    cluster_domain: String,
+
     #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
     server: ServerArgs,
+}
+
+fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').parse().ok();
+    number.filter(|number| (0.1..=95.0).contains(number)).ok_or("use a number from 0.1 to 95")
+}
+
+fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
+    let url = text
+        .trim()
+        .parse::<http::Uri>()
+        .ok()
+        .filter(|url| url.scheme_str().is_none_or(|scheme| scheme == "https") && url.path().len() <= 1);
+    let address =
+        url.and_then(|url| Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443))));
+    address.ok_or("expected https://HOST[:PORT], with no path")
+}
+
+fn domain(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().trim_matches('.').to_lowercase())
+        .filter(|domain| is_dns_subdomain(domain))
+        .ok_or("expected a DNS name such as cluster.local")
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -59,26 +110,42 @@ pub async fn run(args: Args) -> Result<(), Error> {
     provider::check(&args.providers, args.server.insecure)?;
     let client = args.kube.client(&args.kube.cluster().await?)?;
     let server = Server::start(&args.server, Address::loopback(0)).await?;
+    // Each watched ConfigMap and Secret takes a connection.
+    farnode_server::raise_file_limit();
     let health = server.health();
 
     let lead = async {
         let world = Arc::new(World::new(&args.providers));
         let (events, send_events) = Recorder::new(client.clone(), "farnode-sync");
+        let shared = Arc::new(Shared {
+            client: client.clone(),
+            world: world.clone(),
+            events,
+            sources: Arc::new(Sources::new(client.clone(), world.clone())),
+            services: Default::default(),
+            admission: Default::default(),
+            issuer: tokens::Issuer { client, renew_after: args.token_renewal / 100.0 },
+            settings: inputs::Settings {
+                send_tokens: args.enable_serviceaccount,
+                api_server: args.home_api_server.clone(),
+                cluster_dns: args.cluster_dns.clone(),
+                cluster_domain: args.cluster_domain.clone(),
+            },
+            deadline: args.provider_timeout,
+        });
         let providers = args.providers.iter().map(|provider| async {
-            let reconciler = Arc::new(Reconciler {
-                provider: provider.name.clone(),
-                client: client.clone(),
-                world: world.clone(),
-                events: events.clone(),
-                deadline: args.provider_timeout,
-                memories: Default::default(),
-            });
+            let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone()));
             tokio::join!(
                 link::follow(provider, &world, args.provider_timeout),
                 world.queue(&provider.name).run(args.pod_sync_workers.get(), |uid| reconciler.clone().reconcile(uid)),
             )
         });
-        tokio::join!(follow::cluster(&args.cache, &world, health), futures::future::join_all(providers), send_events);
+        tokio::join!(
+            follow::cluster(&args.cache, &world, &shared.admission, health),
+            shared.services.follow(&args.cache, &world),
+            futures::future::join_all(providers),
+            send_events,
+        );
     };
     Ok(server.run(lead).await?)
 }

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::PodStatus;
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
-use crate::status::Notice;
+use crate::{status::Notice, tokens::Token};
 
 /// For a provider that has said "not now".
 const SLOW_RETRY: Backoff = Backoff::from_millis(2000, 30_000);
@@ -34,12 +34,19 @@ pub struct Memory {
     pub uncertain_in: Option<u64>,
     /// It was this process that marked the pod as dispatched.
     pub marked: bool,
+    /// Admission has had its say.
+    pub judged: bool,
+    pub tokens: Vec<Token>,
+    /// The sequence number of the provider's last event that was passed on.
+    pub last_event: Option<u64>,
+    /// Warnings about its inputs that have their Events.
+    pub warned: Vec<Notice>,
     pub stop: Option<Stop>,
     /// The session in which RemovePod returned OK.
     pub removed_in: Option<u64>,
     pub setback: Option<Setback>,
-    /// A refusal that fails the pod. One that always restarts stays Pending instead: were it Failed, its
-    /// ReplicaSet would replace it without end.
+    /// A refusal that fails the pod. One that always restarts stays Pending if its provider refuses it: were it
+    /// Failed, its ReplicaSet would replace it without end.
     pub refusal: Option<Notice>,
     /// A status that the API server stored differently, as an older one does with newer fields, and the
     /// resourceVersion that resulted. Writing it again would change nothing.
@@ -108,6 +115,11 @@ impl Memory {
         let notice = Notice::new(reason, text::status(status));
         self.refusal = (backoff.is_none() && policy != RestartPolicy::Always).then(|| notice.clone());
         self.set_back(call, session, notice, backoff, now);
+    }
+
+    /// An apply that failed before it reached the provider.
+    pub fn note_unsent(&mut self, digest: String, session: u64, notice: Notice, now: Instant) {
+        self.set_back(Call::Apply(digest), session, notice, Some(RETRY), now);
     }
 
     pub fn note_stop(&mut self, grace: Duration, session: u64, result: Result<bool, &Status>, now: Instant) {

@@ -1,19 +1,25 @@
 //! What is known of the cluster and of the providers. Each change queues the pods that it concerns.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     sync::Arc,
 };
 
 use farnode_clients::provider::{Entries, Provider, Session};
 use farnode_kube::{
-    is_older,
+    is_older, keys,
     names::{NodeName, PodUid, ProviderName},
     queue::Queue,
 };
 use farnode_proto::{cache::Object, provider::PodStatus};
+use k8s_openapi::api::core::v1::{Node, Taint};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
+
+use crate::{
+    admission::{Amounts, amounts},
+    status::one_of_each_family,
+};
 
 pub struct World {
     lanes: HashMap<ProviderName, Lane>,
@@ -47,6 +53,42 @@ pub struct NodeFacts {
     pub exists: bool,
     pub ready: bool,
     pub ips: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    pub allocatable: Amounts,
+    pub no_execute: Vec<Taint>,
+}
+
+impl NodeFacts {
+    /// `None` for a Node that is no provider's.
+    pub fn of(node: Node) -> Option<Self> {
+        let (labels, status) = (node.metadata.labels?, node.status.unwrap_or_default());
+        let mut conditions = status.conditions.iter().flatten();
+        let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
+        let taints = node.spec.into_iter().flat_map(|spec| spec.taints).flatten();
+        Some(Self {
+            provider: labels.get(keys::PROVIDER)?.as_str().into(),
+            exists: true,
+            ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            ips: one_of_each_family(internal.map(|address| &address.address)),
+            allocatable: amounts(status.allocatable.as_ref()),
+            no_execute: taints.filter(|taint| taint.effect == "NoExecute").collect(),
+            labels,
+        })
+    }
+
+    #[cfg(test)]
+    pub fn example() -> Self {
+        let (labels, allocatable, no_execute) = Default::default();
+        Self {
+            provider: "p".into(),
+            exists: true,
+            ready: true,
+            ips: vec!["192.0.2.1".into()],
+            labels,
+            allocatable,
+            no_execute,
+        }
+    }
 }
 
 struct Remote {
@@ -74,6 +116,8 @@ pub struct View {
     pub observed: Option<Arc<PodStatus>>,
     /// The pod's node, if it is this provider's and its pods are known.
     pub node: Option<Arc<NodeFacts>>,
+    /// The node is another of our providers'.
+    pub foreign: bool,
     pub connection: Connection,
 }
 
@@ -111,8 +155,15 @@ impl World {
         let name =
             pod.as_ref().map(|pod| &*pod.node_name).or(last_node).or(observed.as_ref().map(|seen| &*seen.node_name));
         let node = name.filter(|name| state.covered.contains(*name)).and_then(|name| state.nodes.get(name));
-        let node = node.filter(|node| node.provider == *provider).cloned();
-        View { pod, deleted, observed, node, connection: remote.connection.clone() }
+        let foreign = node.is_some_and(|node| node.provider != *provider);
+        View {
+            pod,
+            deleted,
+            observed,
+            node: node.filter(|_| !foreign).cloned(),
+            foreign,
+            connection: remote.connection.clone(),
+        }
     }
 
     pub fn node_names(&self) -> BTreeSet<NodeName> {
@@ -230,6 +281,15 @@ impl World {
                 self.queue_provider(&state, provider);
             }
         }
+    }
+
+    pub fn queue_pods(&self, chosen: impl Fn(&Object) -> bool) {
+        let state = self.state.lock();
+        state
+            .pods
+            .iter()
+            .filter(|(_, pod)| chosen(pod))
+            .for_each(|(uid, pod)| self.queue_pod(&state, uid, &pod.node_name));
     }
 
     fn queue_pod(&self, state: &State, uid: &PodUid, node: &str) {

@@ -53,7 +53,12 @@ struct Scripted {
 impl Mock {
     pub fn new(address: Address) -> Self {
         let capabilities = [Capability::Pods, Capability::Durable, Capability::Environment].map(i32::from).into();
-        let info = GetInfoResponse { name: "mock".into(), version: "1".into(), capabilities };
+        let info = GetInfoResponse {
+            name: "mock".into(),
+            version: "1".into(),
+            capabilities,
+            volume_types: vec!["emptyDir".into()],
+        };
         Self {
             ledger: Ledger::default(),
             script: Arc::new(Mutex::new(Script { info, ..Default::default() })),

@@ -46,8 +46,13 @@ pub struct Shared {
 pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
     let start = async || {
         let janitor = Arc::new(Janitor::start(Path::new(FARNODE)).unwrap());
-        // Short, for the sockets in it.
-        let dir = tempfile::Builder::new().prefix("fn-").tempdir_in("/tmp").unwrap().keep();
+        // Short, for the sockets in it, and open to the user that unsandboxed pods run as.
+        let dir = tempfile::Builder::new()
+            .prefix("fn-")
+            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o711))
+            .tempdir_in("/tmp")
+            .unwrap()
+            .keep();
         janitor.add(Chore::Delete(dir.clone()));
         let (required, progress) = ([programs::CONTROL_PLANE, &[programs::GRPCURL]].concat(), Progress::default());
         let programs = Programs::find(&Sources::from_environment(None).unwrap(), &required, &progress).await.unwrap();

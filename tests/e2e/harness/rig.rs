@@ -62,7 +62,12 @@ impl Rig {
     pub fn process_provider(&self, flags: &str) {
         SHARED.janitor.add(Chore::Halt(self.state()));
         let (node, state) = (&self.name, self.state());
-        self.start(node, &format!("provider process --node {node} --state-dir {} {flags}", state.display()));
+        let installed = SHARED.programs.path(&programs::BUBBLEWRAP).ok().filter(|_| !flags.contains("--bubblewrap"));
+        let bubblewrap = installed.map(|program| format!("--bubblewrap '{}'", program.display())).unwrap_or_default();
+        self.start(
+            node,
+            &format!("provider process --node {node} --state-dir {} {bubblewrap} {flags}", state.display()),
+        );
     }
 
     pub fn state(&self) -> PathBuf {

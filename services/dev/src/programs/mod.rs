@@ -36,10 +36,12 @@ pub const SCHEDULER: Program = kubernetes("kube-scheduler", "kubernetes-server")
 pub const KUBECTL: Program = kubernetes("kubectl", "kubernetes-client");
 pub const GRPCURL: Program = Program { name: "grpcurl", package: "grpcurl", version: GRPCURL_VERSION };
 
+pub const BUBBLEWRAP: Program = Program { name: "bwrap", package: "bubblewrap", version: "0.11.1" };
+
 pub const CONTROL_PLANE: &[Program] = &[ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBECTL];
 
 /// Installed along with the others, but their absence stops nothing.
-const EXTRAS: &[Program] = &[GRPCURL];
+const EXTRAS: &[Program] = &[GRPCURL, BUBBLEWRAP];
 
 /// Where programs are looked for, and where they come from.
 #[derive(Clone)]
@@ -86,7 +88,9 @@ impl Programs {
         let missing = |among: &[Program]| -> Vec<Program> {
             among.iter().filter(|program| programs.path(program).is_err()).copied().collect()
         };
-        if missing(required).is_empty() {
+        let can_add_extras =
+            env::consts::OS == "linux" && sources.bin_dir.is_none() && conda::installer(&sources.path).is_some();
+        if missing(required).is_empty() && (missing(EXTRAS).is_empty() || !can_add_extras) {
             return Ok(programs);
         }
         private_dir(&sources.cache.join("bin"))?;
@@ -109,9 +113,8 @@ impl Programs {
     }
 
     pub fn path(&self, program: &Program) -> Result<PathBuf, Error> {
-        let places = self.0.bin_dir.iter().map(|dir| dir.join(program.name)).chain([self.0.cached(program)]);
-        places
-            .into_iter()
+        let own = self.0.bin_dir.iter().map(|dir| dir.join(program.name)).chain([self.0.cached(program)]);
+        own.into_iter()
             .find(|path| is_executable(path))
             .ok_or_else(|| Error(format!("{} is not installed", program.name)))
     }

@@ -52,10 +52,16 @@ where
     }
 }
 
-/// Whether the server at the address passes its gRPC health check.
+/// Succeeds if the server's gRPC health check says SERVING for the service, or for "" as a whole.
+pub async fn check_health(address: &Address, service: &str, deadline: Duration) -> Result<(), Status> {
+    let (mut client, request) =
+        (HealthClient::new(connect(address).await?), HealthCheckRequest { service: service.to_owned() });
+    match within(deadline, request, |request| client.check(request)).await?.status() {
+        ServingStatus::Serving => Ok(()),
+        other => Err(Status::unavailable(format!("the service is {}", other.as_str_name()))),
+    }
+}
+
 pub async fn is_serving(address: &Address) -> bool {
-    let Ok(channel) = connect(address).await else { return false };
-    let mut client = HealthClient::new(channel);
-    let answer = within(CONNECT_TIMEOUT, HealthCheckRequest::default(), |request| client.check(request)).await;
-    answer.is_ok_and(|health| health.status() == ServingStatus::Serving)
+    check_health(address, "", CONNECT_TIMEOUT).await.is_ok()
 }

@@ -22,6 +22,10 @@ impl Amount {
         self.0
     }
 
+    pub fn saturating_sub(self, other: Self) -> Self {
+        Self(self.0.saturating_sub(other.0))
+    }
+
     /// How many of `unit` it takes to hold this amount.
     pub fn in_units_of(self, unit: Self) -> u128 {
         self.0.div_ceil(unit.0.max(1))

@@ -82,7 +82,7 @@ impl Ledger {
             name: pod.name.clone(),
             node_name: pod.node_name.clone(),
             revision: Some(revision),
-            containers: pod.containers.iter().map(|container| ContainerStatus::new(&container.name)).collect(),
+            containers: pod.all_containers().map(|container| ContainerStatus::new(&container.name)).collect(),
             ..Default::default()
         };
         Reporter { draft: Arc::new(Mutex::new(Draft { status, listed: false })), pods: self.pods.clone() }

@@ -14,7 +14,7 @@ pub use address::{Address, AddressError, Connection};
 pub use backoff::Backoff;
 pub use flags::ServerArgs;
 pub use logging::LogArgs;
-pub use serve::{Error, Health, Server, shutdown_signal};
+pub use serve::{Error, Health, Server, raise_file_limit, shutdown_signal};
 
 /// farnode's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

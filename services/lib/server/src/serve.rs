@@ -160,6 +160,13 @@ impl Server {
     }
 }
 
+/// Lifts this process's limit on open files as far as it may, as Go programs do by themselves.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
 /// Resolves on SIGTERM or SIGINT. Both are caught from this call on, not from the first poll.
 pub fn shutdown_signal() -> io::Result<BoxFuture<'static, ()>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

@@ -2,15 +2,14 @@
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
-use farnode_kube::names::is_label_value;
-use farnode_proto::provider::{Capability, Container, GetInfoResponse, Pod, Revision};
+use farnode_proto::provider::{Capability, GetInfoResponse, Pod, Revision};
 use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
-use farnode_server::text::one_line;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use crate::{
-    monitor::{self, Launcher, Monitor},
+    check,
+    monitor::{self, Monitor},
     state::{self, StateDir},
     supervisor::Settings,
 };
@@ -20,7 +19,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Processes {
     state: Arc<StateDir>,
     node: String,
-    launcher: Arc<Launcher>,
+    settings: Arc<Settings>,
     pods: Mutex<HashMap<String, Arc<Monitor>>>,
 }
 
@@ -28,7 +27,7 @@ impl Processes {
     /// Lists every recorded pod in the ledger. A record that cannot be read is an error: leaving the pod out would
     /// tell the cluster that it is lost.
     pub fn recover(state: StateDir, node: &str, settings: Settings, ledger: &Ledger) -> io::Result<Self> {
-        let launcher = Arc::new(Launcher { program: std::env::current_exe()?, settings });
+        let settings = Arc::new(settings);
         let records =
             state::pod_dirs(state.path())?.into_iter().map(|dir| Ok((dir.read_pod()?, dir.read_status()?, dir)));
         let mut pods = HashMap::new();
@@ -36,30 +35,9 @@ impl Processes {
             let reporter = ledger.adopt(&pod, revision, |status| {
                 recorded.into_iter().for_each(|recorded| monitor::merge(recorded, status))
             });
-            pods.insert(pod.uid, Monitor::start(dir, reporter, launcher.clone()));
+            pods.insert(pod.uid, Monitor::start(dir, reporter, settings.clone()));
         }
-        Ok(Self { state: state.into(), node: node.to_owned(), launcher, pods: pods.into() })
-    }
-
-    fn check(&self, pod: &Pod) -> Result<(), String> {
-        if pod.node_name != self.node {
-            return Err(format!("this provider's only node is {}", self.node));
-        }
-        // These become file names.
-        let names = std::iter::once(&pod.uid).chain(pod.containers.iter().map(|container| &container.name));
-        if let Some(bad) = names.into_iter().find(|name| name.is_empty() || !is_label_value(name)) {
-            return Err(format!("{:?} is not a valid UID or container name", one_line(bad)));
-        }
-        // Arguments alone are run as they would be in an image with no entry point.
-        let runnable = |container: &&Container| {
-            !container.command.is_empty() || container.args.first().is_some_and(|first| !first.starts_with('-'))
-        };
-        match pod.containers.iter().find(|container| !runnable(container)) {
-            Some(Container { name, .. }) => Err(format!(
-                "container {name} has no command: the process provider ignores images, so set `command` to a program on its machine"
-            )),
-            None => Ok(()),
-        }
+        Ok(Self { state: state.into(), node: node.to_owned(), settings, pods: pods.into() })
     }
 
     fn monitor(&self, uid: &str) -> Result<Arc<Monitor>, Status> {
@@ -76,21 +54,29 @@ async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send 
 #[async_trait]
 impl Backend for Processes {
     fn info(&self) -> GetInfoResponse {
-        let capabilities = [Capability::Pods, Capability::Durable, Capability::Environment].map(i32::from).into();
-        GetInfoResponse { name: "process".to_owned(), version: farnode_server::VERSION.to_owned(), capabilities }
+        use Capability::*;
+        GetInfoResponse {
+            name: "process".to_owned(),
+            version: farnode_server::VERSION.to_owned(),
+            capabilities: [Pods, Durable, Environment, VolumeFiles, Tokens, InitContainers, Sidecars, Probes, Hooks]
+                .map(i32::from)
+                .into(),
+            volume_types: vec!["emptyDir".to_owned()],
+        }
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {
-        self.check(&pod).map_err(Status::invalid_argument)?;
+        check::pod(&pod, &self.node).map_err(Status::invalid_argument)?;
         let (state, uid, revision) = (self.state.clone(), pod.uid.clone(), revision.clone());
         let dir = on_disk(move || state.create(&pod, &revision)).await?;
-        self.pods.lock().insert(uid, Monitor::start(dir, reporter, self.launcher.clone()));
+        self.pods.lock().insert(uid, Monitor::start(dir, reporter, self.settings.clone()));
         Ok(())
     }
 
-    async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status> {
-        self.check(&pod).map_err(Status::invalid_argument)?;
-        let (monitor, revision) = (self.monitor(&pod.uid)?, revision.clone());
+    async fn update(&self, mut pod: Pod, revision: &Revision) -> Result<(), Status> {
+        let (monitor, revision, dir) = (self.monitor(&pod.uid)?, revision.clone(), self.monitor(&pod.uid)?.dir.clone());
+        pod.inherit(&on_disk(move || dir.read_pod()).await?.0);
+        check::pod(&pod, &self.node).map_err(Status::invalid_argument)?;
         on_disk(move || monitor.dir.write_pod(&pod, &revision).map(|()| monitor.ring())).await
     }
 

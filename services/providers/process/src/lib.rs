@@ -4,7 +4,10 @@
 //! what they do in the state directory. The provider only passes on orders and reports, so pods outlive it.
 
 mod backend;
+mod check;
 mod host;
+pub mod init;
+mod isolation;
 mod monitor;
 mod state;
 pub mod supervisor;
@@ -33,6 +36,9 @@ pub struct Args {
     #[command(flatten)]
     node_shape: host::Args,
 
+    #[command(flatten)]
+    isolation: isolation::Args,
+
     /// The first wait between a container's restarts. It doubles up to 30 times this
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = flags::period)]
     restart_backoff: Duration,
@@ -45,6 +51,8 @@ pub struct Args {
 pub enum Error {
     #[error("cannot use the state directory {}", .0.display())]
     State(PathBuf, #[source] io::Error),
+    #[error("{0}")]
+    Isolation(String),
     #[error(transparent)]
     Server(#[from] farnode_server::Error),
 }
@@ -59,11 +67,18 @@ pub async fn run(args: Args) -> Result<(), Error> {
         Some(address) => address.clone(),
         None => Address::unix(state.path().join("provider.sock")).map_err(farnode_server::Error::from)?,
     };
-    let server = Server::start(&args.server, default).await?;
+    let server = Server::start(&args.server, default.clone()).await?;
+    let socket = if let Address::Unix(path) = default { Some(path) } else { None };
 
     let ledger = Ledger::default();
-    ledger.offer(host::describe(node, &args.node_shape));
-    let settings = supervisor::Settings { restart_backoff: args.restart_backoff };
+    ledger.offer(host::describe(node, &args.node_shape, state.path()));
+    let settings = supervisor::Settings {
+        program: std::env::current_exe()
+            .map_err(|error| Error::Isolation(format!("cannot find the farnode program: {error}")))?,
+        restart_backoff: args.restart_backoff,
+        isolation: args.isolation.settle(state.path(), socket.into_iter())?,
+        ips: args.node_shape.ips(),
+    };
     let backend = backend::Processes::recover(state, node, settings, &ledger).map_err(unusable)?;
     Ok(farnode_provider_kit::mount(server, ledger, Arc::new(backend)).run(std::future::pending()).await?)
 }

@@ -5,8 +5,11 @@
 use std::{
     fs::File,
     io::{self, ErrorKind},
-    os::{fd::OwnedFd, unix::net},
-    path::{Path, PathBuf},
+    os::{
+        fd::OwnedFd,
+        unix::{fs::PermissionsExt, net},
+    },
+    path::Path,
     process::Stdio,
     sync::Arc,
     time::Duration,
@@ -32,12 +35,6 @@ const SOCKET: &str = "supervisor.sock";
 const RESPAWN: Backoff = Backoff::from_millis(20, 5000);
 const HALT_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// How supervisors are started.
-pub struct Launcher {
-    pub program: PathBuf,
-    pub settings: Settings,
-}
-
 pub struct Monitor {
     pub dir: PodDir,
     reread: Notify,
@@ -47,13 +44,14 @@ pub struct Monitor {
 /// Copies what the supervisor owns into a pod's status.
 pub fn merge(recorded: PodStatus, status: &mut PodStatus) {
     (status.containers, status.stopped) = (recorded.containers, recorded.stopped);
-    (status.reason, status.message) = (recorded.reason, recorded.message);
+    (status.reason, status.message, status.ips, status.events) =
+        (recorded.reason, recorded.message, recorded.ips, recorded.events);
 }
 
 impl Monitor {
-    pub fn start(dir: PodDir, reporter: Reporter, launcher: Arc<Launcher>) -> Arc<Self> {
+    pub fn start(dir: PodDir, reporter: Reporter, settings: Arc<Settings>) -> Arc<Self> {
         let monitor = Arc::new(Self { dir, reread: Notify::new(), ended: watch::Sender::new(false) });
-        tokio::spawn(monitor.clone().run(reporter, launcher));
+        tokio::spawn(monitor.clone().run(reporter, settings));
         monitor
     }
 
@@ -67,11 +65,11 @@ impl Monitor {
         let _ = self.ended.subscribe().wait_for(|ended| *ended).await;
     }
 
-    async fn run(self: Arc<Self>, reporter: Reporter, launcher: Arc<Launcher>) {
+    async fn run(self: Arc<Self>, reporter: Reporter, settings: Arc<Settings>) {
         let mut failures = 0u32;
         while !reporter.status().stopped {
             let began = Instant::now();
-            match self.attend(&reporter, &launcher).await {
+            match self.attend(&reporter, &settings).await {
                 Ok(()) if reporter.status().stopped => break,
                 _ if !self.dir.exists() => reporter.report(|status| {
                     (status.stopped, status.reason) = (true, "StateLost".to_owned());
@@ -92,10 +90,10 @@ impl Monitor {
     }
 
     /// Follows one supervisor, started here if there is none, until it exits.
-    async fn attend(&self, reporter: &Reporter, launcher: &Launcher) -> io::Result<()> {
+    async fn attend(&self, reporter: &Reporter, settings: &Settings) -> io::Result<()> {
         let mut socket = match connect(&self.dir)? {
             Some(socket) => socket,
-            None => launcher.launch(&self.dir)?,
+            None => launch(settings, &self.dir)?,
         };
         // An order may have been written just before the last provider died.
         self.ring();
@@ -116,24 +114,23 @@ impl Monitor {
     }
 }
 
-impl Launcher {
-    /// The supervisor inherits the listening socket, so "it accepts" means "it lives" from the first instant. With
-    /// the lock on the state directory, that keeps a pod from ever having two.
-    fn launch(&self, dir: &PodDir) -> io::Result<UnixStream> {
-        state::optional(std::fs::remove_file(dir.0.join(SOCKET)))?;
-        let listener = dir.with_socket(SOCKET, |path| net::UnixListener::bind(path))?;
-        let socket = connect(dir)?.ok_or(ErrorKind::ConnectionRefused)?;
-        Command::new(&self.program)
-            .args([supervisor::SUBCOMMAND, &serde_json::to_string(&self.settings)?])
-            .arg(&dir.0)
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(listener))
-            .stdout(Stdio::null())
-            .stderr(File::options().create(true).append(true).open(dir.0.join("supervisor.log"))?)
-            .spawn()?;
-        Ok(socket)
-    }
+/// The supervisor inherits the listening socket, so "it accepts" means "it lives" from the first instant. With
+/// the lock on the state directory, that keeps a pod from ever having two.
+fn launch(settings: &Settings, dir: &PodDir) -> io::Result<UnixStream> {
+    state::optional(std::fs::remove_file(dir.0.join(SOCKET)))?;
+    let listener = dir.with_socket(SOCKET, |path| net::UnixListener::bind(path))?;
+    std::fs::set_permissions(dir.0.join(SOCKET), PermissionsExt::from_mode(0o600))?;
+    let socket = connect(dir)?.ok_or(ErrorKind::ConnectionRefused)?;
+    Command::new(&settings.program)
+        .args([supervisor::SUBCOMMAND, &serde_json::to_string(settings)?])
+        .arg(&dir.0)
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(listener))
+        .stdout(Stdio::null())
+        .stderr(File::options().create(true).append(true).open(dir.0.join("supervisor.log"))?)
+        .spawn()?;
+    Ok(socket)
 }
 
 /// `None` only if it is certain that no supervisor lives.
@@ -154,7 +151,9 @@ pub async fn halt(root: &Path) -> io::Result<()> {
     for dir in state::pod_dirs(state.path())? {
         match connect(&dir)? {
             Some(mut socket) => halting.extend(socket.write_u8(Order::Halt as u8).await.is_ok().then_some(socket)),
-            None => dir.read_status()?.iter().flat_map(|status| &status.containers).for_each(supervisor::kill_leftover),
+            None => {
+                dir.read_status()?.iter().flat_map(|status| &status.containers).for_each(supervisor::leftovers::kill)
+            }
         }
     }
     let exits = async {

@@ -7,11 +7,13 @@
 //! pods/UID/
 //!   pod.pb                 an ApplyPodRequest: the newest revision        (written by the provider)
 //!   stop                   when to kill, as an RFC 3339 time, if stopping (written by the provider)
-//!   status.pb              a PodStatus: containers and `stopped`          (written by the supervisor)
+//!   status.pb              a PodStatus: containers, `stopped`, events     (written by the supervisor)
 //!   supervisor.sock        open for as long as the supervisor lives
 //!   supervisor.log
 //!   logs/CONTAINER/RUN.log
+//!   volumes/VOLUME/
 //!   work/CONTAINER/        the container's home and default working directory
+//!   runs/CONTAINER/        what only the current run uses
 //! ```
 
 use std::{
@@ -139,8 +141,8 @@ impl PodDir {
         self.0.join("logs").join(container)
     }
 
-    pub fn work(&self, container: &str) -> PathBuf {
-        self.0.join("work").join(container)
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
     }
 
     /// Calls `open` with a path to one of the pod's sockets that is short enough for a socket's address.

@@ -44,7 +44,12 @@ fn prefix(text: &str) -> Result<String, &'static str> {
 pub async fn run(args: Args) -> Result<(), Error> {
     let server = Server::start(&args.server, Address::loopback(0)).await?;
     let ledger = Ledger::default();
-    let capacity = [("cpu", args.cpu), ("memory", args.memory), ("pods", args.pods.to_string())];
+    let capacity = [
+        ("cpu", args.cpu),
+        ("memory", args.memory),
+        ("pods", args.pods.to_string()),
+        ("ephemeral-storage", "1Ti".to_owned()),
+    ];
     for index in 0..args.nodes {
         let name = format!("{}-{index}", args.node_prefix);
         let capacity = capacity.iter().map(|(name, quantity)| (name.to_string(), quantity.clone())).collect();

@@ -26,38 +26,71 @@ struct SimPod {
     task: Option<JoinHandle<()>>,
 }
 
-/// Changes every container, unless the pod has been stopped.
-fn each(reporter: &Reporter, change: impl Fn(&mut ContainerStatus)) {
-    reporter.report(|pod| pod.containers.iter_mut().filter(|_| !pod.stopped).for_each(change));
+/// Changes the containers from this index on, unless the pod has been stopped.
+fn each(reporter: &Reporter, from: usize, change: impl Fn(&mut ContainerStatus)) {
+    reporter.report(|pod| pod.containers.iter_mut().skip(from).filter(|_| !pod.stopped).for_each(change));
 }
 
-async fn play(script: Script, policy: RestartPolicy, reporter: Reporter) {
+/// Starts every container. Init containers succeed at once.
+fn begin(reporter: &Reporter, sidecars: &[bool]) {
+    reporter.report(|pod| {
+        for (index, container) in pod.containers.iter_mut().enumerate().filter(|_| !pod.stopped) {
+            container.start();
+            if sidecars.get(index) == Some(&false) {
+                container.terminate(0, "", String::new());
+            }
+        }
+    });
+}
+
+fn end(reporter: &Reporter) {
+    reporter.report(|pod| {
+        let running = pod.containers.iter_mut().filter(|container| container.running().is_some());
+        running.for_each(|container| container.terminate(0, "", String::new()));
+        pod.stopped = true;
+    });
+}
+
+/// `sidecars` says of each init container whether it is one.
+async fn play(script: Script, policy: RestartPolicy, sidecars: Vec<bool>, reporter: Reporter) {
     if !script.start_delay.is_zero() {
         sleep(script.start_delay).await;
-        each(&reporter, ContainerStatus::start);
+        begin(&reporter, &sidecars);
     }
     let Some((run_time, exit_code)) = script.run else { return };
-    let mut crashes = CrashLoop::new(CrashLoop::BASE);
+    let (mut crashes, apps) = (CrashLoop::new(CrashLoop::BASE), sidecars.len());
     loop {
         sleep(run_time).await;
-        each(&reporter, |container| container.terminate(exit_code, "", String::new()));
+        each(&reporter, apps, |container| container.terminate(exit_code, "", String::new()));
         if !policy.restarts_after(exit_code) {
-            return;
+            return end(&reporter);
         }
         let wait = crashes.after_run(run_time);
         if !wait.is_zero() {
-            each(&reporter, |container| CrashLoop::show(wait, container));
+            each(&reporter, apps, |container| CrashLoop::show(wait, container));
             sleep(wait).await;
         }
-        each(&reporter, ContainerStatus::start);
+        each(&reporter, apps, ContainerStatus::start);
     }
 }
 
 #[async_trait]
 impl Backend for Sim {
     fn info(&self) -> GetInfoResponse {
-        let capabilities = vec![Capability::Pods.into()];
-        GetInfoResponse { name: "sim".to_owned(), version: farnode_server::VERSION.to_owned(), capabilities }
+        // It pretends to do everything, and so needs nothing resolved.
+        let pretended = [
+            Capability::OwnEnvironment,
+            Capability::InitContainers,
+            Capability::Sidecars,
+            Capability::Probes,
+            Capability::Hooks,
+        ];
+        GetInfoResponse {
+            name: "sim".to_owned(),
+            version: farnode_server::VERSION.to_owned(),
+            capabilities: pretended.into_iter().chain([Capability::Pods]).map(i32::from).collect(),
+            volume_types: vec!["*".to_owned()],
+        }
     }
 
     async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
@@ -69,22 +102,23 @@ impl Backend for Sim {
             status
                 .containers
                 .iter_mut()
-                .zip(&pod.containers)
+                .zip(pod.all_containers())
                 .for_each(|(status, spec)| status.image = spec.image.clone());
         });
+        let sidecars: Vec<_> = pod.init_containers.iter().map(|init| init.sidecar).collect();
         if script.start_delay.is_zero() {
-            each(&reporter, ContainerStatus::start);
+            begin(&reporter, &sidecars);
         }
-        let task =
-            (script != Script::default()).then(|| tokio::spawn(play(script, pod.restart_policy(), reporter.clone())));
+        let task = (script != Script::default())
+            .then(|| tokio::spawn(play(script, pod.restart_policy(), sidecars, reporter.clone())));
         self.pods.lock().insert(pod.uid, SimPod { reporter, task });
         Ok(())
     }
 
     async fn update(&self, pod: Pod, _: &Revision) -> Result<(), Status> {
         let Some(reporter) = self.pods.lock().get(&pod.uid).map(|held| held.reporter.clone()) else { return Ok(()) };
-        each(&reporter, |status| {
-            let Some(spec) = pod.containers.iter().find(|spec| spec.name == status.name && spec.image != status.image)
+        each(&reporter, 0, |status| {
+            let Some(spec) = pod.all_containers().find(|spec| spec.name == status.name && spec.image != status.image)
             else {
                 return;
             };
@@ -100,11 +134,7 @@ impl Backend for Sim {
     async fn stop(&self, uid: &str, _: Duration) -> Result<(), Status> {
         if let Some(pod) = self.pods.lock().get_mut(uid) {
             pod.task.take().inspect(JoinHandle::abort);
-            pod.reporter.report(|status| {
-                let running = status.containers.iter_mut().filter(|container| container.running().is_some());
-                running.for_each(|container| container.terminate(0, "", String::new()));
-                status.stopped = true;
-            });
+            end(&pod.reporter);
         }
         Ok(())
     }

@@ -1,24 +1,34 @@
-//! Turns a Kubernetes pod into what its provider is sent.
+//! Turns a Kubernetes pod into what its provider is sent, as a kubelet would resolve it. Pure: all that comes from
+//! the cluster comes through [`Lookup`].
 
+mod container;
+mod dns;
 mod env;
+mod fields;
+mod support;
+mod volumes;
 
-use std::{collections::BTreeMap, fmt::Write, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use farnode_proto::{
     provider::{self as proto, Capability, GetInfoResponse, RestartPolicy},
     time,
 };
-use k8s_openapi::{
-    api::core::v1::{Container, Pod},
-    apimachinery::pkg::api::resource::Quantity,
-};
+use farnode_server::text::clip;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use prost::Message;
 use serde::Deserialize;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use crate::status::Notice;
+use crate::{
+    services::Directory,
+    sources::{Content, Kind, Source},
+    status::Notice,
+    tokens::Slot,
+    world::NodeFacts,
+};
 
 /// Metadata that changes without the pod changing, and so must not cause a new revision.
 const VOLATILE: &[&str] =
@@ -27,7 +37,7 @@ const VOLATILE: &[&str] =
 /// A pod as the API server has it.
 pub struct BoundPod {
     pub typed: Pod,
-    manifest: String,
+    manifest: Value,
 }
 
 impl BoundPod {
@@ -38,22 +48,55 @@ impl BoundPod {
         if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
             metadata.retain(|key, _| !VOLATILE.contains(&key.as_str()));
         }
-        Ok(Self { typed, manifest: serde_json::to_string(&manifest)? })
+        Ok(Self { typed, manifest: manifest.into() })
     }
 }
 
+/// The flags that shape pods.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    pub send_tokens: bool,
+    /// The host and port at which pods reach the API server, if not at its Service's.
+    pub api_server: Option<(String, u16)>,
+    pub cluster_dns: Vec<IpAddr>,
+    pub cluster_domain: String,
+}
+
+/// The cluster, as far as a pod's inputs come from it.
+pub trait Lookup {
+    /// A ConfigMap or Secret in the pod's namespace.
+    fn source(&self, kind: Kind, name: &str) -> Source;
+
+    /// `None` while they load.
+    fn services(&self) -> Option<Arc<Directory>>;
+}
+
 pub struct Inputs {
+    /// With its token files still empty, so that the digest does not depend on them.
     pub pod: proto::Pod,
     pub digest: String,
+    pub tokens: Vec<Slot>,
+    /// What is missing. A pod does not start with any, but one that runs keeps what it has of those parts.
+    pub gaps: Vec<Notice>,
+    /// What its owner should know, although the pod can start.
+    pub warnings: Vec<Notice>,
 }
 
 /// Why a pod cannot be sent.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Hold {
-    /// Until something changes.
+    /// For a moment, while something loads.
+    Loading,
+    /// Until the provider changes.
     Wait(Notice),
     /// For good, with the same effect as a provider's refusal.
     Refuse(Notice),
+}
+
+/// Why a part of a pod cannot be resolved.
+enum Gap {
+    Loading,
+    Missing(String),
 }
 
 pub fn restart_policy(pod: &Pod) -> RestartPolicy {
@@ -69,79 +112,131 @@ pub fn grace_period(pod: &Pod) -> Duration {
     Duration::from_secs(seconds.unwrap_or(30).try_into().unwrap_or_default())
 }
 
-pub fn build(bound: &BoundPod, provider: &str, info: &GetInfoResponse) -> Result<Inputs, Hold> {
+/// What a pod's inputs are made from.
+pub struct Resolver<'a> {
+    pub pod: &'a Pod,
+    pub spec: &'a PodSpec,
+    pub node: &'a NodeFacts,
+    pub info: &'a GetInfoResponse,
+    pub settings: &'a Settings,
+    pub lookup: &'a dyn Lookup,
+}
+
+/// What turns up besides the pod.
+#[derive(Default)]
+struct Findings {
+    loading: bool,
+    tokens: Vec<Slot>,
+    gaps: Vec<Notice>,
+    warnings: Vec<Notice>,
+}
+
+impl Findings {
+    /// The part, or else `None` and a note of why.
+    fn take<T>(&mut self, part: Result<T, Gap>, notice: impl FnOnce(String) -> Notice) -> Option<T> {
+        match part {
+            Ok(part) => return Some(part),
+            Err(Gap::Loading) => self.loading = true,
+            Err(Gap::Missing(why)) => self.gaps.push(notice(why)),
+        }
+        None
+    }
+}
+
+pub fn build(
+    bound: &BoundPod,
+    node: &NodeFacts,
+    info: &GetInfoResponse,
+    settings: &Settings,
+    lookup: &dyn Lookup,
+) -> Result<Inputs, Hold> {
     if !info.can(Capability::Pods) {
-        return Err(Hold::Wait(Notice::new("ProviderUnsupported", format!("provider {provider} runs no pods"))));
+        return Err(Hold::Wait(Notice::new("ProviderUnsupported", format!("provider {} runs no pods", node.provider))));
     }
-    let source = &bound.typed;
-    let spec = source.spec.clone().unwrap_or_default();
-    if spec.init_containers.is_some() {
-        return Err(Hold::Refuse(Notice::new("ProviderUnsupported", "init containers are not supported")));
+    let (source, Some(spec)) = (&bound.typed, &bound.typed.spec) else { return Err(Hold::Loading) };
+    let resolver = Resolver { pod: source, spec, node, info, settings, lookup };
+    let typed_volumes = volumes::with_types(spec, &bound.manifest);
+    if let lacking @ [_, ..] = &resolver.lacking(&typed_volumes)[..] {
+        let message = format!("provider {} does not support {}", node.provider, lacking.join(", "));
+        return Err(Hold::Refuse(Notice::new("ProviderUnsupported", message)));
     }
+
+    let mut found = Findings::default();
+    let volumes = resolver.volumes(&typed_volumes, &mut found);
+    let mut containers =
+        |specs: &[_]| specs.iter().map(|spec| resolver.container(spec, &volumes, &mut found)).collect();
     let pod = proto::Pod {
+        init_containers: containers(spec.init_containers.as_deref().unwrap_or_default()),
+        containers: containers(&spec.containers),
+        image_pull_secrets: resolver.pull_secrets(&mut found),
+        dns: info.can(Capability::Dns).then(|| resolver.dns(&mut found)),
+        volumes,
         uid: source.uid().unwrap_or_default(),
         namespace: source.namespace().unwrap_or_default(),
         name: source.name_any(),
-        node_name: spec.node_name.unwrap_or_default(),
+        node_name: spec.node_name.clone().unwrap_or_default(),
         labels: source.labels().clone(),
         annotations: source.annotations().clone(),
-        containers: spec.containers.into_iter().map(|spec| container(spec, info)).collect::<Result<_, _>>()?,
         restart_policy: restart_policy(source).into(),
         termination_grace_period: Some(time::from_duration(grace_period(source))),
-        manifest_json: bound.manifest.clone(),
+        manifest_json: bound.manifest.to_string(),
+        hostname: clip(spec.hostname.as_ref().unwrap_or(&source.name_any()), 63)
+            .trim_end_matches(['-', '.'])
+            .to_owned(),
+        pod_ip_placeholder: resolver.placeholder("podIP"),
+        pod_ips_placeholder: resolver.placeholder("podIPs"),
     };
-    let digest = Sha256::digest(pod.encode_to_vec())[..16].iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    });
-    Ok(Inputs { pod, digest })
+    if found.loading {
+        return Err(Hold::Loading);
+    }
+    let digest = Sha256::digest(pod.encode_to_vec())[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    Ok(Inputs { pod, digest, tokens: found.tokens, gaps: found.gaps, warnings: found.warnings })
 }
 
-fn container(spec: Container, info: &GetInfoResponse) -> Result<proto::Container, Hold> {
-    let quantities =
-        |list: Option<BTreeMap<String, Quantity>>| list.into_iter().flatten().map(|(name, q)| (name, q.0)).collect();
-    let env = if info.can(Capability::Environment) { env::resolve(&spec)? } else { Vec::new() };
-    let resources = spec.resources.unwrap_or_default();
-    Ok(proto::Container {
-        name: spec.name,
-        image: spec.image.unwrap_or_default(),
-        command: spec.command.unwrap_or_default(),
-        args: spec.args.unwrap_or_default(),
-        env,
-        working_dir: spec.working_dir.unwrap_or_default(),
-        requests: quantities(resources.requests),
-        limits: quantities(resources.limits),
-    })
+impl Resolver<'_> {
+    fn placeholder(&self, field: &str) -> String {
+        format!("{{{field}:{}}}", self.pod.metadata.uid.as_deref().unwrap_or_default())
+    }
+
+    /// `None` for an optional object that is missing.
+    fn object(&self, kind: Kind, name: &str, optional: Option<bool>) -> Result<Option<Arc<Content>>, Gap> {
+        let described = || format!("{} {name:?}", format!("{kind:?}").to_lowercase());
+        match self.lookup.source(kind, name) {
+            Source::Present(content) => Ok(Some(content)),
+            Source::Missing if optional == Some(true) => Ok(None),
+            Source::Missing => Err(Gap::Missing(format!("{} not found", described()))),
+            Source::Failed(error) => Err(Gap::Missing(format!("cannot read {}: {error}", described()))),
+            Source::Loading => Err(Gap::Loading),
+        }
+    }
+
+    /// As with a kubelet, one that is missing holds nothing up: the image may not need it.
+    fn pull_secrets(&self, found: &mut Findings) -> Vec<proto::ImagePullSecret> {
+        let named = self
+            .spec
+            .image_pull_secrets
+            .iter()
+            .flatten()
+            .filter(|named| !named.name.is_empty() && self.info.can(Capability::ImagePullSecrets));
+        let secrets = named.filter_map(|named| {
+            let config = self.object(Kind::Secret, &named.name, None).and_then(|content| {
+                let text = |key| Some(String::from_utf8_lossy(content.as_ref()?.data.get(key)?).into_owned());
+                let config =
+                    text(".dockerconfigjson").or(text(".dockercfg").map(|auths| format!("{{\"auths\":{auths}}}")));
+                config.ok_or_else(|| Gap::Missing(format!("secret {:?} holds no registry credentials", named.name)))
+            });
+            match config {
+                Ok(docker_config_json) => {
+                    return Some(proto::ImagePullSecret { name: named.name.clone(), docker_config_json });
+                }
+                Err(Gap::Loading) => found.loading = true,
+                Err(Gap::Missing(why)) => found.warnings.push(Notice::new("FailedToRetrieveImagePullSecret", why)),
+            }
+            None
+        });
+        secrets.collect()
+    }
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn inputs(change: impl FnOnce(&mut Value)) -> Inputs {
-        let mut pod = json!({"metadata": {"name": "a", "uid": "u"}, "spec": {"containers": [{"name": "c"}]}});
-        change(&mut pod);
-        let info = GetInfoResponse { capabilities: vec![Capability::Pods.into()], ..Default::default() };
-        build(&BoundPod::parse(&pod.to_string()).unwrap(), "p", &info).unwrap()
-    }
-
-    #[test]
-    fn the_digest_follows_the_pod_and_not_its_status() {
-        let plain = inputs(|_| {}).digest;
-        let bookkeeping = |pod: &mut Value| {
-            pod["status"] = json!({"phase": "Running"});
-            pod["metadata"]["resourceVersion"] = json!("9");
-            pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
-        };
-        assert_eq!(inputs(bookkeeping).digest, plain);
-        assert_ne!(inputs(|pod| pod["metadata"]["labels"] = json!({"a": "b"})).digest, plain);
-    }
-
-    #[test]
-    fn a_field_newer_than_our_types_survives_in_the_manifest() {
-        let manifest = inputs(|pod| pod["spec"]["fromTheFuture"] = json!([1])).pod.manifest_json;
-        assert_eq!(serde_json::from_str::<Value>(&manifest).unwrap()["spec"]["fromTheFuture"], json!([1]));
-    }
-}
+mod tests;

@@ -6,13 +6,16 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use farnode_kube::{keys, pods};
-use farnode_proto::provider::{self as proto, RestartPolicy, Revision};
+use farnode_proto::{
+    provider::{self as proto, RestartPolicy, Revision},
+    time::to_timestamp,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use tokio::time::Instant;
 
 use crate::{
-    inputs::{Hold, restart_policy},
+    inputs::{Hold, grace_period, restart_policy},
     memory::{Call, Memory},
     status::{self, Notice, Report},
     world::NodeFacts,
@@ -49,8 +52,15 @@ pub struct Link<'a> {
     pub session: u64,
     pub snapshot_begun: Instant,
     pub durable: bool,
-    /// The digest of what the provider should have, or why it can be sent nothing. `None` without a pod.
-    pub wanted: Option<Result<&'a str, &'a Hold>>,
+    /// What the provider should have, or why it can be sent nothing. `None` without a live pod.
+    pub wanted: Option<Result<Wanted<'a>, &'a Hold>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub digest: &'a str,
+    /// Something that is missing, which keeps the pod from starting but not from being updated.
+    pub gap: Option<&'a Notice>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +75,8 @@ pub enum Step {
     Wait(Duration),
     /// Read the pod from the API server, since the cache may be behind.
     Confirm,
+    /// Judge whether the pod fits its node.
+    Admit,
     /// Ask the provider for a new snapshot.
     Resnapshot,
     Apply(Revision),
@@ -103,10 +115,13 @@ pub fn next_step(facts: &Facts) -> Step {
         (Some(pod), _) if !facts.node.exists && stop_grace(pod).is_none() => Step::Rest,
         (Some(pod), _) if facts.is_withheld(pod) => facts.withheld(pod),
         (Some(pod), Err(outage)) => facts.unreachable(pod, outage),
-        (Some(pod), Ok(link)) => match facts.observed {
-            Some(observed) => facts.held(pod, observed, link),
-            None => facts.absent(pod, link),
-        },
+        (Some(pod), Ok(link)) => {
+            let step =
+                facts.observed.map_or_else(|| facts.absent(pod, link), |observed| facts.held(pod, observed, link));
+            step.or(|| {
+                active_deadline(pod).and_then(|deadline| facts.time_until(deadline)).map_or(Step::Rest, Step::Wait)
+            })
+        }
     }
 }
 
@@ -115,6 +130,16 @@ fn stop_grace(pod: &Pod) -> Option<Duration> {
     let seconds = pod.metadata.deletion_grace_period_seconds.and_then(|seconds| u64::try_from(seconds).ok());
     let grace = seconds.filter(|seconds| *seconds > 0).map_or(FORCED_GRACE, Duration::from_secs);
     (pod.metadata.deletion_timestamp.is_some() || status::is_terminal(pod.status.as_ref())).then_some(grace)
+}
+
+/// When a pod that has not ended runs out of its `activeDeadlineSeconds`.
+fn active_deadline(pod: &Pod) -> Option<Timestamp> {
+    let started = pod.status.as_ref().filter(|status| !status::is_terminal(Some(status)))?.start_time.as_ref()?;
+    started.0.checked_add(Duration::from_secs(pod.spec.as_ref()?.active_deadline_seconds?.try_into().ok()?)).ok()
+}
+
+fn deadline_exceeded() -> Notice {
+    Notice::new("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")
 }
 
 /// Whether running the pod again would repeat work that must be done once.
@@ -160,17 +185,27 @@ impl Facts<'_> {
                 format!("provider {} cannot be reached: {}", self.node.provider, outage.error),
             );
             return self.after(outage.since + QUIET_OUTAGE, || {
-                self.write(pod, self.derive(pod, Report::Waiting(Some(&notice))))
+                self.write(pod, status::unjudged(pod, &notice, self.node, self.time))
             });
         }
         if self.node.ready { Step::Rest } else { self.write(pod, status::unready(pod, self.time)) }
     }
 
     fn held(&self, pod: &Pod, observed: &proto::PodStatus, link: Link) -> Step {
+        let overdue = active_deadline(pod).filter(|deadline| self.time >= *deadline);
         if status::has_ended(pod, observed) {
-            return self.finish(pod, Report::Observed(observed, None));
+            // It may have ended in time, while nobody looked.
+            let ends = observed
+                .containers
+                .iter()
+                .map(|container| container.terminated().and_then(|ended| to_timestamp(ended.finished_at)));
+            let late = overdue.is_some_and(|deadline| {
+                ends.into_iter().any(|end| end.map_or(observed.stopped, |end| end >= deadline))
+            });
+            return self.finish(pod, Report::Observed(observed, late.then(deadline_exceeded).as_ref()));
         }
-        let stop = stop_grace(pod).map_or(Step::Rest, |grace| self.stop(grace, link));
+        let grace = stop_grace(pod).into_iter().chain(overdue.map(|_| grace_period(pod))).min();
+        let stop = grace.map_or(Step::Rest, |grace| self.stop(grace, link));
         if status::is_terminal(pod.status.as_ref()) {
             return stop;
         }
@@ -187,9 +222,9 @@ impl Facts<'_> {
         })
     }
 
-    /// Sends the next revision if the provider's is not the wanted one.
+    /// Sends the next revision if the provider's is not the wanted one, or a token in it is due.
     fn update(&self, observed: &proto::PodStatus, link: Link) -> Step {
-        let Some(Ok(digest)) = link.wanted else { return Step::Rest };
+        let Some(Ok(Wanted { digest, .. })) = link.wanted else { return Step::Rest };
         let held = observed.revision.clone().unwrap_or_default();
         match &self.memory.sent {
             // A revision whose fate is unknown could still land, so even the old content needs a newer number.
@@ -199,7 +234,11 @@ impl Facts<'_> {
                     return Step::Rest;
                 }
             }
-            _ if held.digest == digest => return Step::Rest,
+            _ if held.digest == digest => match to_timestamp(held.tokens_renew_at).map(|due| self.time_until(due)) {
+                None => return Step::Rest,
+                Some(Some(wait)) => return Step::Wait(wait),
+                Some(None) => {}
+            },
             _ => {}
         }
         self.call(
@@ -215,6 +254,9 @@ impl Facts<'_> {
         }
         if stop_grace(pod).is_some() {
             return self.end(pod, None, link);
+        }
+        if active_deadline(pod).is_some_and(|deadline| self.time >= deadline) {
+            return self.end(pod, Some(&deadline_exceeded()), link);
         }
         if let Some(accepted_at) = self.memory.accepted_at.filter(|at| *at >= link.snapshot_begun) {
             return self.after(accepted_at + REPORT_WAIT, || Step::Resnapshot);
@@ -234,18 +276,22 @@ impl Facts<'_> {
             );
             return self.end(pod, Some(&Notice::new("ProviderLostPod", message)), link);
         }
+        // What the scheduler has placed is not judged again, nor what may have started.
+        if !lost && !self.memory.judged && !status::is_scheduled(pod) {
+            return Step::Admit;
+        }
         if let Some(refusal) = &self.memory.refusal {
             return self.end(pod, Some(refusal), link);
         }
         match link.wanted {
-            Some(Ok(digest)) => self.start(pod, digest, link),
+            Some(Ok(Wanted { digest, gap: None })) => self.start(pod, digest, link),
             Some(Err(Hold::Refuse(notice))) if restart_policy(pod) != RestartPolicy::Always => {
                 self.end(pod, Some(notice), link)
             }
-            Some(Err(Hold::Wait(notice) | Hold::Refuse(notice))) => {
+            Some(Ok(Wanted { gap: Some(notice), .. }) | Err(Hold::Wait(notice) | Hold::Refuse(notice))) => {
                 self.write(pod, self.derive(pod, Report::Waiting(Some(notice))))
             }
-            None => Step::Rest,
+            Some(Err(Hold::Loading)) | None => Step::Rest,
         }
     }
 
@@ -338,7 +384,7 @@ impl Facts<'_> {
             Some((sent, _)) if sent.digest == digest && sent.number > held => sent.number,
             sent => sent.as_ref().map_or(0, |(sent, _)| sent.number).max(held).saturating_add(1),
         };
-        Revision { number, digest: digest.to_owned(), earlier_restarts }
+        Revision { number, digest: digest.to_owned(), earlier_restarts, tokens_renew_at: None }
     }
 
     fn may_have_run(&self, pod: &Pod) -> bool {
@@ -354,6 +400,11 @@ impl Facts<'_> {
         let futile = altered
             .is_some_and(|(sent, version)| *sent == status && pod.metadata.resource_version.as_ref() == Some(version));
         if futile || pod.status.as_ref() == Some(&status) { Step::Rest } else { Step::Write(status.into()) }
+    }
+
+    /// `None` once that time has come.
+    fn time_until(&self, due: Timestamp) -> Option<Duration> {
+        Duration::try_from(self.time.duration_until(due)).ok().filter(|wait| !wait.is_zero())
     }
 
     fn after(&self, due: Instant, step: impl FnOnce() -> Step) -> Step {

@@ -57,8 +57,7 @@ struct Model {
 impl Model {
     fn new(policy: &str, durable: bool) -> Self {
         let spec = json!({"restartPolicy": policy, "containers": [{"name": "c"}]});
-        let pod =
-            json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "spec": spec, "status": {"phase": "Pending"}});
+        let pod = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "spec": spec, "status": {"phase": "Pending", "conditions": [{"type": "PodScheduled", "status": "True"}]}});
         let (pod, now): (Option<Pod>, _) = (serde_json::from_value(pod).unwrap(), Instant::now());
         Self {
             durable,
@@ -152,8 +151,8 @@ impl Model {
     fn step(&mut self, outcome: Outcome) -> bool {
         self.now += Duration::from_millis(1);
         self.memory.taken |= self.observed.is_some();
-        let node = NodeFacts { provider: "p".into(), exists: true, ready: true, ips: Vec::new() };
-        let wanted = Some(Ok(self.digest.as_str()));
+        let node = NodeFacts::example();
+        let wanted = Some(Ok(Wanted { digest: &self.digest, gap: None }));
         let link =
             Ok(Link { session: self.session, snapshot_begun: self.snapshot_begun, durable: self.durable, wanted });
         let (pod, observed, now) = (self.known.as_ref(), self.observed.as_ref(), self.now);
@@ -183,6 +182,7 @@ impl Model {
                 self.confirm();
                 "confirm"
             }
+            Step::Admit => panic!("judged a pod that the scheduler placed"),
             Step::Resnapshot => {
                 self.snapshot();
                 "resnapshot"

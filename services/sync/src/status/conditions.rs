@@ -24,6 +24,11 @@ pub fn was_taken(pod: &Pod) -> bool {
     holds(pod.status.as_ref(), SANDBOX) || all_statuses(pod).any(has_run)
 }
 
+/// Whether the scheduler placed the pod, or its node has admitted it.
+pub fn is_scheduled(pod: &Pod) -> bool {
+    holds(pod.status.as_ref(), "PodScheduled")
+}
+
 pub fn is_dispatched(pod: &Pod) -> bool {
     holds(pod.status.as_ref(), keys::DISPATCHED)
 }

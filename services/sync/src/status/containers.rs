@@ -80,8 +80,12 @@ pub fn derive(
     now: Timestamp,
 ) -> Vec<(ContainerStatus, Role)> {
     let has_inits = specs(pod).any(|(_, role)| role != Role::App);
-    let idle =
-        notice.cloned().unwrap_or(Notice::new(if has_inits { "PodInitializing" } else { "ContainerCreating" }, ""));
+    let creating = if has_inits { "PodInitializing" } else { "ContainerCreating" };
+    let idle = match notice {
+        // To a kubelet, a pod whose volumes are not ready is still being created.
+        Some(notice) if notice.reason == "FailedMount" => Notice::new(creating, &notice.message),
+        notice => notice.cloned().unwrap_or(Notice::new(creating, "")),
+    };
     let mut turn_came = true;
     let statuses = specs(pod).map(|(spec, role)| {
         let blank = ContainerStatus { name: spec.name.clone(), ..Default::default() };
@@ -106,6 +110,23 @@ pub fn derive(
         (status, role)
     });
     statuses.collect()
+}
+
+/// Ephemeral containers end at once, so that `kubectl debug` does not wait for them for ever.
+pub fn refuse_ephemeral(pod: &Pod, provider: &str) -> Vec<ContainerStatus> {
+    let specs = pod.spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
+    let refused = specs.map(|spec| {
+        let message = Some(format!("provider {provider} does not support ephemeral containers"));
+        let state = ended(ContainerStateTerminated {
+            exit_code: 128,
+            reason: Some("ProviderUnsupported".to_owned()),
+            message,
+            ..Default::default()
+        });
+        let (name, image) = (spec.name.clone(), spec.image.clone().unwrap_or_default());
+        ContainerStatus { name, image, state, last_state: Some(ContainerState::default()), ..Default::default() }
+    });
+    refused.collect()
 }
 
 fn reported(

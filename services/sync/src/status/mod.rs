@@ -5,7 +5,7 @@ mod containers;
 
 use std::net::IpAddr;
 
-pub use conditions::{is_dispatched, set_dispatched, was_taken};
+pub use conditions::{is_dispatched, is_scheduled, set_dispatched, was_taken};
 pub use containers::{all_statuses, has_run};
 use farnode_kube::{api_time, non_empty};
 use farnode_proto::provider as proto;
@@ -108,6 +108,17 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
     apps.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
     status.container_statuses = non_empty(apps.into_iter().map(|(container, _)| container).collect());
     status.init_container_statuses = non_empty(inits.into_iter().map(|(container, _)| container).collect());
+    status.ephemeral_container_statuses = non_empty(containers::refuse_ephemeral(pod, &node.provider));
+    status
+}
+
+/// The status of a pod that waits for its provider. It is not marked as scheduled, as that would spare it admission.
+pub fn unjudged(pod: &Pod, notice: &Notice, node: &NodeFacts, now: Timestamp) -> PodStatus {
+    let mut status = derive(pod, Report::Waiting(Some(notice)), node, now);
+    status
+        .conditions
+        .get_or_insert_default()
+        .retain(|condition| condition.type_ != "PodScheduled" || is_scheduled(pod));
     status
 }
 

@@ -12,7 +12,7 @@ fn two(policy: &str) -> Pod {
 }
 
 fn node(ready: bool) -> NodeFacts {
-    NodeFacts { provider: "p".into(), exists: true, ready, ips: vec!["192.0.2.1".into()] }
+    NodeFacts { ready, ..NodeFacts::example() }
 }
 
 /// Containers as "a=run b=0 c=wait".

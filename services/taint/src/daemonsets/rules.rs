@@ -118,6 +118,9 @@ fn exclude(set: &mut DaemonSet) -> Change {
     let affinity = pod_spec(set).affinity.get_or_insert_default().node_affinity.get_or_insert_default();
     let terms =
         &mut affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default().node_selector_terms;
+    // If its owner has written the same rule, ours could not be told from theirs, and so is never taken back.
+    let theirs_too =
+        terms.iter().flat_map(|term| term.match_expressions.iter().flatten()).any(|rule| *rule == not_virtual());
     if terms.is_empty() {
         terms.push(NodeSelectorTerm { match_expressions: Some(vec![not_virtual()]), match_fields: None });
     }
@@ -125,7 +128,7 @@ fn exclude(set: &mut DaemonSet) -> Change {
         let rules = term.match_expressions.get_or_insert_default();
         rules.extend((!rules.contains(&not_virtual())).then(not_virtual));
     }
-    set.annotations_mut().insert(keys::EXCLUDED.to_owned(), "1".to_owned());
+    set.annotations_mut().extend((!theirs_too).then(|| (keys::EXCLUDED.to_owned(), "1".to_owned())));
     Change::Excluded
 }
 

@@ -1,5 +1,7 @@
 //! Evicts one pod, if its budget and its workload allow.
 
+use std::collections::{HashMap, hash_map::Entry};
+
 use farnode_clients::cache;
 use farnode_kube::{ApiError, pods};
 use farnode_server::Address;
@@ -156,16 +158,15 @@ impl Evictor {
         let api =
             Api::<Pod>::namespaced(self.client.clone(), workload.metadata.namespace.as_deref().unwrap_or_default());
         let replicas = api.list(&ListParams::default().labels_from(&selector)).await?;
-        // Selectors can overlap, so only pods of the right kind of owner count.
-        let is_its = |owner: &OwnerReference| match workload.kind.as_str() {
-            "Deployment" => owner.kind == "ReplicaSet",
-            _ => workload.metadata.uid.as_ref() == Some(&owner.uid),
-        };
-        let serving = |pod: &&Pod| {
-            is_ready(pod)
-                && pod.metadata.deletion_timestamp.is_none()
-                && pods::controller(&pod.metadata).is_some_and(is_its)
-        };
-        Ok(replicas.iter().filter(serving).count())
+        // Selectors can overlap, so each pod's owner is followed up to the workload.
+        let (mut is_its, mut count) = (HashMap::new(), 0);
+        for pod in replicas.iter().filter(|pod| is_ready(pod) && pod.metadata.deletion_timestamp.is_none()) {
+            let owner = pods::controller(&pod.metadata).map(|owner| &owner.uid);
+            if let Entry::Vacant(unknown) = is_its.entry(owner) {
+                unknown.insert(self.workload(pod).await?.is_some_and(|its| its.metadata.uid == workload.metadata.uid));
+            }
+            count += usize::from(is_its[&owner]);
+        }
+        Ok(count)
     }
 }

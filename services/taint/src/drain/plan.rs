@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use farnode_kube::{keys, pods};
+use farnode_kube::{keys, placement, pods};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Taint};
 
 use super::state::{Order, Phase};
 
@@ -13,6 +13,9 @@ const MARGIN: Duration = Duration::from_secs(2);
 
 /// A drain whose deadline is nearer than this, or past, still gets this long.
 const LAST_CHANCE: Duration = Duration::from_secs(10);
+
+/// A pod that has come back despite the cordon is evicted again at this age.
+const RETURN_PACE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
@@ -92,8 +95,12 @@ impl Drain<'_> {
             .map(|deadline| until(now, deadline).saturating_sub(MARGIN).as_secs().clamp(1, u32::MAX.into()) as u32);
         let shortened = |own: Option<i64>| fitting.filter(|fitting| i64::from(*fitting) < own.unwrap_or(30));
         if let Some(due) = &pod.metadata.deletion_timestamp {
-            let grace = shortened(pod.metadata.deletion_grace_period_seconds)
-                .filter(|_| order.deadline.is_some_and(|deadline| due.0 > deadline));
+            let own = pod.metadata.deletion_grace_period_seconds;
+            // The API server cuts a new grace period to a second if more than that has passed since the deletion,
+            // so then the pod keeps its own until the end.
+            let elapsed = own.unwrap_or_default().saturating_sub(due.0.as_second() - now.as_second());
+            let too_late = order.deadline.is_some_and(|deadline| due.0 > deadline);
+            let grace = shortened(own).filter(|grace| too_late && (i64::from(*grace) > elapsed + 1 || *grace == 1));
             return match (grace, &pod.metadata.finalizers) {
                 (Some(_), _) => Verdict::Evict(Eviction { grace, ..Default::default() }),
                 (None, Some(finalizers)) => {
@@ -120,6 +127,27 @@ impl Drain<'_> {
             (true, false) => return Verdict::Refuse("no controller would replace it: pass --force"),
             (false, true) => return Verdict::Refuse("its emptyDir data would be lost: pass --delete-emptydir-data"),
             (false, false) => {}
+        }
+
+        // Its controller would put it back here as fast as it is evicted.
+        let age = pod
+            .metadata
+            .creation_timestamp
+            .as_ref()
+            .filter(|created| created.0 > self.ordered_at)
+            .map(|created| until(created.0, now));
+        let cordon = ["node.kubernetes.io/unschedulable", keys::DRAIN].map(|key| Taint {
+            key: key.to_owned(),
+            effect: "NoSchedule".to_owned(),
+            ..Default::default()
+        });
+        let ignores_cordon = spec.is_some_and(|spec| cordon.iter().all(|taint| placement::tolerates(spec, taint)));
+        if ignores_cordon
+            && pods::controller(&pod.metadata).is_some()
+            && !regardless
+            && age.is_some_and(|age| age < RETURN_PACE)
+        {
+            return Verdict::Wait("it tolerates the cordon, and came here during the drain".to_owned());
         }
 
         // The last moment at which the pod still gets its grace period, but never in the drain's first half.
@@ -175,6 +203,10 @@ mod tests {
                 "mirror" => pod["metadata"]["annotations"] = json!({"kubernetes.io/config.mirror": "x"}),
                 "last" => pod["metadata"]["annotations"] = json!({keys::EVICT_LAST: "True"}),
                 "scratch" => pod["spec"]["volumes"] = json!([{"name": "v", "emptyDir": {}}]),
+                "returned" => {
+                    (pod["metadata"]["creationTimestamp"], pod["spec"]["tolerations"]) =
+                        (json!(at(5)), json!([{"operator": "Exists"}]))
+                }
                 "unready" => pod["status"] = json!({}),
                 "done" => pod["status"] = json!({"phase": "Succeeded"}),
                 "terminating" => {
@@ -243,9 +275,18 @@ mod tests {
         assert_eq!(judge(&order, &names, 0), ["bare-scratch: evict", "terminating: evict in 118", "last: wait"]);
         assert_eq!(
             judge(&order, &names, 100),
-            ["bare-scratch: evict in 18 or delete", "terminating: evict in 18", "last: evict in 18 or delete"]
+            ["bare-scratch: evict in 18 or delete", "terminating: wait", "last: evict in 18 or delete"]
         );
+        assert_eq!(judge(&order, &["terminating"], 117), ["terminating: evict in 1"]);
         assert_eq!(judge(&Order { delete_blocked: false, ..order }, &["web"], 500), ["web: evict in 1"]);
+    }
+
+    #[test]
+    fn a_pod_that_comes_back_is_not_evicted_in_a_tight_loop() {
+        assert_eq!(
+            [10, 35].map(|now| judge(&Order::default(), &["returned"], now)),
+            [["returned: wait"], ["returned: evict if whole"]]
+        );
     }
 
     #[test]

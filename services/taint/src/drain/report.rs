@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farnode_kube::is_older;
+use farnode_kube::{is_older, pods};
 use farnode_proto::taint::{DrainPhase, DrainPod, DrainResponse};
 use farnode_server::text::one_line;
 use futures::{
@@ -51,7 +51,9 @@ pub fn follow(nodes: Arc<Nodes>, from: Node) -> Responses {
             let node = cached.filter(|cached| !is_older(version(cached), version(&known))).unwrap_or(known);
             let record = match Record::read(&node) {
                 _ if deleted => Err(Status::not_found("the node was deleted")),
-                record => record.ok_or_else(|| Status::aborted("the drain was cancelled")),
+                record => {
+                    record.ok_or_else(|| Status::aborted("the node has no drain; if it had one, that was cancelled"))
+                }
             };
             Some((record, (changes, node)))
         }
@@ -94,10 +96,16 @@ fn failure(record: &Record) -> Option<Status> {
 pub async fn dry_run(drainer: &Drainer, node: &str, order: &Order) -> Result<Responses, Status> {
     let (pods, now) = (drainer.evictor.pods_on(node).await.map_err(api_status)?, Timestamp::now());
     let (mut all, mut refused, mut left) = (Vec::new(), Vec::new(), 0);
+    let mut owners = std::collections::HashSet::new();
     for (pod, verdict) in (Drain { order, ordered_at: now }).judge(&pods, now) {
         let state = match (drainer.attempt(pod, verdict.clone(), true).await, &verdict) {
             (Ok(()), Verdict::Evict(Eviction { grace: Some(grace), .. })) => {
                 format!("would be evicted, with {grace}s of grace")
+            }
+            (Ok(()), Verdict::Evict(Eviction { mind_replicas: true, .. }))
+                if pods::controller(&pod.metadata).is_some_and(|owner| !owners.insert(&owner.uid)) =>
+            {
+                "would be evicted, as far as its workload can spare it".to_owned()
             }
             (Ok(()), _) => "would be evicted".to_owned(),
             (Err(why), Verdict::Evict(_) | Verdict::Wait(_)) => format!("would wait: {why}"),

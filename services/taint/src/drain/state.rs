@@ -181,8 +181,11 @@ pub fn order(node: &mut Node, order: &Order, now: Timestamp) {
     let running = Record::read(node).filter(|record| !record.has_ended());
     let running = running.and_then(|record| Order::read(node, record.ordered_at).ok());
     let mut order = order.clone();
-    // The machine goes when it was said to, whoever asks again.
-    order.deadline = order.deadline.into_iter().chain(running.as_ref().and_then(|running| running.deadline)).min();
+    // The machine goes when it was said to, whoever asks again, and no timeout of theirs may end its drain.
+    if let Some(urgent) = running.clone().filter(|running| running.deadline.is_some()) {
+        let deadline = order.deadline.into_iter().chain(urgent.deadline).min();
+        order = Order { deadline, delete_blocked: order.delete_blocked || urgent.delete_blocked, ..urgent };
+    }
     if running.as_ref() != Some(&order) {
         order.write(node);
         begin(node, now);
@@ -316,8 +319,10 @@ mod tests {
         let mut node = first.clone();
         order(&mut node, &urgent, at(2));
         assert_eq!(node, first);
-        order(&mut node, &Order { reason: "other".into(), ..plain() }, at(3));
-        assert_eq!(Order::read(&node, at(3)), Ok(Order { reason: "other".into(), ..urgent }));
+        order(&mut node, &Order { reason: "other".into(), timeout: Some(Duration::from_secs(1)), ..plain() }, at(3));
+        assert_eq!(node, first);
+        order(&mut node, &Order { deadline: Some(at(50)), ..Default::default() }, at(4));
+        assert_eq!(Order::read(&node, at(4)), Ok(Order { deadline: Some(at(50)), ..urgent }));
         assert!(!Record::read(&first).unwrap().is_current(&node));
     }
 

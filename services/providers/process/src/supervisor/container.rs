@@ -1,109 +1,65 @@
-//! The life of one container: start, run, stop, restart.
+//! The life of one container: its turn to start, its runs, and the waits between them.
 
 use std::time::Duration;
 
-use farnode_proto::{
-    provider::{Container, ContainerStatus},
-    time::to_duration,
-};
+use farnode_proto::provider::RestartPolicy;
 use farnode_provider_kit::CrashLoop;
-use rustix::process::Signal;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
-use super::{Context, process::Process};
+use super::{
+    Context,
+    run::{self, Cause},
+};
 
-/// Runs the container until it is done, or until the pod stops. Returns whether it is done.
-pub async fn run(context: &Context, name: &str) -> bool {
-    let mut crashes = CrashLoop::new(context.settings.restart_backoff);
-    let mut wait = Duration::ZERO;
-    let mut replaced = false;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outcome {
+    /// It has ended, with no restart due.
+    Done,
+    /// It is an init container that has failed for good.
+    Fatal,
+    /// The pod is stopping.
+    Interrupted,
+}
+
+/// Runs the container at this index of the pod's, init containers first.
+pub async fn live(context: &Context, index: usize) -> Outcome {
+    let pod = context.pod.borrow().clone();
+    let (policy, is_init) = (pod.restart_policy(), index < pod.init_containers.len());
+    let is_sidecar = pod.init_containers.get(index).is_some_and(|init| init.sidecar);
+    drop(pod);
+    tokio::select! {
+        () = context.turn(index) => {}
+        () = context.stopping() => {}
+    }
+
+    let (mut crashes, mut wait, mut owed) = (CrashLoop::new(context.settings.restart_backoff), Duration::ZERO, false);
     loop {
-        let policy = context.pod.borrow().restart_policy();
-        if !replaced
-            && context.container(name).terminated().is_some_and(|ended| !policy.restarts_after(ended.exit_code))
-        {
-            context.save().await;
-            return true;
+        match context.container(index).terminated().map(|ended| ended.exit_code).filter(|_| !owed && !is_sidecar) {
+            Some(code) if code != 0 && is_init && policy == RestartPolicy::Never => return Outcome::Fatal,
+            Some(code) if (is_init && code == 0) || !policy.restarts_after(code) => {
+                context.pass(index);
+                return Outcome::Done;
+            }
+            _ => {}
         }
-        if !wait.is_zero() && context.kill_at.borrow().is_none() {
-            context.change(name, |status| CrashLoop::show(wait, status));
+        if !wait.is_zero() && !context.is_stopping() {
+            context.change(index, |status| CrashLoop::show(wait, status));
             context.save().await;
             tokio::select! {
                 () = sleep(wait) => {}
                 () = context.stopping() => {}
             }
         }
-        let spec = context.pod.borrow().containers.iter().find(|spec| spec.name == name).cloned();
-        let Some(spec) = spec.filter(|_| context.kill_at.borrow().is_none()) else {
-            context.save().await;
-            return false;
-        };
+        if context.is_stopping() {
+            return Outcome::Interrupted;
+        }
         let began = Instant::now();
-        replaced = run_once(context, &spec).await;
-        wait = if replaced { Duration::ZERO } else { crashes.after_run(began.elapsed()) };
-    }
-}
-
-/// One run. Returns whether it was ended to make way for a new image.
-async fn run_once(context: &Context, spec: &Container) -> bool {
-    let name = &spec.name;
-    // On record before the process exists, so that no crash can make a run-once container run twice.
-    context.change(name, |status| {
-        ContainerStatus::start(status);
-        (status.container_id, status.image) = (String::new(), spec.image.clone());
-    });
-    context.write().await;
-
-    let process = match Process::start(context, spec, context.container(name).restart_count) {
-        Ok(process) => process,
-        Err(error) => {
-            context.change(name, |status| status.terminate(128, "StartError", error.to_string()));
-            return false;
+        let cause = run::once(context, index).await;
+        if !is_init {
+            context.pass(index);
         }
-    };
-    context.change(name, |status| status.container_id = process.id());
-
-    let mut replaced = false;
-    let group = process.group();
-    let ending = async {
-        let own_deadline = tokio::select! {
-            () = context.stopping() => None,
-            grace = image_change(context, spec) => Some(Instant::now() + grace),
-        };
-        replaced = own_deadline.is_some();
-        group.signal(Signal::TERM);
-        kill_time(context, own_deadline).await;
-        group.signal(Signal::KILL);
-        std::future::pending().await
-    };
-    let (exit_code, ()) = tokio::join!(
-        async {
-            tokio::select! {
-                exit_code = process.wait() => exit_code,
-                never = ending => never,
-            }
-        },
-        context.save(),
-    );
-    context.change(name, |status| status.terminate(exit_code, "", String::new()));
-    replaced
-}
-
-/// Resolves, with the pod's grace period, once a revision names another image for the container.
-async fn image_change(context: &Context, spec: &Container) -> Duration {
-    let changed = |new: &Container| new.name == spec.name && new.image != spec.image;
-    let _ = context.pod.subscribe().wait_for(|pod| pod.containers.iter().any(changed)).await;
-    to_duration(context.pod.borrow().termination_grace_period)
-}
-
-/// Resolves at the container's own deadline or at the pod's, which can move closer meanwhile.
-async fn kill_time(context: &Context, own: Option<Instant>) {
-    let mut pods = context.kill_at.subscribe();
-    loop {
-        let Some(at) = own.into_iter().chain(*pods.borrow_and_update()).min() else { return };
-        tokio::select! {
-            () = sleep_until(at) => return,
-            _ = pods.changed() => {}
-        }
+        // A container that we stopped is owed its restart even if it left with code 0.
+        owed = cause == Some(Cause::NewImage) || (cause == Some(Cause::Unhealthy) && policy != RestartPolicy::Never);
+        wait = if cause == Some(Cause::NewImage) { Duration::ZERO } else { crashes.after_run(began.elapsed()) };
     }
 }

@@ -40,6 +40,20 @@ impl Log {
         }
     }
 
+    /// The end of what was printed: 80 lines or 2,048 bytes, whichever is less.
+    pub fn tail(&self) -> Vec<u8> {
+        let (entries, mut text) = (fs::read(&self.path).unwrap_or_default(), Vec::new());
+        for entry in entries.split_inclusive(|byte| *byte == b'\n') {
+            if let Some([b'F', b' ', line @ ..] | [b'P', b' ', line @ .., b'\n']) =
+                entry.splitn(3, |byte| *byte == b' ').nth(2)
+            {
+                text.extend(line);
+            }
+        }
+        let lines: usize = text.split_inclusive(|byte| *byte == b'\n').rev().take(80).map(<[u8]>::len).sum();
+        text.split_off(text.len() - lines.min(2048))
+    }
+
     fn append(&self, stream: &str, output: &[u8]) -> io::Result<()> {
         let (mut entries, now) = (Vec::new(), format!("{:.9}", Timestamp::now()));
         for line in output.split_inclusive(|byte| *byte == b'\n') {

@@ -1,31 +1,42 @@
-//! A pod's supervisor: the parent of its containers, and the only writer of its status.
+//! A pod's supervisor: it runs the containers, and is the only writer of the pod's status.
 
+mod actions;
+mod bubblewrap;
 mod container;
+mod context;
+mod health;
+pub(crate) mod leftovers;
 mod logs;
-mod process;
+mod mounts;
+mod run;
+mod sandbox;
+mod volumes;
 
-use std::{io, os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fs, io,
+    os::{fd::AsFd, unix::fs::PermissionsExt},
+    path::PathBuf,
+    pin::pin,
+    time::Duration,
+};
 
 use farnode_proto::provider::{ContainerStatus, Pod, PodStatus};
-use futures::{StreamExt, stream::FuturesUnordered};
-use jiff::Timestamp;
-pub use process::kill_leftover;
+use futures::{StreamExt, future, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
-    sync::watch,
-    time::{Instant, sleep},
 };
 
-use crate::state::PodDir;
+use self::{container::Outcome, context::Context};
+use crate::{isolation::Isolation, state::PodDir};
 
 /// The hidden subcommand of the farnode binary that runs [`run`].
 pub const SUBCOMMAND: &str = "pod-supervisor";
 
 const HALT_GRACE: Duration = Duration::from_secs(2);
 
-/// How often the supervisor checks that its pod is still on record, and retries a failed write.
+/// How often the supervisor checks that its pod is still on record, and retries an order that failed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug, clap::Args)]
@@ -36,30 +47,24 @@ pub struct Args {
     dir: PathBuf,
 }
 
-/// What the provider's flags say about pods.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Settings {
+/// What the provider's flags say about pods. A provider can be older than the supervisor that it starts, so
+/// fields may only be added.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Settings {
+    /// The farnode binary.
+    pub program: PathBuf,
     pub restart_backoff: Duration,
+    pub isolation: Isolation,
+    pub ips: Vec<String>,
 }
 
 /// The bytes that a supervisor takes on its socket. Supervisors outlive upgrades, so their values are fixed.
 #[repr(u8)]
-pub enum Order {
+pub(crate) enum Order {
     Reread = b'r',
     /// End the processes but not the pod.
     Halt = b'h',
-}
-
-/// What a pod's containers share.
-struct Context {
-    dir: PodDir,
-    settings: Settings,
-    pod: watch::Sender<Arc<Pod>>,
-    status: watch::Sender<PodStatus>,
-    /// Once set, containers are asked to end and none starts; at this time they are killed.
-    kill_at: watch::Sender<Option<Instant>>,
-    /// Signalled when a new status is on disk.
-    saved: watch::Sender<()>,
 }
 
 pub async fn run(args: Args) -> io::Result<()> {
@@ -70,133 +75,114 @@ pub async fn run(args: Args) -> io::Result<()> {
     let listener = UnixListener::from_std(listener)?;
     let shutdown = farnode_server::shutdown_signal()?;
 
-    let dir = PodDir(args.dir);
+    let (dir, settings): (_, Settings) = (PodDir(args.dir), serde_json::from_str(&args.settings)?);
+    if settings.isolation.bubblewrap.is_none() && settings.isolation.user.is_some() {
+        fs::set_permissions(&dir.0, fs::Permissions::from_mode(0o711))?;
+    }
     let (pod, _) = dir.read_pod()?;
-    let status = resume(&pod, dir.read_status()?.unwrap_or_default());
-    let context = Context {
-        dir,
-        settings: serde_json::from_str(&args.settings)?,
-        pod: watch::Sender::new(pod.into()),
-        status: watch::Sender::new(status),
-        kill_at: watch::Sender::new(None),
-        saved: watch::Sender::new(()),
-    };
-    context.reread()?;
+    let status = PodStatus { ips: settings.ips.clone(), ..resume(&pod, dir.read_status()?.unwrap_or_default()) };
+    let context = Context::new(dir, settings, pod, status);
+    // A stop that cannot be read must not be taken for none. Volumes are tried again as each container starts.
+    context.dir.read_stop()?;
+    let _ = context.reread();
 
     let halt_on_signal = async {
         shutdown.await;
         context.kill_in(HALT_GRACE);
-        std::future::pending().await
+        future::pending().await
     };
     tokio::select! {
-        () = context.live() => Ok(()),
-        result = context.take_orders(listener) => result,
+        () = live(&context) => Ok(()),
+        result = take_orders(&context, listener) => result,
         result = halt_on_signal => result,
     }
 }
 
-/// The status to go on from. A container that the last supervisor left running has lost its parent and its
-/// output, so it is killed, and counts as having ended.
+/// The status to go on from. A container that the last supervisor left running was killed when that died.
 fn resume(pod: &Pod, mut status: PodStatus) -> PodStatus {
     for container in status.containers.iter_mut().filter(|container| container.running().is_some()) {
-        kill_leftover(container);
+        leftovers::kill(container);
         container.terminate(137, "ContainerStatusUnknown", "the pod's supervisor died while this ran".to_owned());
     }
     if status.containers.is_empty() {
-        status.containers = pod.containers.iter().map(|container| ContainerStatus::new(&container.name)).collect();
+        status.containers = pod.all_containers().map(|container| ContainerStatus::new(&container.name)).collect();
     }
     status
 }
 
-impl Context {
-    /// Runs the containers until none is due to run again.
-    async fn live(&self) {
-        let pod = self.pod.borrow().clone();
-        let mut done = true;
-        if !self.status.borrow().stopped {
-            let runs = pod.containers.iter().map(|spec| container::run(self, &spec.name));
-            done = futures::future::join_all(runs).await.into_iter().all(|done| done);
+/// Runs the containers until none is due to run again.
+async fn live(context: &Context) {
+    let (inits, all) = (context.pod.borrow().init_containers.len(), context.ended.borrow().len());
+    let runnable = if context.status.borrow().stopped { 0..0 } else { 0..all };
+    let mut containers: FuturesUnordered<_> =
+        runnable.map(async |index| (index, container::live(context, index).await)).collect();
+    let (mut unfinished, mut done) = (all - inits, containers.is_empty());
+    // Saved alongside, since a full disk must not keep the other containers from being stopped.
+    let mut saves = FuturesUnordered::new();
+    while !containers.is_empty() {
+        tokio::select! {
+            Some((index, outcome)) = containers.next() => {
+                context.ended.send_modify(|ended| ended[index] = true);
+                unfinished -= usize::from(index >= inits && outcome == Outcome::Done);
+                if !done && (unfinished == 0 || outcome == Outcome::Fatal) {
+                    done = true;
+                    context.kill_in(context.grace_period());
+                }
+                saves.push(context.save());
+            }
+            Some(()) = saves.next() => {}
         }
-        // After a mere halt, the pod goes on under its next supervisor.
-        let stopped = done || self.dir.read_stop().is_ok_and(|ordered| ordered.is_some());
-        self.status.send_modify(|status| status.stopped = stopped);
-        self.save().await;
     }
+    // After a mere halt, the pod goes on under its next supervisor.
+    let stopped = done || context.dir.read_stop().is_ok_and(|ordered| ordered.is_some());
+    context.status.send_modify(|status| status.stopped = stopped);
+    context.save().await;
+}
 
-    async fn take_orders(&self, listener: UnixListener) -> io::Result<()> {
-        let mut providers = FuturesUnordered::new();
-        let mut checks = tokio::time::interval(CHECK_INTERVAL);
-        loop {
-            tokio::select! {
-                accepted = listener.accept() => providers.extend(accepted.map(|(socket, _)| self.talk(socket))),
-                Some(()) = providers.next() => {}
+async fn take_orders(context: &Context, listener: UnixListener) -> io::Result<()> {
+    let behind = std::cell::Cell::new(false);
+    let reread = async || match context.reread() {
+        Err(error) if !behind.replace(true) => context.event(true, "FailedMount", error.to_string()).await,
+        result => behind.set(result.is_err()),
+    };
+    let (mut providers, mut checks) = (FuturesUnordered::new(), tokio::time::interval(CHECK_INTERVAL));
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => providers.extend(accepted.map(|(socket, _)| talk(context, socket, &reread))),
+            Some(()) = providers.next() => {}
+            _ = checks.tick() => match context.dir.exists() {
                 // No provider could ever find these processes again, and the cluster would start others.
-                _ = checks.tick() => if !self.dir.exists() {
-                    self.kill_in(Duration::ZERO);
-                },
-            }
+                false => context.kill_in(Duration::ZERO),
+                true if behind.get() => behind.set(context.reread().is_err()),
+                true => {}
+            },
         }
     }
+}
 
-    async fn talk(&self, mut socket: UnixStream) {
-        let mut saved = self.saved.subscribe();
-        saved.mark_changed();
-        loop {
-            tokio::select! {
-                // A full socket already holds a ring.
-                _ = saved.changed() => drop(socket.writable().await.and_then(|()| socket.try_write(b"!"))),
-                order = socket.read_u8() => match order {
-                    Err(_) => return,
-                    Ok(order) if order == Order::Halt as u8 => self.kill_in(HALT_GRACE),
-                    Ok(_) => self.reread().unwrap_or_else(|error| eprintln!("cannot read the pod's files: {error}")),
-                },
-            }
+async fn talk(context: &Context, mut socket: UnixStream, reread: &impl AsyncFn()) {
+    let mut saved = context.saved.subscribe();
+    saved.mark_changed();
+    loop {
+        tokio::select! {
+            // A full socket already holds a ring.
+            _ = saved.changed() => drop(socket.writable().await.and_then(|()| socket.try_write(b"!"))),
+            order = socket.read_u8() => match order {
+                Err(_) => return,
+                Ok(order) if order == Order::Halt as u8 => context.kill_in(HALT_GRACE),
+                Ok(_) => reread().await,
+            },
         }
     }
+}
 
-    fn reread(&self) -> io::Result<()> {
-        if let Some(kill_at) = self.dir.read_stop()? {
-            self.kill_in(Timestamp::now().duration_until(kill_at).try_into().unwrap_or_default());
+/// Waits for `work` while `output` is read, and then gives that a little longer to end.
+async fn with_output<T>(work: impl Future<Output = T>, output: impl Future<Output = ()>, drain: Duration) -> T {
+    match future::select(pin!(work), pin!(output)).await {
+        future::Either::Right(((), work)) => work.await,
+        future::Either::Left((result, output)) => {
+            let _ = tokio::time::timeout(drain, output).await;
+            result
         }
-        self.pod.send_replace(self.dir.read_pod()?.0.into());
-        Ok(())
-    }
-
-    fn kill_in(&self, grace: Duration) {
-        let at = Instant::now() + grace;
-        self.kill_at.send_modify(|kill_at| *kill_at = Some(kill_at.map_or(at, |sooner| sooner.min(at))));
-    }
-
-    /// Resolves once the pod is stopping.
-    async fn stopping(&self) {
-        let _ = self.kill_at.subscribe().wait_for(Option::is_some).await;
-    }
-
-    fn container(&self, name: &str) -> ContainerStatus {
-        self.status.borrow().containers.iter().find(|container| container.name == name).cloned().unwrap_or_default()
-    }
-
-    /// Changes a container's status in memory. [`Context::save`] makes it known.
-    fn change(&self, name: &str, change: impl FnOnce(&mut ContainerStatus)) {
-        self.status.send_modify(|status| {
-            status.containers.iter_mut().find(|container| container.name == name).map_or((), change)
-        });
-    }
-
-    /// Writes the status, however long that takes: an exit code is not to be lost to a full disk.
-    async fn write(&self) {
-        while let Err(error) = { self.dir.write_status(&self.status.borrow()) } {
-            if !self.dir.exists() {
-                return self.kill_in(Duration::ZERO);
-            }
-            eprintln!("cannot write the pod's status: {error}");
-            sleep(CHECK_INTERVAL).await;
-        }
-    }
-
-    /// Writes the status and tells the provider.
-    async fn save(&self) {
-        self.write().await;
-        self.saved.send_replace(());
     }
 }

@@ -1,0 +1,115 @@
+//! A turn's requests to the API server.
+
+use std::collections::HashSet;
+
+use farnode_kube::{
+    ApiError,
+    events::{self, Recorder},
+    patch,
+    raw::RawObject,
+};
+use farnode_proto::cache::Object;
+use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
+use kube::{
+    Api,
+    api::{DeleteParams, GetParams, ListParams, PatchParams, Preconditions},
+    core::Request,
+};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::Turn;
+use crate::{announce, memory::Identity, world::NodeFacts};
+
+fn pods(namespace: &str) -> Request {
+    Request::new(format!("/api/v1/namespaces/{namespace}/pods"))
+}
+
+impl Turn<'_> {
+    /// Reads the pod from the API server.
+    pub(super) async fn confirm(&mut self, known: Option<&Object>) -> Result<(), ApiError> {
+        let Some(Identity { namespace, name, .. }) = &self.memory.identity else { return Ok(()) };
+        let asked_at = Instant::now();
+        match self.request(pods(namespace).get(name, &GetParams::default())?).await {
+            Ok(live) if live.uid == **self.uid => {
+                self.memory.confirmed_at = Some(asked_at);
+                known.into_iter().for_each(|known| self.shared.world.refresh_pod(known, live.clone()));
+            }
+            Err(error) if !error.is(404) => return Err(error),
+            _ => self.memory.gone = true,
+        }
+        Ok(())
+    }
+
+    /// Judges whether the pod fits. A refusal fails it, so that rests on what the API server says, not the cache.
+    pub(super) async fn admit(&mut self, pod: &Pod, known: &Object, node: &NodeFacts) -> Result<(), ApiError> {
+        let (ledger, client, name) = (&self.shared.admission, &self.shared.client, &known.node_name);
+        if ledger.admit(self.uid, pod, node).is_err() {
+            let counted = ledger.holders(name);
+            let unfinished = ListParams::default()
+                .fields(&format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed"));
+            let live: HashSet<_> = Api::<Pod>::all(client.clone())
+                .list_metadata(&unfinished)
+                .await?
+                .into_iter()
+                .filter_map(|pod| pod.metadata.uid)
+                .collect();
+            counted.iter().filter(|uid| !live.contains(&***uid)).for_each(|uid| ledger.release(name, uid));
+            let live_node = NodeFacts::of(Api::<Node>::all(client.clone()).get(name).await?);
+            self.memory.refusal = ledger.admit(self.uid, pod, live_node.as_ref().unwrap_or(node)).err();
+        }
+        self.memory.judged = true;
+        Ok(())
+    }
+
+    /// Writes the status. Returns false if the pod had changed, in which case it has been read anew.
+    pub(super) async fn write(&mut self, pod: &Pod, known: &Object, status: PodStatus) -> Result<bool, ApiError> {
+        let Some(patch) = patch::between(&pod.metadata, &json!({"status": pod.status}), &json!({"status": status}))
+        else {
+            return Ok(true);
+        };
+        let request =
+            pods(&known.namespace).patch_subresource("status", &known.name, &PatchParams::default(), &patch)?;
+        let written = match self.request(request).await {
+            Ok(written) => written,
+            // A wrong UID gives 422, but so does a status that is invalid.
+            Err(error) if error.is(404) || error.is(409) || error.is(422) => {
+                self.confirm(Some(known)).await?;
+                return if error.is(422) && !self.memory.gone { Err(error) } else { Ok(false) };
+            }
+            Err(error) => return Err(error),
+        };
+        tracing::debug!(phase = status.phase, reason = status.reason, "wrote the status");
+        let said = self.memory.setback.as_ref().map(|setback| &setback.notice);
+        for event in
+            announce::events(pod, &status, said.or(self.memory.refusal.as_ref().filter(|_| self.memory.sent.is_some())))
+        {
+            let record = if event.warning { Recorder::warning } else { Recorder::routine };
+            record(&self.shared.events, events::about(pod), &event.reason, &event.message);
+        }
+        let unchanged = written.resource_version == known.resource_version;
+        self.memory.altered = unchanged.then(|| (status, written.resource_version.clone()).into());
+        self.shared.world.refresh_pod(known, written);
+        Ok(true)
+    }
+
+    pub(super) async fn delete(&mut self, known: &Object) -> Result<(), ApiError> {
+        tracing::debug!("deleting");
+        let preconditions = Some(Preconditions { uid: Some(known.uid.clone()), resource_version: None });
+        let params = DeleteParams { grace_period_seconds: Some(0), preconditions, ..Default::default() };
+        match self.request(pods(&known.namespace).delete(&known.name, &params)?).await {
+            // The answer is the pod with no grace left, whether or not finalizers keep it for a while.
+            Ok(last) => self.shared.world.refresh_pod(known, last),
+            Err(error) if error.is(404) || error.is(409) => self.memory.gone = true,
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    async fn request(&self, request: http::Request<Vec<u8>>) -> Result<Object, ApiError> {
+        let body = self.shared.client.request_text(request).await?;
+        let RawObject { namespace, name, uid, resource_version, node_name, json, .. } =
+            RawObject::parse(&body, "v1", "Pod")?;
+        Ok(Object { namespace, name, uid, resource_version, node_name, json })
+    }
+}

@@ -1,0 +1,93 @@
+//! A turn's calls to the provider.
+
+use std::time::Duration;
+
+use farnode_clients::{provider::Session, within};
+use farnode_kube::events;
+use farnode_proto::{
+    provider::{ApplyPodRequest, Capability, RemovePodRequest, Revision, StopPodRequest},
+    time,
+};
+use k8s_openapi::api::core::v1::Pod;
+use tokio::time::Instant;
+
+use super::Turn;
+use crate::{
+    inputs::{Inputs, restart_policy},
+    status::{Notice, all_statuses},
+};
+
+impl Turn<'_> {
+    pub(super) async fn apply(&mut self, session: &Session, source: &Pod, inputs: Inputs, mut revision: Revision) {
+        tracing::debug!(revision = revision.number, "applying");
+        let mut pod = inputs.pod;
+        match self.shared.issuer.fill(source, &inputs.tokens, &mut self.memory.tokens, &mut pod).await {
+            Err(error) => {
+                let notice = Notice::new("FailedMount", format!("cannot get a service account token: {error}"));
+                self.memory.note_unsent(revision.digest, session.id, notice, Instant::now());
+            }
+            Ok(renew_at) => {
+                revision.tokens_renew_at = renew_at.map(time::from_timestamp);
+                let request = ApplyPodRequest { pod: Some(pod), revision: Some(revision.clone()), fencing_token: 0 };
+                let result =
+                    within(self.shared.deadline, request, |request| async { session.pods().apply_pod(request).await })
+                        .await;
+                self.memory.note_apply(
+                    revision,
+                    restart_policy(source),
+                    session.id,
+                    result.as_ref().map(drop),
+                    Instant::now(),
+                );
+            }
+        }
+        self.report_setback(Some(source));
+    }
+
+    pub(super) async fn stop(&mut self, session: &Session, pod: Option<&Pod>, grace: Duration) {
+        tracing::debug!(?grace, "stopping");
+        let request = StopPodRequest {
+            uid: self.uid.to_string(),
+            grace_period: Some(time::from_duration(grace)),
+            fencing_token: 0,
+        };
+        let unknown = match session.info.can(Capability::Pods) {
+            true => within(self.shared.deadline, request, |request| async { session.pods().stop_pod(request).await })
+                .await
+                .map(|answer| answer.unknown),
+            false => Ok(true),
+        };
+        if let Some(pod) = pod.filter(|_| matches!(unknown, Ok(false)) && self.memory.stop.is_none()) {
+            for container in all_statuses(pod)
+                .filter(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
+            {
+                self.shared.events.routine(
+                    events::about(pod),
+                    "Killing",
+                    &format!("Stopping container {}", container.name),
+                );
+            }
+        }
+        self.memory.note_stop(grace, session.id, unknown.as_ref().copied(), Instant::now());
+        self.report_setback(pod);
+    }
+
+    pub(super) async fn remove(&mut self, session: &Session) {
+        tracing::debug!("removing");
+        let request = RemovePodRequest { uid: self.uid.to_string(), fencing_token: 0 };
+        let result =
+            within(self.shared.deadline, request, |request| async { session.pods().remove_pod(request).await }).await;
+        self.memory.note_remove(session.id, result.as_ref().map(drop), Instant::now());
+        self.report_setback(None);
+    }
+
+    fn report_setback(&self, pod: Option<&Pod>) {
+        let Some(setback) = &self.memory.setback else { return };
+        if setback.failures.is_power_of_two() {
+            tracing::warn!(failures = setback.failures, error = setback.notice.message, "a call for the pod failed");
+        }
+        if let Some(pod) = pod {
+            self.shared.events.warning(events::about(pod), &setback.notice.reason, &setback.notice.message);
+        }
+    }
+}
