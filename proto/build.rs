@@ -8,6 +8,7 @@ const FILES: &[&str] = &[
     "farnode/cache/v1/cache.proto",
     "farnode/provider/v1/node.proto",
     "farnode/provider/v1/pod.proto",
+    "farnode/provider/v1/stream.proto",
     "farnode/taint/v1/taint.proto",
 ];
 
@@ -20,7 +21,13 @@ const SECRET: &[&str] = &[
     ".farnode.provider.v1.File",
     ".farnode.provider.v1.HttpAction",
     ".farnode.provider.v1.ImagePullSecret",
+    ".farnode.provider.v1.LogsResponse",
     ".farnode.provider.v1.Pod",
+    ".farnode.provider.v1.PortForwardRequest",
+    ".farnode.provider.v1.PortForwardResponse",
+    ".farnode.provider.v1.ProcessInput",
+    ".farnode.provider.v1.ProcessOutput",
+    ".farnode.provider.v1.ProcessStart",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -2,7 +2,8 @@
 
 use crate::provider::{
     Capability, Container, ContainerRunning, ContainerStatus, ContainerTerminated, ContainerWaiting, GetInfoResponse,
-    Pod, PodEvent, PodStatus, RestartPolicy, container_status::State,
+    Pod, PodEvent, PodStatus, ProcessInput, ProcessOutput, RestartPolicy, container_status::State, process_input,
+    process_output,
 };
 use crate::time;
 
@@ -63,6 +64,18 @@ impl PodStatus {
         let sequence = self.events.last().map_or(1, |last| last.sequence + 1);
         self.events.drain(..self.events.len().saturating_sub(15));
         self.events.push(PodEvent { sequence, reason: reason.to_owned(), message, warning });
+    }
+}
+
+impl From<process_input::Kind> for Option<ProcessInput> {
+    fn from(kind: process_input::Kind) -> Self {
+        Some(ProcessInput { kind: Some(kind) })
+    }
+}
+
+impl From<process_output::Kind> for Option<ProcessOutput> {
+    fn from(kind: process_output::Kind) -> Self {
+        Some(ProcessOutput { kind: Some(kind) })
     }
 }
 

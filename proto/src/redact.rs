@@ -23,6 +23,13 @@ debug_only!(provider::HttpAction: host, port);
 debug_only!(provider::ImagePullSecret: name);
 debug_only!(provider::Pod: uid, namespace, name, node_name, init_containers, containers, volumes, image_pull_secrets);
 
+debug_only!(provider::LogsResponse:);
+debug_only!(provider::PortForwardRequest: uid, port);
+debug_only!(provider::PortForwardResponse:);
+debug_only!(provider::ProcessInput:);
+debug_only!(provider::ProcessOutput:);
+debug_only!(provider::ProcessStart: uid, container, stdin, tty);
+
 #[cfg(test)]
 mod tests {
     use crate::provider::*;

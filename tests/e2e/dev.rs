@@ -44,9 +44,14 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     let _mock = rig.mock("dev-own").await;
     let lines = start(&rig, &rig.provider_flags(&["dev-own"])).await;
     let output = paste(&rig, &lines.iter().map(String::as_str).collect::<Vec<_>>()).await;
-    for words in
-        ["local ", " Ready ", "job.batch/hello condition met", "CAPABILITY_PODS", "INSTANCE ID", "\"name\": \"local\""]
-    {
+    for words in [
+        "local ",
+        " Ready ",
+        "job.batch/hello condition met\nhi\n",
+        "CAPABILITY_PODS",
+        "INSTANCE ID",
+        "\"name\": \"local\"",
+    ] {
         assert!(output.contains(words), "no {words:?} in {output}");
     }
     assert!(lines[0].contains("/a b/kubeconfig") && rig.get("nodes", "local").await.is_null());

@@ -117,7 +117,8 @@ impl ControlPlane {
                      --service-account-issuer=https://kubernetes.default.svc
                      --service-account-key-file=service-accounts.pub --service-account-signing-key-file=service-accounts.key
                      --endpoint-reconciler-type=none --kubelet-preferred-address-types=InternalIP
-                     --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key"
+                     --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key
+                     --kubelet-certificate-authority=ca.crt"
                 ),
             )?,
         ];

@@ -11,7 +11,7 @@ use std::{
 
 use farnode_clients::provider::{self, Provider};
 use farnode_kube::{ApiError, client::Cluster, keys};
-use farnode_server::Backoff;
+use farnode_server::{Address, Backoff};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
@@ -175,10 +175,21 @@ impl Dev {
         process.extend([&self.workspace.root, kubeconfig].map(|private| flag("hide", &private.display())));
         process.extend(programs.path(&programs::BUBBLEWRAP).map(|program| flag("bubblewrap", &program.display())));
         let api_server = Vec::from_iter(api_server.map(|address| flag("home-api-server", &address)));
+        let mut kubelet = Vec::new();
+        if env::var_os("FARNODE_KUBELET_LISTEN").is_none() {
+            kubelet.push(flag("kubelet-listen", &Address::loopback(control_plane::free_port()?)));
+        }
+        if self.args.kubeconfig.is_none() {
+            let keys = self.workspace.root.join("pki");
+            kubelet.extend(
+                [("kubelet-cert-file", "kubelet.crt"), ("kubelet-key-file", "kubelet.key")]
+                    .map(|(name, file)| flag(name, &keys.join(file).display())),
+            );
+        }
         let services = [
             ("provider", process),
             ("informer-cache", cluster.clone()),
-            ("node-controller", [&cluster[..], &providers, &taint].concat()),
+            ("node-controller", [&cluster[..], &providers, &taint, &kubelet].concat()),
             ("sync", [&cluster[..], &providers, &cache, &api_server].concat()),
             ("taint", [&cluster[..], &cache, &scope].concat()),
         ];
@@ -209,7 +220,7 @@ impl Dev {
         let target = |service| quote(&self.workspace.socket(service).grpcurl_target());
         let job = match self.args.kubeconfig {
             None => {
-                "  kubectl create job hello --image=none -- sh -c 'echo hi'\n  kubectl wait --for=condition=complete job/hello\n"
+                "  kubectl create job hello --image=none -- sh -c 'echo hi'\n  kubectl wait --for=condition=complete job/hello\n  kubectl logs job/hello\n"
             }
             Some(_) => "",
         };

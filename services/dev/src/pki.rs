@@ -23,8 +23,10 @@ pub fn ensure(dir: &Path) -> Result<(), Error> {
 fn generate() -> Result<Vec<(String, String)>, rcgen::Error> {
     let mut files = Vec::new();
     // etcd has an authority of its own, or every certificate that the cluster signs would open it.
-    let authorities =
-        [("ca", &[("apiserver", None), ("admin", Some("system:masters"))][..]), ("etcd-ca", &[("etcd", None)])];
+    let authorities = [
+        ("ca", &[("apiserver", None), ("kubelet", None), ("admin", Some("system:masters"))][..]),
+        ("etcd-ca", &[("etcd", None)]),
+    ];
     for (authority, holders) in authorities {
         let (mut params, key) = (named(authority, None)?, KeyPair::generate()?);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -12,6 +12,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use farnode_clients::provider::{self, Provider, ProvidersError};
 use farnode_kube::{Bucket, KubeArgs, client::ConfigError, events::Recorder, taints};
+use farnode_kubelet_api::KubeletApi;
 use farnode_server::{Address, Server, ServerArgs, flags};
 use k8s_openapi::api::core::v1::Taint;
 
@@ -64,6 +65,9 @@ pub struct Args {
     node_sync_workers: NonZeroUsize,
 
     #[command(flatten)]
+    kubelet: farnode_kubelet_api::Args,
+
+    #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
@@ -74,6 +78,8 @@ pub struct Args {
 pub enum Error {
     #[error(transparent)]
     Providers(#[from] ProvidersError),
+    #[error(transparent)]
+    Kubelet(#[from] farnode_kubelet_api::Error),
     #[error(transparent)]
     Kube(#[from] ConfigError),
     #[error(transparent)]
@@ -86,6 +92,9 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let client = args.kube.client(&cluster)?;
     // Heartbeats have their own connections, and pace themselves, so that no other work can delay them.
     let heartbeat_client = cluster.client(Bucket::per_second(u32::MAX, 1))?;
+    let kubelet_client = args.kube.client(&cluster)?;
+    let kubelet = KubeletApi::bind(&args.kubelet).await?;
+    farnode_server::raise_file_limit();
     let server = Server::start(&args.server, Address::loopback(0)).await?;
     let health = server.health();
 
@@ -102,8 +111,16 @@ pub async fn run(args: Args) -> Result<(), Error> {
             recreate: args.recreate_node,
             retention: args.node_retention,
             withdraw_timeout: args.withdraw_timeout,
+            kubelet: kubelet.as_ref().map(|kubelet| kubelet.address),
         };
         let reconciler = Arc::new(Reconciler::new(client.clone(), world.clone(), events, settings, api_version));
+        let serve_kubelet = async {
+            if let Some(kubelet) = kubelet {
+                let (trouble, nodes) =
+                    (kubelet.trouble(), world::Served { world: world.clone(), providers: args.providers.clone() });
+                tokio::join!(reconciler.follow_certificate(trouble), kubelet.run(kubelet_client, Arc::new(nodes)));
+            }
+        };
         let providers = args.providers.iter().map(|provider| async {
             let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
             tokio::join!(
@@ -115,6 +132,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             world.follow_nodes(&client, health),
             heartbeats.run(world.beating()),
             reconciler.follow_api_version(),
+            serve_kubelet,
             futures::future::join_all(providers),
             send_events,
         );

@@ -193,7 +193,12 @@ mod tests {
             ..Default::default()
         };
         let now = Timestamp::from_second(second).unwrap();
-        next_step("n", word, found, &Render { provider: "p", settings: &settings, kubelet_version: "v", now })
+        next_step(
+            "n",
+            word,
+            found,
+            &Render { provider: "p", settings: &settings, kubelet_version: "v", certificate: None, now },
+        )
     }
 
     fn offered() -> Word {

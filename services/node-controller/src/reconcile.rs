@@ -9,6 +9,7 @@ use farnode_kube::{
     patch, pods,
     queue::Next,
 };
+use farnode_kubelet_api::Trouble;
 use farnode_server::{Backoff, VERSION};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -17,9 +18,10 @@ use kube::{
     api::{DeleteParams, ListParams, PatchParams, PostParams, Preconditions},
 };
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::{
-    offer::Offer,
+    offer::{Condition, Offer},
     plan::{self, Found, Step, Word},
     render::{Render, Settings},
     world::{View, World},
@@ -37,6 +39,7 @@ pub struct Reconciler {
     events: Recorder,
     settings: Settings,
     api_version: Mutex<String>,
+    certificate: Mutex<Option<Condition>>,
     /// The last complaint about each node, so that it is made once.
     complaints: Mutex<HashMap<(ProviderName, NodeName), String>>,
 }
@@ -58,7 +61,16 @@ pub async fn api_version(client: &Client) -> String {
 impl Reconciler {
     pub fn new(client: Client, world: Arc<World>, events: Recorder, settings: Settings, api_version: String) -> Self {
         let nodes = Api::all(client.clone());
-        Self { client, nodes, world, events, settings, api_version: api_version.into(), complaints: Mutex::default() }
+        Self {
+            client,
+            nodes,
+            world,
+            events,
+            settings,
+            api_version: api_version.into(),
+            certificate: Mutex::default(),
+            complaints: Mutex::default(),
+        }
     }
 
     /// Keeps the nodes' kubelet version in step with upgrades of the cluster.
@@ -69,6 +81,17 @@ impl Reconciler {
             if std::mem::replace(&mut *self.api_version.lock(), version.clone()) != version {
                 self.world.queue_everything();
             }
+        }
+    }
+
+    /// Shows on every Node what is wrong with the kubelet API's certificate.
+    pub async fn follow_certificate(&self, mut trouble: watch::Receiver<Option<Trouble>>) {
+        while trouble.changed().await.is_ok() {
+            *self.certificate.lock() = trouble
+                .borrow_and_update()
+                .as_ref()
+                .map(|trouble| Condition::new(false, trouble.reason, &trouble.message));
+            self.world.queue_everything();
         }
     }
 
@@ -110,8 +133,13 @@ impl Reconciler {
             (None, None) => Found::Nothing,
         };
         let kubelet_version = format!("v{}-farnode-{VERSION}", self.api_version.lock());
-        let render =
-            Render { provider, settings: &self.settings, kubelet_version: &kubelet_version, now: Timestamp::now() };
+        let render = Render {
+            provider,
+            settings: &self.settings,
+            kubelet_version: &kubelet_version,
+            certificate: self.certificate.lock().clone(),
+            now: Timestamp::now(),
+        };
         let mut next = Next::Rest;
         match (plan::next_step(name, &view.word, found, &render), &view.live) {
             (Step::Refuse(reason), _) => return Ok((Next::Rest, Some(reason))),

@@ -8,13 +8,16 @@ use std::{
 use farnode_kube::{api_time, keys, non_empty, quantity::Amount, taints};
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{DaemonEndpoint, Node, NodeCondition, NodeDaemonEndpoints, NodeSystemInfo, Taint},
+    api::core::v1::{DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints, NodeSystemInfo, Taint},
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use crate::offer::{Condition, Offer};
+
+/// Tells metrics-server where a node's metrics are.
+const METRICS_PATH: &str = "metrics.k8s.io/resource-metrics-path";
 
 /// The reason of the drain that a withdrawal begins.
 pub const WITHDRAWN: &str = "withdrawn by its provider";
@@ -28,6 +31,8 @@ pub struct Settings {
     pub recreate: bool,
     pub retention: Duration,
     pub withdraw_timeout: Duration,
+    /// Where we serve the kubelet API.
+    pub kubelet: Option<std::net::SocketAddr>,
 }
 
 /// The keys that we set last time, stored on the Node. Only these are ever removed.
@@ -46,6 +51,8 @@ pub struct Render<'a> {
     pub provider: &'a str,
     pub settings: &'a Settings,
     pub kubelet_version: &'a str,
+    /// Set while something is wrong with the kubelet API's certificate.
+    pub certificate: Option<Condition>,
     pub now: Timestamp,
 }
 
@@ -64,6 +71,22 @@ impl Render<'_> {
         let labels = self.labels(offer, &node.name_any());
         let mut annotations = offer.annotations.clone();
         annotations.insert(keys::CAPABILITIES.to_owned(), offer.capabilities.clone());
+        let (mut addresses, mut port) = (offer.addresses.clone(), offer.kubelet_port);
+        if let Some(kubelet) = self.settings.kubelet {
+            // The API server may pick any address of the Node, so none of the provider's can stay.
+            let own = NodeAddress { type_: "InternalIP".to_owned(), address: kubelet.ip().to_string() };
+            let host_ips = std::mem::replace(&mut addresses, vec![own])
+                .into_iter()
+                .filter(|address| address.type_ == "InternalIP");
+            port = kubelet.port();
+            annotations.insert(
+                keys::HOST_IPS.to_owned(),
+                host_ips.map(|address| address.address).collect::<Vec<_>>().join(","),
+            );
+            annotations.insert(METRICS_PATH.to_owned(), format!("/nodes/{}/metrics/resource", node.name_any()));
+        }
+        let mut own_conditions = offer.conditions.clone();
+        own_conditions.extend(self.certificate.clone().map(|condition| (keys::CERTIFICATE.to_owned(), condition)));
         if let Some((reason, deadline)) = &offer.drain {
             // Somebody else's drain stays theirs, and so outlasts the provider's.
             let free = before.annotations.contains(keys::DRAIN) || !node.annotations().contains_key(keys::DRAIN);
@@ -78,7 +101,7 @@ impl Render<'_> {
             labels: labels.keys().cloned().collect(),
             annotations: annotations.keys().cloned().collect(),
             taints: own_taints.iter().map(taints::identity).collect(),
-            conditions: offer.conditions.keys().cloned().collect(),
+            conditions: own_conditions.keys().cloned().collect(),
             resources: offer.allocatable.keys().cloned().collect(),
         };
 
@@ -98,14 +121,14 @@ impl Render<'_> {
         let status = node.status.get_or_insert_default();
         set_resources(&mut status.capacity, &offer.capacity, &before.resources);
         set_resources(&mut status.allocatable, &offer.allocatable, &before.resources);
-        status.addresses = non_empty(offer.addresses.clone());
-        let kubelet_endpoint = Some(DaemonEndpoint { port: offer.kubelet_port.into() });
+        status.addresses = non_empty(addresses);
+        let kubelet_endpoint = Some(DaemonEndpoint { port: port.into() });
         status.daemon_endpoints = Some(NodeDaemonEndpoints { kubelet_endpoint });
         status.node_info =
             Some(NodeSystemInfo { kubelet_version: self.kubelet_version.to_owned(), ..offer.system.clone() });
         let conditions = status.conditions.get_or_insert_default();
         conditions.retain(|condition| !dropped(&condition.type_, &before.conditions, &managed.conditions));
-        for (kind, condition) in &offer.conditions {
+        for (kind, condition) in &own_conditions {
             set_condition(node, kind, condition, self.now);
         }
     }
@@ -190,7 +213,7 @@ mod tests {
         change(&mut offered);
         let offer = crate::offer::check(offered, &Default::default()).unwrap();
         let now = Timestamp::from_second(second).unwrap();
-        Render { provider: "p", settings, kubelet_version: "v1", now }.apply(&offer, node);
+        Render { provider: "p", settings, kubelet_version: "v1", certificate: None, now }.apply(&offer, node);
     }
 
     #[test]

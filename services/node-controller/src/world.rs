@@ -224,6 +224,24 @@ impl World {
     }
 }
 
+/// Our Nodes, for the kubelet API.
+pub struct Served {
+    pub world: Arc<World>,
+    pub providers: Vec<Provider>,
+}
+
+impl farnode_kubelet_api::Nodes for Served {
+    fn provider_of(&self, node: &str) -> Option<Provider> {
+        let name = self.world.beating.borrow().get(node)?.provider.clone();
+        self.providers.iter().find(|provider| provider.name == name).cloned()
+    }
+
+    fn only(&self) -> Option<String> {
+        let ours = self.world.beating.borrow();
+        ours.keys().next().filter(|_| ours.len() == 1).map(ToString::to_string)
+    }
+}
+
 fn version(node: &Node) -> &str {
     node.metadata.resource_version.as_deref().unwrap_or_default()
 }

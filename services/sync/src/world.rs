@@ -64,12 +64,20 @@ impl NodeFacts {
         let (labels, status) = (node.metadata.labels?, node.status.unwrap_or_default());
         let mut conditions = status.conditions.iter().flatten();
         let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
+        let host_ips: Option<Vec<_>> = node
+            .metadata
+            .annotations
+            .unwrap_or_default()
+            .get(keys::HOST_IPS)
+            .map(|ips| ips.split(',').map(str::to_owned).collect());
         let taints = node.spec.into_iter().flat_map(|spec| spec.taints).flatten();
         Some(Self {
             provider: labels.get(keys::PROVIDER)?.as_str().into(),
             exists: true,
             ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-            ips: one_of_each_family(internal.map(|address| &address.address)),
+            ips: one_of_each_family(
+                host_ips.unwrap_or_else(|| internal.map(|address| address.address.clone()).collect()).iter(),
+            ),
             allocatable: amounts(status.allocatable.as_ref()),
             no_execute: taints.filter(|taint| taint.effect == "NoExecute").collect(),
             labels,

@@ -6,9 +6,15 @@ use std::{
     time::Duration,
 };
 
-use farnode_proto::provider::{Capability, ContainerStatus, GetInfoResponse, Node, Pod, PodStatus, Revision};
-use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
+use farnode_proto::provider::{
+    Capability, ContainerStatus, GetInfoResponse, LogsRequest, Node, Pod, PodStatus, Revision,
+};
+use farnode_provider_kit::{
+    Backend, Ledger, Reporter, Status, async_trait,
+    streams::{Outgoing, Streams},
+};
 use farnode_server::{Address, Server};
+use futures::{StreamExt, stream};
 use tokio::runtime::Runtime;
 
 use super::eventually;
@@ -130,6 +136,25 @@ impl Scripted {
         let mut script = self.script.lock().unwrap();
         script.calls.push(call);
         script
+    }
+}
+
+/// Notes a call when dropped.
+struct OnDrop(Arc<Mutex<Script>>, &'static str);
+
+impl Drop for OnDrop {
+    fn drop(&mut self) {
+        self.0.lock().unwrap().calls.push(self.1.into());
+    }
+}
+
+#[async_trait]
+impl Streams for Scripted {
+    /// The pod's UID, and then silence until the caller leaves.
+    async fn logs(&self, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
+        let left = OnDrop(self.script.clone(), "logs cancelled");
+        let silence = stream::pending().take(usize::from(request.follow)).inspect(move |_| _ = &left);
+        Ok(stream::iter([Ok(format!("{}\n", request.uid).into_bytes())]).chain(silence).boxed())
     }
 }
 

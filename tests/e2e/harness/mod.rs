@@ -108,6 +108,14 @@ pub async fn run(command: &mut Command) -> Output {
     Output { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
 }
 
+/// Has node-controller serve the kubelet API with a certificate that the API server trusts.
+pub fn kubelet_flags() -> String {
+    format!(
+        "--kubelet-listen 127.0.0.1:0 --kubelet-cert-file {0}/kubelet.crt --kubelet-key-file {0}/kubelet.key",
+        SHARED.dir.join("pki").display()
+    )
+}
+
 /// Splits a command line as a shell would.
 pub fn words(line: &str) -> Vec<String> {
     shlex::split(line).unwrap()

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::Read,
+    io::{Read, Write},
     sync::{Arc, Mutex},
 };
 
@@ -16,6 +16,7 @@ use super::{PATIENCE, eventually};
 
 pub struct Terminal {
     child: Child,
+    master: File,
     screen: Arc<Mutex<Vec<u8>>>,
 }
 
@@ -29,15 +30,26 @@ impl Terminal {
         let child =
             command.env("TERM", "xterm").stdin(end()).stdout(end()).stderr(end()).kill_on_drop(true).spawn().unwrap();
 
-        let (mut master, screen) = (File::from(master), Arc::new(Mutex::new(Vec::new())));
+        let (master, mut output, screen) =
+            (File::from(master.try_clone().unwrap()), File::from(master), Arc::new(Mutex::new(Vec::new())));
         let shown = screen.clone();
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
-            while let Ok(length @ 1..) = master.read(&mut buffer) {
+            while let Ok(length @ 1..) = output.read(&mut buffer) {
                 shown.lock().unwrap().extend(&buffer[..length]);
             }
         });
-        Self { child, screen }
+        Self { child, master, screen }
+    }
+
+    pub fn type_in(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    pub fn resize(&self, ws_row: u16, ws_col: u16) {
+        tcsetwinsize(&self.master, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        // This is not its controlling terminal, so the kernel does not tell it.
+        super::signal(self.child.id().unwrap() as i32, rustix::process::Signal::WINCH);
     }
 
     pub async fn expect(&self, words: &str) {

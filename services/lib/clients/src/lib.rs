@@ -4,4 +4,4 @@ pub mod cache;
 mod connect;
 pub mod provider;
 
-pub use connect::{check_health, connect, is_serving, within};
+pub use connect::{Hangup, Requests, check_health, connect, is_serving, over, within};

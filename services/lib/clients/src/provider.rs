@@ -13,14 +13,14 @@ use farnode_proto::{
     provider::{
         GetInfoRequest, GetInfoResponse, Node, PingRequest, PodStatus, WatchNodesRequest, WatchNodesResponse,
         WatchPodsRequest, WatchPodsResponse, node_provider_client::NodeProviderClient,
-        pod_provider_client::PodProviderClient,
+        pod_provider_client::PodProviderClient, stream_provider_client::StreamProviderClient,
     },
 };
 use farnode_server::{Address, AddressError, text};
 use tokio::time::{Instant, sleep};
 use tonic::{Status, Streaming, transport::Channel};
 
-use crate::connect::{RECONNECT, connect, within};
+use crate::connect::{Hangup, RECONNECT, dial, over, within};
 
 const INFO_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -89,22 +89,24 @@ impl Provider {
     }
 }
 
-/// One connection to one provider process.
+/// One connection to one provider process. It closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Session {
     /// Unique within this process.
     pub id: u64,
     pub info: std::sync::Arc<GetInfoResponse>,
     channel: Channel,
+    _hangup: std::sync::Arc<Hangup>,
 }
 
 impl Session {
     pub async fn open(address: &Address) -> Result<Self, Status> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let channel = connect(address).await?;
+        let (channel, hangup) =
+            dial(address, |connection, authority| async move { over(connection, &authority).await }).await?;
         let mut client = NodeProviderClient::new(channel.clone());
         let info = within(INFO_TIMEOUT, GetInfoRequest {}, |request| client.get_info(request)).await?;
-        Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info: info.into(), channel })
+        Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info: info.into(), channel, _hangup: hangup.into() })
     }
 
     fn nodes(&self) -> NodeProviderClient<Channel> {
@@ -113,6 +115,10 @@ impl Session {
 
     pub fn pods(&self) -> PodProviderClient<Channel> {
         PodProviderClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn streams(&self) -> StreamProviderClient<Channel> {
+        StreamProviderClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub async fn ping(&self, deadline: Duration) -> Result<(), Status> {

@@ -50,3 +50,9 @@ pub const PINNED: &str = "farnode.dev/pinned";
 
 /// Annotation of a DaemonSet: we added the affinity that keeps it off virtual nodes. Its value is the version, 1.
 pub const EXCLUDED: &str = "farnode.dev/excluded";
+
+/// Annotation of a Node whose addresses are the kubelet API's: its pods' host IPs, separated by commas.
+pub const HOST_IPS: &str = "farnode.dev/host-ips";
+
+/// Condition of a Node, present while the kubelet API's certificate is not the one that was asked for.
+pub const CERTIFICATE: &str = "farnode.dev/KubeletCertificate";

@@ -74,6 +74,16 @@ impl Ledger {
         self.reporters.lock().get(uid).cloned()
     }
 
+    /// The same, or the error for a call about a pod that is not.
+    pub fn held(&self, uid: &str) -> Result<Reporter, tonic::Status> {
+        self.pod(uid)
+            .ok_or_else(|| tonic::Status::not_found("it does not have this pod; the pod may not have started yet"))
+    }
+
+    pub fn pods_on(&self, node: &str) -> Vec<PodStatus> {
+        self.pods.select(|pod| pod.0.node_name == node).iter().map(|pod| pod.0.clone()).collect()
+    }
+
     /// A reporter whose pod is not listed until [`Ledger::publish`].
     pub(crate) fn draft(&self, pod: &Pod, revision: Revision) -> Reporter {
         let status = PodStatus {
@@ -119,7 +129,11 @@ impl Reporter {
         }
     }
 
+    pub fn read<T>(&self, read: impl FnOnce(&PodStatus) -> T) -> T {
+        read(&self.draft.lock().status)
+    }
+
     pub fn status(&self) -> PodStatus {
-        self.draft.lock().status.clone()
+        self.read(Clone::clone)
     }
 }

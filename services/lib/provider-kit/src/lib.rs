@@ -5,8 +5,10 @@
 
 mod grpc;
 mod ledger;
+pub mod logs;
 mod mutations;
 mod restarts;
+pub mod streams;
 
 use std::{sync::Arc, time::Duration};
 
@@ -27,7 +29,7 @@ pub use tonic::{Status, async_trait};
 /// Calls for one UID never overlap, and each runs to its end even if the caller leaves. Repeated, outdated and
 /// fenced-off applies never arrive. Errors carry the status codes that the contract lists.
 #[async_trait]
-pub trait Backend: Send + Sync + 'static {
+pub trait Backend: streams::Streams {
     fn info(&self) -> GetInfoResponse;
 
     async fn ping(&self) -> Result<(), Status> {
@@ -49,9 +51,10 @@ pub trait Backend: Send + Sync + 'static {
 
 /// Adds the provider's services to a server. The ledger must be whole by now: snapshots are served from it.
 pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Server {
-    let service = grpc::Service(Arc::new(mutations::Provider::new(ledger, backend)));
+    let service = grpc::Service(Arc::new(mutations::Provider::new(ledger, backend.clone())));
     server.health().set(true);
     server
+        .with(streams::service(backend))
         .with(NodeProviderServer::new(service.clone()))
         .with(PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
 }

@@ -146,6 +146,8 @@ mod tests {
     #[derive(Default)]
     struct Calls(Mutex<Vec<String>>);
 
+    impl crate::streams::Streams for Calls {}
+
     #[crate::async_trait]
     impl Backend for Calls {
         fn info(&self) -> GetInfoResponse {

@@ -17,6 +17,7 @@ use crate::{
 const KILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Processes {
+    pub ledger: Ledger,
     state: Arc<StateDir>,
     node: String,
     settings: Arc<Settings>,
@@ -37,10 +38,10 @@ impl Processes {
             });
             pods.insert(pod.uid, Monitor::start(dir, reporter, settings.clone()));
         }
-        Ok(Self { state: state.into(), node: node.to_owned(), settings, pods: pods.into() })
+        Ok(Self { ledger: ledger.clone(), state: state.into(), node: node.to_owned(), settings, pods: pods.into() })
     }
 
-    fn monitor(&self, uid: &str) -> Result<Arc<Monitor>, Status> {
+    pub fn monitor(&self, uid: &str) -> Result<Arc<Monitor>, Status> {
         self.pods.lock().get(uid).cloned().ok_or_else(|| Status::internal("the pod has no monitor"))
     }
 }
@@ -55,12 +56,12 @@ async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send 
 impl Backend for Processes {
     fn info(&self) -> GetInfoResponse {
         use Capability::*;
+        let pods = &[Pods, Durable, Environment, VolumeFiles, Tokens, InitContainers, Sidecars, Probes, Hooks][..];
+        let streams = &[Logs, Exec, Attach, PortForward, Stats][..];
         GetInfoResponse {
             name: "process".to_owned(),
             version: farnode_server::VERSION.to_owned(),
-            capabilities: [Pods, Durable, Environment, VolumeFiles, Tokens, InitContainers, Sidecars, Probes, Hooks]
-                .map(i32::from)
-                .into(),
+            capabilities: [pods, streams].concat().into_iter().map(i32::from).collect(),
             volume_types: vec!["emptyDir".to_owned()],
         }
     }

@@ -84,6 +84,11 @@ pub struct Process {
     pub parent: Option<Pid>,
     /// In clock ticks since the boot.
     pub started: u64,
+    pub session: Option<Pid>,
+    /// CPU time in clock ticks: its own, and that of the children that it has waited for.
+    pub own_ticks: u64,
+    pub reaped_ticks: u64,
+    pub resident_pages: u64,
 }
 
 pub fn process(pid: Pid) -> Option<Process> {
@@ -92,7 +97,17 @@ pub fn process(pid: Pid) -> Option<Process> {
     // The fields after the name, which can hold anything.
     let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
     let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
-    Some(Process { pid, parent: Pid::from_raw(number(1)?.try_into().ok()?), started: number(19)? })
+    let id = |index| Pid::from_raw(number(index)?.try_into().ok()?);
+    let (own_ticks, reaped_ticks) = (number(11)? + number(12)?, number(13)? + number(14)?);
+    Some(Process {
+        pid,
+        parent: id(1),
+        session: id(3),
+        own_ticks,
+        reaped_ticks,
+        started: number(19)?,
+        resident_pages: number(21)?,
+    })
 }
 
 /// Every process that can be seen. None where there is no /proc.
@@ -111,7 +126,7 @@ fn total_memory() -> Option<String> {
 }
 
 /// The rest of a file's first line that begins with the label.
-fn field(path: &str, label: &str) -> Option<String> {
+pub fn field(path: &str, label: &str) -> Option<String> {
     let text = std::fs::read_to_string(path).ok()?;
     Some(text.lines().find_map(|line| line.strip_prefix(label))?.trim().trim_matches('"').to_owned())
 }

@@ -8,8 +8,12 @@ mod check;
 mod host;
 pub mod init;
 mod isolation;
+mod log_reader;
+mod logs;
 mod monitor;
 mod state;
+mod stats;
+mod streams;
 pub mod supervisor;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};

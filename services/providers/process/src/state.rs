@@ -9,6 +9,7 @@
 //!   stop                   when to kill, as an RFC 3339 time, if stopping (written by the provider)
 //!   status.pb              a PodStatus: containers, `stopped`, events     (written by the supervisor)
 //!   supervisor.sock        open for as long as the supervisor lives
+//!   streams.sock           exec and attach
 //!   supervisor.log
 //!   logs/CONTAINER/RUN.log
 //!   volumes/VOLUME/

@@ -2,6 +2,7 @@
 
 mod pods;
 mod script;
+mod streams;
 
 use std::sync::Arc;
 
@@ -55,5 +56,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let capacity = capacity.iter().map(|(name, quantity)| (name.to_string(), quantity.clone())).collect();
         ledger.offer(Node { provider_id: format!("sim:///{name}"), name, capacity, ..Default::default() });
     }
-    farnode_provider_kit::mount(server, ledger, Arc::new(pods::Sim::default())).run(std::future::pending()).await
+    farnode_provider_kit::mount(server, ledger.clone(), Arc::new(pods::Sim::new(ledger)))
+        .run(std::future::pending())
+        .await
 }

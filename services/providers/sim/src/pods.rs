@@ -8,16 +8,23 @@ use std::{
 };
 
 use farnode_proto::provider::{Capability, ContainerStatus, GetInfoResponse, Pod, RestartPolicy, Revision};
-use farnode_provider_kit::{Backend, CrashLoop, Reporter, Status, async_trait};
+use farnode_provider_kit::{Backend, CrashLoop, Ledger, Reporter, Status, async_trait};
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::sleep};
 
 use crate::script::Script;
 
-#[derive(Default)]
 pub struct Sim {
+    pub ledger: Ledger,
+    pub born: jiff::Timestamp,
     pods: Mutex<HashMap<String, SimPod>>,
     started: AtomicU32,
+}
+
+impl Sim {
+    pub fn new(ledger: Ledger) -> Self {
+        Self { ledger, born: jiff::Timestamp::now(), pods: Mutex::default(), started: AtomicU32::new(0) }
+    }
 }
 
 struct SimPod {
@@ -88,7 +95,11 @@ impl Backend for Sim {
         GetInfoResponse {
             name: "sim".to_owned(),
             version: farnode_server::VERSION.to_owned(),
-            capabilities: pretended.into_iter().chain([Capability::Pods]).map(i32::from).collect(),
+            capabilities: pretended
+                .into_iter()
+                .chain([Capability::Pods, Capability::Logs, Capability::Stats])
+                .map(i32::from)
+                .collect(),
             volume_types: vec!["*".to_owned()],
         }
     }

@@ -67,6 +67,9 @@ impl Resolver<'_> {
             pre_stop: hooks.and_then(|hooks| hook(hooks.pre_stop.as_ref()?, spec)),
             termination_message_path: spec.termination_message_path.clone().unwrap_or_default(),
             termination_message_from_logs: spec.termination_message_policy.as_deref() == Some("FallbackToLogsOnError"),
+            stdin: spec.stdin == Some(true),
+            stdin_once: spec.stdin_once == Some(true),
+            tty: spec.tty == Some(true),
             env: env.into_iter().map(|(name, value)| proto::EnvVar { name, value }).collect(),
         }
     }

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Settings, volumes};
+use super::{Settings, sessions::Sessions, volumes};
 use crate::state::PodDir;
 
 const WRITE_RETRY: Duration = Duration::from_secs(2);
@@ -32,12 +32,24 @@ pub struct Context {
     passed: Sender<usize>,
     /// Which containers will not run again under this supervisor.
     pub ended: Sender<Vec<bool>>,
+    pub sessions: Arc<Sessions>,
 }
 
 impl Context {
     pub fn new(dir: PodDir, settings: Settings, pod: Pod, status: PodStatus) -> Self {
-        let (ended, (kill_at, saved, passed)) = (Sender::new(vec![false; status.containers.len()]), Default::default());
-        Self { dir, settings, pod: Sender::new(pod.into()), status: Sender::new(status), kill_at, saved, passed, ended }
+        let (ended, (kill_at, saved, passed, sessions)) =
+            (Sender::new(vec![false; status.containers.len()]), Default::default());
+        Self {
+            dir,
+            settings,
+            pod: Sender::new(pod.into()),
+            status: Sender::new(status),
+            kill_at,
+            saved,
+            passed,
+            ended,
+            sessions,
+        }
     }
 
     /// Takes in the provider's orders: a stop, and the newest revision.

@@ -1,4 +1,4 @@
-//! The last resort, for a container without a sandbox whose init has been killed.
+//! Finds a container's processes from its recorded ID, with no help from its supervisor.
 
 use farnode_proto::provider::ContainerStatus;
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -13,11 +13,14 @@ pub fn identify(pid: Pid) -> String {
     }
 }
 
-/// Kills a running container's group, if its PID provably is still the same process.
+/// The process that a running container's ID names, if that PID provably is still the same process.
+pub fn pid_of(container: &ContainerStatus) -> Option<Pid> {
+    let (pid, _) = container.container_id.strip_prefix("process://")?.split_once('-')?;
+    let pid = Pid::from_raw(pid.parse::<u32>().ok()?.try_into().ok()?)?;
+    (container.running().is_some() && identify(pid) == container.container_id).then_some(pid)
+}
+
+/// The last resort, for a container without a sandbox whose init has been killed.
 pub fn kill(container: &ContainerStatus) {
-    let recorded = container.container_id.strip_prefix("process://").and_then(|id| id.split_once('-'));
-    let pid = recorded.and_then(|(pid, _)| Pid::from_raw(pid.parse::<u32>().ok()?.try_into().ok()?));
-    if let Some(pid) = pid.filter(|pid| container.running().is_some() && identify(*pid) == container.container_id) {
-        let _ = kill_process_group(pid, Signal::KILL);
-    }
+    let _ = pid_of(container).map(|pid| kill_process_group(pid, Signal::KILL));
 }

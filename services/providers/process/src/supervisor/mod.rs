@@ -6,10 +6,10 @@ mod container;
 mod context;
 mod health;
 pub(crate) mod leftovers;
-mod logs;
 mod mounts;
 mod run;
 mod sandbox;
+mod sessions;
 mod volumes;
 
 use std::{
@@ -21,18 +21,31 @@ use std::{
 };
 
 use farnode_proto::provider::{ContainerStatus, Pod, PodStatus};
-use futures::{StreamExt, future, stream::FuturesUnordered};
+use farnode_provider_kit::streams;
+use futures::{FutureExt, StreamExt, future, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
+    sync::oneshot,
 };
+use tokio_stream::wrappers::UnixListenerStream;
 
+pub(crate) use self::sessions::beside;
 use self::{container::Outcome, context::Context};
-use crate::{isolation::Isolation, state::PodDir};
+use crate::{
+    isolation::Isolation,
+    state::{PodDir, optional},
+};
 
 /// The hidden subcommand of the farnode binary that runs [`run`].
 pub const SUBCOMMAND: &str = "pod-supervisor";
+
+/// Where it serves exec and attach, in its pod's directory.
+pub(crate) const STREAMS_SOCKET: &str = "streams.sock";
+
+/// How long those get to send their last output once the pod has ended.
+const FLUSH: Duration = Duration::from_secs(3);
 
 const HALT_GRACE: Duration = Duration::from_secs(2);
 
@@ -91,11 +104,28 @@ pub async fn run(args: Args) -> io::Result<()> {
         context.kill_in(HALT_GRACE);
         future::pending().await
     };
+    let (ended, on_end) = oneshot::channel::<()>();
+    let sessions = tonic::transport::Server::builder().serve_with_incoming_shutdown(
+        streams::service(context.sessions.clone()),
+        listen(&context.dir)?,
+        on_end.map(drop),
+    );
+    let life = async {
+        live(&context).await;
+        drop(ended);
+    };
     tokio::select! {
-        () = live(&context) => Ok(()),
+        () = with_output(life, sessions.map(drop), FLUSH) => Ok(()),
         result = take_orders(&context, listener) => result,
         result = halt_on_signal => result,
     }
+}
+
+fn listen(dir: &PodDir) -> io::Result<UnixListenerStream> {
+    optional(fs::remove_file(dir.0.join(STREAMS_SOCKET)))?;
+    let listener = dir.with_socket(STREAMS_SOCKET, |path| UnixListener::bind(path))?;
+    fs::set_permissions(dir.0.join(STREAMS_SOCKET), fs::Permissions::from_mode(0o600))?;
+    Ok(UnixListenerStream::new(listener))
 }
 
 /// The status to go on from. A container that the last supervisor left running was killed when that died.

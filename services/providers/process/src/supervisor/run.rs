@@ -4,10 +4,13 @@ use std::{
     cell::Cell,
     io::{self, Read},
     pin::pin,
+    sync::Arc,
     time::Duration,
 };
 
-use farnode_proto::provider::{Container, ContainerRunning, Pod, container_status::State};
+use farnode_proto::provider::{
+    Container, ContainerRunning, Pod, container_status::State, process_output::Kind as Output,
+};
 use farnode_server::flags;
 use rustix::process::Pid;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -16,12 +19,15 @@ use super::{
     Context, actions,
     health::Health,
     leftovers,
-    logs::Log,
     sandbox::{Process, Sandbox, Signals, Streams, Wiring},
+    sessions::Running,
 };
 
-/// How long output is still read after the end. Where orphans cannot be tracked, one can hold the pipes for ever.
-const DRAIN: Duration = Duration::from_secs(1);
+use crate::logs::Log;
+
+/// How long output is still read after the end: longer than an attached reader can hold it up. Where orphans cannot
+/// be tracked, one can hold the pipes for ever.
+const DRAIN: Duration = Duration::from_secs(8);
 
 /// What a container still gets after a preStop hook that has used up its grace period.
 const HOOK_EXTENSION: Duration = Duration::from_secs(2);
@@ -61,17 +67,25 @@ pub async fn once(context: &Context, index: usize) -> Option<Cause> {
     let leader = if context.settings.isolation.bubblewrap.is_some() { None } else { Pid::from_raw(process.pid) };
     context.change(index, |status| status.container_id = leftovers::identify(leader.unwrap_or(sandbox.pid)));
 
-    let run = Run { context, index, spec, sandbox: &sandbox, cause: Cell::new(None) };
+    let running = Arc::new(Running::new(sandbox, streams.stdin, spec.tty, spec.stdin_once));
+    context.sessions.0.lock().insert(spec.name.clone(), running.clone());
+    let sandbox = &running.sandbox;
+    let run = Run { context, index, spec, sandbox, cause: Cell::new(None) };
     let life = async {
         let (exit_code, ()) = tokio::join!(run.until_exit(process), context.save());
+        context.sessions.0.lock().remove(&spec.name);
         sandbox.close().await;
         leftovers::kill(&context.container(index));
         exit_code
     };
     let output = async {
-        tokio::join!(log.copy("stdout", Some(streams.stdout)), log.copy("stderr", streams.stderr));
+        tokio::join!(
+            log.copy("stdout", Some(streams.stdout), async |data| running.show(|| Output::Stdout(data.to_vec())).await),
+            log.copy("stderr", streams.stderr, async |data| running.show(|| Output::Stderr(data.to_vec())).await),
+        );
     };
     let exit_code = super::with_output(life, output, DRAIN).await;
+    running.detach_all();
 
     let mut message = Vec::new();
     let _ = std::fs::File::open(&sandbox.termination_log)
@@ -92,7 +106,7 @@ async fn start(
     let log = Log::create(&context.dir.logs(&spec.name), context.container(index).restart_count)?;
     let sandbox = Sandbox::start(context, pod, spec)?;
     let command = spec.command.iter().chain(&spec.args).map(|word| pod.complete(word, &context.settings.ips)).collect();
-    match sandbox.spawn(command, Wiring::default()).await {
+    match sandbox.spawn(command, Wiring { stdin: spec.stdin, terminal: spec.tty }).await {
         Ok((process, streams)) => Ok((sandbox, process, streams, log)),
         Err(error) => {
             Err(Some(sandbox.close().await).filter(|complaint| !complaint.is_empty()).map_or(error, io::Error::other))
@@ -139,7 +153,7 @@ impl Run<'_> {
     async fn stop_when_due(&self, health: &Health<'_>, signals: &mut Signals) {
         let (context, spec) = (self.context, self.spec);
         let has_new_image =
-            |pod: &std::sync::Arc<Pod>| pod.all_containers().nth(self.index).is_some_and(|new| new.image != spec.image);
+            |pod: &Arc<Pod>| pod.all_containers().nth(self.index).is_some_and(|new| new.image != spec.image);
         let (cause, grace) = tokio::select! {
             () = context.stopping() => (Cause::PodStopping, None),
             true = async { context.pod.subscribe().wait_for(has_new_image).await.is_ok() } => (Cause::NewImage, Some(context.grace_period())),

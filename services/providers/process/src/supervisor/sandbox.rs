@@ -56,7 +56,6 @@ pub struct Wiring {
 
 /// Our ends of a process's standard streams.
 pub struct Streams {
-    #[expect(dead_code, reason = "held, so that the process does not read an end of file")]
     pub stdin: Option<pipe::Sender>,
     pub stdout: pipe::Receiver,
     pub stderr: Option<pipe::Receiver>,

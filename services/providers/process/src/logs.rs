@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use farnode_provider_kit::logs::{Entry, Renderer};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -14,6 +15,15 @@ use crate::state::private_dir;
 
 /// At this size `RUN.log` becomes `RUN.log.1`, in place of the last one.
 const ROTATE_BYTES: usize = 10 << 20;
+
+/// The entries in some whole lines of a log file.
+pub fn entries(lines: &[u8]) -> impl Iterator<Item = Entry<'_>> {
+    lines.split(|byte| *byte == b'\n').filter_map(|line| {
+        let mut fields = line.splitn(4, |byte| *byte == b' ');
+        let (time, tag) = (str::from_utf8(fields.next()?).ok()?.parse().ok()?, fields.nth(1)?);
+        Some(Entry { time, ends_line: tag == b"F", text: fields.next()? })
+    })
+}
 
 pub struct Log {
     path: PathBuf,
@@ -32,24 +42,21 @@ impl Log {
         Ok(Self { file: Mutex::new((File::create(&path)?, 0)), path })
     }
 
-    /// Logs a stream until it ends. Output that cannot be written is dropped, so that a full disk stalls no pod.
-    pub async fn copy(&self, stream: &str, source: Option<impl AsyncRead + Unpin>) {
+    /// Logs a stream until it ends, and passes each piece on to `also`. Output that cannot be written is dropped, so
+    /// that a full disk stalls no pod.
+    pub async fn copy(&self, stream: &str, source: Option<impl AsyncRead + Unpin>, also: impl AsyncFn(&[u8])) {
         let (Some(mut source), mut buffer) = (source, vec![0; 16 << 10]) else { return };
         while let Ok(length @ 1..) = source.read(&mut buffer).await {
             let _ = self.append(stream, &buffer[..length]);
+            also(&buffer[..length]).await;
         }
     }
 
     /// The end of what was printed: 80 lines or 2,048 bytes, whichever is less.
     pub fn tail(&self) -> Vec<u8> {
-        let (entries, mut text) = (fs::read(&self.path).unwrap_or_default(), Vec::new());
-        for entry in entries.split_inclusive(|byte| *byte == b'\n') {
-            if let Some([b'F', b' ', line @ ..] | [b'P', b' ', line @ .., b'\n']) =
-                entry.splitn(3, |byte| *byte == b' ').nth(2)
-            {
-                text.extend(line);
-            }
-        }
+        let (mut renderer, mut text) = (Renderer::new(&Default::default(), 0), Vec::new());
+        let file = fs::read(&self.path).unwrap_or_default();
+        entries(&file).for_each(|entry| renderer.render(&entry, &mut text));
         let lines: usize = text.split_inclusive(|byte| *byte == b'\n').rev().take(80).map(<[u8]>::len).sum();
         text.split_off(text.len() - lines.min(2048))
     }
@@ -59,7 +66,8 @@ impl Log {
         for line in output.split_inclusive(|byte| *byte == b'\n') {
             let (tag, text) = line.strip_suffix(b"\n").map_or(('P', line), |text| ('F', text));
             write!(entries, "{now} {stream} {tag} ")?;
-            entries.extend(text.iter().chain(b"\n"));
+            entries.extend_from_slice(text);
+            entries.push(b'\n');
         }
         let (file, size) = &mut *self.file.lock();
         if *size + entries.len() > ROTATE_BYTES {
