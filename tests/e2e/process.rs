@@ -30,6 +30,8 @@ async fn a_command_runs_with_a_clean_environment_or_says_why_it_cannot() {
     assert!(text(&refused["status"]["message"]).contains("container main has no command"));
     let typo = rig.wait("pods", "typo", |pod| phase(pod) == "Failed").await;
     assert_eq!(container(&typo)["state"]["terminated"]["reason"], "StartError");
+    rig.event("typo", "Failed").await;
+    assert!(rig.list("events", "fieldSelector=involvedObject.name=typo,reason=Started").await.is_empty());
 }
 
 #[tokio::test]
@@ -47,6 +49,8 @@ async fn containers_restart_by_their_policy_with_a_back_off() {
     );
     let done = rig.wait("pods", "on-failure", |pod| phase(pod) == "Succeeded").await;
     assert_eq!([&container(&done)["restartCount"], &container(&done)["lastState"]["terminated"]["exitCode"]], [1, 1]);
+    rig.kubectl("set image pod/always main=other").await.ok();
+    rig.wait("pods", "always", |pod| container(pod)["restartCount"].as_u64() > Some(1)).await;
     rig.delete("pods", "always", None).await;
     rig.wait("pods", "always", Value::is_null).await;
 

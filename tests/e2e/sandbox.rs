@@ -37,7 +37,32 @@ fn files_holding(dir: &std::path::Path, words: &str) -> Vec<std::path::PathBuf> 
         .collect()
 }
 
+async fn nested_mounts_belong_to_one_container(rig: &Rig) {
+    for name in ["outer", "inner"] {
+        rig.kubectl(&format!("create configmap {name} --from-literal=a={name} --from-literal=b=-{name}")).await.ok();
+    }
+    let volumes = json!([{"name": "outer", "configMap": {"name": "outer"}}, {"name": "inner", "configMap": {"name": "inner"}}, {"name": "scratch", "emptyDir": {}}]);
+    let (outer, inner) = (
+        json!({"name": "outer", "mountPath": "/usr/share/farnode-test"}),
+        json!({"name": "inner", "mountPath": "/usr/share/farnode-test/a", "subPath": "a"}),
+    );
+    let (scratch, read) =
+        (json!({"name": "scratch", "mountPath": "/home"}), "cat $FARNODE_ROOT/usr/share/farnode-test/[ab] >> seen");
+    let first = json!({"name": "first", "image": "none", "command": ["sh", "-c", read], "workingDir": "/home/new", "volumeMounts": [outer, inner, scratch]});
+    let second = json!({"workingDir": "/home/new", "volumeMounts": [outer, scratch]});
+    let output = output_of(
+        rig,
+        "nested",
+        &format!("{read}; cat seen"),
+        second,
+        json!({"spec": {"initContainers": [first], "volumes": volumes}}),
+    )
+    .await;
+    assert_eq!(output, "inner-outerouter-outer");
+}
+
 async fn volumes_follow_edits_and_secrets_go_with_the_pod(rig: &Rig) {
+    nested_mounts_belong_to_one_container(rig).await;
     let data = json!({"metadata": {"name": "conf"}, "data": {"a": "one"}, "binaryData": {"blob": "AP8="}});
     rig.create("configmaps", data).await;
     rig.create("secrets", json!({"metadata": {"name": "key"}, "stringData": {"k": SECRET}})).await;
@@ -103,6 +128,13 @@ async fn with_bubblewrap_volumes_are_at_their_real_paths() {
     let rig = Rig::with_processes("wrapped", "--sandbox bubblewrap --pod-ip 198.18.9.9").await;
     volumes_follow_edits_and_secrets_go_with_the_pod(&rig).await;
     assert!(!std::path::Path::new("/etc/farnode-test").exists() && !rig.log("wrapped").contains("not sandboxed"));
+
+    let aliases = json!({"spec": {"hostAliases": [{"ip": "198.18.0.1", "hostnames": ["db.test"]}]}});
+    let script = "grep 198.18 /etc/hosts; cat /run/secrets/kubernetes.io/serviceaccount/namespace /var/run/secrets/kubernetes.io/serviceaccount/namespace";
+    assert_eq!(
+        output_of(&rig, "names", script, json!({}), aliases).await,
+        "198.18.9.9 names\n198.18.0.1 db.test\nwrappedwrapped"
+    );
 }
 
 #[tokio::test]

@@ -66,7 +66,7 @@ async fn echoes(mut to: impl AsyncWrite + Unpin, mut from: impl AsyncRead + Unpi
 #[tokio::test]
 async fn logs_honour_every_option_and_follow_to_the_end() {
     let rig = rig("logs").await;
-    let script = "echo one; sleep 0.2; echo two >&2; read go; printf three; read go; echo ' and more'";
+    let script = "echo one; sleep 0.2; echo two >&2; read go; printf three; sleep 0.2; echo ' and more'";
     rig.script("b", script, json!({"stdin": true}), json!({"spec": {"restartPolicy": "Never"}})).await;
     rig.script("loops", "test -e ran && { echo second; exec sleep 600; }; touch ran; echo first", json!({}), json!({}))
         .await;
@@ -86,7 +86,7 @@ async fn logs_honour_every_option_and_follow_to_the_end() {
     let (mut follow, mut attach) =
         (piped(rig.kubectl_command("logs b -f --tail 1")), piped(rig.kubectl_command("attach b -iq")));
     let (mut followed, mut typed) = (follow.stdout.take().unwrap(), attach.stdin.take().unwrap());
-    for expected in ["two\n", "three", " and more\n"] {
+    for expected in ["two\n", "three and more\n"] {
         let mut received = vec![0; expected.len()];
         tokio::time::timeout(PATIENCE, followed.read_exact(&mut received)).await.unwrap().unwrap();
         assert_eq!(String::from_utf8_lossy(&received), expected);

@@ -172,7 +172,8 @@ async fn attend([socket, streams @ ..]: [OwnedFd; 4], exits: &Exits) -> io::Resu
 #[allow(unsafe_code)]
 fn spawn(request: Spawn, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pid> {
     // Before the user changes, since the path to it may be closed to that user.
-    std::env::set_current_dir(&request.directory)?;
+    std::env::set_current_dir(&request.directory)
+        .map_err(|error| io::Error::other(format!("its working directory {}: {error}", request.directory.display())))?;
     let (program, args) = request.command.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
     let mut command = Command::new(program);
     command.args(args).env_clear().envs(request.env).stdin(stdin).stdout(stdout).stderr(stderr);

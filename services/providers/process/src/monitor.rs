@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use farnode_proto::provider::PodStatus;
+use farnode_proto::provider::{PodStatus, container_status::State};
 use farnode_provider_kit::Reporter;
 use farnode_server::Backoff;
 use tokio::{
@@ -42,7 +42,11 @@ pub struct Monitor {
 }
 
 /// Copies what the supervisor owns into a pod's status.
-pub fn merge(recorded: PodStatus, status: &mut PodStatus) {
+pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
+    // A run is on record before its process exists, and has an ID once it does.
+    for container in recorded.containers.iter_mut().filter(|container| container.container_id.is_empty()) {
+        container.state.take_if(|state| matches!(state, State::Running(_)));
+    }
     (status.containers, status.stopped) = (recorded.containers, recorded.stopped);
     (status.reason, status.message, status.ips, status.events) =
         (recorded.reason, recorded.message, recorded.ips, recorded.events);

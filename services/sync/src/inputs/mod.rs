@@ -183,6 +183,12 @@ pub fn build(
         hostname: clip(spec.hostname.as_ref().unwrap_or(&source.name_any()), 63)
             .trim_end_matches(['-', '.'])
             .to_owned(),
+        host_aliases: spec
+            .host_aliases
+            .iter()
+            .flatten()
+            .map(|alias| format!("{} {}", alias.ip, alias.hostnames.as_deref().unwrap_or_default().join(" ")))
+            .collect(),
         pod_ip_placeholder: resolver.placeholder("podIP"),
         pod_ips_placeholder: resolver.placeholder("podIPs"),
     };

@@ -17,11 +17,8 @@ use super::{Settings, mounts::Mounts};
 const SYSTEM: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/nix", "/sys"];
 
-/// Often links out of /etc, or mounts of their own that an overlay of /etc would not show.
-const RESOLVER_FILES: &[&str] = &["/etc/resolv.conf", "/etc/hosts"];
-
 const INIT: &str = "/.farnode/init";
-pub const HOME: &str = "/home/pod";
+pub const HOME: &str = "/.farnode/home";
 
 /// The path with the machine's links resolved, as far as it lies in what the container sees of the machine.
 fn resolve(path: &Path, visible: &[PathBuf]) -> PathBuf {
@@ -59,7 +56,7 @@ pub fn command(
         "--proc /proc --dev /dev --perms 1777 --tmpfs /dev/shm --perms 1777 --tmpfs /tmp --perms 1777 --dir /var/tmp",
         &[],
     );
-    add("--chmod 755 /var", &[]);
+    add("--chmod 755 /var --dir /run --symlink ../run /var/run", &[]);
 
     let visible: Vec<PathBuf> = SYSTEM
         .iter()
@@ -69,21 +66,28 @@ pub fn command(
         .collect();
     let targets: Vec<_> = mounts.binds.iter().map(|bind| resolve(&bind.target, &visible)).collect();
     let directory = resolve(directory, &visible);
-    // An overlay lets a path be made in a directory that is read-only.
-    let new_in =
-        |dir: &&PathBuf| targets.iter().chain([&directory]).any(|path| path.starts_with(dir) && !path.exists());
-    let overlaid: BTreeSet<_> = visible.iter().filter(new_in).collect();
     for dir in &visible {
         dir.parent().into_iter().for_each(|parent| add("--dir", &[&parent]));
         match dir.read_link() {
             Ok(target) => add("--symlink", &[&target, dir]),
-            Err(_) if overlaid.contains(dir) => add("--overlay-src", &[dir, &"--tmp-overlay", dir]),
             Err(_) => add("--ro-bind", &[dir, dir]),
         }
     }
-    for file in RESOLVER_FILES.iter().filter_map(|file| Path::new(file).canonicalize().ok()) {
-        file.parent().into_iter().for_each(|parent| add("--dir", &[&parent]));
-        add("--ro-bind", &[&file, &file]);
+    // An overlay lets a path be made in a directory that is read-only, but only at its top if that is another user's.
+    let in_a_volume = |path: &Path| targets.iter().any(|target| path != target && path.starts_with(target));
+    let new_paths = targets
+        .iter()
+        .chain([&directory])
+        .filter(|path| visible.iter().any(|dir| path.starts_with(dir)) && !path.exists() && !in_a_volume(path));
+    let overlaid: BTreeSet<_> = new_paths.filter_map(|path| path.ancestors().find(|parent| parent.exists())).collect();
+    overlaid.iter().for_each(|dir| add("--overlay-src", &[dir, &"--tmp-overlay", dir]));
+
+    // Each can be a link out of /etc, or a mount of its own that an overlay does not show.
+    for (path, own) in [("/etc/resolv.conf", None), ("/etc/hosts", Some(&mounts.hosts))] {
+        if let Ok(file) = Path::new(path).canonicalize() {
+            file.parent().into_iter().for_each(|parent| add("--dir", &[&parent]));
+            add("--ro-bind", &[own.unwrap_or(&file), &file]);
+        }
     }
     let exposed: Vec<_> = settings
         .isolation
@@ -95,8 +99,8 @@ pub fn command(
         add(if path.is_dir() { "--perms 000 --tmpfs" } else { "--ro-bind /dev/null" }, &[path]);
     }
 
-    add("--ro-bind", &[&settings.program, &INIT]);
-    add("--dir /home --bind", &[&mounts.home, &HOME]);
+    add("--dir /.farnode --ro-bind", &[&settings.program, &INIT]);
+    add("--bind", &[&mounts.home, &HOME]);
     for (bind, target) in mounts.binds.iter().zip(&targets) {
         // Parents that bubblewrap makes by itself can come out closed to other users.
         target
@@ -112,7 +116,7 @@ pub fn command(
         add("--dir", &[&directory.parent().unwrap_or(&directory)]);
         add("--perms 777 --dir", &[&directory]);
     }
-    overlaid.into_iter().filter(|dir| !targets.contains(dir)).for_each(|dir| add("--remount-ro", &[dir]));
+    overlaid.iter().for_each(|dir| add("--remount-ro", &[dir]));
     add("--", &[&INIT]);
     Ok(command)
 }

@@ -48,6 +48,7 @@ pub async fn live(context: &Context, index: usize) -> Outcome {
             tokio::select! {
                 () = sleep(wait) => {}
                 () = context.stopping() => {}
+                () = context.new_image(index) => crashes = CrashLoop::new(context.settings.restart_backoff),
             }
         }
         if context.is_stopping() {

@@ -90,6 +90,16 @@ impl Context {
         self.passed.send_modify(|passed| *passed = (index + 1).max(*passed));
     }
 
+    /// Resolves once a revision names another image than the container last ran with.
+    pub async fn new_image(&self, index: usize) {
+        let ran = self.container(index).image;
+        let _ = self
+            .pod
+            .subscribe()
+            .wait_for(|pod| pod.all_containers().nth(index).is_some_and(|new| new.image != ran))
+            .await;
+    }
+
     pub async fn later_ones_ended(&self, index: usize) {
         let _ = self.ended.subscribe().wait_for(|ended| ended.iter().skip(index + 1).all(|ended| *ended)).await;
     }

@@ -152,11 +152,9 @@ impl Run<'_> {
     /// Waits for a cause to stop the container, asks it to end, and returns when it is time to kill it.
     async fn stop_when_due(&self, health: &Health<'_>, signals: &mut Signals) {
         let (context, spec) = (self.context, self.spec);
-        let has_new_image =
-            |pod: &Arc<Pod>| pod.all_containers().nth(self.index).is_some_and(|new| new.image != spec.image);
         let (cause, grace) = tokio::select! {
             () = context.stopping() => (Cause::PodStopping, None),
-            true = async { context.pod.subscribe().wait_for(has_new_image).await.is_ok() } => (Cause::NewImage, Some(context.grace_period())),
+            () = context.new_image(self.index) => (Cause::NewImage, Some(context.grace_period())),
             grace = health.until_unhealthy() => (Cause::Unhealthy, Some(grace)),
         };
         self.cause.set(Some(cause));

@@ -29,7 +29,7 @@ use tokio::{
 
 use super::{
     Context, bubblewrap,
-    mounts::{Mounts, absolute},
+    mounts::{Mounts, absolute, through_links},
     volumes,
 };
 use crate::init::{self, Reply, Spawn};
@@ -77,13 +77,14 @@ impl Sandbox {
     pub fn start(context: &Context, pod: &Pod, spec: &Container) -> io::Result<Self> {
         let (settings, user) = (&context.settings, context.settings.isolation.user);
         volumes::write_all(&context.dir.volumes(), &pod.volumes, user)?;
-        let mounts = Mounts::prepare(&context.dir, pod, spec, user)?;
+        let mut mounts = Mounts::prepare(&context.dir, pod, spec, settings)?;
         let wanted = Some(&spec.working_dir).filter(|dir| !dir.is_empty()).map(|dir| absolute(dir));
         let hostname = if pod.hostname.is_empty() { &pod.uid } else { &pod.hostname };
         let (mut command, home, root, directory) = match &settings.isolation.bubblewrap {
             Some(program) => {
                 mounts.make_mount_points(user)?;
-                let directory = wanted.unwrap_or_else(|| bubblewrap::HOME.into());
+                let directory = wanted.map_or_else(|| bubblewrap::HOME.into(), |dir| through_links(&dir));
+                mounts.make_working_dir(&directory, user)?;
                 (
                     bubblewrap::command(program, settings, hostname, &mounts, &directory)?,
                     bubblewrap::HOME.into(),
@@ -93,6 +94,7 @@ impl Sandbox {
             }
             None => {
                 mounts.make_links(user)?;
+                wanted.iter().try_for_each(|dir| mounts.make_working_dir(dir, user))?;
                 // A volume's directory if it is one, else the machine's, else the container's home.
                 let in_root = wanted.as_ref().and_then(|dir| Some(mounts.root.join(dir.strip_prefix("/").ok()?)));
                 let directory = [in_root, wanted]
