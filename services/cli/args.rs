@@ -7,6 +7,7 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("FARNODE_BUI
 /// Virtual Kubernetes nodes: compute outside a cluster appears inside it as nodes
 #[derive(clap::Parser)]
 #[command(name = "farnode", version = VERSION, propagate_version = true)]
+#[allow(clippy::large_enum_variant, reason = "there is one, for the life of the process")]
 pub enum Command {
     /// Run a local cluster with a node whose pods are processes on this machine
     Dev(farnode_dev::Args),

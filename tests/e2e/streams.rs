@@ -120,6 +120,10 @@ async fn exec_carries_streams_exit_codes_and_files() {
             (7, "hello mine $(a); b & c\n", Some("oops"))
         );
         exec("exec a -- no-such-program").await.fails_with("cannot run the command");
+        assert_eq!(
+            exec("exec a -- sh -c '(while :; do echo x >&2; sleep 0.1; done) & echo early'").await.ok(),
+            "early\n"
+        );
 
         let down = rig.dir.join(format!("down-{websockets}"));
         exec(&format!("cp {} a:copy-{websockets}", rig.dir.join("up").display())).await.ok();

@@ -26,6 +26,8 @@ use farnode_server::{Address, flags};
 use kube::Client;
 use tokio::{net::TcpListener, sync::watch};
 
+use crate::spdy::Patience;
+
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Kubelet API")]
 #[group(id = "kubelet-api")]
@@ -65,6 +67,10 @@ pub struct Args {
     /// Close an exec, attach or port-forward that has carried nothing for this long
     #[arg(long, value_name = "DURATION", default_value = "4h", value_parser = flags::period)]
     stream_idle_timeout: Duration,
+
+    /// Close one whose pod has taken none of its waiting input for this long
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = flags::period)]
+    stream_stall_timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -99,7 +105,7 @@ pub struct KubeletApi {
     pub address: SocketAddr,
     certificate: certificate::Keeper,
     authorities: tls::Authorities,
-    idle: Duration,
+    patience: Patience,
 }
 
 impl KubeletApi {
@@ -121,7 +127,7 @@ impl KubeletApi {
             address: SocketAddr::new(ip, bound.port()),
             certificate,
             authorities,
-            idle: args.stream_idle_timeout,
+            patience: Patience { idle: args.stream_idle_timeout, stall: args.stream_stall_timeout },
         }))
     }
 
@@ -139,7 +145,7 @@ impl KubeletApi {
             client: client.clone(),
             nodes,
             gate,
-            idle: self.idle,
+            patience: self.patience,
             rates: Default::default(),
         });
         tokio::join!(

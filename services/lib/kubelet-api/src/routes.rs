@@ -1,6 +1,6 @@
 //! Takes each request through authentication and authorisation to its handler.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     body::Body,
@@ -15,7 +15,7 @@ use k8s_openapi::api::{authentication::v1::UserInfo, core::v1::Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use tonic::{Code, Status};
 
-use crate::{Nodes, auth::Gate, logs, metrics, port_forward, process, serve::Peer, upgrade::Upgrade};
+use crate::{Nodes, auth::Gate, logs, metrics, port_forward, process, serve::Peer, spdy::Patience, upgrade::Upgrade};
 
 pub type Request = http::Request<hyper::body::Incoming>;
 
@@ -23,7 +23,7 @@ pub struct Routes {
     pub client: Client,
     pub nodes: Arc<dyn Nodes>,
     pub gate: Gate,
-    pub idle: Duration,
+    pub patience: Patience,
     pub rates: metrics::Rates,
 }
 
@@ -138,7 +138,7 @@ impl Routes {
                     "{verb}"
                 );
                 process::serve(
-                    Upgrade { request, peer, idle: self.idle },
+                    Upgrade { request, peer, patience: self.patience },
                     provider,
                     uid,
                     container,
@@ -155,7 +155,7 @@ impl Routes {
                     pod = name,
                     "port-forward"
                 );
-                port_forward::serve(Upgrade { request, peer, idle: self.idle }, provider, uid).await
+                port_forward::serve(Upgrade { request, peer, patience: self.patience }, provider, uid).await
             }
             ["nodes", node, ref rest @ ..] => self.node(&user, Some(node.to_owned()), rest).await,
             ref rest => self.node(&user, self.nodes.only(), rest).await,

@@ -44,7 +44,13 @@ pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>
             let _ = socket.set_nodelay(true);
             // A followed log of a quiet container writes nothing, and so would never notice a peer that vanished.
             let _ = rustix::net::sockopt::set_socket_keepalive(&socket, true);
-            let Ok(Ok(socket)) = timeout(OPENING_TIMEOUT, tls.accept(socket)).await else { return };
+            let socket = match timeout(OPENING_TIMEOUT, tls.accept(socket)).await {
+                Ok(Ok(socket)) => socket,
+                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
+                    return tracing::warn!(%error, "a TLS handshake failed");
+                }
+                _ => return,
+            };
             let peer = Peer {
                 certificates: socket.get_ref().1.peer_certificates().unwrap_or_default().into(),
                 _place: place.into(),

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use crate::{
     routes::{Refusal, Request},
     serve::Peer,
-    spdy::{self, Stream},
+    spdy::{self, Patience, Stream},
 };
 
 /// How long a client has to open the streams that belong together.
@@ -25,7 +25,7 @@ const ACCEPTED: HeaderName = HeaderName::from_static("x-accepted-stream-protocol
 pub struct Upgrade {
     pub request: Request,
     pub peer: Peer,
-    pub idle: Duration,
+    pub patience: Patience,
 }
 
 impl Upgrade {
@@ -38,7 +38,7 @@ impl Upgrade {
     where
         F: Future<Output = ()> + Send,
     {
-        let Self { request, peer, idle } = self;
+        let Self { request, peer, patience } = self;
         let words = |name| {
             request
                 .headers()
@@ -62,7 +62,7 @@ impl Upgrade {
         // It ends with its connection, which hyper hands over once the answer below is sent.
         tokio::spawn(async move {
             let Ok(connection) = hyper::upgrade::on(request).await else { return };
-            match spdy::serve(TokioIo::new(connection), idle, |streams| handler(protocol, streams)).await {
+            match spdy::serve(TokioIo::new(connection), patience, |streams| handler(protocol, streams)).await {
                 Ok(()) | Err(spdy::Error::Io(_)) => {}
                 Err(error) => tracing::warn!("closed a connection: {error}"),
             }

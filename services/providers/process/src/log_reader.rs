@@ -1,6 +1,11 @@
 //! Serves a run's log from its files, in bounded memory.
 
-use std::{io, os::unix::fs::MetadataExt, path::PathBuf, time::Duration};
+use std::{
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use farnode_proto::provider::LogsRequest;
 use farnode_provider_kit::{
@@ -9,18 +14,22 @@ use farnode_provider_kit::{
     streams::Outgoing,
 };
 use futures::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use tokio::{
     fs::File,
     io::{AsyncReadExt, AsyncSeekExt},
 };
 
 use crate::{
-    logs::entries,
+    logs::{entries, rotations},
     state::{PodDir, optional},
 };
 
 const CHUNK_BYTES: u64 = 64 << 10;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Stands where a reader that fell behind has missed a whole file.
+const GAP: &str = "[farnode: output was rotated away here before it was read]";
 
 struct Reader {
     path: PathBuf,
@@ -28,24 +37,34 @@ struct Reader {
     files: Vec<File>,
     /// The start of an entry whose end has not been read.
     partial: Vec<u8>,
+    /// Those before the file being read, once any of it has been.
+    rotations: Option<u64>,
 }
 
 fn unreadable(error: io::Error) -> Status {
     Status::unavailable(format!("cannot read the log: {error}"))
 }
 
+/// The rotated file and the current one, as far as they exist and are not the file with this inode.
+async fn open_files(path: &Path, except: Option<u64>) -> io::Result<Vec<File>> {
+    let (mut files, mut seen) = (Vec::new(), Vec::from_iter(except));
+    // The current one first: if it is rotated between the two, it shows up as both, and is kept once.
+    for path in [path, &path.with_extension("log.1")] {
+        let Some(file) = optional(File::open(path).await)? else { continue };
+        let inode = file.metadata().await?.ino();
+        if Some(inode) == except {
+            break;
+        } else if !seen.contains(&inode) {
+            seen.push(inode);
+            files.insert(0, file);
+        }
+    }
+    Ok(files)
+}
+
 impl Reader {
     async fn open(path: PathBuf) -> io::Result<Self> {
-        // The current one first: if it is rotated between the two, it shows up as both, and is kept once.
-        let (current, rotated) =
-            (optional(File::open(&path).await)?, optional(File::open(path.with_extension("log.1")).await)?);
-        let mut files: Vec<_> = rotated.into_iter().chain(current).collect();
-        if let [rotated, current] = &files[..]
-            && rotated.metadata().await?.ino() == current.metadata().await?.ino()
-        {
-            files.pop();
-        }
-        Ok(Self { path, files, partial: Vec::new() })
+        Ok(Self { files: open_files(&path, None).await?, path, partial: Vec::new(), rotations: None })
     }
 
     /// The next whole entries. `None` if there are no more for now.
@@ -57,7 +76,12 @@ impl Reader {
                 let rest = self
                     .partial
                     .split_off(self.partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
-                return Ok(Some(std::mem::replace(&mut self.partial, rest)));
+                let mut lines = std::mem::replace(&mut self.partial, rest);
+                let now = rotations(&lines).or(self.rotations).unwrap_or_default();
+                if self.rotations.replace(now).is_some_and(|before| now > before + 1) {
+                    lines.splice(..0, format!("{} stderr F {GAP}\n", Timestamp::now()).into_bytes());
+                }
+                return Ok(Some(lines));
             }
             if self.files.len() > 1 {
                 self.files.remove(0);
@@ -65,10 +89,13 @@ impl Reader {
                 continue;
             }
             // After a rotation the old file is read once more, for what was written just before it.
-            let Some(newest) = optional(tokio::fs::metadata(&self.path).await)? else { return Ok(None) };
-            match self.files.first() {
-                Some(file) if file.metadata().await?.ino() == newest.ino() => return Ok(None),
-                _ => self.files.extend(optional(File::open(&self.path).await)?),
+            let reading = match self.files.first() {
+                Some(file) => Some(file.metadata().await?.ino()),
+                None => None,
+            };
+            match open_files(&self.path, reading).await? {
+                newer if newer.is_empty() => return Ok(None),
+                newer => self.files.extend(newer),
             }
         }
     }
@@ -119,4 +146,30 @@ pub async fn serve(dir: &PodDir, reporter: Reporter, request: LogsRequest) -> Re
         Ok(Some((output, (reader, renderer, may_grow))))
     });
     Ok(chunks.map_err(unreadable).boxed())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::logs::Log;
+
+    /// Reads the first line, lets so many more be written, each filling a file, and returns how the rest begin.
+    async fn falling_behind(files: u8) -> Vec<String> {
+        let dir = tempfile::tempdir().unwrap();
+        let log = Log::create(dir.path(), 0).unwrap();
+        log.append("stdout", b"first\n").unwrap();
+        let (mut reader, mut seen) = (Reader::open(dir.path().join("0.log")).await.unwrap(), Vec::new());
+        assert_eq!(entries(&reader.read().await.unwrap().unwrap()).count(), 1);
+        (0..files).for_each(|index| log.append("stdout", &vec![b'a' + index; 6 << 20]).unwrap());
+        while let Some(lines) = reader.read().await.unwrap() {
+            seen.extend(entries(&lines).map(|entry| String::from_utf8_lossy(&entry.text[..3]).into_owned()));
+        }
+        seen
+    }
+
+    #[tokio::test]
+    async fn a_follower_gets_every_file_that_is_left_and_is_told_of_any_that_is_not() {
+        assert_eq!(falling_behind(3).await, ["aaa", "bbb", "ccc"]);
+        assert_eq!(falling_behind(4).await, ["aaa", "[fa", "ccc", "ddd"]);
+    }
 }

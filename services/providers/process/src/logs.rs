@@ -1,4 +1,7 @@
 //! A run's log file, in the CRI format: `TIME STREAM F|P TEXT`, where P marks a line that is not finished.
+//!
+//! A file that follows a rotation begins with `# N`, the number of rotations, so that a reader can tell if it has
+//! missed one.
 
 use std::{
     fs::{self, File},
@@ -25,10 +28,15 @@ pub fn entries(lines: &[u8]) -> impl Iterator<Item = Entry<'_>> {
     })
 }
 
+/// The number of rotations before a file that begins with these lines.
+pub fn rotations(lines: &[u8]) -> Option<u64> {
+    str::from_utf8(lines.strip_prefix(b"# ")?.split(|byte| *byte == b'\n').next()?).ok()?.parse().ok()
+}
+
 pub struct Log {
     path: PathBuf,
-    /// The open file and its size.
-    file: Mutex<(File, usize)>,
+    /// The open file, its size, and the number of rotations.
+    file: Mutex<(File, usize, u64)>,
 }
 
 impl Log {
@@ -39,7 +47,7 @@ impl Log {
             ["log", "log.1"].iter().for_each(|suffix| drop(fs::remove_file(dir.join(format!("{old}.{suffix}")))));
         }
         let path = dir.join(format!("{run}.log"));
-        Ok(Self { file: Mutex::new((File::create(&path)?, 0)), path })
+        Ok(Self { file: Mutex::new((File::create(&path)?, 0, 0)), path })
     }
 
     /// Logs a stream until it ends, and passes each piece on to `also`. Output that cannot be written is dropped, so
@@ -61,7 +69,7 @@ impl Log {
         text.split_off(text.len() - lines.min(2048))
     }
 
-    fn append(&self, stream: &str, output: &[u8]) -> io::Result<()> {
+    pub fn append(&self, stream: &str, output: &[u8]) -> io::Result<()> {
         let (mut entries, now) = (Vec::new(), format!("{:.9}", Timestamp::now()));
         for line in output.split_inclusive(|byte| *byte == b'\n') {
             let (tag, text) = line.strip_suffix(b"\n").map_or(('P', line), |text| ('F', text));
@@ -69,10 +77,11 @@ impl Log {
             entries.extend_from_slice(text);
             entries.push(b'\n');
         }
-        let (file, size) = &mut *self.file.lock();
+        let (file, size, rotations) = &mut *self.file.lock();
         if *size + entries.len() > ROTATE_BYTES {
             fs::rename(&self.path, self.path.with_extension("log.1"))?;
-            (*file, *size) = (File::create(&self.path)?, 0);
+            (*file, *size, *rotations) = (File::create(&self.path)?, 0, *rotations + 1);
+            entries.splice(..0, format!("# {rotations}\n").into_bytes());
         }
         *size += entries.len();
         file.write_all(&entries)

@@ -44,6 +44,17 @@ pub enum Error {
     StreamId,
     #[error("it has been idle for too long")]
     Idle,
+    #[error("what it sent has not been taken for too long")]
+    Stalled,
+}
+
+/// How long a connection may go without progress.
+#[derive(Clone, Copy)]
+pub struct Patience {
+    /// With nothing to carry.
+    pub idle: Duration,
+    /// With received data that is not taken. Nothing is read meanwhile, so a client that has left goes unnoticed.
+    pub stall: Duration,
 }
 
 /// A stream that the client has opened. It counts against the limit until it is dropped.
@@ -108,7 +119,7 @@ struct Entry {
 /// Serves a connection until `handler`, which is given its streams, has returned, or until the client has left.
 pub async fn serve<F>(
     io: impl AsyncRead + AsyncWrite,
-    idle: Duration,
+    Patience { idle, stall }: Patience,
     handler: impl FnOnce(mpsc::Receiver<Stream>) -> F,
 ) -> Result<(), Error>
 where
@@ -125,7 +136,7 @@ where
     };
     let (mut writing, mut watchdog) = (pin!(write(output, outbound, &active)), pin!(watchdog));
     tokio::select! {
-        result = read(&mut input, frames, opened, &active) => return result,
+        result = read(&mut input, frames, opened, &active, stall) => return result,
         result = &mut writing => return result,
         () = &mut watchdog => return Err(Error::Idle),
         () = handler(streams) => {}
@@ -147,6 +158,7 @@ async fn read(
     frames: mpsc::Sender<Frame>,
     opened: mpsc::Sender<Stream>,
     active: &Mutex<Instant>,
+    stall: Duration,
 ) -> Result<(), Error> {
     let (mut decoder, mut buffer, mut last_id) = (Decoder::default(), BytesMut::new(), 0);
     let (mut entries, room) = (HashMap::<u32, Entry>::new(), Arc::new(Semaphore::new(INBOUND_BYTES)));
@@ -183,7 +195,9 @@ async fn read(
                 *active.lock() = Instant::now();
                 let Some(entry) = entries.get_mut(&stream) else { continue };
                 if let Some(queue) = entry.data.as_ref().filter(|_| !data.is_empty())
-                    && let Ok(room) = room.clone().acquire_many_owned(data.len().max(FRAME_COST) as u32).await
+                    && let Ok(room) = timeout(stall, room.clone().acquire_many_owned(data.len().max(FRAME_COST) as u32))
+                        .await
+                        .map_err(|_| Error::Stalled)?
                 {
                     // A copy, or a small frame would keep the whole read buffer alive.
                     let _ = queue.send((Bytes::copy_from_slice(&data), room));

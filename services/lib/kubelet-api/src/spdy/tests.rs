@@ -70,7 +70,7 @@ async fn serve_unread(input: Vec<u8>) -> (String, bool) {
     };
     let mut sink = tokio::io::sink();
     let (served, sent, _) = tokio::join!(
-        serve(server, Duration::from_secs(3600), hoard),
+        serve(server, Patience { idle: Duration::from_secs(3600), stall: Duration::from_secs(300) }, hoard),
         requests.write_all(&input),
         tokio::io::copy(&mut answers, &mut sink)
     );
@@ -102,5 +102,6 @@ async fn a_stream_that_is_not_read_stops_the_connection_from_being_read() {
     let data =
         |bytes: usize| (0..bytes >> 15).map(|_| Frame::Data { stream: 1, data: vec![0; 1 << 15].into(), fin: false });
     assert!(serve_unread(encoded([open(1)].into_iter().chain(data(INBOUND_BYTES)))).await.1);
-    assert!(!serve_unread(encoded([open(1)].into_iter().chain(data(INBOUND_BYTES + (1 << 20))))).await.1);
+    let (error, all_taken) = serve_unread(encoded([open(1)].into_iter().chain(data(INBOUND_BYTES + (1 << 20))))).await;
+    assert!(!all_taken && error.contains("not been taken"), "{error}");
 }

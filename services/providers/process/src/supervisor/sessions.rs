@@ -22,7 +22,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::unix::pipe,
     sync::{mpsc, watch},
-    time::sleep,
+    time::{Instant, sleep},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -36,9 +36,10 @@ const QUEUE: usize = 16;
 /// An attached reader holds up the container's output for this long at most, and is then cut off.
 const ATTACH_PATIENCE: Duration = Duration::from_secs(5);
 
-/// After a command's exit, its output is over once it has been quiet for this long: something that it left in the
-/// background can hold the pipes for ever.
-const QUIET: Duration = Duration::from_millis(250);
+/// What a command left in the background can hold its pipes for ever. So after its exit, their end is waited for this
+/// long in all, and no more is passed on than this, which is more than a pipe holds.
+const DRAIN: Duration = Duration::from_secs(2);
+const DRAIN_BYTES: usize = 2 << 20;
 
 /// The queue of somebody who reads a process's output.
 type Reader = mpsc::Sender<Result<Output, Status>>;
@@ -210,17 +211,20 @@ async fn relay(
     sender: &Reader,
     exited: &watch::Sender<bool>,
 ) {
-    let Some(mut source) = source else { return };
-    loop {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        let quiet = async {
+    let (Some(mut source), mut patience, mut allowance) = (source, DRAIN, DRAIN_BYTES) else { return };
+    while allowance > 0 {
+        let (mut chunk, began, is_over) = (Vec::with_capacity(CHUNK_BYTES), Instant::now(), *exited.borrow());
+        let given_up = async {
             let _ = exited.subscribe().wait_for(|exited| *exited).await.map(drop);
-            sleep(QUIET).await;
+            sleep(patience).await;
         };
         tokio::select! {
             biased;
             read = source.read_buf(&mut chunk) => if !matches!(read, Ok(1..)) { return },
-            () = quiet => return,
+            () = given_up => return,
+        }
+        if is_over {
+            (patience, allowance) = (patience.saturating_sub(began.elapsed()), allowance.saturating_sub(chunk.len()));
         }
         if sender.send(Ok(wrap(chunk))).await.is_err() {
             return;
