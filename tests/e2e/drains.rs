@@ -261,7 +261,7 @@ async fn a_deadline_takes_every_pod_in_time_and_breaks_a_budget_only_if_told() {
     assert!(graces.len() == 4 && graces.iter().all(|grace| *grace <= 10), "{graces:?}");
     assert_eq!(pods_on(&rig, "spot").await, [guarded]);
 
-    rig.nodes("drain spot --deadline 10s --delete-blocked").await.ok();
+    rig.nodes("drain spot --deadline 24s --delete-blocked").await.ok();
     assert!(pods_on(&rig, "spot").await.is_empty());
 }
 

@@ -293,10 +293,11 @@ async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
 
 #[tokio::test]
 async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
-    let (rig, mut mock) = Rig::with_mock("forgetful").await;
+    let rig = Rig::new("forgetful").await;
+    let mut mock = rig.mock("forgetful").await;
     mock.script().info.capabilities = vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
-    mock.serve().await;
+    rig.services(&["forgetful"], "", "");
     let uid = rig.pod("a", never()).await;
     mock.wait_for_call("start").await;
     assert_eq!(condition(&rig.get("pods", "a").await, "farnode.dev/Dispatched")["status"], "True");

@@ -8,7 +8,7 @@ mod reconcile;
 mod render;
 mod world;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use farnode_clients::provider::{self, Provider, ProvidersError};
 use farnode_kube::{Bucket, KubeArgs, client::ConfigError, events::Recorder, taints};
@@ -78,6 +78,8 @@ pub struct Args {
 pub enum Error {
     #[error(transparent)]
     Providers(#[from] ProvidersError),
+    #[error("--untainted-provider names {0:?}, but no --provider has that name")]
+    UnknownProvider(String),
     #[error(transparent)]
     Kubelet(#[from] farnode_kubelet_api::Error),
     #[error(transparent)]
@@ -88,6 +90,12 @@ pub enum Error {
 
 pub async fn run(args: Args) -> Result<(), Error> {
     provider::check(&args.providers, args.server.insecure)?;
+    let names = || args.providers.iter().map(|provider| provider.name.to_string());
+    let mut untainted: BTreeSet<_> = args.untainted_provider.iter().map(|name| name.trim().to_owned()).collect();
+    if let Some(unknown) = untainted.iter().find(|given| names().all(|name| name != **given)) {
+        return Err(Error::UnknownProvider(unknown.clone()));
+    }
+    untainted.extend(names().filter(|_| args.disable_taint));
     let cluster = args.kube.cluster().await?;
     let client = args.kube.client(&cluster)?;
     // Heartbeats have their own connections, and pace themselves, so that no other work can delay them.
@@ -105,9 +113,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
         let settings = render::Settings {
             taint: args.taint.clone(),
-            untainted: (args.providers.iter().map(|provider| provider.name.to_string()))
-                .filter(|name| args.disable_taint || args.untainted_provider.iter().any(|given| given.trim() == name))
-                .collect(),
+            untainted,
             recreate: args.recreate_node,
             retention: args.node_retention,
             withdraw_timeout: args.withdraw_timeout,

@@ -230,6 +230,19 @@ mod tests {
         assert_eq!(node, stored);
     }
 
+    /// This is what version 1 writes. Every later release must read it.
+    #[test]
+    fn a_record_of_version_1_is_read() {
+        let managed = r#"{"annotations":[],"conditions":[],"labels":["old"],"resources":[],"taints":["old:NoSchedule"],"version":1}"#;
+        let metadata = json!({"labels": {"old": "1"}, "annotations": {keys::MANAGED: managed}});
+        let mut node = serde_json::from_value(
+            json!({"metadata": metadata, "spec": {"taints": [{"key": "old", "effect": "NoSchedule"}]}}),
+        )
+        .unwrap();
+        render(&mut node, &Settings::default(), 1, |_| {});
+        assert!(!json!(node).to_string().contains("old"));
+    }
+
     #[test]
     fn only_entries_that_we_set_are_removed() {
         let mut node: Node = serde_json::from_value(json!({

@@ -153,17 +153,20 @@ mod tests {
     use super::*;
     use crate::logs::Log;
 
-    /// Reads the first line, lets so many more be written, each filling a file, and returns how the rest begin.
+    /// Reads the first line, lets so many files be filled, and returns how the lines of each begin.
     async fn falling_behind(files: u8) -> Vec<String> {
         let dir = tempfile::tempdir().unwrap();
         let log = Log::create(dir.path(), 0).unwrap();
         log.append("stdout", b"first\n").unwrap();
         let (mut reader, mut seen) = (Reader::open(dir.path().join("0.log")).await.unwrap(), Vec::new());
         assert_eq!(entries(&reader.read().await.unwrap().unwrap()).count(), 1);
-        (0..files).for_each(|index| log.append("stdout", &vec![b'a' + index; 6 << 20]).unwrap());
+        (0..files).for_each(|index| {
+            log.append("stdout", &[vec![b'a' + index; 1 << 16], vec![b'\n']].concat().repeat(96)).unwrap()
+        });
         while let Some(lines) = reader.read().await.unwrap() {
             seen.extend(entries(&lines).map(|entry| String::from_utf8_lossy(&entry.text[..3]).into_owned()));
         }
+        seen.dedup();
         seen
     }
 

@@ -197,6 +197,16 @@ mod tests {
         );
     }
 
+    /// This is what version 1 writes. Every later release must read it.
+    #[test]
+    fn a_pin_of_version_1_is_undone() {
+        let mut pinned = set(json!({"m": "true"}), json!({"nodeSelector": {"k": "true"}}));
+        let pin = r#"{"markerLabel":"m","nodeLabel":"k","replaced":"was","version":1}"#;
+        pinned.annotations_mut().insert(keys::PINNED.into(), pin.into());
+        rules().apply(&mut pinned, &[]);
+        assert_eq!(pinned, set(json!({"m": "false"}), json!({"nodeSelector": {"k": "was"}})));
+    }
+
     #[test]
     fn exclusion_keeps_the_meaning_of_the_affinity_on_every_real_node() {
         let zone = |name| json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": [name]}]});
