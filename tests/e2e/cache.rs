@@ -117,3 +117,19 @@ async fn readers_share_one_watch_that_survives_every_fault() {
             && proxy.requests(&[]).iter().all(|line| line.starts_with("GET /api/v1/services?"))
     );
 }
+
+#[tokio::test]
+async fn a_kind_is_dropped_after_its_last_reader_and_loaded_again_for_the_next() {
+    let mut rig = Rig::new("idle").await;
+    let proxy = Proxy::before(&mut rig).await;
+    rig.start("cache", "informer-cache --linger 100ms");
+    let selector = Selector { namespace: "idle".into(), ..cache::select("Service", "") };
+    assert_eq!(next(&mut cache::follow(&rig.socket("cache"), selector.clone())).await, "snapshot []");
+    service(&rig, "new").await;
+    until("a reader to cause a second list", async || {
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        let snapshot = next(&mut cache::follow(&rig.socket("cache"), selector.clone())).await;
+        proxy.requests(&["/services?", "limit="]).len() > 1 && snapshot == r#"snapshot ["new"]"#
+    })
+    .await;
+}

@@ -184,6 +184,23 @@ async fn hooks_run_around_the_command_and_it_may_leave_a_message() {
 }
 
 #[tokio::test]
+async fn hooks_and_probes_can_sleep_and_speak_https() {
+    let rig = Rig::with_processes("https", "").await;
+    // The API server's own health check is on loopback, with a certificate that the provider does not know.
+    let config: Value = serde_json::from_slice(&std::fs::read(&rig.kubeconfig).unwrap()).unwrap();
+    let port: u16 = text(&config["clusters"][0]["cluster"]["server"]).rsplit(':').next().unwrap().parse().unwrap();
+    let get = |path: &str| json!({"httpGet": {"scheme": "HTTPS", "port": port, "path": path}});
+    let probe = merged(get("/livez"), json!({"periodSeconds": 1, "timeoutSeconds": 60}));
+    let container = json!({"readinessProbe": probe, "lifecycle": {"postStart": {"sleep": {"seconds": 1}}, "preStop": get("/closed")}});
+    let history = rig.history("pods", "").await;
+    rig.script("a", "exec sleep 600", container, json!({})).await;
+    rig.wait("pods", "a", is_ready).await;
+    rig.delete("pods", "a", None).await;
+    assert!(rig.event("a", "FailedPreStopHook").await.ends_with("statuscode: 403"));
+    assert_eq!(status(&history.wait(|pod| pod["deleted"] == true).await)["state"]["terminated"]["exitCode"], 143);
+}
+
+#[tokio::test]
 async fn indexed_jobs_cron_jobs_and_failure_policies_behave() {
     let rig = Rig::with_processes("batch", "").await;
     let template = merged(rig.template("cron", "true"), json!({"spec": {"restartPolicy": "Never"}}));

@@ -37,6 +37,20 @@ async fn annotations_script_a_simulated_pod() {
 }
 
 #[tokio::test]
+async fn a_simulated_job_pod_with_every_feature_ends_and_its_log_with_it() {
+    let rig = Rig::new("pretend").await;
+    rig.start("pretend", "provider sim --node-prefix pretend");
+    rig.services(&["pretend"], &kubelet_flags(), "");
+    let inits = json!([{"name": "init", "image": "x"}, {"name": "side", "image": "x", "restartPolicy": "Always"}]);
+    let volumes = json!([{"name": "v", "secret": {"secretName": "absent"}}]);
+    let spec = json!({"nodeName": "pretend-0", "restartPolicy": "Never", "initContainers": inits, "volumes": volumes});
+    rig.pod("a", json!({"metadata": {"annotations": {"farnode.dev/sim-run-time": "3s"}}, "spec": spec})).await;
+    rig.wait("pods", "a", |pod| ["Running", "Succeeded"].contains(&phase(pod))).await;
+    assert_eq!(rig.kubectl("logs a -c main -f").await.ok(), "main started\nmain exited with code 0\n");
+    rig.wait("pods", "a", |pod| phase(pod) == "Succeeded").await;
+}
+
+#[tokio::test]
 async fn grpcurl_can_call_every_method_of_a_provider() {
     let rig = Rig::new("curl").await;
     rig.start("sim", "provider sim");
@@ -50,6 +64,14 @@ async fn grpcurl_can_call_every_method_of_a_provider() {
     let apply = json!({"pod": pod, "revision": {"number": 1}});
     call("PodProvider/ApplyPod", apply.clone(), 60).await.ok();
     call("PodProvider/StopPod", json!({"uid": "u", "grace_period": "5s"}), 60).await.ok();
+    assert!(call("StreamProvider/Logs", json!({"uid": "u", "container": "c"}), 60).await.ok().contains("data"));
+    assert!(call("StreamProvider/Stats", json!({"node_name": "sim-0"}), 60).await.ok().contains("memoryBytes"));
+    let start = json!({"input": {"start": {"uid": "u", "container": "c"}}});
+    for (method, request) in
+        [("Exec", start.clone()), ("Attach", start), ("PortForward", json!({"uid": "u", "port": 80}))]
+    {
+        call(&format!("StreamProvider/{method}"), request, 60).await.fails_with("Unimplemented");
+    }
     for (method, words) in [("NodeProvider/WatchNodes", "sim-0"), ("PodProvider/WatchPods", "\"stopped\": true")] {
         let snapshot = eventually(async || {
             Some(call(method, json!({}), 1).await.stdout).filter(|seen| !seen.is_empty()).ok_or(method.to_owned())

@@ -10,6 +10,7 @@ use farnode_kube::{
     is_older, keys,
     names::{NodeName, ProviderName},
     queue::Queue,
+    version,
     watch::{self, Event, Target},
 };
 use farnode_server::Health;
@@ -240,8 +241,4 @@ impl farnode_kubelet_api::Nodes for Served {
         let ours = self.world.beating.borrow();
         ours.keys().next().filter(|_| ours.len() == 1).map(ToString::to_string)
     }
-}
-
-fn version(node: &Node) -> &str {
-    node.metadata.resource_version.as_deref().unwrap_or_default()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use farnode_kube::{names::PodUid, placement, quantity::Amount};
+use farnode_kube::{names::PodUid, placement, pods::is_sidecar, quantity::Amount};
 use k8s_openapi::{
     api::core::v1::{Container, Pod, PodSpec},
     apimachinery::pkg::api::resource::Quantity,
@@ -43,7 +43,7 @@ impl Demand {
         for init in spec.init_containers.iter().flatten() {
             let with_it = add(running.clone(), &requests(init));
             peak = combine(peak, &with_it, Amount::max);
-            if init.restart_policy.as_deref() == Some("Always") {
+            if is_sidecar(init) {
                 running = with_it;
                 lasting.push(init);
             }

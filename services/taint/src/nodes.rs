@@ -8,7 +8,7 @@ use std::{
 };
 
 use farnode_clients::cache::{self, Update};
-use farnode_kube::{ApiError, is_older, patch};
+use farnode_kube::{ApiError, is_older, patch, version};
 use farnode_proto::{cache::Object, taint as proto, time};
 use farnode_server::{
     Address, Backoff, Health,
@@ -181,10 +181,6 @@ impl Nodes {
         }
         Ok((node, changed))
     }
-}
-
-pub fn version(node: &Node) -> &str {
-    node.metadata.resource_version.as_deref().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -63,7 +63,9 @@ pub async fn install(sources: &Sources, program: &Program) -> io::Result<()> {
 }
 
 fn fetch(release: &Release, name: &str, target: &Path) -> io::Result<()> {
-    let agent: ureq::Agent = ureq::Agent::config_builder().timeout_global(Some(TIMEOUT)).build().into();
+    let tls =
+        ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(farnode_server::crypto_provider()).build();
+    let agent: ureq::Agent = ureq::Agent::config_builder().tls_config(tls).timeout_global(Some(TIMEOUT)).build().into();
     let get = |file: &str| {
         let url = format!("{}/{file}", release.base);
         agent

@@ -74,6 +74,17 @@ async fn a_download_with_the_wrong_checksum_is_not_kept() {
 }
 
 #[tokio::test]
+async fn an_https_site_is_spoken_to_in_tls() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut sources, asked) = sources(dir.path()).await;
+    sources.sites.kubernetes = sources.sites.kubernetes.replace("http:", "https:");
+    // The local server has no TLS, so the handshake fails, and the error names what was asked for.
+    let error = Programs::find(&sources, &[KUBECTL], &Progress::default()).await.err().unwrap().to_string();
+    assert!(error.contains("https://127.0.0.1") && error.contains("kubectl.sha256"), "{error}");
+    assert!(asked.lock().unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn the_bin_dir_comes_first_and_an_installer_before_any_download() {
     let dir = tempfile::tempdir().unwrap();
     let (sources, asked) = sources(dir.path()).await;

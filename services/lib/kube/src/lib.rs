@@ -18,7 +18,7 @@ pub mod watch;
 pub use bucket::Bucket;
 pub use client::{ApiError, KubeArgs};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 
 /// A time as the API server stores it, in whole seconds, so that it compares equal after a round trip.
 pub fn api_time(time: jiff::Timestamp) -> Time {
@@ -28,6 +28,11 @@ pub fn api_time(time: jiff::Timestamp) -> Time {
 /// `None` for what the API server would leave out, for the same reason.
 pub fn non_empty<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
+}
+
+/// A Node's resourceVersion.
+pub fn version(node: &Node) -> &str {
+    node.metadata.resource_version.as_deref().unwrap_or_default()
 }
 
 /// Whether one resourceVersion is known to be older than another of the same object.

@@ -1,12 +1,17 @@
 //! Facts about a pod that more than one service asks for.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::{api::core::v1::Container, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::api::ObjectMeta;
 
 use crate::keys;
 
 pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
     object.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))
+}
+
+/// Whether an init container goes on running beside the others.
+pub fn is_sidecar(init: &Container) -> bool {
+    init.restart_policy.as_deref() == Some("Always")
 }
 
 pub fn is_of_daemon_set(pod: &ObjectMeta) -> bool {

@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, path::PathBuf, sync::Arc};
 
+use farnode_server::crypto_provider;
 use kube::Client;
 use parking_lot::Mutex;
 use rustls::{
@@ -14,7 +15,7 @@ use tokio::{sync::watch, time::sleep};
 use crate::{
     Args, Error,
     csr::Requester,
-    tls::{RELOAD_INTERVAL, crypto_provider, read_pem},
+    tls::{RELOAD_INTERVAL, read_pem},
 };
 
 /// Why the certificate is not the one that was asked for, for the Nodes to show.

@@ -3,13 +3,14 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use farnode_kube::watch::{self, Event, Target};
+use farnode_server::crypto_provider;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use parking_lot::Mutex;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
     client::danger::HandshakeSignatureValid,
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    crypto::{self, WebPkiSupportedAlgorithms},
     pki_types::{CertificateDer, UnixTime, pem::PemObject},
     server::{
         ResolvesServerCert, WebPkiClientVerifier,
@@ -22,12 +23,6 @@ use crate::Error;
 
 /// How often files are read again.
 pub const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
-
-/// ring, as everywhere in farnode: kube is built on it, and two providers in one program would clash.
-#[allow(deprecated, reason = "rustls only warns that ring has no post-quantum algorithms")]
-pub fn crypto_provider() -> Arc<CryptoProvider> {
-    crypto::ring::default_provider().into()
-}
 
 pub fn acceptor(certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor, Error> {
     let possession = Arc::new(Possession(crypto_provider().signature_verification_algorithms));

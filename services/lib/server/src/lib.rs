@@ -4,6 +4,7 @@
 mod address;
 mod admin;
 mod backoff;
+mod crypto;
 pub mod feed;
 pub mod flags;
 mod logging;
@@ -12,6 +13,7 @@ pub mod text;
 
 pub use address::{Address, AddressError, Connection};
 pub use backoff::Backoff;
+pub use crypto::crypto_provider;
 pub use flags::ServerArgs;
 pub use logging::LogArgs;
 pub use serve::{Error, Health, Server, raise_file_limit, shutdown_signal};

@@ -75,7 +75,8 @@ impl Backend for Processes {
     }
 
     async fn update(&self, mut pod: Pod, revision: &Revision) -> Result<(), Status> {
-        let (monitor, revision, dir) = (self.monitor(&pod.uid)?, revision.clone(), self.monitor(&pod.uid)?.dir.clone());
+        let (monitor, revision) = (self.monitor(&pod.uid)?, revision.clone());
+        let dir = monitor.dir.clone();
         pod.inherit(&on_disk(move || dir.read_pod()).await?.0);
         check::pod(&pod, &self.node).map_err(Status::invalid_argument)?;
         on_disk(move || monitor.dir.write_pod(&pod, &revision).map(|()| monitor.ring())).await

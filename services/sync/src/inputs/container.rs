@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use farnode_kube::pods::is_sidecar;
 use farnode_proto::{
     provider::{self as proto, Capability, action::Kind},
     time::{ProtoDuration, from_duration},
@@ -58,7 +59,7 @@ impl Resolver<'_> {
             requests: quantities(resources.and_then(|resources| resources.requests.as_ref())),
             limits: quantities(resources.and_then(|resources| resources.limits.as_ref())),
             unresolved,
-            sidecar: spec.restart_policy.as_deref() == Some("Always"),
+            sidecar: is_sidecar(spec),
             mounts,
             startup_probe: probe(&spec.startup_probe),
             readiness_probe: probe(&spec.readiness_probe),

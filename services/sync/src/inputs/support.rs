@@ -1,5 +1,6 @@
 //! What a pod needs that its provider has not declared.
 
+use farnode_kube::pods::is_sidecar;
 use farnode_proto::provider::Capability;
 use k8s_openapi::api::core::v1::Container;
 
@@ -9,8 +10,7 @@ impl Resolver<'_> {
     pub(super) fn lacking(&self, volumes: &[TypedVolume]) -> Vec<String> {
         let inits = || self.spec.init_containers.iter().flatten();
         let any = |has: &dyn Fn(&Container) -> bool| inits().chain(&self.spec.containers).any(has);
-        let is_sidecar = |init: &Container| init.restart_policy.as_deref() == Some("Always");
-        let (can, never) = (|capability| self.info.can(capability), false);
+        let can = |capability| self.info.can(capability);
         let has_hooks = |container: &Container| {
             container.lifecycle.as_ref().is_some_and(|hooks| hooks.post_start.is_some() || hooks.pre_stop.is_some())
         };
@@ -42,7 +42,7 @@ impl Resolver<'_> {
                 can(Capability::Environment) || can(Capability::OwnEnvironment),
             ),
             ("fileKeyRef", any(&from_file), !can(Capability::Environment)),
-            ("restart policies of single containers", own_policy, never),
+            ("restart policies of single containers", own_policy, false),
         ];
         let features =
             features.into_iter().filter(|(_, needed, declared)| *needed && !declared).map(|(name, ..)| name.to_owned());

@@ -264,7 +264,7 @@ impl Facts<'_> {
 
         let marked_elsewhere =
             !self.memory.marked || self.memory.uncertain_in.is_some_and(|session| session != link.session);
-        let lost = self.memory.taken || status::was_taken(pod) || (status::is_dispatched(pod) && marked_elsewhere);
+        let lost = self.may_have_run(pod) || (status::is_dispatched(pod) && marked_elsewhere);
         // A stale cache could hide that the pod has already run, or has ended.
         if (lost || is_run_once(pod)) && self.memory.confirmed_at.is_none_or(|at| at < link.snapshot_begun) {
             return Step::Confirm;

@@ -1,6 +1,6 @@
 //! The statuses of a pod's containers.
 
-use farnode_kube::{api_time, non_empty};
+use farnode_kube::{api_time, non_empty, pods::is_sidecar};
 use farnode_proto::{
     provider::{self as proto, container_status::State},
     time::to_timestamp,
@@ -28,7 +28,7 @@ pub enum Role {
 pub fn specs(pod: &Pod) -> impl Iterator<Item = (&Container, Role)> {
     pod.spec.iter().flat_map(|spec| {
         let role = |init: &Container| {
-            if init.restart_policy.as_deref() == Some("Always") { Role::Sidecar } else { Role::Init }
+            if is_sidecar(init) { Role::Sidecar } else { Role::Init }
         };
         let inits = spec.init_containers.iter().flatten().map(move |init| (init, role(init)));
         inits.chain(spec.containers.iter().map(|app| (app, Role::App)))

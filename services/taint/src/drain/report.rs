@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farnode_kube::{is_older, pods};
+use farnode_kube::{is_older, pods, version};
 use farnode_proto::taint::{DrainPhase, DrainPod, DrainResponse};
 use farnode_server::text::one_line;
 use futures::{
@@ -19,10 +19,7 @@ use super::{
     plan::{Drain, Eviction, Verdict},
     state::{LeftPod, Order, Phase, Record},
 };
-use crate::{
-    grpc::api_status,
-    nodes::{Nodes, version},
-};
+use crate::{grpc::api_status, nodes::Nodes};
 
 type Responses = BoxStream<'static, Result<DrainResponse, Status>>;
 

@@ -6,7 +6,7 @@ use farnode_proto::{
     provider::{Action, HttpAction, action::Kind},
     time::to_duration,
 };
-use farnode_server::{Address, flags, text};
+use farnode_server::{Address, crypto_provider, flags, text};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::sandbox::{Sandbox, Wiring};
@@ -72,7 +72,10 @@ async fn quote(source: Option<impl AsyncRead + Unpin>, start: &mut Vec<u8>) {
 /// A redirect counts as success, and is not followed.
 async fn get(address: Address, http: HttpAction, timeout: Duration) -> Result<(), String> {
     let request = move || {
-        let tls = ureq::tls::TlsConfig::builder().disable_verification(true).build();
+        let tls = ureq::tls::TlsConfig::builder()
+            .disable_verification(true)
+            .unversioned_rustls_crypto_provider(crypto_provider())
+            .build();
         let config = ureq::Agent::config_builder()
             .timeout_global(Some(timeout))
             .proxy(None)
