@@ -10,7 +10,7 @@ use std::{
 };
 
 use farnode_clients::provider::{self, Provider};
-use farnode_kube::{ApiError, client::Cluster, keys};
+use farnode_kube::{ApiError, client::Cluster, is_node_ready, keys};
 use farnode_server::{Address, Backoff};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, ResourceExt};
@@ -272,8 +272,6 @@ impl Dev {
 
 /// Ready, and rid of the taint that Kubernetes puts on every new Node.
 fn is_ready(node: Node) -> bool {
-    let mut conditions = node.status.into_iter().flat_map(|status| status.conditions).flatten();
-    let mut taints = node.spec.into_iter().flat_map(|spec| spec.taints).flatten();
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
-        && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
+    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+    is_node_ready(&node) && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
 }

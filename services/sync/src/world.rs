@@ -7,7 +7,7 @@ use std::{
 
 use farnode_clients::provider::{Entries, Provider, Session};
 use farnode_kube::{
-    is_older, keys,
+    is_node_ready, is_older, keys,
     names::{NodeName, PodUid, ProviderName},
     queue::Queue,
 };
@@ -61,8 +61,8 @@ pub struct NodeFacts {
 impl NodeFacts {
     /// `None` for a Node that is no provider's.
     pub fn of(node: Node) -> Option<Self> {
+        let ready = is_node_ready(&node);
         let (labels, status) = (node.metadata.labels?, node.status.unwrap_or_default());
-        let mut conditions = status.conditions.iter().flatten();
         let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
         let host_ips: Option<Vec<_>> = node
             .metadata
@@ -74,7 +74,7 @@ impl NodeFacts {
         Some(Self {
             provider: labels.get(keys::PROVIDER)?.as_str().into(),
             exists: true,
-            ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+            ready,
             ips: one_of_each_family(
                 host_ips.unwrap_or_else(|| internal.map(|address| address.address.clone()).collect()).iter(),
             ),

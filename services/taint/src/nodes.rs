@@ -8,7 +8,7 @@ use std::{
 };
 
 use farnode_clients::cache::{self, Update};
-use farnode_kube::{ApiError, is_older, patch, version};
+use farnode_kube::{ApiError, is_node_ready, is_older, patch, version};
 use farnode_proto::{cache::Object, taint as proto, time};
 use farnode_server::{
     Address, Backoff, Health,
@@ -75,7 +75,7 @@ pub fn summarize(node: &Node) -> proto::Node {
         name: node.name_any(),
         instance_id: instance_id(node).to_owned(),
         unschedulable: spec.unschedulable.unwrap_or_default(),
-        ready: ready_condition(node).is_some_and(|ready| ready.status == "True"),
+        ready: is_node_ready(node),
         taints: taints.collect(),
         drain_phase: Record::read(node).map_or(proto::DrainPhase::Unspecified, |record| record.phase.into()).into(),
     }

@@ -30,6 +30,11 @@ pub fn non_empty<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
 }
 
+pub fn is_node_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
 /// A Node's resourceVersion.
 pub fn version(node: &Node) -> &str {
     node.metadata.resource_version.as_deref().unwrap_or_default()

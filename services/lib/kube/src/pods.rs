@@ -1,6 +1,9 @@
 //! Facts about a pod that more than one service asks for.
 
-use k8s_openapi::{api::core::v1::Container, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::{
+    api::core::v1::{Container, PodStatus},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::api::ObjectMeta;
 
 use crate::keys;
@@ -12,6 +15,10 @@ pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
 /// Whether an init container goes on running beside the others.
 pub fn is_sidecar(init: &Container) -> bool {
     init.restart_policy.as_deref() == Some("Always")
+}
+
+pub fn is_terminal(status: Option<&PodStatus>) -> bool {
+    matches!(status.and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
 pub fn is_of_daemon_set(pod: &ObjectMeta) -> bool {

@@ -7,6 +7,7 @@ use std::net::IpAddr;
 
 pub use conditions::{is_dispatched, is_scheduled, set_dispatched, was_taken};
 pub use containers::{all_statuses, has_run};
+pub use farnode_kube::pods::is_terminal;
 use farnode_kube::{api_time, non_empty};
 use farnode_proto::provider as proto;
 use farnode_server::text::one_line;
@@ -38,10 +39,6 @@ pub enum Report<'a> {
     Waiting(Option<&'a Notice>),
     /// Nothing of it runs, and nothing will.
     Ended(Option<&'a Notice>),
-}
-
-pub fn is_terminal(status: Option<&PodStatus>) -> bool {
-    matches!(status.and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
 /// Whether, by the provider's word alone, nothing of the pod runs and nothing is due to.

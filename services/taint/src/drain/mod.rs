@@ -170,7 +170,7 @@ impl Drainer {
             if let Verdict::Refuse(why) = verdict { Some(left_pod(pod, why)) } else { None }
         });
         if let refused @ [_, ..] = &refused.collect::<Vec<_>>()[..] {
-            let message = format!("{} cannot be evicted without a flag", count(refused.len(), "pod"));
+            let message = needs_flag(refused);
             return self.conclude(node, &record, Phase::Failed, message, refused.to_vec(), false).await;
         }
 
@@ -264,6 +264,10 @@ fn set_left(record: &mut Record, left: &[LeftPod], most_named: usize) {
         bytes <= NAMED_BYTES
     };
     record.pods = left.iter().take(most_named).take_while(fits).cloned().collect();
+}
+
+fn needs_flag(refused: &[LeftPod]) -> String {
+    format!("{} cannot be evicted without a flag", count(refused.len(), "pod"))
 }
 
 fn count(number: usize, noun: &str) -> String {

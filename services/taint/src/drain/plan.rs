@@ -109,7 +109,7 @@ impl Drain<'_> {
                 (None, None) => Verdict::Wait("terminating".to_owned()),
             };
         }
-        if matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed")) {
+        if pods::is_terminal(pod.status.as_ref()) {
             return Verdict::Evict(Eviction::default());
         }
 

@@ -15,7 +15,7 @@ use kube::ResourceExt;
 use tonic::Status;
 
 use super::{
-    Drainer, count, left_pod,
+    Drainer, count, left_pod, needs_flag,
     plan::{Drain, Eviction, Verdict},
     state::{LeftPod, Order, Phase, Record},
 };
@@ -114,7 +114,7 @@ pub async fn dry_run(drainer: &Drainer, node: &str, order: &Order) -> Result<Res
     }
     let message = format!("dry run: {} to evict", count(left as usize, "pod"));
     let response = DrainResponse { node: node.to_owned(), message, left, pods: listed(&all), ..Default::default() };
-    let refusal = format!("{} cannot be evicted without a flag", count(refused.len(), "pod"));
+    let refusal = needs_flag(&refused);
     let refusal = (!refused.is_empty()).then(|| Err(Status::failed_precondition(with_pods(&refusal, &refused))));
     Ok(stream::iter([Ok(response)].into_iter().chain(refusal)).boxed())
 }
