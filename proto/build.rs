@@ -7,6 +7,7 @@ use prost::Message;
 const FILES: &[&str] = &[
     "farnode/cache/v1/cache.proto",
     "farnode/provider/v1/node.proto",
+    "farnode/provider/v1/object.proto",
     "farnode/provider/v1/pod.proto",
     "farnode/provider/v1/stream.proto",
     "farnode/taint/v1/taint.proto",
@@ -15,6 +16,7 @@ const FILES: &[&str] = &[
 /// Messages with secret fields. `src/redact.rs` gives them a `Debug` that leaves those out.
 const SECRET: &[&str] = &[
     ".farnode.cache.v1.Object",
+    ".farnode.provider.v1.ApplyObjectRequest",
     ".farnode.provider.v1.Container",
     ".farnode.provider.v1.EnvVar",
     ".farnode.provider.v1.ExecAction",

@@ -1,5 +1,6 @@
 //! farnode's gRPC APIs. The comments in the `.proto` files are their specification.
 
+pub mod object;
 mod pod;
 mod redact;
 pub mod time;

@@ -11,6 +11,13 @@ impl GetInfoResponse {
     pub fn can(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability.into())
     }
+
+    /// Whether it serves ObjectProvider.
+    pub fn takes_objects(&self) -> bool {
+        [Capability::ConfigMaps, Capability::Secrets, Capability::Services, Capability::Claims]
+            .into_iter()
+            .any(|kind| self.can(kind))
+    }
 }
 
 impl Capability {

@@ -15,6 +15,7 @@ macro_rules! debug_only {
 }
 
 debug_only!(cache::Object: namespace, name, uid, resource_version);
+debug_only!(provider::ApplyObjectRequest: key, uid);
 debug_only!(provider::Container: name, image, env);
 debug_only!(provider::EnvVar: name);
 debug_only!(provider::ExecAction:);

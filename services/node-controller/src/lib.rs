@@ -108,6 +108,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
 
     let lead = async {
         let api_version = reconcile::api_version(&client).await;
+        let cluster_id = farnode_kube::cluster_id(&client).await;
         let world = Arc::new(World::new(&args.providers));
         let (events, send_events) = Recorder::new(client.clone(), "farnode-node-controller");
         let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
@@ -130,7 +131,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let providers = args.providers.iter().map(|provider| async {
             let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
             tokio::join!(
-                link::follow(provider, &world, args.provider_grace),
+                link::follow(provider, &cluster_id, &world, args.provider_grace),
                 world.queue(&provider.name).run(args.node_sync_workers.get(), work),
             )
         });

@@ -2,22 +2,19 @@
 
 use std::time::Duration;
 
-use farnode_clients::provider::{Entries, Provider, Session};
+use farnode_clients::provider::{self, Entries, Provider, Session};
 use farnode_kube::names::NodeName;
 use farnode_proto::provider::Node;
 use farnode_server::text;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until},
 };
 use tonic::{Code, Status};
 
 use crate::{offer, plan::Word, world::World};
 
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-
-/// The longest that a provider may take over its snapshot before it is asked again.
-const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Since when the provider owes an answer, and the last thing that went wrong. Counting from the first call that
 /// it missed, not from its last answer, is what lets a restart take the whole grace.
@@ -34,14 +31,14 @@ struct Link<'a> {
     owed: watch::Sender<Option<Owed>>,
 }
 
-pub async fn follow(provider: &Provider, world: &World, grace: Duration) {
+pub async fn follow(provider: &Provider, cluster_id: &str, world: &World, grace: Duration) {
     let link = Link { provider, world, grace, owed: watch::Sender::new(None) };
     link.expect_answer();
     let lost = |status: &Status| {
         world.disconnect(&provider.name);
         link.failed(status);
     };
-    tokio::join!(provider.keep_connected(|session| link.serve(session), lost), link.judge());
+    tokio::join!(provider.keep_connected(cluster_id, |session| link.serve(session), lost), link.judge());
 }
 
 impl Link<'_> {
@@ -89,12 +86,7 @@ impl Link<'_> {
 
     async fn serve(&self, session: Session) -> Status {
         let served = async {
-            let snapshot = async {
-                let mut watch = session.watch_nodes().await?;
-                watch.snapshot().await.map(|snapshot| (watch, snapshot))
-            };
-            let late = |_| Status::deadline_exceeded("its snapshot of nodes never ended");
-            let (mut watch, snapshot) = timeout(SNAPSHOT_TIMEOUT, snapshot).await.map_err(late).flatten()?;
+            let (mut watch, snapshot) = provider::snapshot(session.watch_nodes()).await?;
             tracing::info!(provider = %self.provider.name, nodes = snapshot.len(), "connected to the provider");
             self.world.hear(&self.provider.name, words(snapshot, &session), true);
             let changes = async {

@@ -1,21 +1,18 @@
 //! Refuses a pod that was bound, past the scheduler, to a node that it does not fit.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use farnode_kube::{names::PodUid, placement, pods::is_sidecar, quantity::Amount};
-use k8s_openapi::{
-    api::core::v1::{Container, Pod, PodSpec},
-    apimachinery::pkg::api::resource::Quantity,
+use farnode_kube::{
+    names::PodUid,
+    placement,
+    pods::is_sidecar,
+    quantity::Amount,
+    resources::{self, Amounts},
 };
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use parking_lot::Mutex;
 
 use crate::{status::Notice, world::NodeFacts};
-
-pub type Amounts = BTreeMap<String, Amount>;
-
-pub fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
-    list.into_iter().flatten().filter_map(|(name, quantity)| Some((name.clone(), quantity.0.parse().ok()?))).collect()
-}
 
 /// What a pod takes of its node.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -27,33 +24,9 @@ struct Demand {
 
 impl Demand {
     fn of(spec: &PodSpec) -> Self {
-        let requests = |container: &Container| {
-            amounts(container.resources.as_ref().and_then(|resources| resources.requests.as_ref()))
-        };
-        let combine = |mut total: Amounts, more: &Amounts, how: fn(Amount, Amount) -> Amount| {
-            for (name, amount) in more {
-                let held = total.entry(name.clone()).or_default();
-                *held = how(*held, *amount);
-            }
-            total
-        };
-        let add = |total, more: &Amounts| combine(total, more, std::ops::Add::add);
-        // An init container runs alone, but for the sidecars before it.
-        let (mut running, mut peak, mut lasting) = (Amounts::new(), Amounts::new(), Vec::from_iter(&spec.containers));
-        for init in spec.init_containers.iter().flatten() {
-            let with_it = add(running.clone(), &requests(init));
-            peak = combine(peak, &with_it, Amount::max);
-            if is_sidecar(init) {
-                running = with_it;
-                lasting.push(init);
-            }
-        }
-        let mut total =
-            combine(spec.containers.iter().fold(running, |total, app| add(total, &requests(app))), &peak, Amount::max);
-        total.extend(amounts(spec.resources.as_ref().and_then(|whole_pod| whole_pod.requests.as_ref())));
-        total.insert("pods".to_owned(), Amount::ONE);
-
-        let ports = lasting.into_iter().flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
+        let lasting =
+            spec.containers.iter().chain(spec.init_containers.iter().flatten().filter(|init| is_sidecar(init)));
+        let ports = lasting.flat_map(|container| container.ports.iter().flatten()).filter_map(|port| {
             let address = port.host_ip.clone().filter(|ip| !ip.is_empty() && ip != "0.0.0.0");
             Some((
                 port.protocol.clone().unwrap_or_else(|| "TCP".to_owned()),
@@ -61,7 +34,7 @@ impl Demand {
                 address,
             ))
         });
-        Self { amounts: add(total, &amounts(spec.overhead.as_ref())), ports: ports.collect() }
+        Self { amounts: resources::requests(spec), ports: ports.collect() }
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod admission;
 mod announce;
+mod claims;
 mod follow;
 mod inputs;
 mod link;
 mod memory;
+mod mirror;
 mod plan;
 mod reconcile;
 mod services;
@@ -18,9 +20,10 @@ use std::{net::IpAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use farnode_clients::provider::{self, Provider, ProvidersError};
 use farnode_kube::{KubeArgs, client::ConfigError, events::Recorder, names::is_dns_subdomain};
-use farnode_server::{Address, AddressError, Server, ServerArgs, flags};
+use farnode_server::{Address, AddressError, Server, ServerArgs, flags, text};
 
 use crate::{
+    mirror::Mirror,
     reconcile::{Reconciler, Shared},
     sources::Sources,
     world::World,
@@ -52,7 +55,8 @@ pub struct Args {
     #[arg(long, value_name = "PERCENT", default_value = "80", value_parser = percentage)]
     token_renewal: f64,
 
-    /// Where pods reach the API server, for their KUBERNETES_* variables [default: its Service's address]
+    /// Where pods reach the API server, for their KUBERNETES_* variables [default: its Service's address, or for pods
+    /// in another cluster the one that sync uses]
     #[arg(long, value_name = "URL", value_parser = host_and_port)]
     home_api_server: Option<(String, u16)>,
 
@@ -64,11 +68,41 @@ pub struct Args {
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = domain)]
     cluster_domain: String,
 
+    /// What is kept in step with providers that take objects, besides ConfigMaps and Secrets. Separate by commas
+    #[arg(long, value_name = "NAMES", default_value = "PVControllers,ServiceControllers")]
+    enable_controllers: String,
+
+    /// How many objects of one provider are worked on at once
+    #[arg(long, value_name = "N", default_value = "50")]
+    object_sync_workers: NonZeroUsize,
+
+    /// The time between full comparisons of a provider's objects with the cluster's
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = flags::period)]
+    object_resync: Duration,
+
+    /// How long a pod that its provider is taking away may take to end, before it is deleted so as to be replaced
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::duration)]
+    disruption_timeout: Duration,
+
     #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
     server: ServerArgs,
+}
+
+/// Whether claims are on, and whether Services are.
+fn controllers(names: &str) -> [bool; 2] {
+    const KNOWN: [&str; 2] = ["PVControllers", "ServiceControllers"];
+    let names: Vec<_> = names.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+    for name in names.iter().filter(|name| !KNOWN.iter().any(|known| known.eq_ignore_ascii_case(name))) {
+        tracing::warn!(
+            name = text::one_line(name),
+            "--enable-controllers has an unknown name; the known ones are {}",
+            KNOWN.join(" and ")
+        );
+    }
+    KNOWN.map(|known| names.iter().any(|name| known.eq_ignore_ascii_case(name)))
 }
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
@@ -108,13 +142,19 @@ pub enum Error {
 pub async fn run(args: Args) -> Result<(), Error> {
     args.cache.check_private(args.server.insecure)?;
     provider::check(&args.providers, args.server.insecure)?;
-    let client = args.kube.client(&args.kube.cluster().await?)?;
+    let cluster = args.kube.cluster().await?;
+    let client = args.kube.client(&cluster)?;
     let server = Server::start(&args.server, Address::loopback(0)).await?;
     // Each watched ConfigMap and Secret takes a connection.
     farnode_server::raise_file_limit();
     let health = server.health();
+    let [bind_claims, mirror_services] = controllers(&args.enable_controllers);
+    let own_address = || cluster.url().authority().and_then(|address| host_and_port(address.as_str()).ok());
+    let outside_api_server =
+        args.home_api_server.clone().or_else(own_address).map(|(host, port)| Address::Tcp { host, port }.to_string());
 
     let lead = async {
+        let cluster_id = farnode_kube::cluster_id(&client).await;
         let world = Arc::new(World::new(&args.providers));
         let (events, send_events) = Recorder::new(client.clone(), "farnode-sync");
         let shared = Arc::new(Shared {
@@ -130,19 +170,34 @@ pub async fn run(args: Args) -> Result<(), Error> {
                 api_server: args.home_api_server.clone(),
                 cluster_dns: args.cluster_dns.clone(),
                 cluster_domain: args.cluster_domain.clone(),
+                outside_api_server: outside_api_server.unwrap_or_default(),
+                bind_claims,
             },
             deadline: args.provider_timeout,
+            disruption_timeout: args.disruption_timeout,
+            fencing_token: 0,
+            cache: args.cache.clone(),
+            claims: Default::default(),
+            mirror_services,
+            object_resync: args.object_resync,
         });
-        let providers = args.providers.iter().map(|provider| async {
-            let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone()));
+        let mirrors: Vec<_> = args
+            .providers
+            .iter()
+            .map(|provider| Arc::new(Mirror::new(shared.clone(), provider.name.clone())))
+            .collect();
+        let providers = args.providers.iter().zip(&mirrors).map(|(provider, mirror)| async {
+            let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone()));
             tokio::join!(
-                link::follow(provider, &world, args.provider_timeout),
+                link::follow(provider, &cluster_id, &world, mirror, args.provider_timeout),
                 world.queue(&provider.name).run(args.pod_sync_workers.get(), |uid| reconciler.clone().reconcile(uid)),
+                mirror.work(args.object_sync_workers.get()),
             )
         });
         tokio::join!(
             follow::cluster(&args.cache, &world, &shared.admission, health),
             shared.services.follow(&args.cache, &world),
+            claims::run(&shared, &mirrors),
             futures::future::join_all(providers),
             send_events,
         );

@@ -1,31 +1,33 @@
-//! Listens to one provider's pods.
+//! Listens to one provider's pods and objects.
 
 use std::{convert::Infallible, time::Duration};
 
-use farnode_clients::provider::{Provider, Session};
+use farnode_clients::provider::{self, Provider, Session};
 use farnode_proto::provider::Capability;
 use farnode_server::text;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
 
-use crate::world::World;
+use crate::{mirror::Mirror, world::World};
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
-
-/// The longest that a provider may take over its snapshot before it is asked again.
-const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The shortest time between snapshots, however many pods ask for one.
 const SNAPSHOT_SPACING: Duration = Duration::from_secs(1);
 
-pub async fn follow(provider: &Provider, world: &World, deadline: Duration) {
+pub async fn follow(provider: &Provider, cluster_id: &str, world: &World, mirror: &Mirror, deadline: Duration) {
     let serve = async |session: Session| {
         tokio::select! {
             Err(status) = watch(provider, world, &session) => status,
+            Err(status) = mirror.follow(&session) => status,
             status = check_alive(&session, deadline) => status,
         }
     };
-    provider.keep_connected(serve, |status| world.disconnect(&provider.name, text::status(status))).await;
+    let lost = |status: &Status| {
+        mirror.disconnect();
+        world.disconnect(&provider.name, text::status(status));
+    };
+    provider.keep_connected(cluster_id, serve, lost).await;
 }
 
 async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<Infallible, Status> {
@@ -39,12 +41,7 @@ async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<
     }
     loop {
         let begun = Instant::now();
-        let snapshot = async {
-            let mut watch = session.watch_pods().await?;
-            watch.snapshot().await.map(|pods| (watch, pods))
-        };
-        let late = |_| Status::deadline_exceeded("its snapshot of pods never ended");
-        let (mut watch, pods) = timeout(SNAPSHOT_TIMEOUT, snapshot).await.map_err(late).flatten()?;
+        let (mut watch, pods) = provider::snapshot(session.watch_pods()).await?;
         tracing::info!(provider = %provider.name, pods = pods.len(), "listed the provider's pods");
         world.connect(&provider.name, session.clone(), begun, pods);
 

@@ -9,26 +9,15 @@ use farnode_kube::{
     names::{PodUid, ProviderName},
     watch::{self, Event, Target},
 };
+pub use farnode_proto::object::{Key, Kind};
 use k8s_openapi::ByteString;
-use kube::Client;
+use kube::{Client, api::ObjectMeta};
 use parking_lot::Mutex;
 use serde::Deserialize;
+use serde_json::{Value, json};
 use tokio::task::AbortHandle;
 
 use crate::world::World;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Kind {
-    ConfigMap,
-    Secret,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key {
-    pub kind: Kind,
-    pub namespace: String,
-    pub name: String,
-}
 
 /// An object's entries. It has no `Debug`, so that it cannot be logged.
 #[derive(Default, PartialEq)]
@@ -36,6 +25,25 @@ pub struct Content {
     pub data: BTreeMap<String, Vec<u8>>,
     /// A ConfigMap's `binaryData`, which volumes see and the environment does not.
     pub binary: BTreeMap<String, Vec<u8>>,
+    pub uid: String,
+    /// A Secret's type.
+    pub r#type: Option<String>,
+    /// Of all the above. The UID in it keeps a reader from guessing a short secret.
+    pub digest: String,
+}
+
+impl Content {
+    /// The object, less its metadata.
+    pub fn manifest(&self, kind: Kind) -> Value {
+        let encoded = |entries: &BTreeMap<String, Vec<u8>>| {
+            json!(BTreeMap::from_iter(entries.iter().map(|(key, value)| (key, ByteString(value.clone())))))
+        };
+        let text = || BTreeMap::from_iter(self.data.iter().map(|(key, value)| (key, String::from_utf8_lossy(value))));
+        match kind {
+            Kind::Secret => json!({"type": self.r#type, "data": encoded(&self.data)}),
+            _ => json!({"data": text(), "binaryData": encoded(&self.binary)}),
+        }
+    }
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -85,6 +93,11 @@ impl Sources {
         watched.source.clone()
     }
 
+    /// The object, if a pod names it.
+    pub fn peek(&self, key: &Key) -> Source {
+        self.state.lock().watched.get(key).map(|watched| watched.source.clone()).unwrap_or_default()
+    }
+
     /// Lets go of every object that the pod named. A pod's references cannot change, so this is for its end.
     pub fn release(&self, user: &User) {
         let State { watched, named } = &mut *self.state.lock();
@@ -96,8 +109,7 @@ impl Sources {
     }
 
     async fn follow(self: Arc<Self>, key: Key) {
-        let plural = if key.kind == Kind::Secret { "secrets" } else { "configmaps" };
-        let path = format!("/api/v1/namespaces/{}/{plural}", key.namespace);
+        let path = key.kind.path(Some(&key.namespace));
         let name = key.name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
         let target = Target { path, labels: None, fields: Some(format!("metadata.name={name}")) };
         let (mut listed, mut loaded) = (false, false);
@@ -135,22 +147,26 @@ fn parse(kind: Kind, json: &str) -> Option<Content> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Entries<T> {
+        metadata: ObjectMeta,
+        r#type: Option<String>,
         data: Option<BTreeMap<String, T>>,
         binary_data: Option<BTreeMap<String, Option<ByteString>>>,
     }
     let bytes = |entries: Option<BTreeMap<String, Option<ByteString>>>| {
         entries.into_iter().flatten().map(|(key, value)| (key, value.unwrap_or_default().0)).collect()
     };
-    Some(match kind {
-        Kind::Secret => {
-            Content { data: bytes(serde_json::from_str::<Entries<_>>(json).ok()?.data), binary: BTreeMap::new() }
-        }
-        Kind::ConfigMap => {
-            let Entries::<String> { data, binary_data } = serde_json::from_str(json).ok()?;
-            Content {
-                data: data.into_iter().flatten().map(|(key, text)| (key, text.into_bytes())).collect(),
-                binary: bytes(binary_data),
-            }
-        }
-    })
+    let (metadata, r#type, data, binary) = if kind == Kind::Secret {
+        let Entries { metadata, r#type, data, .. } = serde_json::from_str(json).ok()?;
+        (metadata, r#type, bytes(data), BTreeMap::new())
+    } else {
+        let Entries::<String> { metadata, data, binary_data, .. } = serde_json::from_str(json).ok()?;
+        (
+            metadata,
+            None,
+            data.into_iter().flatten().map(|(key, text)| (key, text.into_bytes())).collect(),
+            bytes(binary_data),
+        )
+    };
+    let content = Content { data, binary, uid: metadata.uid?, r#type, digest: String::new() };
+    Some(Content { digest: farnode_kube::digest(format!("{}{}", content.uid, content.manifest(kind))), ..content })
 }

@@ -10,16 +10,14 @@ use farnode_kube::{
     is_node_ready, is_older, keys,
     names::{NodeName, PodUid, ProviderName},
     queue::Queue,
+    resources::{Amounts, amounts},
 };
 use farnode_proto::{cache::Object, provider::PodStatus};
 use k8s_openapi::api::core::v1::{Node, Taint};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::{
-    admission::{Amounts, amounts},
-    status::one_of_each_family,
-};
+use crate::status::one_of_each_family;
 
 pub struct World {
     lanes: HashMap<ProviderName, Lane>,
@@ -56,6 +54,7 @@ pub struct NodeFacts {
     pub labels: BTreeMap<String, String>,
     pub allocatable: Amounts,
     pub no_execute: Vec<Taint>,
+    pub taint_keys: Vec<String>,
 }
 
 impl NodeFacts {
@@ -70,7 +69,7 @@ impl NodeFacts {
             .unwrap_or_default()
             .get(keys::HOST_IPS)
             .map(|ips| ips.split(',').map(str::to_owned).collect());
-        let taints = node.spec.into_iter().flat_map(|spec| spec.taints).flatten();
+        let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
         Some(Self {
             provider: labels.get(keys::PROVIDER)?.as_str().into(),
             exists: true,
@@ -79,14 +78,15 @@ impl NodeFacts {
                 host_ips.unwrap_or_else(|| internal.map(|address| address.address.clone()).collect()).iter(),
             ),
             allocatable: amounts(status.allocatable.as_ref()),
-            no_execute: taints.filter(|taint| taint.effect == "NoExecute").collect(),
+            taint_keys: taints.iter().map(|taint| taint.key.clone()).collect(),
+            no_execute: taints.into_iter().filter(|taint| taint.effect == "NoExecute").collect(),
             labels,
         })
     }
 
     #[cfg(test)]
     pub fn example() -> Self {
-        let (labels, allocatable, no_execute) = Default::default();
+        let (labels, allocatable, no_execute, taint_keys) = Default::default();
         Self {
             provider: "p".into(),
             exists: true,
@@ -95,6 +95,7 @@ impl NodeFacts {
             labels,
             allocatable,
             no_execute,
+            taint_keys,
         }
     }
 }
@@ -172,6 +173,22 @@ impl World {
             foreign,
             connection: remote.connection.clone(),
         }
+    }
+
+    pub fn provider_of(&self, node: &str) -> Option<ProviderName> {
+        self.state.lock().nodes.get(node).map(|node| node.provider.clone())
+    }
+
+    /// Whether the provider may be running a pod in the namespace that is not among the `known`.
+    pub fn runs_other_pods(&self, provider: &ProviderName, namespace: &str, known: impl Fn(&PodUid) -> bool) -> bool {
+        let remote = &self.state.lock().providers[provider];
+        let ended = |pod: &PodStatus| {
+            pod.stopped
+                || (!pod.containers.is_empty()
+                    && pod.containers.iter().all(|container| container.terminated().is_some()))
+        };
+        matches!(remote.connection, Connection::Down { .. })
+            || remote.pods.iter().any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
     }
 
     pub fn node_names(&self) -> BTreeSet<NodeName> {

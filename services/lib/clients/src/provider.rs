@@ -11,8 +11,9 @@ use farnode_kube::names::{LABEL_SYNTAX, ProviderName, is_label_value};
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     provider::{
-        GetInfoRequest, GetInfoResponse, Node, PingRequest, PodStatus, WatchNodesRequest, WatchNodesResponse,
-        WatchPodsRequest, WatchPodsResponse, node_provider_client::NodeProviderClient,
+        GetInfoRequest, GetInfoResponse, Node, ObjectStatus, PingRequest, PodStatus, WatchNodesRequest,
+        WatchNodesResponse, WatchObjectsRequest, WatchObjectsResponse, WatchPodsRequest, WatchPodsResponse,
+        node_provider_client::NodeProviderClient, object_provider_client::ObjectProviderClient,
         pod_provider_client::PodProviderClient, stream_provider_client::StreamProviderClient,
     },
 };
@@ -66,14 +67,14 @@ pub fn check(providers: &[Provider], insecure: bool) -> Result<(), ProvidersErro
 
 impl Provider {
     /// Runs `work` on one session after another, for ever, and tells `lost` why each ended or could not begin.
-    pub async fn keep_connected<F>(&self, work: impl Fn(Session) -> F, lost: impl Fn(&Status))
+    pub async fn keep_connected<F>(&self, cluster_id: &str, work: impl Fn(Session) -> F, lost: impl Fn(&Status))
     where
         F: Future<Output = Status>,
     {
         let (mut failures, mut last_error) = (0u32, String::new());
         loop {
             let began = Instant::now();
-            let status = match Session::open(&self.address).await {
+            let status = match Session::open_for(&self.address, cluster_id).await {
                 Ok(session) => work(session).await,
                 Err(status) => status,
             };
@@ -101,11 +102,18 @@ pub struct Session {
 
 impl Session {
     pub async fn open(address: &Address) -> Result<Self, Status> {
+        Self::open_for(address, "").await
+    }
+
+    pub async fn open_for(address: &Address, cluster_id: &str) -> Result<Self, Status> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let (channel, hangup) =
             dial(address, |connection, authority| async move { over(connection, &authority).await }).await?;
         let mut client = NodeProviderClient::new(channel.clone());
-        let info = within(INFO_TIMEOUT, GetInfoRequest {}, |request| client.get_info(request)).await?;
+        let info = within(INFO_TIMEOUT, GetInfoRequest { cluster_id: cluster_id.to_owned() }, |request| {
+            client.get_info(request)
+        })
+        .await?;
         Ok(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info: info.into(), channel, _hangup: hangup.into() })
     }
 
@@ -115,6 +123,10 @@ impl Session {
 
     pub fn pods(&self) -> PodProviderClient<Channel> {
         PodProviderClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    pub fn objects(&self) -> ObjectProviderClient<Channel> {
+        ObjectProviderClient::new(self.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     pub fn streams(&self) -> StreamProviderClient<Channel> {
@@ -130,9 +142,25 @@ impl Session {
         Ok(Watch::new(self.nodes().watch_nodes(WatchNodesRequest {}).await?.into_inner()))
     }
 
+    pub async fn watch_objects(&self) -> Result<Watch<WatchObjectsResponse>, Status> {
+        Ok(Watch::new(self.objects().watch_objects(WatchObjectsRequest {}).await?.into_inner()))
+    }
+
     pub async fn watch_pods(&self) -> Result<Watch<WatchPodsResponse>, Status> {
         Ok(Watch::new(self.pods().watch_pods(WatchPodsRequest {}).await?.into_inner()))
     }
+}
+
+/// Opens a watch and reads its snapshot, which a provider may take two minutes over.
+pub async fn snapshot<P: Page>(
+    opening: impl Future<Output = Result<Watch<P>, Status>>,
+) -> Result<(Watch<P>, Entries<P::Item>), Status> {
+    let read = async {
+        let mut watch = opening.await?;
+        watch.snapshot().await.map(|entries| (watch, entries))
+    };
+    let late = |_| Status::deadline_exceeded("its snapshot never ended");
+    tokio::time::timeout(Duration::from_secs(120), read).await.map_err(late).flatten()
 }
 
 /// A message of a provider's watch.
@@ -170,6 +198,19 @@ impl Page for WatchPodsResponse {
 
     fn into_parts(self) -> (Vec<PodStatus>, Vec<String>, bool) {
         (self.pods, self.removed, self.snapshot_complete)
+    }
+}
+
+impl Page for WatchObjectsResponse {
+    type Item = ObjectStatus;
+    const LIMIT: usize = 200_000;
+
+    fn key(object: &ObjectStatus) -> &str {
+        &object.key
+    }
+
+    fn into_parts(self) -> (Vec<ObjectStatus>, Vec<String>, bool) {
+        (self.objects, self.removed, self.snapshot_complete)
     }
 }
 

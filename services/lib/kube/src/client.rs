@@ -112,8 +112,24 @@ impl Cluster {
 
     /// A client with connections of its own. It honours 429 and `Retry-After`, and every request has a deadline.
     pub fn client(&self, limit: Bucket) -> Result<Client, ConfigError> {
+        self.build(limit, Some(READ_TIMEOUT))
+    }
+
+    /// The same, for logs and terminals, which may be silent for as long as they like.
+    pub fn patient_client(&self, limit: Bucket) -> Result<Client, ConfigError> {
+        self.build(limit, None)
+    }
+
+    /// The same credentials and authority, for one of the cluster's kubelets.
+    pub fn at(&self, url: http::Uri) -> Self {
+        let mut cluster = self.clone();
+        (cluster.config.cluster_url, cluster.config.tls_server_name) = (url, None);
+        cluster
+    }
+
+    fn build(&self, limit: Bucket, read_timeout: Option<Duration>) -> Result<Client, ConfigError> {
         let mut config = self.config.clone();
-        config.read_timeout = Some(READ_TIMEOUT);
+        config.read_timeout = read_timeout;
         config.reset_reader_on_write = true;
         let agent = concat!("farnode/", env!("CARGO_PKG_VERSION"));
         config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));

@@ -56,3 +56,18 @@ pub const HOST_IPS: &str = "farnode.dev/host-ips";
 
 /// Condition of a Node, present while the kubelet API's certificate is not the one that was asked for.
 pub const CERTIFICATE: &str = "farnode.dev/KubeletCertificate";
+
+/// Annotation or label of a Service: `false` keeps it from being copied to providers.
+pub const MIRROR: &str = "farnode.dev/mirror";
+
+/// The provisioner of the StorageClasses whose claims get their storage from a provider.
+pub const PROVISIONER: &str = "farnode.dev/provider";
+
+/// Finalizer of a claim: its provider may have data for it.
+pub const CLAIM_FINALIZER: &str = "farnode.dev/claim";
+
+/// Annotation of a claim that its provider has made storage for: that storage's state, as one word.
+pub const CLAIM_STATE: &str = "farnode.dev/claim-state";
+
+/// Label of all that a cluster provider makes in its remote: the home cluster's ID.
+pub const ORIGIN_CLUSTER: &str = "farnode.dev/origin-cluster";

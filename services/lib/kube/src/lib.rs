@@ -11,6 +11,8 @@ pub mod pods;
 pub mod quantity;
 pub mod queue;
 pub mod raw;
+pub mod references;
+pub mod resources;
 pub mod selector;
 pub mod taints;
 pub mod watch;
@@ -43,4 +45,28 @@ pub fn version(node: &Node) -> &str {
 /// Whether one resourceVersion is known to be older than another of the same object.
 pub fn is_older(version: &str, than: &str) -> bool {
     matches!((version.parse::<u128>(), than.parse::<u128>()), (Ok(version), Ok(than)) if version < than)
+}
+
+/// 128 bits of the SHA-256 of the bytes, in hexadecimal.
+pub fn digest(bytes: impl AsRef<[u8]>) -> String {
+    use sha2::Digest;
+    sha2::Sha256::digest(bytes)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The UID of the namespace kube-system, once the API server answers. Empty if we may not read it.
+pub async fn cluster_id(client: &kube::Client) -> String {
+    let namespaces = kube::Api::<k8s_openapi::api::core::v1::Namespace>::all(client.clone());
+    for failures in 1.. {
+        match namespaces.get_metadata("kube-system").await.map_err(ApiError::from) {
+            Ok(namespace) => return namespace.metadata.uid.unwrap_or_default(),
+            Err(error) if error.is(403) => {
+                tracing::warn!(%error, "cannot read the cluster's ID; a cluster provider will need --home-cluster");
+                break;
+            }
+            Err(error) if failures == 1 => tracing::warn!(%error, "cannot read the cluster's ID; retrying"),
+            Err(_) => {}
+        }
+        tokio::time::sleep(farnode_server::Backoff::from_millis(50, 1000).jittered(failures)).await;
+    }
+    String::new()
 }

@@ -34,8 +34,12 @@ pub fn stays_on_drain(pod: &ObjectMeta) -> Option<&'static str> {
 
 /// Whether the key is set to `true`, as an annotation or as a label.
 pub fn is_marked(object: &ObjectMeta, key: &str) -> bool {
+    is_set_to(object, key, "true")
+}
+
+pub fn is_set_to(object: &ObjectMeta, key: &str, word: &str) -> bool {
     let mut values = [&object.annotations, &object.labels].into_iter().flatten().filter_map(|entries| entries.get(key));
-    values.any(|value| value.trim().eq_ignore_ascii_case("true"))
+    values.any(|value| value.trim().eq_ignore_ascii_case(word))
 }
 
 /// Whether it is a DaemonSet's pod that has not opted in to virtual nodes.

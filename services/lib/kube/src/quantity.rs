@@ -39,6 +39,20 @@ impl ops::Add for Amount {
     }
 }
 
+impl std::fmt::Display for Amount {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if !self.0.is_multiple_of(1000) {
+            return write!(f, "{}m", self.0);
+        }
+        let whole = self.0 / 1000;
+        let exact = [("Gi", 30), ("Mi", 20), ("Ki", 10)]
+            .into_iter()
+            .find(|(_, bits)| whole > 0 && whole.trailing_zeros() >= *bits);
+        let (suffix, bits) = exact.unwrap_or_default();
+        write!(f, "{}{suffix}", whole >> bits)
+    }
+}
+
 impl FromStr for Amount {
     type Err = QuantityError;
 
@@ -87,6 +101,7 @@ mod tests {
             ("9007199254740993", 9_007_199_254_740_993_000),
         ] {
             assert_eq!(text.parse::<Amount>().map(Amount::millis), Ok(millis), "{text}");
+            assert_eq!(Amount(millis).to_string().parse(), Ok(Amount(millis)));
         }
     }
 

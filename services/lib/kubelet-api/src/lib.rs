@@ -9,7 +9,7 @@ mod port_forward;
 mod process;
 mod routes;
 mod serve;
-mod spdy;
+pub mod spdy;
 mod tls;
 mod upgrade;
 

@@ -1,8 +1,10 @@
-//! NodeProvider and PodProvider over a ledger and a back end.
+//! NodeProvider, PodProvider and ObjectProvider over a ledger and a back end.
 
 use std::sync::Arc;
 
-use farnode_proto::provider::{node_provider_server::NodeProvider, pod_provider_server::PodProvider, *};
+use farnode_proto::provider::{
+    node_provider_server::NodeProvider, object_provider_server::ObjectProvider, pod_provider_server::PodProvider, *,
+};
 use farnode_server::feed::{Batch, Change, Feed, Item};
 use futures::{
     StreamExt,
@@ -10,7 +12,7 @@ use futures::{
 };
 use tonic::{Request, Response, Status};
 
-use crate::{ledger::Entry, mutations::Provider};
+use crate::{Part, ledger::Entry, mutations::Provider};
 
 #[derive(Clone)]
 pub struct Service(pub Arc<Provider>);
@@ -22,7 +24,8 @@ type Stream<T> = BoxStream<'static, Result<T, Status>>;
 impl NodeProvider for Service {
     type WatchNodesStream = Stream<WatchNodesResponse>;
 
-    async fn get_info(&self, _: Request<GetInfoRequest>) -> Reply<GetInfoResponse> {
+    async fn get_info(&self, request: Request<GetInfoRequest>) -> Reply<GetInfoResponse> {
+        self.0.backend.greet(&request.get_ref().cluster_id)?;
         Ok(Response::new(self.0.backend.info()))
     }
 
@@ -31,6 +34,7 @@ impl NodeProvider for Service {
     }
 
     async fn watch_nodes(&self, _: Request<WatchNodesRequest>) -> Reply<Self::WatchNodesStream> {
+        self.0.backend.loaded(Part::Nodes).await?;
         watch(&self.0.ledger.nodes, |nodes, withdrawn, snapshot_complete| WatchNodesResponse {
             nodes,
             withdrawn,
@@ -59,8 +63,33 @@ impl PodProvider for Service {
     }
 
     async fn watch_pods(&self, _: Request<WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {
+        self.0.backend.loaded(Part::Pods).await?;
         watch(&self.0.ledger.pods, |pods, removed, snapshot_complete| WatchPodsResponse {
             pods,
+            removed,
+            snapshot_complete,
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl ObjectProvider for Service {
+    type WatchObjectsStream = Stream<WatchObjectsResponse>;
+
+    async fn apply_object(&self, request: Request<ApplyObjectRequest>) -> Reply<ApplyObjectResponse> {
+        let provider = self.0.clone();
+        detached(async move { provider.apply_object(request.into_inner()).await }).await
+    }
+
+    async fn delete_object(&self, request: Request<DeleteObjectRequest>) -> Reply<DeleteObjectResponse> {
+        let provider = self.0.clone();
+        detached(async move { provider.delete_object(request.into_inner()).await }).await
+    }
+
+    async fn watch_objects(&self, _: Request<WatchObjectsRequest>) -> Reply<Self::WatchObjectsStream> {
+        self.0.objects_loaded().await?;
+        watch(&self.0.ledger.objects, |objects, removed, snapshot_complete| WatchObjectsResponse {
+            objects,
             removed,
             snapshot_complete,
         })

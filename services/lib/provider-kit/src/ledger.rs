@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farnode_proto::provider::{ContainerStatus, Node, Pod, PodStatus, Revision};
+use farnode_proto::provider::{ContainerStatus, Node, ObjectStatus, Pod, PodStatus, Revision};
 use farnode_server::feed::{Feed, Item};
 use parking_lot::Mutex;
 use prost::Message;
@@ -34,11 +34,24 @@ impl Item for Entry<PodStatus> {
     }
 }
 
-/// The nodes and pods of one provider. Clones share them.
+impl Item for Entry<ObjectStatus> {
+    type Key = String;
+
+    fn key(&self) -> String {
+        self.0.key.clone()
+    }
+
+    fn size(&self) -> usize {
+        self.0.encoded_len()
+    }
+}
+
+/// The nodes, pods and objects of one provider. Clones share them.
 #[derive(Clone, Default)]
 pub struct Ledger {
     pub(crate) nodes: Feed<Entry<Node>>,
     pub(crate) pods: Feed<Entry<PodStatus>>,
+    pub(crate) objects: Feed<Entry<ObjectStatus>>,
     reporters: Arc<Mutex<std::collections::HashMap<String, Reporter>>>,
 }
 
@@ -51,6 +64,15 @@ impl Ledger {
     /// Gives a node up for good.
     pub fn withdraw(&self, name: &str) {
         self.nodes.remove(&name.to_owned());
+    }
+
+    /// Lists the copy of an object, or changes it.
+    pub fn show_object(&self, object: ObjectStatus) {
+        self.objects.put(Entry(object));
+    }
+
+    pub fn forget_object(&self, key: &str) {
+        self.objects.remove(&key.to_owned());
     }
 
     /// Lists a pod that was found after a restart. `known` fills in its state before anybody can see it.

@@ -14,15 +14,23 @@ use std::{sync::Arc, time::Duration};
 
 use farnode_proto::{
     MAX_REQUEST_BYTES,
+    object::Key,
     provider::{
-        GetInfoResponse, Pod, Revision, node_provider_server::NodeProviderServer,
-        pod_provider_server::PodProviderServer,
+        ApplyObjectRequest, GetInfoResponse, Pod, Revision, node_provider_server::NodeProviderServer,
+        object_provider_server::ObjectProviderServer, pod_provider_server::PodProviderServer,
     },
 };
 use farnode_server::Server;
 pub use ledger::{Ledger, Reporter};
 pub use restarts::CrashLoop;
 pub use tonic::{Status, async_trait};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part {
+    Nodes,
+    Pods,
+    Objects,
+}
 
 /// What runs pods.
 ///
@@ -34,6 +42,31 @@ pub trait Backend: streams::Streams {
 
     async fn ping(&self) -> Result<(), Status> {
         Ok(())
+    }
+
+    /// Hears which cluster a caller speaks for.
+    fn greet(&self, _cluster_id: &str) -> Result<(), Status> {
+        Ok(())
+    }
+
+    /// Succeeds once that part of the ledger is whole. Watches and mutations wait for it.
+    async fn loaded(&self, _part: Part) -> Result<(), Status> {
+        Ok(())
+    }
+
+    /// Comes before a pod that is not listed is stopped or removed. A back end in which a failed start may have
+    /// taken effect after all finds out, and adopts the pod.
+    async fn settle(&self, _uid: &str) -> Result<(), Status> {
+        Ok(())
+    }
+
+    /// Makes a copy of an object, and shows it in the ledger. Only declared kinds arrive.
+    async fn apply_object(&self, _key: Key, _object: ApplyObjectRequest) -> Result<(), Status> {
+        Err(Status::unimplemented("this provider takes no objects"))
+    }
+
+    async fn delete_object(&self, _key: Key) -> Result<(), Status> {
+        Err(Status::unimplemented("this provider takes no objects"))
     }
 
     /// Takes on a new pod, and reports on it from now on. After an error, nothing of it may be left.
@@ -49,12 +82,14 @@ pub trait Backend: streams::Streams {
     async fn remove(&self, uid: &str) -> Result<(), Status>;
 }
 
-/// Adds the provider's services to a server. The ledger must be whole by now: snapshots are served from it.
+/// Adds the provider's services to a server. Snapshots are served from the ledger, so it must be whole by now,
+/// or else when [`Backend::loaded`] says so.
 pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Server {
     let service = grpc::Service(Arc::new(mutations::Provider::new(ledger, backend.clone())));
     server.health().set(true);
     server
         .with(streams::service(backend))
         .with(NodeProviderServer::new(service.clone()))
+        .with(ObjectProviderServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
         .with(PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
 }

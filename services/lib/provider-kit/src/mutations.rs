@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use farnode_proto::{provider::*, time};
+use farnode_proto::{object::Key, provider::*, time};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::Status;
 
-use crate::{Backend, Ledger};
+use crate::{Backend, Ledger, Part};
 
 const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);
 
@@ -41,6 +41,7 @@ impl Provider {
         }
         let uid = pod.uid.clone();
         let apply = async {
+            self.backend.loaded(Part::Pods).await?;
             match self.ledger.pod(&uid) {
                 Some(held) if held.status().revision.is_some_and(|held| held.number >= revision.number) => {}
                 Some(held) => {
@@ -63,8 +64,7 @@ impl Provider {
 
     pub async fn stop(&self, request: StopPodRequest) -> Result<StopPodResponse, Status> {
         let stop = async {
-            self.tombstones.lock().add(&request.uid);
-            let unknown = self.ledger.pod(&request.uid).is_none();
+            let unknown = !self.bury(&request.uid).await?;
             if !unknown {
                 self.backend.stop(&request.uid, time::to_duration(request.grace_period)).await?;
             }
@@ -75,8 +75,7 @@ impl Provider {
 
     pub async fn remove(&self, request: RemovePodRequest) -> Result<RemovePodResponse, Status> {
         let remove = async {
-            self.tombstones.lock().add(&request.uid);
-            if self.ledger.pod(&request.uid).is_some() {
+            if self.bury(&request.uid).await? {
                 self.backend.remove(&request.uid).await?;
                 self.ledger.forget(&request.uid);
             }
@@ -85,7 +84,43 @@ impl Provider {
         self.in_turn(&request.uid, request.fencing_token, remove).await
     }
 
-    /// Runs a mutation after those before it for the same UID, unless a newer leader has been seen by then.
+    /// Leaves a tombstone, and says whether the pod is held.
+    async fn bury(&self, uid: &str) -> Result<bool, Status> {
+        self.tombstones.lock().add(uid);
+        self.backend.loaded(Part::Pods).await?;
+        if self.ledger.pod(uid).is_none() {
+            self.backend.settle(uid).await?;
+        }
+        Ok(self.ledger.pod(uid).is_some())
+    }
+
+    pub async fn apply_object(&self, request: ApplyObjectRequest) -> Result<ApplyObjectResponse, Status> {
+        let (text, token, key) = (request.key.clone(), request.fencing_token, self.object_key(&request.key).await?);
+        self.in_turn(&text, token, self.backend.apply_object(key, request)).await.map(|()| ApplyObjectResponse {})
+    }
+
+    pub async fn delete_object(&self, request: DeleteObjectRequest) -> Result<DeleteObjectResponse, Status> {
+        let delete = self.backend.delete_object(self.object_key(&request.key).await?);
+        self.in_turn(&request.key, request.fencing_token, delete).await.map(|()| DeleteObjectResponse {})
+    }
+
+    pub async fn objects_loaded(&self) -> Result<(), Status> {
+        if !self.backend.info().takes_objects() {
+            return Err(Status::unimplemented("this provider takes no objects"));
+        }
+        self.backend.loaded(Part::Objects).await
+    }
+
+    async fn object_key(&self, text: &str) -> Result<Key, Status> {
+        self.objects_loaded().await?;
+        let key: Key = text.parse().map_err(Status::invalid_argument)?;
+        if !self.backend.info().can(key.kind.capability()) {
+            return Err(Status::unimplemented(format!("this provider takes no {}", key.kind)));
+        }
+        Ok(key)
+    }
+
+    /// Runs a mutation after those before it for the same UID or key, unless a newer leader has been seen by then.
     async fn in_turn<R>(
         &self,
         uid: &str,

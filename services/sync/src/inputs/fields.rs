@@ -2,12 +2,11 @@
 
 use std::{collections::BTreeMap, fmt::Write};
 
-use farnode_kube::quantity::Amount;
+use farnode_kube::{quantity::Amount, resources::amounts};
 use k8s_openapi::api::core::v1::{Container, ResourceFieldSelector, ResourceRequirements};
 use kube::ResourceExt;
 
 use super::{Gap, Resolver};
-use crate::admission::amounts;
 
 impl Resolver<'_> {
     pub(super) fn field(&self, path: &str) -> Result<String, Gap> {

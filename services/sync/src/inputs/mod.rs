@@ -5,6 +5,7 @@ mod container;
 mod dns;
 mod env;
 mod fields;
+mod objects;
 mod support;
 mod volumes;
 
@@ -20,11 +21,12 @@ use kube::ResourceExt;
 use prost::Message;
 use serde::Deserialize;
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
 use crate::{
+    claims::Claim,
+    mirror::Copied,
     services::Directory,
-    sources::{Content, Kind, Source},
+    sources::{Content, Key, Kind, Source},
     status::Notice,
     tokens::Slot,
     world::NodeFacts,
@@ -60,6 +62,9 @@ pub struct Settings {
     pub api_server: Option<(String, u16)>,
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
+    /// HOST:PORT of the API server for pods in another cluster, where its Service's address leads elsewhere.
+    pub outside_api_server: String,
+    pub bind_claims: bool,
 }
 
 /// The cluster, as far as a pod's inputs come from it.
@@ -69,6 +74,12 @@ pub trait Lookup {
 
     /// `None` while they load.
     fn services(&self) -> Option<Arc<Directory>>;
+
+    /// A claim in the pod's namespace. The outer `None` is for while they load.
+    fn claim(&self, name: &str) -> Option<Option<Arc<Claim>>>;
+
+    /// Has the provider keep copies of these for the pod, and says how far each has come.
+    fn copies(&self, keys: &[Key]) -> Vec<Copied>;
 }
 
 pub struct Inputs {
@@ -163,9 +174,11 @@ pub fn build(
 
     let mut found = Findings::default();
     let volumes = resolver.volumes(&typed_volumes, &mut found);
+    let claims = resolver.objects(&bound.manifest, &volumes, &mut found)?;
+    let builds_environment = info.can(Capability::OwnEnvironment) && info.can(Capability::Tokens);
     let mut containers =
         |specs: &[_]| specs.iter().map(|spec| resolver.container(spec, &volumes, &mut found)).collect();
-    let pod = proto::Pod {
+    let mut pod = proto::Pod {
         init_containers: containers(spec.init_containers.as_deref().unwrap_or_default()),
         containers: containers(&spec.containers),
         image_pull_secrets: resolver.pull_secrets(&mut found),
@@ -191,11 +204,15 @@ pub fn build(
             .collect(),
         pod_ip_placeholder: resolver.placeholder("podIP"),
         pod_ips_placeholder: resolver.placeholder("podIPs"),
+        claims,
+        api_server: if builds_environment { settings.outside_api_server.clone() } else { String::new() },
+        node_taints: Vec::new(),
     };
     if found.loading {
         return Err(Hold::Loading);
     }
-    let digest = Sha256::digest(pod.encode_to_vec())[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    let digest = farnode_kube::digest(pod.encode_to_vec());
+    pod.node_taints.clone_from(&node.taint_keys);
     Ok(Inputs { pod, digest, tokens: found.tokens, gaps: found.gaps, warnings: found.warnings })
 }
 

@@ -15,10 +15,12 @@ impl Lookup for Cluster {
         let entries =
             |list: &[(&str, &[u8])]| list.iter().map(|(key, value)| (key.to_string(), value.to_vec())).collect();
         let content = match kind {
-            Kind::ConfigMap => {
-                Content { data: entries(&[("A", b"map"), ("B", b"$(A)")]), binary: entries(&[("blob", b"\xff")]) }
-            }
-            Kind::Secret => Content { data: entries(&[("A", b"secret"), ("raw", b"\xff")]), binary: BTreeMap::new() },
+            Kind::ConfigMap => Content {
+                data: entries(&[("A", b"map"), ("B", b"$(A)")]),
+                binary: entries(&[("blob", b"\xff")]),
+                ..Default::default()
+            },
+            _ => Content { data: entries(&[("A", b"secret"), ("raw", b"\xff")]), ..Default::default() },
         };
         match name {
             "app" | "kube-root-ca.crt" => Source::Present(content.into()),
@@ -26,6 +28,14 @@ impl Lookup for Cluster {
             "forbidden" => Source::Failed("403".into()),
             _ => Source::Missing,
         }
+    }
+
+    fn claim(&self, _: &str) -> Option<Option<Arc<Claim>>> {
+        Some(None)
+    }
+
+    fn copies(&self, keys: &[Key]) -> Vec<Copied> {
+        keys.iter().map(|_| Copied::Yes).collect()
     }
 
     fn services(&self) -> Option<Arc<Directory>> {

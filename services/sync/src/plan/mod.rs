@@ -45,6 +45,8 @@ pub struct Facts<'a> {
     pub memory: &'a Memory,
     pub now: Instant,
     pub time: Timestamp,
+    /// How long a pod that its provider is taking away may take to end before it is replaced.
+    pub disruption_timeout: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +89,8 @@ pub enum Step {
     Mark(Box<PodStatus>),
     /// Delete the pod from the cluster, with no grace.
     Delete,
+    /// Delete it with its own grace. Its controller then decides whether to wait for its end.
+    Evict,
     /// Nothing is left of the pod on either side.
     Forget,
 }
@@ -220,6 +224,16 @@ impl Facts<'_> {
                 None => self.write(pod, status),
             }
         })
+        .or(|| self.replace_if_stuck(pod, observed))
+    }
+
+    fn replace_if_stuck(&self, pod: &Pod, observed: &proto::PodStatus) -> Step {
+        let replaceable =
+            observed.disruption.is_some() && stop_grace(pod).is_none() && pods::controller(&pod.metadata).is_some();
+        let due = status::disrupted_since(pod)
+            .filter(|_| replaceable)
+            .and_then(|since| since.checked_add(self.disruption_timeout).ok());
+        due.map_or(Step::Rest, |due| self.time_until(due).map_or(Step::Evict, Step::Wait))
     }
 
     /// Sends the next revision if the provider's is not the wanted one, or a token in it is due.

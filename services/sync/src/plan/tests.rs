@@ -157,6 +157,7 @@ impl Model {
             Ok(Link { session: self.session, snapshot_begun: self.snapshot_begun, durable: self.durable, wanted });
         let (pod, observed, now) = (self.known.as_ref(), self.observed.as_ref(), self.now);
         let step = next_step(&Facts {
+            disruption_timeout: Duration::ZERO,
             pod,
             observed,
             link,
@@ -182,6 +183,7 @@ impl Model {
                 self.confirm();
                 "confirm"
             }
+            Step::Evict => panic!("evicted a pod that nothing disrupts"),
             Step::Admit => panic!("judged a pod that the scheduler placed"),
             Step::Resnapshot => {
                 self.snapshot();

@@ -93,12 +93,12 @@ impl Turn<'_> {
         Ok(true)
     }
 
-    pub(super) async fn delete(&mut self, known: &Object) -> Result<(), ApiError> {
+    pub(super) async fn delete(&mut self, known: &Object, grace_period_seconds: Option<u32>) -> Result<(), ApiError> {
         tracing::debug!("deleting");
         let preconditions = Some(Preconditions { uid: Some(known.uid.clone()), resource_version: None });
-        let params = DeleteParams { grace_period_seconds: Some(0), preconditions, ..Default::default() };
+        let params = DeleteParams { grace_period_seconds, preconditions, ..Default::default() };
         match self.request(pods(&known.namespace).delete(&known.name, &params)?).await {
-            // The answer is the pod with no grace left, whether or not finalizers keep it for a while.
+            // The answer is the pod as marked for deletion, whether or not finalizers keep it for a while.
             Ok(last) => self.shared.world.refresh_pod(known, last),
             Err(error) if error.is(404) || error.is(409) => self.memory.gone = true,
             Err(error) => return Err(error),

@@ -12,6 +12,7 @@ use farnode_kube::{
     queue::Next,
 };
 use farnode_proto::provider::{Capability, PodStatus};
+use farnode_server::Address;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
@@ -22,8 +23,10 @@ use tracing::Instrument;
 use crate::{
     admission,
     announce::event_reason,
+    claims::{Claim, Claims},
     inputs::{self, BoundPod, Inputs, Lookup},
     memory::{Identity, Memory},
+    mirror::{Copied, Mirror},
     plan::{self, Facts, Link, Outage, Step, Wanted},
     services::{Directory, Services},
     sources::{self, Source, Sources},
@@ -46,11 +49,19 @@ pub struct Shared {
     pub issuer: Issuer,
     pub settings: inputs::Settings,
     pub deadline: Duration,
+    pub disruption_timeout: Duration,
+    pub fencing_token: u64,
+    pub cache: Address,
+    pub claims: Claims,
+    pub mirror_services: bool,
+    /// The time between comparisons of a provider's objects with the cluster's.
+    pub object_resync: Duration,
 }
 
 pub struct Reconciler {
     shared: Arc<Shared>,
     provider: ProviderName,
+    mirror: Arc<Mirror>,
     memories: Mutex<HashMap<PodUid, Memory>>,
 }
 
@@ -58,19 +69,27 @@ pub struct Reconciler {
 struct Turn<'a> {
     shared: &'a Shared,
     provider: &'a ProviderName,
+    mirror: &'a Arc<Mirror>,
     uid: &'a PodUid,
     memory: Memory,
     forget: bool,
 }
 
 impl Reconciler {
-    pub fn new(shared: Arc<Shared>, provider: ProviderName) -> Self {
-        Self { shared, provider, memories: Mutex::default() }
+    pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>) -> Self {
+        Self { shared, provider, mirror, memories: Mutex::default() }
     }
 
     pub async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
         let memory = self.memories.lock().remove(&uid).unwrap_or_default();
-        let mut turn = Turn { shared: &self.shared, provider: &self.provider, uid: &uid, memory, forget: false };
+        let mut turn = Turn {
+            shared: &self.shared,
+            provider: &self.provider,
+            mirror: &self.mirror,
+            uid: &uid,
+            memory,
+            forget: false,
+        };
         let mut next = None;
         for _ in 0..STEPS_A_TURN {
             let view = self.shared.world.view(
@@ -97,10 +116,17 @@ impl Reconciler {
 
 impl Lookup for Turn<'_> {
     fn source(&self, kind: sources::Kind, name: &str) -> Source {
-        let namespace = self.memory.identity.as_ref().map(|identity| identity.namespace.clone()).unwrap_or_default();
         self.shared
             .sources
-            .read(&(self.provider.clone(), self.uid.clone()), &sources::Key { kind, namespace, name: name.to_owned() })
+            .read(&(self.provider.clone(), self.uid.clone()), &sources::Key::new(kind, self.namespace(), name))
+    }
+
+    fn claim(&self, name: &str) -> Option<Option<Arc<Claim>>> {
+        self.shared.claims.get(self.namespace(), name)
+    }
+
+    fn copies(&self, keys: &[sources::Key]) -> Vec<Copied> {
+        self.mirror.need(self.uid, self.namespace(), keys)
     }
 
     fn services(&self) -> Option<Arc<Directory>> {
@@ -109,6 +135,10 @@ impl Lookup for Turn<'_> {
 }
 
 impl Turn<'_> {
+    fn namespace(&self) -> &str {
+        self.memory.identity.as_ref().map_or("", |identity| &identity.namespace)
+    }
+
     fn learn(&mut self, view: &View) {
         let memory = &mut self.memory;
         memory.deleted |= view.deleted;
@@ -169,7 +199,16 @@ impl Turn<'_> {
             }),
         };
         let (observed, now, time) = (view.observed.as_deref(), Instant::now(), Timestamp::now());
-        let step = plan::next_step(&Facts { pod, observed, link, node, memory: &self.memory, now, time });
+        let step = plan::next_step(&Facts {
+            pod,
+            observed,
+            link,
+            node,
+            memory: &self.memory,
+            now,
+            time,
+            disruption_timeout: self.shared.disruption_timeout,
+        });
 
         match (step, session, pod.zip(view.pod.as_deref())) {
             (Step::Wait(wait), ..) => return Ok(Some(Next::After(wait))),
@@ -197,7 +236,8 @@ impl Turn<'_> {
                 self.memory.marked = true;
                 self.memory.marked = self.write(pod, known, *status).await?;
             }
-            (Step::Delete, _, Some((_, known))) => self.delete(known).await?,
+            (Step::Delete, _, Some((_, known))) => self.delete(known, Some(0)).await?,
+            (Step::Evict, _, Some((_, known))) => self.delete(known, None).await?,
             _ => return Ok(Some(Next::Rest)),
         }
         Ok(None)
@@ -212,6 +252,7 @@ impl Turn<'_> {
             (Some(_), _) | (None, None) => {}
             (None, Some(identity)) => {
                 self.shared.admission.release(&identity.node, self.uid);
+                self.mirror.release(self.uid);
                 self.shared.sources.release(&(self.provider.clone(), self.uid.clone()));
                 self.memory.tokens.clear();
             }
@@ -225,7 +266,8 @@ impl Turn<'_> {
             let newest = observed.events.last().map_or(0, |event| event.sequence);
             // What a pod that we found running has on record was passed on before our restart.
             let adopted = self.memory.sent.is_none() && status::was_taken(pod);
-            let seen = self.memory.last_event.replace(newest).unwrap_or(if adopted { newest } else { 0 });
+            let seen = self.memory.last_event.unwrap_or(if adopted { newest } else { 0 });
+            self.memory.last_event = Some(newest);
             for event in observed.events.iter().rev().take(16).rev().filter(|event| event.sequence > seen) {
                 let record = if event.warning { Recorder::warning } else { Recorder::routine };
                 record(recorder, events::about(pod), &event.reason, &event.message);

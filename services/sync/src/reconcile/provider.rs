@@ -28,7 +28,11 @@ impl Turn<'_> {
             }
             Ok(renew_at) => {
                 revision.tokens_renew_at = renew_at.map(time::from_timestamp);
-                let request = ApplyPodRequest { pod: Some(pod), revision: Some(revision.clone()), fencing_token: 0 };
+                let request = ApplyPodRequest {
+                    pod: Some(pod),
+                    revision: Some(revision.clone()),
+                    fencing_token: self.shared.fencing_token,
+                };
                 let result =
                     within(self.shared.deadline, request, |request| async { session.pods().apply_pod(request).await })
                         .await;
@@ -49,7 +53,7 @@ impl Turn<'_> {
         let request = StopPodRequest {
             uid: self.uid.to_string(),
             grace_period: Some(time::from_duration(grace)),
-            fencing_token: 0,
+            fencing_token: self.shared.fencing_token,
         };
         let unknown = match session.info.can(Capability::Pods) {
             true => within(self.shared.deadline, request, |request| async { session.pods().stop_pod(request).await })
@@ -74,7 +78,7 @@ impl Turn<'_> {
 
     pub(super) async fn remove(&mut self, session: &Session) {
         tracing::debug!("removing");
-        let request = RemovePodRequest { uid: self.uid.to_string(), fencing_token: 0 };
+        let request = RemovePodRequest { uid: self.uid.to_string(), fencing_token: self.shared.fencing_token };
         let result =
             within(self.shared.deadline, request, |request| async { session.pods().remove_pod(request).await }).await;
         self.memory.note_remove(session.id, result.as_ref().map(drop), Instant::now());

@@ -10,6 +10,7 @@ use super::{
 };
 
 const SANDBOX: &str = "PodReadyToStartContainers";
+const DISRUPTION: &str = "DisruptionTarget";
 
 /// `Ok` for a condition that holds, else why it does not.
 type Verdict = Result<(), Notice>;
@@ -38,7 +39,23 @@ pub fn set_dispatched(pod: &Pod, status: &mut PodStatus, dispatched: bool, now: 
     set(pod, status, keys::DISPATCHED, verdict, now);
 }
 
-fn node_not_ready() -> Notice {
+/// Since when the pod has been on its way out.
+pub fn disrupted_since(pod: &Pod) -> Option<Timestamp> {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    Some(conditions.find(|held| held.type_ == DISRUPTION && held.status == "True")?.last_transition_time.as_ref()?.0)
+}
+
+/// An eviction in the cluster that came first keeps its own words.
+pub fn mark_disrupted(pod: &Pod, status: &mut PodStatus, why: Notice, now: Timestamp) {
+    if !holds(Some(status), DISRUPTION) {
+        set(pod, status, DISRUPTION, Ok(()), now);
+        for condition in status.conditions.iter_mut().flatten().filter(|held| held.type_ == DISRUPTION) {
+            (condition.reason, condition.message) = (non_empty(why.reason.clone()), non_empty(why.message.clone()));
+        }
+    }
+}
+
+pub fn node_not_ready() -> Notice {
     Notice::new("NodeNotReady", "the pod's node is not ready")
 }
 
@@ -48,13 +65,14 @@ pub fn mark_node_not_ready(pod: &Pod, status: &mut PodStatus, now: Timestamp) {
     }
 }
 
-/// Sets the conditions from the containers, and from the phase that is already in `status`.
+/// Sets the conditions from the containers, and from the phase that is already in `status`. An obstacle keeps
+/// the pod unready whatever its containers say.
 pub fn derive(
     pod: &Pod,
     status: &mut PodStatus,
     containers: &[(ContainerStatus, Role)],
     held: bool,
-    node_ready: bool,
+    obstacle: Option<Notice>,
     now: Timestamp,
 ) {
     let none_lack = |reason, what, lacks: &dyn Fn(&ContainerStatus, Role) -> bool| {
@@ -81,8 +99,7 @@ pub fn derive(
     };
     let containers_ready =
         outcome.and(none_lack("ContainersNotReady", "unready", &|status, role| role != Role::Init && !status.ready));
-    let ready =
-        containers_ready.clone().and(gates(pod, status)).and(if node_ready { Ok(()) } else { Err(node_not_ready()) });
+    let ready = containers_ready.clone().and(gates(pod, status)).and(obstacle.map_or(Ok(()), Err));
 
     set(pod, status, SANDBOX, if sandbox { Ok(()) } else { Err(Notice::new("", "")) }, now);
     set(pod, status, "Initialized", initialized, now);

@@ -5,7 +5,7 @@ mod containers;
 
 use std::net::IpAddr;
 
-pub use conditions::{is_dispatched, is_scheduled, set_dispatched, was_taken};
+pub use conditions::{disrupted_since, is_dispatched, is_scheduled, set_dispatched, was_taken};
 pub use containers::{all_statuses, has_run};
 pub use farnode_kube::pods::is_terminal;
 use farnode_kube::{api_time, non_empty};
@@ -75,7 +75,10 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
         Report::Ended(notice) => (None, true, notice),
     };
     let from_provider = observed.filter(|seen| !seen.reason.is_empty() && (seen.stopped || !ended));
-    let notice = given.cloned().or(from_provider.map(|seen| Notice::new(&seen.reason, &seen.message)));
+    let disruption =
+        observed.and_then(|seen| seen.disruption.as_ref()).map(|why| Notice::new(&why.reason, &why.message));
+    let notice =
+        given.cloned().or(disruption.clone()).or(from_provider.map(|seen| Notice::new(&seen.reason, &seen.message)));
 
     let containers = containers::derive(pod, observed, ended, notice.as_ref(), now);
     let apps = || containers.iter().filter(|(_, role)| *role == Role::App).map(|(container, _)| container);
@@ -98,7 +101,11 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
         status.pod_ip = ips.first().cloned();
         status.pod_ips = Some(ips.into_iter().map(|ip| PodIP { ip }).collect());
     }
-    conditions::derive(pod, &mut status, &containers, observed.is_some(), node.ready, now);
+    let obstacle = disruption.clone().or((!node.ready).then(conditions::node_not_ready));
+    conditions::derive(pod, &mut status, &containers, observed.is_some(), obstacle, now);
+    if let Some(why) = disruption {
+        conditions::mark_disrupted(pod, &mut status, why, now);
+    }
 
     // By name, as a kubelet lists them; init containers in their order.
     let (mut apps, inits): (Vec<_>, Vec<_>) = containers.into_iter().partition(|(_, role)| *role == Role::App);

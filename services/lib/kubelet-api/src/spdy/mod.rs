@@ -2,7 +2,7 @@
 //!
 //! Kubernetes' SPDY has no flow control, so a stream that is read slowly stalls its whole connection, and only that.
 
-mod codec;
+pub mod codec;
 
 use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
 
