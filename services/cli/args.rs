@@ -36,6 +36,8 @@ pub enum Command {
 pub enum Provider {
     /// One node, whose containers are processes on this machine
     Process(farnode_provider_process::Args),
+    /// A second Kubernetes cluster, as one node or several
+    Cluster(farnode_provider_cluster::Args),
     /// Any number of nodes, whose pods only pretend to run
     Sim(farnode_provider_sim::Args),
 }

@@ -42,13 +42,15 @@ fn leftovers(rig: &Rig) -> Vec<i32> {
 async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     let rig = Rig::new("dev").await;
     let _mock = rig.mock("dev-own").await;
-    let lines = start(&rig, &rig.provider_flags(&["dev-own"])).await;
+    let lines = start(&rig, &format!("--remote {}", rig.provider_flags(&["dev-own"]))).await;
     let output = paste(&rig, &lines.iter().map(String::as_str).collect::<Vec<_>>()).await;
     for words in [
         "local ",
         " Ready ",
         "job.batch/hello condition met\nhi\n",
         "CAPABILITY_PODS",
+        "condition met\nhi from afar\n",
+        "\nfar-",
         "INSTANCE ID",
         "\"name\": \"local\"",
     ] {
@@ -56,7 +58,9 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     }
     assert!(lines[0].contains("/a b/kubeconfig") && rig.get("nodes", "local").await.is_null());
 
-    let [sync] = processes_with(&format!("sync --kubeconfig={}", home(&rig)))[..] else { panic!("not one sync") };
+    let [sync] = processes_with(&format!("sync --kubeconfig={}/kubeconfig", home(&rig)))[..] else {
+        panic!("not one sync")
+    };
     signal(sync, Signal::KILL);
     let placed = r#"--overrides='{"spec": {"nodeName": "local", "containers": [{"name": "s", "image": "none", "command": ["sleep", "600"], "env": [{"name": "TEST_POD", "value": "MARK"}]}]}}'"#;
     let sleeper = format!("kubectl run s --image=none {}", placed.replace("MARK", &rig.mark("s")));

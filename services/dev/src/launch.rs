@@ -4,26 +4,29 @@ use std::{
     collections::HashMap,
     env::{self, consts},
     path::{Path, PathBuf},
-    process::Command,
     sync::Arc,
     time::Duration,
 };
 
 use farnode_clients::provider::{self, Provider};
-use farnode_kube::{ApiError, client::Cluster, is_node_ready, keys};
-use farnode_server::{Address, Backoff};
+use farnode_kube::{ApiError, keys};
+use farnode_server::Backoff;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use crate::{
     Args, Error, Explain, Progress,
-    control_plane::{self, ControlPlane, wait_until},
-    janitor::{Chore, Janitor},
+    control_plane::{self, ControlPlane},
+    janitor::Janitor,
     process::Process,
     programs::{self, Programs, Sources},
+    site::{Site, flag},
     workspace::{Workspace, private_dir},
 };
+
+/// The node of `--remote`, its provider, and its directory.
+const REMOTE: &str = "remote";
 
 const RESTART: Backoff = Backoff::from_millis(100, 10_000);
 
@@ -31,7 +34,7 @@ const RESTART: Backoff = Backoff::from_millis(100, 10_000);
 const HEARTBEAT_WAIT: Duration = Duration::from_secs(12);
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    if args.kubeconfig.is_none() {
+    if args.kubeconfig.is_none() || args.remote {
         control_plane::check_platform(consts::OS, consts::ARCH)?;
     }
     let stop = farnode_server::shutdown_signal().explain("cannot catch signals")?;
@@ -48,53 +51,45 @@ pub async fn run(args: Args) -> Result<(), Error> {
     result
 }
 
-struct Dev {
-    args: Args,
-    farnode: PathBuf,
+pub struct Dev {
+    pub args: Args,
+    pub farnode: PathBuf,
     // Before the workspace, so that its lock is held until the janitor is done.
-    janitor: Arc<Janitor>,
-    workspace: Workspace,
+    pub janitor: Arc<Janitor>,
+    pub workspace: Workspace,
     progress: Progress,
 }
 
 impl Dev {
     async fn run(&self) -> Result<(), Error> {
         let own = Provider { name: self.args.node.as_str().into(), address: self.workspace.socket("provider") };
-        let providers: Vec<_> = std::iter::once(own).chain(self.args.providers.iter().cloned()).collect();
-        provider::check(&providers, self.args.insecure).explain("--provider")?;
+        let mut others = self.args.providers.clone();
+        others.extend(
+            self.args.remote.then(|| Provider { name: REMOTE.into(), address: self.workspace.socket("cluster") }),
+        );
+        provider::check(&[&[own][..], &others].concat(), self.args.insecure).explain("--provider")?;
 
-        let sources = Sources::from_environment(self.args.bin_dir.clone())?;
-        let (programs, ControlPlane { kubeconfig, mut processes }) = match &self.args.kubeconfig {
-            Some(kubeconfig) => {
-                let joined = self.join(kubeconfig).await?;
-                (Programs::find(&sources, &[], &self.progress).await?, joined)
-            }
-            None => {
-                let programs = Programs::find(&sources, programs::CONTROL_PLANE, &self.progress).await?;
-                let started =
-                    ControlPlane::start(&self.workspace.root, &programs, &self.janitor, &self.progress).await?;
-                (programs, started)
-            }
+        let joined = match &self.args.kubeconfig {
+            Some(kubeconfig) => Some(self.join(kubeconfig).await?),
+            None => None,
         };
-        let nodes = Api::<Node>::all(control_plane::client(&kubeconfig).await?);
-
-        // Processes have no route to the API server's Service.
-        let url = Cluster::from_file(&kubeconfig).await.explain("--kubeconfig")?.url().clone();
-        let api_server = url
-            .authority()
-            .filter(|_| url.scheme_str() == Some("https") && url.path().len() <= 1)
-            .map(ToString::to_string);
-        self.progress.step("Starting farnode");
-        let services = self.start_services(&kubeconfig, &providers, &programs, api_server.as_deref())?;
-        let sockets: Vec<_> = services.iter().map(|service| self.workspace.socket(&service.name)).collect();
-        processes.extend(services);
-        for socket in &sockets {
-            wait_until(&socket.to_string(), &mut processes, async || farnode_clients::is_serving(socket).await).await?;
+        let required = if self.needs_control_plane() { programs::CONTROL_PLANE } else { &[] };
+        let programs =
+            Programs::find(&Sources::from_environment(self.args.bin_dir.clone())?, required, &self.progress).await?;
+        let ControlPlane { kubeconfig, mut processes } = match joined {
+            Some(joined) => joined,
+            None => ControlPlane::start(&self.workspace.root, &programs, &self.janitor, &self.progress).await?,
+        };
+        let (root, joined) = (self.workspace.root.clone(), self.args.kubeconfig.is_some());
+        let home = Site { dev: self, prefix: "", root, kubeconfig: &kubeconfig, joined, node: &self.args.node };
+        if self.args.remote {
+            self.start_remote(&home, &programs, &mut processes).await?;
         }
-        wait_until("the node to be Ready", &mut processes, async || {
-            nodes.get(&self.args.node).await.is_ok_and(is_ready)
-        })
-        .await?;
+        self.progress.step("Starting farnode");
+        home.start(&others, &programs, &mut processes).await?;
+        if self.args.remote {
+            home.wait_for_node(REMOTE, &mut processes).await?;
+        }
         self.progress.finish();
         let log = std::fs::read_to_string(self.workspace.logs.join("provider.log")).unwrap_or_default();
         if let Some(warning) = log.lines().find_map(|line| line.get(line.find("pods are not sandboxed")?..)) {
@@ -105,14 +100,44 @@ impl Dev {
         Ok(())
     }
 
+    fn needs_control_plane(&self) -> bool {
+        self.args.kubeconfig.is_none() || self.args.remote
+    }
+
+    /// Starts the second cluster, and the provider that makes it a node at home.
+    async fn start_remote(
+        &self,
+        home: &Site<'_>,
+        programs: &Programs,
+        processes: &mut Vec<Process>,
+    ) -> Result<(), Error> {
+        let root = self.workspace.root.join(REMOTE);
+        let ControlPlane { kubeconfig, processes: plane } =
+            ControlPlane::start(&root, programs, &self.janitor, &self.progress).await?;
+        processes.extend(plane.into_iter().map(|mut process| {
+            process.name.insert_str(0, "remote-");
+            process
+        }));
+        self.progress.step("Starting the remote cluster's node");
+        Site { dev: self, prefix: "remote-", root, kubeconfig: &kubeconfig, joined: false, node: "worker" }
+            .start(&[], programs, processes)
+            .await?;
+        let flags = vec!["cluster".to_owned(), flag("node", &REMOTE), flag("client-kubeconfig", &kubeconfig.display())];
+        processes.push(home.spawn("cluster", "provider", flags)?);
+        Ok(())
+    }
+
     async fn join(&self, kubeconfig: &Path) -> Result<ControlPlane, Error> {
         let client = control_plane::client(kubeconfig).await?;
         client.apiserver_version().await.map_err(ApiError::from).explain("cannot reach the cluster")?;
-        if self.is_taken(client).await {
+        if self.is_taken(&client, &self.args.node).await {
             return Err(Error(format!(
                 "the cluster already has a node {}; choose another name with --node",
                 self.args.node
             )));
+        }
+        if self.args.remote && self.is_taken(&client, REMOTE).await {
+            return Err(Error(format!("the cluster already has a node {REMOTE}, which --remote would need")));
         }
         self.progress.note(&format!(
             "warning: anybody who can create pods in this cluster can now run commands on this machine. The node {} \
@@ -124,14 +149,13 @@ impl Dev {
 
     /// Whether the node is somebody else's. Another `dev` gives its node the same label, so only its heartbeats
     /// tell it from what an earlier run has left.
-    async fn is_taken(&self, client: Client) -> bool {
-        let name = &self.args.node;
+    async fn is_taken(&self, client: &Client, name: &str) -> bool {
         let Ok(node) = Api::<Node>::all(client.clone()).get(name).await else { return false };
-        if node.labels().get(keys::PROVIDER) != Some(name) {
+        if node.labels().get(keys::PROVIDER).is_none_or(|provider| provider != name) {
             return true;
         }
         self.progress.step(&format!("Checking that nobody else serves the node {name}"));
-        let leases = Api::<Lease>::namespaced(client, "kube-node-lease");
+        let leases = Api::<Lease>::namespaced(client.clone(), "kube-node-lease");
         let renewed = async || leases.get(name).await.ok().and_then(|lease| lease.spec?.renew_time);
         let (first, began) = (renewed().await, Instant::now());
         while began.elapsed() < HEARTBEAT_WAIT {
@@ -141,69 +165,6 @@ impl Dev {
             }
         }
         false
-    }
-
-    fn start_services(
-        &self,
-        kubeconfig: &Path,
-        providers: &[Provider],
-        programs: &Programs,
-        api_server: Option<&str>,
-    ) -> Result<Vec<Process>, Error> {
-        let flag = |name: &str, value: &dyn std::fmt::Display| format!("--{name}={value}");
-        let state = self.workspace.root.join("state");
-        // So that a warning in it is this run's.
-        let _ = std::fs::remove_file(self.workspace.logs.join("provider.log"));
-        self.janitor.add(Chore::Halt(state.clone()));
-        let cluster = vec![flag("kubeconfig", &kubeconfig.display())];
-        let cache = vec![flag("cache", &self.workspace.socket("informer-cache"))];
-        let providers: Vec<_> = providers
-            .iter()
-            .map(|Provider { name, address }| flag("provider", &format_args!("{name}={address}")))
-            .collect();
-        let taint = Vec::from_iter(self.args.kubeconfig.is_none().then(|| flag("untainted-provider", &self.args.node)));
-        // In somebody's cluster, the taint service keeps to this machine's node, and pins no DaemonSet.
-        let scope = match self.args.kubeconfig {
-            None => Vec::new(),
-            Some(_) => vec![
-                flag("drain-selector", &format_args!("{}={}", keys::PROVIDER, self.args.node)),
-                flag("pin-daemonsets", &false),
-            ],
-        };
-        let mut process =
-            vec!["process".to_owned(), flag("node", &self.args.node), flag("state-dir", &state.display())];
-        process.extend([&self.workspace.root, kubeconfig].map(|private| flag("hide", &private.display())));
-        process.extend(programs.path(&programs::BUBBLEWRAP).map(|program| flag("bubblewrap", &program.display())));
-        let api_server = Vec::from_iter(api_server.map(|address| flag("home-api-server", &address)));
-        let mut kubelet = Vec::new();
-        if env::var_os("FARNODE_KUBELET_LISTEN").is_none() {
-            kubelet.push(flag("kubelet-listen", &Address::loopback(control_plane::free_port()?)));
-        }
-        if self.args.kubeconfig.is_none() {
-            let keys = self.workspace.root.join("pki");
-            kubelet.extend(
-                [("kubelet-cert-file", "kubelet.crt"), ("kubelet-key-file", "kubelet.key")]
-                    .map(|(name, file)| flag(name, &keys.join(file).display())),
-            );
-        }
-        let services = [
-            ("provider", process),
-            ("informer-cache", cluster.clone()),
-            ("node-controller", [&cluster[..], &providers, &taint, &kubelet].concat()),
-            ("sync", [&cluster[..], &providers, &cache, &api_server].concat()),
-            ("taint", [&cluster[..], &cache, &scope].concat()),
-        ];
-        let start = |(name, flags): (&str, Vec<String>)| {
-            let mut command = Command::new(&self.farnode);
-            command.arg(name).args(flags).arg(flag("listen", &self.workspace.socket(name)));
-            // Other FARNODE_ variables reach the services, but they cannot all serve metrics on one port.
-            command.args(self.args.insecure.then_some("--insecure")).env_remove("FARNODE_METRICS_LISTEN");
-            if self.args.kubeconfig.is_some() {
-                command.env_remove("FARNODE_DISABLE_TAINT").env_remove("FARNODE_UNTAINTED_PROVIDER");
-            }
-            Process::start(name, command, &self.workspace.logs, &self.janitor)
-        };
-        services.into_iter().map(start).collect()
     }
 
     fn instructions(&self, kubeconfig: &Path, programs: &Programs) -> Result<String, Error> {
@@ -224,13 +185,24 @@ impl Dev {
             }
             Some(_) => "",
         };
+        let remote = match self.args.remote {
+            true => format!(
+                "\nA second cluster is the node remote:\n\n  \
+ kubectl run far --image=none --restart=Never --overrides='{{\"spec\": {{\"nodeName\": \"remote\"}}}}' -- echo hi from afar\n  \
+ kubectl wait --for=jsonpath={{.status.phase}}=Succeeded pod/far\n  \
+ kubectl logs far\n  \
+ kubectl --kubeconfig {} get pods\n",
+                quote(&self.workspace.root.join(REMOTE).join("kubeconfig").display())
+            ),
+            false => String::new(),
+        };
         Ok(format!(
             "farnode is ready, with the node {node}. In another terminal:\n\n  \
              export KUBECONFIG={kubeconfig} PATH={bin}:\"$PATH\"\n  \
              kubectl get nodes\n{job}\n  \
              grpcurl -plaintext {provider} farnode.provider.v1.NodeProvider/GetInfo\n  \
              grpcurl -plaintext -d '{{\"selector\": {{\"kind\": \"Node\"}}}}' {cache} farnode.cache.v1.InformerCache/List\n  \
-             farnode nodes --server {taint} list\n\n\
+             farnode nodes --server {taint} list\n{remote}\n\
              Logs are in {logs}. Ctrl-C stops everything.",
             node = self.args.node,
             kubeconfig = quote(&kubeconfig.display()),
@@ -268,10 +240,4 @@ impl Dev {
             }
         }
     }
-}
-
-/// Ready, and rid of the taint that Kubernetes puts on every new Node.
-fn is_ready(node: Node) -> bool {
-    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
-    is_node_ready(&node) && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
 }

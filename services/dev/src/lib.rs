@@ -9,6 +9,7 @@ mod pki;
 pub mod process;
 pub mod programs;
 mod progress;
+mod site;
 mod workspace;
 
 use std::path::PathBuf;
@@ -30,6 +31,10 @@ pub struct Args {
     /// A provider of your own, besides the process provider. Repeat it, or separate by commas
     #[arg(long = "provider", value_name = "NAME=ADDR", value_delimiter = ',', num_args = 1..)]
     providers: Vec<Provider>,
+
+    /// Also start a second cluster, whose pods are processes too, as the node `remote`
+    #[arg(long)]
+    remote: bool,
 
     /// The name of this machine's node, and of its provider
     #[arg(long, value_name = "NAME", default_value = "local", value_parser = farnode_kube::names::node_name)]

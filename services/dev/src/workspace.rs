@@ -30,13 +30,13 @@ impl Workspace {
             None => temporary(&std::env::temp_dir(), 0o711, janitor)?,
         };
         let marker = root.join("farnode-dev.lock");
-        let ours = ["kubeconfig", "bin", "etcd", "pki", "run", "state"].map(|name| root.join(name));
+        let ours = ["kubeconfig", "bin", "etcd", "pki", "remote", "run", "state"].map(|name| root.join(name));
         if let Some(foreign) = ours.iter().find(|path| path.exists() && !marker.exists()) {
             return Err(Error(format!("{} is not from farnode dev; give --dir an empty directory", foreign.display())));
         }
         let lock = File::create(&marker).explain(format_args!("cannot write to {}", root.display()))?;
         lock.try_lock().map_err(|_| Error(format!("another farnode dev is using {}", root.display())))?;
-        let sockets = match Address::unix(root.join("run/node-controller.sock")) {
+        let sockets = match Address::unix(root.join("run/remote-node-controller.sock")) {
             Ok(_) => private_dir(&root.join("run"))?,
             Err(_) => temporary(Path::new("/tmp"), 0o700, janitor)?,
         };

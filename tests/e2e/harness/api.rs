@@ -21,6 +21,14 @@ pub fn phase(pod: &Value) -> &str {
     text(&pod["status"]["phase"])
 }
 
+pub fn name_of(object: &Value) -> &str {
+    text(&object["metadata"]["name"])
+}
+
+pub fn uid_of(object: &Value) -> &str {
+    text(&object["metadata"]["uid"])
+}
+
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
     items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
@@ -50,12 +58,14 @@ impl Rig {
         let namespace = &self.name;
         match kinds {
             _ if kinds.starts_with('/') => kinds.to_owned(),
-            "nodes" | "namespaces" => format!("/api/v1/{kinds}"),
+            "nodes" | "namespaces" | "persistentvolumes" => format!("/api/v1/{kinds}"),
             "leases" => "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases".to_owned(),
             "jobs" | "cronjobs" => format!("/apis/batch/v1/namespaces/{namespace}/{kinds}"),
             "poddisruptionbudgets" => format!("/apis/policy/v1/namespaces/{namespace}/{kinds}"),
             "endpointslices" => format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/{kinds}"),
-            "deployments" | "statefulsets" | "daemonsets" => format!("/apis/apps/v1/namespaces/{namespace}/{kinds}"),
+            "deployments" | "replicasets" | "statefulsets" | "daemonsets" => {
+                format!("/apis/apps/v1/namespaces/{namespace}/{kinds}")
+            }
             _ => format!("/api/v1/namespaces/{namespace}/{kinds}"),
         }
     }

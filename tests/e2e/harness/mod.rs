@@ -1,7 +1,8 @@
-//! What the tests share: one control plane, and a rig for each test with its own namespace and services.
+//! What the tests share: two control planes, and a rig for each test with its own namespace and services.
 
 mod api;
 mod mock;
+mod pair;
 mod proxy;
 mod rig;
 mod terminal;
@@ -13,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-pub use api::{condition, is_ready, items, phase, text};
+pub use api::{condition, is_ready, items, name_of, phase, text, uid_of};
 use farnode_dev::{
     Progress,
     control_plane::ControlPlane,
@@ -21,6 +22,7 @@ use farnode_dev::{
     programs::{self, Programs, Sources},
 };
 pub use mock::{Mock, node};
+pub use pair::Pair;
 pub use proxy::{Proxy, Verdict};
 pub use rig::Rig;
 pub use serde_json::{Value, json};
@@ -43,7 +45,12 @@ pub struct Shared {
     pub janitor: Arc<Janitor>,
 }
 
-pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
+pub static SHARED: LazyLock<Shared> = LazyLock::new(start_plane);
+
+/// The second cluster, for the cluster provider.
+pub static REMOTE: LazyLock<Shared> = LazyLock::new(start_plane);
+
+fn start_plane() -> Shared {
     let start = async || {
         let janitor = Arc::new(Janitor::start(Path::new(FARNODE)).unwrap());
         // Short, for the sockets in it, and open to the user that unsandboxed pods run as.
@@ -61,11 +68,13 @@ pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
         Shared { dir, plane, programs, janitor }
     };
     std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start())).join().unwrap()
-});
+}
 
 /// Waits until the probe gives a value. Its last error says what was there instead.
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    // A shorter wait is handy while a test is being written.
+    let seconds = std::env::var("FARNODE_TEST_PATIENCE").ok().and_then(|seconds| seconds.parse().ok());
+    let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
     loop {
         match probe().await {
             Ok(value) => return value,
@@ -110,9 +119,13 @@ pub async fn run(command: &mut Command) -> Output {
 
 /// Has node-controller serve the kubelet API with a certificate that the API server trusts.
 pub fn kubelet_flags() -> String {
+    kubelet_flags_in(&SHARED)
+}
+
+pub fn kubelet_flags_in(cluster: &Shared) -> String {
     format!(
         "--kubelet-listen 127.0.0.1:0 --kubelet-cert-file {0}/kubelet.crt --kubelet-key-file {0}/kubelet.key",
-        SHARED.dir.join("pki").display()
+        cluster.dir.join("pki").display()
     )
 }
 
@@ -153,4 +166,9 @@ pub fn merged(mut base: Value, patch: Value) -> Value {
         }
     }
     base
+}
+
+/// A file of the repository.
+pub fn source(path: &str) -> String {
+    format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }

@@ -16,6 +16,7 @@ pub enum Verdict {
     Delay(Duration),
     /// Answers with this status code, and a `Retry-After` of one second.
     Fail(u16),
+    Answer(Value),
 }
 
 type Rule = Box<dyn FnMut(&str) -> Verdict + Send>;
@@ -72,6 +73,7 @@ impl Proxy {
         let verdict = self.rule.lock().unwrap()(&line);
         match verdict {
             Verdict::Pass => {}
+            Verdict::Answer(body) => return http::Response::new(body.to_string().into()),
             Verdict::Delay(delay) => tokio::time::sleep(delay).await,
             Verdict::Fail(code) => {
                 let status =

@@ -16,6 +16,7 @@ pub struct Rig {
     /// Unique among the tests. It names the namespace, the first provider and the first node.
     pub name: String,
     pub dir: PathBuf,
+    pub cluster: &'static Shared,
     pub client: kube::Client,
     /// What services started from now on use.
     pub kubeconfig: PathBuf,
@@ -24,13 +25,18 @@ pub struct Rig {
 
 impl Rig {
     pub async fn new(name: &str) -> Self {
-        let (dir, kubeconfig) = (SHARED.dir.join("t").join(name), SHARED.plane.kubeconfig.clone());
+        let rig = Self::bare(&SHARED, name).await;
+        rig.namespace(name).await;
+        rig
+    }
+
+    /// One whose namespace does not exist yet.
+    pub async fn bare(cluster: &'static Shared, name: &str) -> Self {
+        let (dir, kubeconfig) = (cluster.dir.join("t").join(name), cluster.plane.kubeconfig.clone());
         fs::create_dir_all(dir.parent().unwrap()).unwrap();
         fs::create_dir(&dir).expect("each test needs a name of its own");
         let client = control_plane::client(&kubeconfig).await.unwrap();
-        let rig = Self { name: name.to_owned(), dir, client, kubeconfig, processes: Mutex::default() };
-        rig.namespace(name).await;
-        rig
+        Self { name: name.to_owned(), dir, cluster, client, kubeconfig, processes: Mutex::default() }
     }
 
     /// A rig with a mock provider that offers one node, and the services.
@@ -155,7 +161,7 @@ impl Rig {
 
     pub fn kubectl_command(&self, line: &str) -> Command {
         let mut command = Command::new(SHARED.programs.path(&programs::KUBECTL).unwrap());
-        command.env("KUBECONFIG", &SHARED.plane.kubeconfig).env("KUBECACHEDIR", SHARED.dir.join("kubectl"));
+        command.env("KUBECONFIG", &self.cluster.plane.kubeconfig).env("KUBECACHEDIR", self.cluster.dir.join("kubectl"));
         command.args(["--namespace", &self.name]).args(words(line));
         command
     }
@@ -171,9 +177,16 @@ impl Rig {
         run(command.arg(self.socket(server).grpcurl_target()).arg(method)).await
     }
 
+    /// A kubeconfig with a service account's token.
+    pub async fn kubeconfig_of(&self, namespace: &str, account: &str) -> PathBuf {
+        let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
+        let token = self.create(&path, json!({"spec": {}})).await["status"]["token"].take();
+        self.kubeconfig_with(account, |config| config["users"][0]["user"] = json!({"token": token}))
+    }
+
     /// A kubeconfig that differs from the administrator's.
     pub fn kubeconfig_with(&self, name: &str, change: impl FnOnce(&mut Value)) -> PathBuf {
-        let mut config = serde_json::from_str(&read(&SHARED.plane.kubeconfig)).unwrap();
+        let mut config = serde_json::from_str(&read(&self.cluster.plane.kubeconfig)).unwrap();
         change(&mut config);
         fs::write(self.dir.join(name), config.to_string()).unwrap();
         self.dir.join(name)
