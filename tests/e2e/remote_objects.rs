@@ -27,10 +27,9 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
     let (a, b) = (home.pod("a", spec.clone()).await, home.pod("b", spec).await);
     home.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
     let creations = afar.requests(&["POST", "/far-step/"]);
-    assert!(
-        creations.iter().rposition(|line| line.ends_with("/configmaps"))
-            < creations.iter().position(|line| line.ends_with("/pods"))
-    );
+    let first_pod = creations.iter().position(|line| line.ends_with("/pods")).unwrap();
+    let before_it = |kinds| creations[..first_pod].iter().filter(|line| line.ends_with(kinds)).count();
+    assert!(before_it("/configmaps") >= 2 && before_it("/secrets") >= 3, "{creations:?}");
     let value =
         async |uid: &str, kinds: &str, wanted: &str| pair.copy(kinds, uid, |copy| copy["data"]["k"] == wanted).await;
     let copy = value(uid_of(&map), "configmaps", "1").await;
@@ -40,6 +39,9 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
     home.patch("configmaps", "map", json!({"data": {"k": "2"}})).await;
     value(uid_of(&map), "configmaps", "2").await;
     remote.patch("configmaps", name_of(&copy), json!({"data": {"k": "vandal"}, "immutable": true})).await;
+    value(uid_of(&map), "configmaps", "2").await;
+    let unmarked = json!({"data": {"k": "vandal"}, "metadata": {"annotations": null}});
+    remote.patch("configmaps", name_of(&copy), unmarked).await;
     value(uid_of(&map), "configmaps", "2").await;
     remote.delete("configmaps", name_of(&copy), None).await;
     value(uid_of(&map), "configmaps", "2").await;
@@ -148,6 +150,7 @@ async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_cla
             .await
     };
     assert!(home.event("clash", "FailedMirror").await.contains("is not ours"));
+    assert!(home.event("x", "RemoteServiceClash").await.contains("a, clash"));
     assert_eq!(
         slices(&["b", "headless"]).await[1]["endpoints"],
         json!([{"addresses": ["192.0.2.7"], "conditions": {}, "hostname": "h"}])
@@ -170,6 +173,11 @@ async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_cla
     );
     remote.delete("services", "headless", None).await;
     remote.wait("services", "headless", Value::is_object).await;
+    home.kill("sync");
+    home.kubectl("delete service headless").await.ok();
+    home.create("services", service("headless", json!({}))).await;
+    home.restart("sync");
+    remote.wait("services", "headless", |copy| copy.is_object() && copy["spec"]["clusterIP"] != "None").await;
     assert_eq!(home.patch("services", "b", unshared).await["spec"]["selector"], b["spec"]["selector"]);
     remote.wait("services", "b", Value::is_null).await;
     slices(&["headless"]).await;

@@ -107,7 +107,8 @@ async fn a_job_runs_as_a_process_behind_the_remote_and_kubectl_reaches_it() {
     assert_eq!(home.kubectl("logs job/work --tail=1").await.ok(), "got end\n");
     home.delete("jobs", "work", None).await;
     pair.wait_until_clean().await;
-    assert!(!home.log("far-job").contains("hunter2") && !home.log("sync").contains("hunter2"));
+    let logs = home.log("far-job") + &home.log("sync");
+    assert!(!logs.contains("hunter2") && !logs.contains("aHVudGVyMg"));
 }
 
 #[tokio::test]

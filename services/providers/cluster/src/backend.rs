@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::{
     Args, flags, namespaces, nodes,
-    origin::Origin,
+    origin::{Origin, Place},
     pods::Pods,
     remote::{Remote, Resource},
     store::Store,
@@ -53,6 +53,8 @@ pub struct Provider {
     pub nodes: nodes::Nodes,
     pub namespaces: namespaces::Locks,
     pub meter: Meter,
+    /// The key of the copy at each place.
+    pub keys: Mutex<HashMap<(Resource, Place), String>>,
     /// Set once the pods' Events have been listed, or have failed to be.
     pub events_listed: watch::Sender<bool>,
     stores: HashMap<Resource, Store>,
@@ -74,6 +76,7 @@ impl Provider {
             nodes: Default::default(),
             namespaces: Default::default(),
             meter: Default::default(),
+            keys: Mutex::default(),
             events_listed: Default::default(),
             stores: resources.map(|resource| (resource, Store::new(resource))).collect(),
             origin: OnceLock::new(),

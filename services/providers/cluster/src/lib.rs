@@ -5,6 +5,7 @@ mod events;
 mod flags;
 mod handback;
 mod namespaces;
+mod neighbours;
 mod nodes;
 mod objects;
 mod origin;

@@ -19,6 +19,8 @@ use crate::{
 
 pub const SECRETS: Resource = Resource::Object(Kind::Secret);
 
+pub const POD_SECURITY: &str = "pod-security.kubernetes.io/enforce";
+
 /// Starts share a namespace's lock, and its sweep has it alone.
 #[derive(Default)]
 pub struct Locks(Mutex<HashMap<String, Arc<RwLock<()>>>>);
@@ -32,13 +34,13 @@ impl Locks {
 }
 
 impl Provider {
-    /// Returns its UID. One that exists is used as it is.
+    /// Returns its metadata. One that exists is used as it is.
     pub async fn ensure_namespace(&self, name: &str) -> Result<Value, Status> {
         let path = format!("/api/v1/namespaces/{name}");
         let mut answer = self.remote.send("GET", &path, None).await;
         if answer.as_ref().is_err_and(|error| error.is(404)) {
             let mut labels = self.origin()?.labels();
-            labels.insert("pod-security.kubernetes.io/enforce".to_owned(), "baseline".to_owned());
+            labels.insert(POD_SECURITY.to_owned(), "baseline".to_owned());
             answer = self
                 .remote
                 .send("POST", "/api/v1/namespaces", Some(&json!({"metadata": {"name": name, "labels": labels}})))
@@ -48,7 +50,7 @@ impl Provider {
             answer = self.remote.send("GET", &path, None).await;
         }
         let namespace = answer.and_then(|json| Ok(serde_json::from_str::<Value>(&json)?)).map_err(to_status)?;
-        Ok(namespace["metadata"]["uid"].clone())
+        Ok(namespace["metadata"].clone())
     }
 
     pub async fn ensure_account(&self, namespace: &str) -> Result<(), Status> {

@@ -1,6 +1,6 @@
 //! Makes and deletes our objects in the remote, and never anybody else's.
 
-use farnode_kube::{ApiError, raw::RawObject};
+use farnode_kube::{ApiError, non_empty, raw::RawObject};
 use farnode_proto::{
     object::{Key, Kind},
     provider::{ApplyObjectRequest, ObjectStatus},
@@ -39,7 +39,10 @@ impl Sealed {
 impl Provider {
     pub fn object_changed(&self, resource: Resource, raw: &RawObject, gone: bool) {
         let sealed = Sealed::of(raw);
-        let key = sealed.record.key.clone();
+        let at = (resource, crate::remote::place(raw));
+        // One whose record has been damaged is still the copy, and so gets restored.
+        let key =
+            non_empty(sealed.record.key.clone()).or_else(|| self.keys.lock().get(&at).cloned()).unwrap_or_default();
         if key.is_empty() {
             // An account, or a pod's tokens.
             raw.labels.get(UID).into_iter().for_each(|uid| self.chores.add(Chore::Pod(uid.clone())));
@@ -51,13 +54,15 @@ impl Provider {
             .ok()
             .filter(|key| Resource::Object(key.kind) == resource)
             .and_then(|key| self.place_of(&key).ok());
-        if place != Some(crate::remote::place(raw)) {
+        if place.as_ref() != Some(&at.1) {
             return;
         }
 
         if gone {
+            self.keys.lock().remove(&at);
             return self.ledger.forget_object(&key);
         }
+        self.keys.lock().insert(at, key.clone());
         let deleted = !sealed.object["metadata"]["deletionTimestamp"].is_null();
         let state = if deleted { "Terminating" } else { sealed.object["status"]["phase"].as_str().unwrap_or_default() };
         let digest = if sealed.is_intact() { sealed.record.digest.clone() } else { String::new() };
@@ -81,7 +86,7 @@ impl Provider {
             copy["metadata"]["ownerReferences"] =
                 json!([{"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.uid}]);
         }
-        self.put(Resource::Object(key.kind), &namespace, copy).await
+        self.put_if(!request.must_exist, Resource::Object(key.kind), &namespace, copy).await
     }
 
     pub async fn delete_copy(&self, key: &Key) -> Result<(), Status> {
@@ -94,7 +99,7 @@ impl Provider {
 
     fn held(&self, key: &Key) -> Result<Option<std::sync::Arc<RawObject>>, Status> {
         let held = self.store(Resource::Object(key.kind)).get(&self.place_of(key)?);
-        Ok(held.filter(|held| Sealed::of(held).record.key == key.to_string()))
+        Ok(held.filter(|held| ["", &key.to_string()].contains(&&*Sealed::of(held).record.key)))
     }
 
     /// Deletes an object as we know it: one that has changed meanwhile may no longer be ours.
@@ -104,12 +109,19 @@ impl Provider {
 
     /// Makes the object, or brings ours of that name in line with it.
     pub async fn put(&self, resource: Resource, namespace: &str, wanted: Value) -> Result<(), Status> {
+        self.put_if(true, resource, namespace, wanted).await
+    }
+
+    async fn put_if(&self, may_create: bool, resource: Resource, namespace: &str, wanted: Value) -> Result<(), Status> {
         let (origin, wanted) = (self.origin()?, Sealed::new(wanted));
         let place = (namespace.to_owned(), wanted.object["metadata"]["name"].as_str().unwrap_or_default().to_owned());
         let mut held = self.store(resource).get(&place).map(|held| (*held).clone());
         let mut tries = 0;
         loop {
             let written = match held.as_ref().map(|raw| (raw, Sealed::of(raw))) {
+                None if !may_create => {
+                    return Err(Status::failed_precondition("its copy is gone from the remote cluster"));
+                }
                 None => self.remote.create(resource, namespace, &wanted.object).await,
                 // Two home namespaces can share a remote one, and each have a Service of one name.
                 Some((raw, sealed))
@@ -134,17 +146,20 @@ impl Provider {
         if resource == Resource::Object(Kind::PersistentVolumeClaim) {
             return self.remote.change("PATCH", resource, held, json!({"metadata": wanted["metadata"]})).await;
         }
-        match self.remote.change("PUT", resource, held, wanted.clone()).await {
-            Err(error)
-                if error.is(422)
-                    && ["immutable", "may not change"].iter().any(|words| error.message.contains(words)) =>
-            {
-                self.discard(resource, held).await?;
-                self.forget(resource, held);
-                self.remote.create(resource, &held.namespace, wanted).await
+        // A PUT with no address would keep the old "None".
+        let headless = |service: &Value| service["spec"]["clusterIP"] == "None";
+        if headless(&Sealed::of(held).object) == headless(wanted) {
+            let unchangeable = |error: &ApiError| {
+                error.is(422) && ["immutable", "may not change"].iter().any(|words| error.message.contains(words))
+            };
+            match self.remote.change("PUT", resource, held, wanted.clone()).await {
+                Err(error) if unchangeable(&error) => {}
+                other => return other,
             }
-            other => other,
         }
+        self.discard(resource, held).await?;
+        self.forget(resource, held);
+        self.remote.create(resource, &held.namespace, wanted).await
     }
 
     /// What the remote's defaults and webhooks made of our write counts as ours, or we would write for ever.

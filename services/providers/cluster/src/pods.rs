@@ -96,6 +96,12 @@ impl Provider {
         let mut copy = pod::translate(pod, revision, self.origin()?, &self.args, group.as_deref())?;
         let (namespace, lock) = (copy.place.0.clone(), self.namespaces.of(&copy.place.0));
         let _starting = lock.read().await;
+        let foreign = self.foreign_selectors(&namespace, &copy.pod["metadata"]["labels"]).await.join(", ");
+        if !foreign.is_empty() {
+            let message =
+                format!("Services of the remote that are not ours select this pod: {foreign}. See --ignore-labels");
+            reporter.report(|status| status.add_event(true, "RemoteServiceClash", message));
+        }
         self.pods.lock().hold(&pod.uid, reporter.clone(), copy.place.clone(), group);
         let mut result = self.create(&pod.uid, &mut copy).await;
         // The watch may know better than the answer.
@@ -127,8 +133,10 @@ impl Provider {
 
     async fn create(&self, uid: &str, copy: &mut Translated) -> Result<(), Status> {
         let namespace = copy.place.0.clone();
+        let metadata = self.ensure_namespace(&namespace).await?;
+        crate::neighbours::check_host_access(&mut copy.pod["spec"], &metadata)?;
         // An owner keeps the remote's ReplicaSets from adopting the pod, and then deleting it as one too many.
-        let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": namespace, "uid": self.ensure_namespace(&namespace).await?, "controller": true});
+        let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": namespace, "uid": metadata["uid"], "controller": true});
         copy.pod["metadata"]["ownerReferences"] = json!([owner]);
         for (kind, name, optional) in &copy.named {
             self.check_ours(Resource::Object(*kind), &(namespace.clone(), name.clone()), *optional).await?;

@@ -55,7 +55,7 @@ impl Mirror {
         };
         tracing::debug!(provider = %self.provider, %key, ?action, "mirroring");
         let result = match (&action, &original, self.claim(&key)) {
-            (Action::Apply(_), Some(original), _) => self.apply(&session, &key, original).await,
+            (Action::Apply(_), Some(original), _) => self.apply(&session, &key, original, &desire).await,
             (Action::Delete, ..) => self.delete(&session, &key, &desire).await,
             (Action::Record(state), _, Some(claim)) => self.record(&claim, state).await,
             (Action::EndClaim, _, Some(claim)) => self.end_claim(&session, &claim).await,
@@ -124,7 +124,7 @@ impl Mirror {
         Ok((session, desire, action, original))
     }
 
-    async fn apply(&self, session: &Session, key: &Key, original: &Original) -> Result<(), Failure> {
+    async fn apply(&self, session: &Session, key: &Key, original: &Original, desire: &Desire) -> Result<(), Failure> {
         let mut manifest = original.manifest.clone();
         (manifest["apiVersion"], manifest["kind"]) = (json!(key.kind.api_version()), json!(key.kind.to_string()));
         (manifest["metadata"]["namespace"], manifest["metadata"]["name"]) = (json!(key.namespace), json!(key.name));
@@ -133,6 +133,7 @@ impl Mirror {
             uid: original.uid.clone(),
             digest: original.digest.clone(),
             manifest_json: manifest.to_string(),
+            must_exist: matches!(desire, Desire::Claim { recorded: Some(_), .. }),
             fencing_token: self.shared.fencing_token,
         };
         within(self.shared.deadline, request, |request| async { session.objects().apply_object(request).await })

@@ -22,7 +22,7 @@ fn parse(json: &str) -> Result<Value, farnode_provider_kit::Status> {
 }
 
 /// Labels or annotations.
-fn entries(map: &Value) -> std::collections::BTreeMap<String, String> {
+pub fn entries(map: &Value) -> std::collections::BTreeMap<String, String> {
     map.as_object()
         .into_iter()
         .flatten()

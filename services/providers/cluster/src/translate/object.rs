@@ -43,8 +43,13 @@ pub fn copy(
         Kind::PersistentVolumeClaim => {
             let mapped =
                 classes.iter().rfind(|(name, _)| home["spec"]["storageClassName"] == **name).map(|(_, remote)| remote);
-            home["spec"]["storageClassName"] =
-                json!(annotations.get(REMOTE_CLASS).map(|name| name.trim()).or(mapped.map(String::as_str)));
+            home["spec"]["storageClassName"] = json!(
+                annotations
+                    .get(REMOTE_CLASS)
+                    .map(|name| name.trim())
+                    .filter(|name| !name.is_empty())
+                    .or(mapped.map(String::as_str))
+            );
             json!({"spec": home["spec"]})
         }
     };

@@ -213,7 +213,8 @@ fn point_home(spec: &mut Value, pod: &Pod, ignored_labels: &BTreeMap<String, Str
 /// Replaces what chose the virtual node with what chooses our pool.
 fn place_in_pool(spec: &mut Value, pod: &Pod, args: &Args, group: Option<&str>) {
     let mut selector = entries(&spec["nodeSelector"]);
-    selector.retain(|key, _| ["kubernetes.io/os", "kubernetes.io/arch"].contains(&key.as_str()));
+    let is_platform = |key: &str| ["kubernetes.io/os", "kubernetes.io/arch"].contains(&key);
+    selector.retain(|key, _| is_platform(key));
     let pool = LabelSelector::from(args.remote_node_selector.clone());
     selector.extend(pool.match_labels.into_iter().flatten().chain(args.split_by.clone().zip(group.map(str::to_owned))));
     spec["nodeSelector"] = json!(selector);
@@ -221,8 +222,14 @@ fn place_in_pool(spec: &mut Value, pod: &Pod, args: &Args, group: Option<&str>) 
     let not_a_cluster = json!({"key": origin::CLUSTER_NODE, "operator": "DoesNotExist"});
     let rules: Vec<_> =
         pool.match_expressions.iter().flatten().map(|rule| json!(rule)).chain([not_a_cluster]).collect();
-    spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
-        json!({"nodeSelectorTerms": [{"matchExpressions": rules}]});
+    let required = &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    let term = |own: Option<&mut Value>| {
+        let kept = each(own).map(Value::take).filter(|rule| rule["key"].as_str().is_some_and(is_platform));
+        json!({"matchExpressions": Value::from_iter(kept.chain(rules.clone()))})
+    };
+    let terms: Vec<_> =
+        each(required.get_mut("nodeSelectorTerms")).map(|own| term(own.get_mut("matchExpressions"))).collect();
+    *required = json!({"nodeSelectorTerms": if terms.is_empty() { vec![term(None)] } else { terms }});
 
     let chose_the_node = |toleration: &Value| {
         let key = toleration["key"].as_str().unwrap_or_default();

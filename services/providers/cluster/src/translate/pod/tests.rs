@@ -69,3 +69,13 @@ fn a_patch_touches_only_what_changed_at_home() {
         (Some(&Value::Null), &json!("2"))
     );
 }
+
+#[test]
+fn required_affinity_keeps_only_the_platform() {
+    let rules = json!([{"key": "kubernetes.io/arch", "operator": "In", "values": ["amd64"]}, {"key": "type"}]);
+    let required =
+        json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": rules}]}});
+    let copy = translated(&[], json!({}), json!({"containers": [], "affinity": {"nodeAffinity": required}})).unwrap();
+    let affinity = copy.pod["spec"]["affinity"].to_string();
+    assert!(affinity.contains("amd64") && affinity.contains(origin::CLUSTER_NODE) && !affinity.contains("\"type\""));
+}
