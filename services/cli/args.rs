@@ -21,6 +21,8 @@ pub enum Command {
     Taint(farnode_taint::Args),
     /// List, taint, cordon and drain nodes, through the taint service
     Nodes(crate::nodes::Args),
+    /// Check a provider against the contract, with no cluster
+    Conformance(farnode_conformance::Args),
     /// Run one of the built-in providers
     #[command(subcommand)]
     Provider(Provider),

@@ -32,6 +32,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::NodeController(args) => farnode_node_controller::run(args).await?,
             Command::Sync(args) => farnode_sync::run(args).await?,
             Command::Taint(args) => farnode_taint::run(args).await?,
+            Command::Conformance(args) => farnode_conformance::run(args).await?,
             Command::Nodes(args) => nodes::run(args).await?,
             Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
             Command::Provider(Provider::Cluster(args)) => farnode_provider_cluster::run(args).await?,

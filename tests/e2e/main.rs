@@ -4,9 +4,12 @@
 
 mod cache;
 mod cli;
+mod conformance;
+mod conformance_broken;
 mod containers;
 mod daemonsets;
 mod dev;
+mod docs;
 mod drains;
 mod harness;
 mod inputs;

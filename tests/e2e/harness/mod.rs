@@ -6,6 +6,7 @@ mod pair;
 mod proxy;
 mod rig;
 mod terminal;
+pub mod twisted;
 
 use std::{
     path::{Path, PathBuf},

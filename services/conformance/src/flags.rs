@@ -1,0 +1,107 @@
+//! The flags of `farnode conformance`.
+
+use std::{path::PathBuf, str::FromStr, time::Duration};
+
+use farnode_server::{Address, flags};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The provider: HOST:PORT or unix:PATH. No sync may be using it, or the test pods are stopped as orphans
+    #[arg(value_name = "ADDR", required_unless_present = "list")]
+    pub(crate) address: Option<Address>,
+
+    /// Print the checks and their rules, and run none
+    #[arg(long)]
+    pub(crate) list: bool,
+
+    /// Run only these checks. A name that ends in * is a prefix. Repeat it, or separate by commas
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub(crate) only: Vec<String>,
+
+    /// Also write the results to this file, as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    pub(crate) junit: Option<PathBuf>,
+
+    /// A shell command that kills the provider and starts it again. It adds the restart checks
+    #[arg(long, value_name = "COMMAND")]
+    pub(crate) restart_command: Option<String>,
+
+    /// How long a pod may take to start, for back ends that queue or pull
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = flags::period)]
+    pub(crate) start_timeout: Duration,
+
+    /// How long any other answer or change may take
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = flags::period)]
+    pub(crate) timeout: Duration,
+
+    /// How many checks run at once. Each has up to two pods
+    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+    pub(crate) parallel: u16,
+
+    /// The cluster's ID that GetInfo gives
+    #[arg(long, value_name = "ID", default_value = "farnode-conformance")]
+    pub(crate) cluster_id: String,
+
+    /// Dial without TLS beyond loopback and Unix sockets
+    #[arg(long)]
+    pub(crate) insecure: bool,
+
+    #[command(flatten)]
+    pub(crate) pods: PodArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Test pods")]
+pub(crate) struct PodArgs {
+    /// Their node [default: the first on offer]
+    #[arg(long, value_name = "NAME")]
+    pub node: Option<String>,
+
+    /// Their namespace
+    #[arg(long, value_name = "NAME", default_value = "farnode-conformance")]
+    pub namespace: String,
+
+    /// Their image
+    #[arg(long, value_name = "IMAGE", default_value = "busybox:1.37")]
+    pub image: String,
+
+    /// Another image that can run the same commands, to check a change of image
+    #[arg(long, value_name = "IMAGE", default_value = "busybox:1.36")]
+    pub other_image: String,
+
+    /// A command that runs until it is stopped
+    #[arg(
+        long,
+        value_name = "COMMAND",
+        default_value = "sh -c 'trap \"exit 0\" TERM; for i in $(seq 600); do sleep 1; done'"
+    )]
+    pub run_command: Words,
+
+    /// A command that exits with 0
+    #[arg(long, value_name = "COMMAND", default_value = "sh -c 'exit 0'")]
+    pub succeed_command: Words,
+
+    /// A command that exits with 3
+    #[arg(long, value_name = "COMMAND", default_value = "sh -c 'exit 3'")]
+    pub fail_command: Words,
+
+    /// What runs a POSIX shell script, given as its last argument. '' skips the checks that need one
+    #[arg(long, value_name = "COMMAND", default_value = "sh -c")]
+    pub shell: Words,
+
+    /// The provider only pretends to run commands, so skip the checks that depend on them. Implied for `sim`
+    #[arg(long)]
+    pub simulated: bool,
+}
+
+/// A command, split as a shell would split it.
+#[derive(Clone, Debug)]
+pub(crate) struct Words(pub Vec<String>);
+
+impl FromStr for Words {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        shlex::split(text).map(Self).ok_or("a quotation mark is not closed")
+    }
+}
