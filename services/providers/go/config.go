@@ -1,0 +1,127 @@
+package provider
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"farnode.dev/provider/providerv1"
+)
+
+// Config says what to serve, and where. [Config.AddFlags] exposes the fields from Node on.
+type Config struct {
+	// Name is the kind of provider, such as "acme". Required.
+	Name string
+	// Version is the provider's own.
+	Version string
+	// Without lists what the provider cannot do, so that farnode refuses such pods and calls with a clear message.
+	// By default all is passed on, as virtual-kubelet does.
+	Without []providerv1.Capability
+	// VolumeTypes lists the volumes that the provider sets up, such as "emptyDir". Nil means all.
+	VolumeTypes []string
+
+	// Node is the node's name. The default is "virtual-kubelet".
+	Node string
+	// StateDir holds the record of which pod is which. It must outlive the process. Required.
+	StateDir string
+	// PollInterval is how often a provider without NotifyPods is asked about each pod. The default is 5 s.
+	PollInterval time.Duration
+
+	// Listen is HOST:PORT or unix:PATH. The default is 127.0.0.1:7450.
+	Listen string
+	// TLSCertFile, TLSKeyFile and TLSCAFile turn on mutual TLS. They are read again for each connection.
+	TLSCertFile, TLSKeyFile, TLSCAFile string
+	// AllowPeers lists the DNS names of which a caller's certificate needs one. The default is farnode's own.
+	AllowPeers []string
+	// Insecure allows plain text beyond loopback and Unix sockets.
+	Insecure bool
+
+	badVariable error
+}
+
+func (c *Config) fillDefaults() {
+	c.Node = cmp.Or(c.Node, "virtual-kubelet")
+	c.Listen = cmp.Or(c.Listen, "127.0.0.1:7450")
+	c.PollInterval = cmp.Or(c.PollInterval, 5*time.Second)
+}
+
+// AddFlags defines the flags, and reads the FARNODE_* variable of each. A flag wins over its variable, and that over
+// the field's value. [Serve] reports a variable that is invalid.
+func (c *Config) AddFlags(flags *flag.FlagSet) {
+	c.fillDefaults()
+	own := flag.NewFlagSet("", flag.ContinueOnError)
+	own.StringVar(&c.Node, "node", c.Node, "the node's `NAME`")
+	own.StringVar(&c.StateDir, "state-dir", c.StateDir, "the `DIR` that records pods across restarts; required")
+	own.DurationVar(&c.PollInterval, "poll-interval", c.PollInterval, "how often to ask a provider that does not notify")
+	own.StringVar(&c.Listen, "listen", c.Listen, "the `ADDR` to serve gRPC on: HOST:PORT or unix:PATH")
+	own.StringVar(&c.TLSCertFile, "tls-cert-file", c.TLSCertFile, "the `FILE` with this server's certificate")
+	own.StringVar(&c.TLSKeyFile, "tls-key-file", c.TLSKeyFile, "the `FILE` with its key")
+	own.StringVar(&c.TLSCAFile, "tls-ca-file", c.TLSCAFile, "the `FILE` with the CAs of callers' certificates")
+	own.BoolVar(&c.Insecure, "insecure", c.Insecure, "listen without TLS beyond loopback and Unix sockets")
+	peers := &list{values: &c.AllowPeers}
+	own.Var(peers, "allow-peer", "DNS `NAMES` of the certificates that may call; farnode's own by default")
+
+	own.VisitAll(func(f *flag.Flag) {
+		variable := "FARNODE_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
+		flags.Var(f.Value, f.Name, f.Usage+" ["+variable+"]")
+		if value := os.Getenv(variable); value != "" {
+			if err := f.Value.Set(value); err != nil {
+				c.badVariable = fmt.Errorf("invalid value %q for %s: %w", value, variable, err)
+			}
+		}
+	})
+	peers.begun = false
+}
+
+func (c *Config) complete() error {
+	if c.badVariable != nil {
+		return c.badVariable
+	}
+	c.fillDefaults()
+	if c.VolumeTypes == nil {
+		c.VolumeTypes = []string{"*"}
+	}
+	switch {
+	case c.Name == "":
+		return errors.New("Config.Name is required")
+	case c.StateDir == "":
+		return errors.New("--state-dir is required: it records which pod is which across restarts")
+	case c.PollInterval < 0:
+		return fmt.Errorf("--poll-interval must be positive, not %s", c.PollInterval)
+	case len(c.Node) > 63 || len(validation.IsDNS1123Subdomain(c.Node)) > 0:
+		return fmt.Errorf("--node %q is not a DNS subdomain of at most 63 characters", c.Node)
+	}
+	return nil
+}
+
+// list is a flag that is repeated or separated by commas. Its first use replaces what was there.
+type list struct {
+	values *[]string
+	begun  bool
+}
+
+func (l *list) String() string {
+	if l.values == nil {
+		return ""
+	}
+	return strings.Join(*l.values, ",")
+}
+
+func (l *list) Set(text string) error {
+	if !l.begun {
+		*l.values, l.begun = nil, true
+	}
+	for value := range strings.SplitSeq(text, ",") {
+		if value = strings.TrimSpace(value); value == "" {
+			return errors.New("a name is empty")
+		}
+		*l.values = append(*l.values, value)
+	}
+	return nil
+}

@@ -1,0 +1,51 @@
+package e2e
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func TestTheProcessProviderConforms(t *testing.T) {
+	a := startAdapter(t, "conformance")
+
+	// The restart command asks through pipes, so that the provider stays a child of this process.
+	pipe := func(name string) *os.File {
+		path := filepath.Join(a.dir, name)
+		must(t, syscall.Mkfifo(path, 0o600))
+		file, err := os.OpenFile(path, os.O_RDWR, 0)
+		must(t, err)
+		return file
+	}
+	asks, answers := pipe("asks"), pipe("answers")
+	defer answers.Close()
+	restarts := make(chan int)
+	go func() {
+		count := 0
+		for lines := bufio.NewScanner(asks); lines.Scan(); count++ {
+			a.stop(syscall.SIGKILL)
+			if err := a.start(); err != nil {
+				t.Error(err)
+			}
+			fmt.Fprintln(answers)
+		}
+		restarts <- count
+	}()
+
+	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Minute)
+	defer cancel()
+	restart := fmt.Sprintf("echo > '%s' && read -r done < '%s'", asks.Name(), answers.Name())
+	report, err := command(ctx, farnode, "conformance", a.address(), "--restart-command", restart).CombinedOutput()
+	asks.Close()
+	t.Logf("%s", report)
+	if <-restarts == 0 {
+		t.Error("the provider was never restarted")
+	}
+	must(t, err)
+	must(t, a.stop(syscall.SIGTERM))
+}

@@ -1,0 +1,119 @@
+package adapter
+
+import (
+	"context"
+	"io"
+	"log/slog"
+	"time"
+
+	"github.com/virtual-kubelet/virtual-kubelet/node/api"
+
+	"farnode.dev/provider/internal/savedlogs"
+	"farnode.dev/provider/internal/translate"
+	pb "farnode.dev/provider/providerv1"
+)
+
+const (
+	// How long after its kill a pod may still run before DeletePod is repeated.
+	overdue = 30 * time.Second
+	// How long after the kill a provider's last notification, with the exit codes, is waited for.
+	lastWord = time.Second
+)
+
+// delete takes a pod from being told to stop until the provider no longer has it.
+func (w *worker) delete(v view) (time.Duration, error) {
+	if !v.Attempted {
+		w.markGone()
+		return 0, nil
+	}
+	stuck := !v.Ended() && time.Since(v.KillAt) > overdue && time.Since(w.deletedAt) > overdue
+	if w.deletedAt.IsZero() || stuck || !v.Ended() && v.KillAt.Before(w.deletedFor) {
+		return 0, w.callDelete(v)
+	}
+
+	present, err := w.refresh(true)
+	if err != nil {
+		return 0, err
+	}
+	v = w.now()
+	switch {
+	case present && v.Ended() && w.saver != nil:
+		return 0, nil
+	case present && (!v.Ended() || time.Since(w.deletedAt) < listingLag):
+		// Most deletions are quick, so the questions start out frequent.
+		return min(50*time.Millisecond+time.Since(w.deletedAt)/2, w.options.PollInterval), nil
+	// Such a provider may unlist a pod at once, and tell of its end when that has come.
+	case w.notifies && !w.unknown && !v.Ended() && time.Since(v.KillAt) < lastWord:
+		return time.Until(v.KillAt.Add(lastWord)), nil
+	}
+	w.markGone()
+	return 0, nil
+}
+
+func (w *worker) markGone() {
+	w.note(func(v *view) {
+		v.fail("", "")
+		v.Gone = true
+	})
+}
+
+// callDelete returns early if the kill is brought forward, since a provider may wait out the grace period in the call.
+func (w *worker) callDelete(v view) error {
+	if !v.Removed && !v.Ended() && w.saver == nil && w.can(pb.Capability_CAPABILITY_LOGS) {
+		w.startSavingLogs(v)
+	}
+	err := w.commit(func(next *view) {
+		next.Deleted = true
+		v = *next
+	})
+	if err != nil {
+		return err
+	}
+	result := make(chan error, 1)
+	go func() { result <- w.provider.DeletePod(w.ctx, v.forProvider()) }()
+	for {
+		select {
+		case <-w.ctx.Done():
+			return w.ctx.Err()
+		case <-w.wake:
+			if now := w.now(); now.KillAt.Before(v.KillAt) && !now.Ended() {
+				return nil
+			}
+		case err := <-result:
+			if w.unknown = translate.IsNotFound(err); err != nil && !w.unknown {
+				existing, findErr := w.find()
+				if w.unknown = existing == nil && findErr == nil; !w.unknown {
+					w.note(func(v *view) { v.warn("ProviderDeleteFailed", err) })
+					return err
+				}
+			}
+			w.deletedAt, w.deletedFor = time.Now(), v.KillAt
+			return nil
+		}
+	}
+}
+
+func (w *worker) startSavingLogs(v view) {
+	var runs []savedlogs.Run
+	for _, container := range v.report().Containers {
+		runs = append(runs, savedlogs.Run{Container: container.Name})
+		if container.LastTermination != nil {
+			runs = append(runs, savedlogs.Run{Container: container.Name, Previous: true})
+		}
+	}
+	w.saver = savedlogs.Start(w.ctx, runs, func(ctx context.Context, container string, options api.ContainerLogOpts) (io.ReadCloser, error) {
+		return w.provider.(logSource).GetContainerLogs(ctx, w.key.Namespace, w.key.Name, container, options)
+	})
+	w.note(func(v *view) { v.savingLogs = make(chan struct{}) })
+}
+
+func (w *worker) finishSavingLogs() {
+	if err := w.saver.Finish(w.dir.Path(w.uid)); err != nil {
+		slog.Warn("cannot save a stopped pod's logs", "pod", w.key, "error", err)
+	}
+	w.saver = nil
+	w.note(func(v *view) {
+		close(v.savingLogs)
+		v.savingLogs = nil
+	})
+}

@@ -1,0 +1,165 @@
+package adapter
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"farnode.dev/provider/internal/feed"
+	"farnode.dev/provider/internal/state"
+	"farnode.dev/provider/internal/translate"
+	pb "farnode.dev/provider/providerv1"
+)
+
+// How long a mutation waits for the provider, to answer with its verdict. A slower one shows in WatchPods.
+const promptly = 2 * time.Second
+
+// inTurn runs a mutation with the pod that is held, or nil.
+func (a *Adapter) inTurn(uid string, token uint64, mutation func(*pod) error) error {
+	if err := a.require(pb.Capability_CAPABILITY_PODS, "pods"); err != nil {
+		return err
+	}
+	if uid == "" {
+		return status.Error(codes.InvalidArgument, "the pod's UID is required")
+	}
+	return a.turns.Do(uid, token, func() error { return mutation(a.held(uid)) })
+}
+
+// held returns nil unless WatchPods lists the pod.
+func (a *Adapter) held(uid string) *pod {
+	if p := a.index.withUID(uid); p != nil {
+		if v := p.now(); v.listed && !v.Removed {
+			return p
+		}
+	}
+	return nil
+}
+
+func (a *Adapter) ApplyPod(_ context.Context, request *pb.ApplyPodRequest) (*pb.ApplyPodResponse, error) {
+	sent := request.Pod
+	if sent.GetNamespace() == "" || sent.Name == "" || sent.NodeName == "" || len(sent.Containers) == 0 {
+		return nil, status.Error(codes.InvalidArgument, "a pod needs a namespace, a name, a node name and a container")
+	}
+	revision, err := proto.Marshal(request.Revision)
+	if err != nil || request.Revision.GetNumber() == 0 {
+		return nil, status.Error(codes.InvalidArgument, "revision.number is required")
+	}
+	return &pb.ApplyPodResponse{}, a.inTurn(sent.Uid, request.FencingToken, func(p *pod) error {
+		switch {
+		case p != nil:
+			return p.revise(sent, request.Revision.Number, revision)
+		case a.tombstones.Covers(sent.Uid) || a.index.withUID(sent.Uid) != nil:
+			return status.Error(codes.FailedPrecondition, "this pod was already stopped")
+		case !a.pods.HasRoom(sent.Uid):
+			return status.Errorf(codes.ResourceExhausted, "this provider holds %d pods already", feed.Limit)
+		}
+		return a.admit(sent, revision)
+	})
+}
+
+func (a *Adapter) admit(sent *pb.Pod, revision []byte) error {
+	manifest, err := translate.Pod(sent, nil)
+	if err != nil {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	record := state.Record{UID: sent.Uid, Name: sent.Name, Revision: revision}
+	p := a.newPod(record, manifest, false)
+	if !a.index.add(p, true) {
+		translate.Rename(manifest, translate.Alias(sent.Name, sent.Uid))
+		if p = a.newPod(record, manifest, false); !a.index.add(p, true) {
+			return status.Errorf(codes.FailedPrecondition, "other pods have the names %s and %s at the provider", sent.Name, manifest.Name)
+		}
+	}
+	if err := p.record(); err != nil {
+		a.index.remove(p)
+		return err
+	}
+	a.workers.Go(p.work)
+
+	await(p.tried, promptly)
+	var refusal error
+	p.note(func(v *view) { refusal, v.listed = v.refusal, v.refusal == nil })
+	if refusal != nil {
+		await(p.forgotten, promptly)
+	}
+	return refusal
+}
+
+// record stores a pod for the first time.
+func (p *pod) record() error {
+	if err := p.adapter.dir.SavePod(p.now().manifest); err != nil {
+		return status.Errorf(codes.Unavailable, "cannot record the pod: %v", err)
+	}
+	return p.commit(func(*view) {})
+}
+
+func (p *pod) revise(sent *pb.Pod, number uint64, revision []byte) error {
+	last := p.now()
+	if last.revision().Number >= number {
+		return nil
+	}
+	manifest, err := translate.Pod(sent, last.manifest)
+	if err != nil {
+		return status.Error(codes.InvalidArgument, err.Error())
+	}
+	manifest.Namespace = p.key.Namespace
+	translate.Rename(manifest, p.key.Name)
+	changed := translate.NeedsUpdate(last.manifest, manifest)
+	defer p.nudge()
+	// The flag goes first: after a crash in between, the repeated call would see no difference.
+	if changed {
+		if err := p.commit(func(v *view) { v.Outdated = true }); err != nil {
+			return err
+		}
+	}
+	return p.commit(func(v *view) { v.manifest, v.Revision, v.Outdated = manifest, revision, v.Outdated || changed })
+}
+
+func (a *Adapter) StopPod(_ context.Context, request *pb.StopPodRequest) (*pb.StopPodResponse, error) {
+	response := &pb.StopPodResponse{}
+	killAt := time.Now().Add(max(request.GracePeriod.AsDuration(), 0))
+	return response, a.inTurn(request.Uid, request.FencingToken, func(p *pod) error {
+		a.tombstones.Add(request.Uid)
+		if response.Unknown = p == nil; response.Unknown {
+			return nil
+		}
+		defer p.nudge()
+		return p.commit(func(v *view) {
+			// A pod that has ended stays at the provider, with its logs, until it is removed.
+			if !v.Ended() {
+				v.killBy(killAt)
+			}
+		})
+	})
+}
+
+func (a *Adapter) RemovePod(_ context.Context, request *pb.RemovePodRequest) (*pb.RemovePodResponse, error) {
+	return &pb.RemovePodResponse{}, a.inTurn(request.Uid, request.FencingToken, func(p *pod) error {
+		a.tombstones.Add(request.Uid)
+		if p == nil {
+			return nil
+		}
+		err := p.commit(func(v *view) {
+			v.Removed = true
+			v.killBy(time.Now())
+		})
+		if err == nil {
+			p.nudge()
+			await(p.forgotten, promptly)
+		}
+		return err
+	})
+}
+
+func (a *Adapter) WatchPods(_ *pb.WatchPodsRequest, stream grpc.ServerStreamingServer[pb.WatchPodsResponse]) error {
+	if err := a.require(pb.Capability_CAPABILITY_PODS, "pods"); err != nil {
+		return err
+	}
+	return a.pods.Watch(stream.Context(), func(page feed.Page[*pb.PodStatus]) error {
+		return stream.Send(&pb.WatchPodsResponse{Pods: page.Items, Removed: page.Removed, SnapshotComplete: page.Complete})
+	})
+}
