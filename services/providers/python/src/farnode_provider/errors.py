@@ -1,0 +1,70 @@
+"""Errors that carry the contract's status codes."""
+
+import logging
+import traceback
+
+from grpc import StatusCode
+
+log = logging.getLogger("farnode_provider")
+
+
+class ProviderError(Exception):
+    """Its message is shown in the cluster, so it must hold no secret."""
+
+    code = StatusCode.INTERNAL
+
+
+class InvalidArgument(ProviderError):
+    """Refused for good."""
+
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class ResourceExhausted(ProviderError):
+    """No room now. farnode retries slowly."""
+
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class FailedPrecondition(ProviderError):
+    """Something else must happen first. farnode retries slowly."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class Unavailable(ProviderError):
+    """The back end cannot be reached. farnode retries."""
+
+    code = StatusCode.UNAVAILABLE
+
+
+class NotFound(ProviderError):
+    """There is no such pod, container or run."""
+
+    code = StatusCode.NOT_FOUND
+
+
+class Aborted(ProviderError):
+    code = StatusCode.ABORTED
+
+
+class PermissionDenied(ProviderError):
+    code = StatusCode.PERMISSION_DENIED
+
+
+class Unimplemented(ProviderError):
+    code = StatusCode.UNIMPLEMENTED
+
+
+def cut(text: str, limit: int = 1024) -> str:
+    """At most `limit` bytes of it, in whole characters."""
+    return text.encode(errors="replace")[:limit].decode(errors="ignore")
+
+
+def publishable(error: Exception, doing: str) -> ProviderError:
+    """The error as others may see it. An unforeseen one can quote a command or a variable, so its text is withheld."""
+    if isinstance(error, ProviderError):
+        return error
+    cause = type(error).__name__ + (f" ({error.strerror})" if isinstance(error, OSError) and error.strerror else "")
+    log.error("%s failed with %s, at:\n%s", doing, cause, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    return ProviderError(f"{doing} failed with {cause}; see the provider's log")

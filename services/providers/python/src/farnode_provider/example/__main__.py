@@ -1,0 +1,63 @@
+import asyncio
+import fcntl
+import json
+import os
+import sys
+from base64 import b64decode
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from subprocess import DEVNULL, Popen
+
+from farnode_provider import ContainerProvider, Flags, HeldPod, InvalidArgument, Output, Run, api, main
+
+SUPERVISOR = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(__file__), "supervisor.py")]
+
+
+class Processes(ContainerProvider):
+    """Runs each container's command on this machine, with no isolation. Images are ignored."""
+
+    name = "python-processes"
+    pod_ips = ("127.0.0.1",)
+
+    @classmethod
+    def add_flags(cls, flags: Flags) -> None:
+        super().add_flags(flags)
+        flags.add("--node", "the node's name", "python")
+
+    async def setup(self) -> None:
+        self.offer(api.Node(name=self.options.node, capacity={"cpu": "2", "memory": "4Gi", "pods": "110"}))
+
+    async def admit(self, pod: HeldPod) -> None:
+        if not all(each.command or each.args for each in (*pod.spec.init_containers, *pod.spec.containers)):
+            raise InvalidArgument("every container needs a command, since images are ignored")
+
+    async def launch(self, run: Run) -> None:
+        here = self.directory(run)
+        env = {"PATH": os.defpath, "HOSTNAME": run.pod.spec.hostname, **run.env}
+        (here / "job").write_text(json.dumps([run.command, env, run.container.working_dir or "."]))
+        os.mkfifo(here / "signals")
+        with open(here / "signals", "r+b", buffering=0) as signals, open(here / "log", "ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)  # The supervisor inherits the lock, and holds it for as long as it lives.
+            Popen(SUPERVISOR, cwd=here, stdin=signals, stdout=log, stderr=DEVNULL, start_new_session=True)
+
+    async def wait(self, run: Run) -> int | None:
+        while True:
+            with suppress(BlockingIOError), open(self.directory(run) / "log", "ab") as log:
+                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                code = self.directory(run) / "exit"
+                return int(os.readlink(code)) if code.is_symlink() else None
+            await asyncio.sleep(0.1)
+
+    async def signal(self, run: Run, number: int) -> None:
+        with open(self.directory(run) / "signals", "r+b", buffering=0) as signals:
+            signals.write(bytes([number]))
+
+    async def logs(self, run: Run, position: int) -> AsyncGenerator[Output, None]:
+        with suppress(FileNotFoundError), open(self.directory(run) / "log", "rb") as log:
+            log.seek(position)
+            while (line := log.readline()).endswith(b"\n"):
+                time_ns, data = line.split()
+                yield Output(int(time_ns), b64decode(data), log.tell())
+
+
+main(Processes)

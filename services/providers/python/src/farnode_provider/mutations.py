@@ -1,0 +1,173 @@
+"""The rules that make mutations safe to repeat, reorder and abandon."""
+
+import asyncio
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from . import api
+from .capabilities import require, require_kind
+from .errors import Aborted, FailedPrecondition, InvalidArgument, ProviderError, publishable
+from .pod import HeldPod, containers_of
+from .provider import Provider
+
+TOMBSTONE_SECONDS = 600
+DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+
+R = TypeVar("R")
+
+
+class Tombstones:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._expiry: OrderedDict[str, float] = OrderedDict()
+
+    def add(self, uid: str) -> None:
+        self._expiry[uid] = self._clock() + TOMBSTONE_SECONDS
+        self._expiry.move_to_end(uid)
+        while next(iter(self._expiry.values())) < self._clock():
+            self._expiry.popitem(last=False)
+
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._expiry and self._expiry[uid] >= self._clock()
+
+
+class Mutations:
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+        self._fence = 0
+        self._tombstones = Tombstones()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self.in_flight: set[asyncio.Task[Any]] = set()
+
+    async def apply_pod(self, request: api.ApplyPodRequest) -> api.ApplyPodResponse:
+        require(self._provider, api.CAPABILITY_PODS)
+        _validate(request)
+        await self._in_turn(request.pod.uid, request.fencing_token, lambda: self._apply(request.pod, request.revision))
+        return api.ApplyPodResponse()
+
+    async def stop_pod(self, request: api.StopPodRequest) -> api.StopPodResponse:
+        require(self._provider, api.CAPABILITY_PODS)
+        grace = max(0.0, request.grace_period.ToNanoseconds() / 1e9)
+        return await self._in_turn(request.uid, request.fencing_token, lambda: self._stop(request.uid, grace))
+
+    async def remove_pod(self, request: api.RemovePodRequest) -> api.RemovePodResponse:
+        require(self._provider, api.CAPABILITY_PODS)
+        await self._in_turn(request.uid, request.fencing_token, lambda: self._remove(request.uid))
+        return api.RemovePodResponse()
+
+    async def apply_object(self, request: api.ApplyObjectRequest) -> api.ApplyObjectResponse:
+        require_kind(self._provider, request.key)
+        _require_fields(request, "", "uid", "digest", "manifest_json")
+
+        async def apply() -> None:
+            state = await self._provider.apply_object(request)
+            self._provider.show_object(api.ObjectStatus(key=request.key, digest=request.digest, state=state))
+
+        await self._in_turn(request.key, request.fencing_token, apply)
+        return api.ApplyObjectResponse()
+
+    async def delete_object(self, request: api.DeleteObjectRequest) -> api.DeleteObjectResponse:
+        require_kind(self._provider, request.key)
+
+        async def delete() -> None:
+            await self._provider.delete_object(request.key)
+            self._provider.forget_object(request.key)
+
+        await self._in_turn(request.key, request.fencing_token, delete)
+        return api.DeleteObjectResponse()
+
+    async def _apply(self, spec: api.Pod, revision: api.Revision) -> None:
+        pod = self._provider.pods.get(spec.uid)
+        if pod is None:
+            if spec.uid in self._tombstones:
+                raise FailedPrecondition("this pod was already stopped")
+            self._provider._pod_feed.require_room(spec.uid)
+            pod = HeldPod(spec, revision)
+            await self._provider.start(pod)
+            self._provider.adopt(pod)
+        elif revision.number > pod.status.revision.number:
+            _fill_unresolved(spec, pod.spec)
+            await self._provider.update(pod, spec, revision)
+            pod.spec = spec
+            with pod.report() as status:
+                status.revision.CopyFrom(revision)
+
+    async def _stop(self, uid: str, grace: float) -> api.StopPodResponse:
+        self._tombstones.add(uid)
+        pod = self._provider.pods.get(uid)
+        kill_at = time.time() + grace
+        if pod and not pod.status.stopped and (pod.kill_at is None or kill_at < pod.kill_at):
+            before, pod.kill_at = pod.kill_at, kill_at
+            try:
+                await self._provider.stop(pod, grace)
+            except Exception:
+                # Otherwise the retry would look like a repeat, and be dropped.
+                pod.kill_at = before
+                raise
+        return api.StopPodResponse(unknown=pod is None)
+
+    async def _remove(self, uid: str) -> None:
+        self._tombstones.add(uid)
+        if pod := self._provider.pods.get(uid):
+            await self._provider.remove(pod)
+            self._provider.forget(uid)
+
+    async def _in_turn(self, key: str, token: int, mutation: Callable[[], Awaitable[R]]) -> R:
+        """Runs a mutation after those before it for the same key, unless a newer leader has been seen by then."""
+        if not key:
+            raise InvalidArgument("the pod's UID is required")
+        self._fence = max(self._fence, token)
+        turn = self._turns.setdefault(key, asyncio.Lock())
+
+        async def run() -> R | ProviderError:
+            async with turn:
+                if 0 < token < self._fence:
+                    return Aborted(f"fencing token {token} is stale: {self._fence} has been seen")
+                try:
+                    return await mutation()
+                except Exception as error:
+                    # Returned, since asyncio would log the text of an exception that nobody is left to await.
+                    return publishable(error, f"changing {key!r}")
+
+        # gRPC cancels a handler whose caller has left. Half a mutation would be a pod that runs and is not listed.
+        task = asyncio.create_task(run())
+        self.in_flight.add(task)
+        task.add_done_callback(self.in_flight.discard)
+        result = await asyncio.shield(task)
+        if isinstance(result, ProviderError):
+            raise result
+        return result
+
+
+def _require_fields(message: object, prefix: str, *fields: str) -> None:
+    for field in fields:
+        if not getattr(message, field):
+            raise InvalidArgument(f"{prefix}{field} is required")
+
+
+def _validate(request: api.ApplyPodRequest) -> None:
+    _require_fields(request.pod, "pod.", "uid", "namespace", "name", "node_name", "containers")
+    _require_fields(request.revision, "revision.", "number")
+    names = [container.name for container in containers_of(request.pod)]
+    for name in names:
+        if not DNS_LABEL.fullmatch(name):
+            raise InvalidArgument(f"the container name {name!r} is not a DNS label")
+    if len(set(names)) < len(names):
+        raise InvalidArgument("two containers have the same name")
+
+
+def _fill_unresolved(new: api.Pod, old: api.Pod) -> None:
+    containers = {container.name: container for container in containers_of(old)}
+    for container in containers_of(new):
+        if container.unresolved and (last := containers.get(container.name)):
+            for field in "command", "args", "env", "mounts":
+                del getattr(container, field)[:]
+                getattr(container, field).extend(getattr(last, field))
+    files = {volume.name: volume.files for volume in old.volumes}
+    for volume in new.volumes:
+        if volume.unresolved:
+            volume.files.extend(files.get(volume.name, ()))

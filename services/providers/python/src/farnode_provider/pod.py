@@ -1,0 +1,180 @@
+"""A pod that the provider holds, and the runs of its containers."""
+
+import ipaddress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+
+from . import api
+from .errors import NotFound, cut
+from .feed import Feed
+
+EVENTS_KEPT = 16
+
+
+class HeldPod:
+    """A pod's spec, and the way to report on it. Use it only on the event loop's thread."""
+
+    def __init__(self, spec: api.Pod, revision: api.Revision) -> None:
+        self.uid = spec.uid
+        self.spec = spec
+        """The newest revision of the pod. It holds secrets."""
+        self.status = api.PodStatus(
+            uid=spec.uid,
+            namespace=spec.namespace,
+            name=spec.name,
+            node_name=spec.node_name,
+            revision=revision,
+            containers=[api.ContainerStatus(name=container.name) for container in containers_of(spec)],
+        )
+        """Change it only inside `report`."""
+        self.ips: Sequence[str] = ()
+        """Its addresses, set by `set_ips`."""
+        self.kill_at: float | None = None
+        """Once it has been asked to stop: when its grace period ends, as `time.time` counts."""
+        self._feed: Feed[api.PodStatus] | None = None
+
+    @property
+    def stopping(self) -> bool:
+        """Nothing in it may start any more."""
+        return self.kill_at is not None or self.status.stopped
+
+    @property
+    def listed(self) -> bool:
+        """Watches show it: from the end of `Provider.start` to the end of `Provider.remove`."""
+        return self._feed is not None
+
+    @contextmanager
+    def report(self) -> Iterator[api.PodStatus]:
+        """Yields the status to change. Watchers hear of it at the end of the block, so do not await inside."""
+        yield self.status
+        _trim(self.status)
+        if self._feed is not None:
+            self._feed.put(self.uid, self.status)
+
+    def container(self, name: str) -> api.ContainerStatus:
+        for container in self.status.containers:
+            if container.name == name:
+                return container
+        raise NotFound(f"there is no container {name!r} in pod {self.spec.name!r}")
+
+    def running(self, name: str, image: str = "") -> None:
+        """Reports that a container has started. Any start after an exit counts as a restart."""
+        with self.report():
+            container = self.container(name)
+            if not container.HasField("running"):
+                _retire(container)
+                container.restart_count += container.HasField("last_termination")
+                container.running.started_at.GetCurrentTime()
+            container.image = image
+
+    def terminated(self, name: str, exit_code: int, reason: str = "", message: str = "") -> None:
+        """Reports that a container has ended. A negative code is a signal's, as `subprocess` gives it."""
+        ended = api.ContainerTerminated(
+            exit_code=exit_code if exit_code >= 0 else 128 - exit_code, reason=reason, message=message
+        )
+        ended.finished_at.GetCurrentTime()
+        with self.report():
+            container = self.container(name)
+            if container.HasField("running"):
+                ended.started_at.CopyFrom(container.running.started_at)
+            container.terminated.CopyFrom(ended)
+
+    def waiting(self, name: str, reason: str, message: str = "") -> None:
+        """Reports that a container waits for its first start or its next."""
+        with self.report():
+            container = self.container(name)
+            _retire(container)
+            container.waiting.CopyFrom(api.ContainerWaiting(reason=reason, message=message))
+
+    def stopped(self, reason: str = "", message: str = "") -> None:
+        """Reports that nothing of the pod runs, or will again. With a reason, the pod has failed."""
+        with self.report() as status:
+            status.stopped, status.reason, status.message = True, reason, message
+
+    def event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """Adds a line to `kubectl describe`."""
+        with self.report() as status:
+            sequence = status.events[-1].sequence + 1 if status.events else 1
+            status.events.add(sequence=sequence, reason=reason, message=message, warning=warning)
+
+    def set_ips(self, ips: Sequence[str]) -> None:
+        """Gives the pod its addresses. A loopback one fills placeholders, but is not reported."""
+        with self.report() as status:
+            status.ips[:] = [ip for ip in ips if not ipaddress.ip_address(ip).is_loopback]
+        self.ips = ips
+
+    def expand(self, text: str) -> str:
+        """Replaces the placeholders for the pod's addresses."""
+        for mark, ips in (self.spec.pod_ips_placeholder, self.ips), (self.spec.pod_ip_placeholder, self.ips[:1]):
+            if mark:
+                text = text.replace(mark, ",".join(ips))
+        return text
+
+    def _list_in(self, feed: Feed[api.PodStatus] | None) -> None:
+        if feed is not None:
+            feed.put(self.uid, self.status)
+        elif self._feed is not None:
+            self._feed.remove(self.uid)
+        self._feed = feed
+
+
+@dataclass(frozen=True)
+class Run:
+    """One start of one container."""
+
+    pod: HeldPod
+    name: str
+    """The container's name."""
+    number: int
+    """The restarts before this run."""
+
+    @property
+    def id(self) -> str:
+        """Unique, and the same after a restart of the provider: a name to find the work by."""
+        return f"{self.pod.uid}-{self.name}-{self.number}"
+
+    @property
+    def container(self) -> api.Container:
+        return next(container for container in containers_of(self.pod.spec) if container.name == self.name)
+
+    @property
+    def command(self) -> list[str]:
+        """The command and its arguments, with placeholders replaced."""
+        return [self.pod.expand(word) for word in (*self.container.command, *self.container.args)]
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The environment, likewise."""
+        return {variable.name: self.pod.expand(variable.value) for variable in self.container.env}
+
+    @property
+    def active(self) -> bool:
+        """It is reported as running."""
+        status = self.pod.container(self.name)
+        return self.pod.listed and status.HasField("running") and status.restart_count == self.number
+
+
+def containers_of(spec: api.Pod) -> list[api.Container]:
+    return [*spec.init_containers, *spec.containers]
+
+
+def _retire(container: api.ContainerStatus) -> None:
+    if container.HasField("terminated"):
+        container.last_termination.CopyFrom(deepcopy(container.terminated))
+
+
+def _trim(status: api.PodStatus) -> None:
+    """Drops what farnode would cut anyway, so that a status stays small."""
+    del status.events[:-EVENTS_KEPT]
+    status.message = cut(status.message)
+    for event in status.events:
+        event.message = cut(event.message)
+    for container in status.containers:
+        # Assigning to a part that is unset would select it as the state.
+        if container.waiting.message:
+            container.waiting.message = cut(container.waiting.message)
+        for ended in container.terminated, container.last_termination:
+            if ended.message:
+                ended.message = cut(ended.message, 4096)

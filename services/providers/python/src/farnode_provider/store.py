@@ -1,0 +1,131 @@
+"""A ContainerProvider's state directory.
+
+    lock                        held by the provider that uses the directory
+    pods/UID/spec               the newest ApplyPodRequest; a directory without it is left over
+    pods/UID/status             the last PodStatus
+    pods/UID/kill-at            when the grace period ends, once the pod is stopping
+    pods/UID/runs/NAME/NUMBER/  made before that run is launched; its content is the author's
+
+Every method blocks, and what it writes is on disk when it returns.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from . import api
+from .errors import ProviderError
+from .pod import HeldPod, Run
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self._root = root.absolute()
+        self._lock: int | None = None
+
+    def open(self) -> list[HeldPod]:
+        """Takes the directory, and returns its pods."""
+        pods = self._root / "pods"
+        try:
+            # Specs hold secrets.
+            pods.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(self._root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _sync(self._root)
+        except BlockingIOError:
+            raise ProviderError(f"another provider is using {self._root}") from None
+        except OSError as error:
+            raise ProviderError(f"cannot use {self._root} for state: {error.strerror}") from None
+        found = []
+        for directory in pods.iterdir():
+            if (directory / "spec").exists():
+                found.append(_load(directory))
+            else:
+                shutil.rmtree(directory, ignore_errors=True)
+        return found
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def pod_directory(self, uid: str) -> Path:
+        safe = re.fullmatch(r"[A-Za-z0-9-]{1,128}", uid)
+        return self._root / "pods" / (uid if safe else "_" + hashlib.sha256(uid.encode()).hexdigest())
+
+    def run_directory(self, run: Run) -> Path:
+        return self.pod_directory(run.pod.uid) / "runs" / run.name / str(run.number)
+
+    def save_spec(self, spec: api.Pod, revision: api.Revision) -> None:
+        directory = self.pod_directory(spec.uid)
+        _make(directory)
+        _write(directory / "spec", api.ApplyPodRequest(pod=spec, revision=revision).SerializeToString())
+
+    def save_status(self, uid: str, status: bytes) -> None:
+        _write(self.pod_directory(uid) / "status", status)
+
+    def save_kill_at(self, uid: str, kill_at: float | None) -> None:
+        _write(self.pod_directory(uid) / "kill-at", repr(kill_at).encode())
+
+    def claim(self, run: Run) -> None:
+        """Records that a run may have begun. Only it and the one before keep their directories."""
+        directory = self.run_directory(run)
+        _make(directory)
+        shutil.rmtree(directory.with_name(str(run.number - 2)), ignore_errors=True)
+
+    def delete(self, uid: str) -> None:
+        directory = self.pod_directory(uid)
+        if directory.exists():
+            (directory / "spec").unlink(missing_ok=True)
+            _sync(directory)
+            shutil.rmtree(directory)
+
+
+def _load(directory: Path) -> HeldPod:
+    path = directory / "spec"
+    try:
+        request = api.ApplyPodRequest.FromString(path.read_bytes())
+        if not request.pod.uid or not request.revision.number:
+            raise ValueError
+        pod = HeldPod(request.pod, request.revision)
+        if (path := directory / "status").exists():
+            pod.status.ParseFromString(path.read_bytes())
+            pod.status.revision.CopyFrom(request.revision)
+            if pod.status.uid != pod.uid:
+                raise ValueError
+        if (path := directory / "kill-at").exists():
+            pod.kill_at = float(path.read_text())
+    except (DecodeError, ValueError, OSError):
+        # Going on without it would tell farnode that the pod is lost, while it may still run.
+        raise ProviderError(f"{path} is damaged or unreadable; delete {directory} to give the pod up") from None
+    return pod
+
+
+def _make(directory: Path) -> None:
+    if not directory.exists():
+        _make(directory.parent)
+        directory.mkdir(mode=0o700, exist_ok=True)
+        _sync(directory.parent)
+
+
+def _write(path: Path, content: bytes) -> None:
+    draft = path.with_suffix(".new")
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    _sync(path.parent)
+
+
+def _sync(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

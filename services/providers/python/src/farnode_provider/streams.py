@@ -1,0 +1,81 @@
+"""StreamProvider: checks each call, then hands it to the provider."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing
+
+from . import api, logs
+from .capabilities import require
+from .errors import FailedPrecondition, InvalidArgument
+from .pod import Run
+from .provider import Provider
+
+# A message, framing included, stays under 1 MiB.
+CHUNK_BYTES = 512 << 10
+
+
+class Streams:
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+
+    async def logs(self, request: api.LogsRequest) -> AsyncGenerator[api.LogsResponse, None]:
+        require(self._provider, api.CAPABILITY_LOGS)
+        run = logs.run_of(self._provider.held(request.uid), request.container, request.previous)
+        async with aclosing(logs.read(self._provider, run, request)) as output:
+            async for data in output:
+                for chunk in _chunks(data):
+                    yield api.LogsResponse(data=chunk)
+
+    async def exec(self, requests: AsyncIterator[api.ExecRequest]) -> AsyncGenerator[api.ExecResponse, None]:
+        require(self._provider, api.CAPABILITY_EXEC)
+        inputs = (request.input async for request in requests)
+        async with aclosing(self._provider.exec(*await self._begin(inputs), inputs)) as outputs:
+            async for output in outputs:
+                for part in _parts(output):
+                    yield api.ExecResponse(output=part)
+
+    async def attach(self, requests: AsyncIterator[api.AttachRequest]) -> AsyncGenerator[api.AttachResponse, None]:
+        require(self._provider, api.CAPABILITY_ATTACH)
+        inputs = (request.input async for request in requests)
+        async with aclosing(self._provider.attach(*await self._begin(inputs), inputs)) as outputs:
+            async for output in outputs:
+                for part in _parts(output):
+                    yield api.AttachResponse(output=part)
+
+    async def port_forward(
+        self, requests: AsyncIterator[api.PortForwardRequest]
+    ) -> AsyncGenerator[api.PortForwardResponse, None]:
+        require(self._provider, api.CAPABILITY_PORT_FORWARD)
+        rest = aiter(requests)
+        first = await anext(rest, api.PortForwardRequest())
+        if not first.uid or not 0 < first.port < 65536:
+            raise InvalidArgument("the first message must name a pod, and a port from 1 to 65535")
+        pod = self._provider.held(first.uid)
+        async with aclosing(self._provider.port_forward(pod, first.port, (each.data async for each in rest))) as output:
+            async for data in output:
+                for chunk in _chunks(data):
+                    yield api.PortForwardResponse(data=chunk)
+
+    async def stats(self, request: api.StatsRequest) -> api.StatsResponse:
+        require(self._provider, api.CAPABILITY_STATS)
+        return await self._provider.stats(request.node_name)
+
+    async def _begin(self, inputs: AsyncIterator[api.ProcessInput]) -> tuple[Run, api.ProcessStart]:
+        first = await anext(inputs, api.ProcessInput())
+        if not first.HasField("start"):
+            raise InvalidArgument("the first message must be the start")
+        pod, name = self._provider.held(first.start.uid), first.start.container
+        run = Run(pod, name, pod.container(name).restart_count)
+        if not run.active:
+            raise FailedPrecondition(f"container {name!r} in pod {pod.spec.name!r} is not running")
+        return run, first.start
+
+
+def _chunks(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+
+
+def _parts(output: api.ProcessOutput) -> Iterator[api.ProcessOutput]:
+    yield from (api.ProcessOutput(stdout=chunk) for chunk in _chunks(output.stdout))
+    yield from (api.ProcessOutput(stderr=chunk) for chunk in _chunks(output.stderr))
+    if output.HasField("exit_code"):
+        yield output
