@@ -187,6 +187,14 @@ func (v *view) observe(reported *corev1.PodStatus) {
 	}
 }
 
+// created drops the complaint about an earlier attempt, unless the provider's own status has replaced it.
+func (v *view) created() {
+	v.Attempted, v.Created = true, true
+	if v.Status.Phase == "" {
+		v.Status.Reason, v.Status.Message = "", ""
+	}
+}
+
 // fail ends a pod whose end the provider has not reported.
 func (v *view) fail(reason, message string) {
 	if !v.Ended() {

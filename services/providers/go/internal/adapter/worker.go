@@ -105,8 +105,8 @@ func (w *worker) create(v view) (time.Duration, error) {
 	case existing != nil && (v.Attempted || uid == w.uid || uid == "" && !hasEnded(existing)):
 		w.unconfirmed = false
 		w.note(func(v *view) {
-			v.Attempted, v.Created, v.Outdated = true, true, translate.NeedsUpdate(existing, v.manifest)
-			v.Status.Reason, v.Status.Message = "", ""
+			v.created()
+			v.Outdated = translate.NeedsUpdate(existing, v.manifest)
 		})
 		return 0, nil
 	case existing != nil && !hasEnded(existing):
@@ -117,7 +117,7 @@ func (w *worker) create(v view) (time.Duration, error) {
 	}
 
 	err = w.commit(func(next *view) {
-		next.Attempted, next.Outdated, next.Status = true, false, corev1.PodStatus{}
+		next.Attempted, next.Outdated = true, false
 		v = *next
 	})
 	if err != nil {
@@ -127,9 +127,10 @@ func (w *worker) create(v view) (time.Duration, error) {
 		w.note(func(v *view) { v.Attempted = false })
 		return 0, nil
 	}
+	v.Status = corev1.PodStatus{}
 	if err = w.provider.CreatePod(w.ctx, v.forProvider()); err == nil {
 		w.createdAt, w.polled = time.Now(), false
-		w.note(func(v *view) { v.Created = true })
+		w.note((*view).created)
 		return 0, nil
 	}
 	// The call may have taken effect all the same. If so, the next step finds the pod.
@@ -150,9 +151,10 @@ func (w *worker) declined(err error, code codes.Code) (wait time.Duration, retry
 			v.refusal, v.Gone, v.Removed = translate.Error(err, codes.FailedPrecondition, code), true, true
 		case !translate.IsInvalid(err):
 			retry = err
-		// A failed pod's ReplicaSet would replace it without end.
+		// A failed pod's ReplicaSet would replace it without end. And after a restart, the cause can be an object
+		// that has yet to arrive.
 		case v.manifest.Spec.RestartPolicy == corev1.RestartPolicyAlways:
-			v.Status.Reason, wait = "ProviderRefused", rest
+			v.Status.Reason, wait = "ProviderRefused", longestRetry
 		default:
 			v.fail("ProviderRefused", err.Error())
 			v.Gone = true
