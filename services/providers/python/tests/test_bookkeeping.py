@@ -273,7 +273,7 @@ def test_objects_of_declared_kinds_are_listed_with_their_digests(serve):
 
 
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
-def test_reflection_describes_every_service_that_it_lists(serve, version):
+def test_reflection_describes_services_and_methods(serve, version):
     info = serve(Notes)[1].channel.stream_stream(
         f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo",
         ServerReflectionRequest.SerializeToString,
@@ -282,5 +282,6 @@ def test_reflection_describes_every_service_that_it_lists(serve, version):
     [listed] = info(iter([ServerReflectionRequest(list_services="")]), timeout=30)
     names = [service.name for service in listed.list_services_response.service]
     assert {"farnode.provider.v1.PodProvider", "grpc.health.v1.Health"} < set(names)
+    names.append("farnode.provider.v1.PodProvider.ApplyPod")
     answers = info((ServerReflectionRequest(file_containing_symbol=name) for name in names), timeout=30)
     assert [answer.WhichOneof("message_response") for answer in answers] == ["file_descriptor_response"] * len(names)

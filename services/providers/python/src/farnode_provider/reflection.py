@@ -22,11 +22,16 @@ def register_v1() -> None:
 
 def calls(services: Iterable[str]) -> dict[str, dict[str, Callable[[Any], Any]]]:
     register_v1()
-    servicer: Any = reflection.aio.ReflectionServicer([*services, *SERVICES])
+    listed = [*services, *SERVICES]
+    servicer: Any = reflection.aio.ReflectionServicer(listed)
 
     async def as_alpha(requests: Any) -> Any:
         async for request in requests:
-            yield reflection_pb2.ServerReflectionRequest.FromString(request.SerializeToString())
+            alpha = reflection_pb2.ServerReflectionRequest.FromString(request.SerializeToString())
+            # The pool cannot find a method by name, but its service is in the same file.
+            if (service := alpha.file_containing_symbol.rpartition(".")[0]) in listed:
+                alpha.file_containing_symbol = service
+            yield alpha
 
     def info(requests: Any) -> Any:
         return servicer.ServerReflectionInfo(as_alpha(requests), None)
