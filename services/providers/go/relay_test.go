@@ -83,6 +83,8 @@ func TestListersFollowWhatIsDelivered(t *testing.T) {
 	must(t, err)
 	_, err = s.listers.Secrets.Secrets("ns").Get("a")
 	equal(t, apierrors.IsNotFound(err), true)
+	_, err = s.ApplyObject(s.ctx, &pb.ApplyObjectRequest{Key: "Secret/ns/a", Uid: "u", Digest: "d", ManifestJson: "{}", MustExist: true})
+	hasCode(t, err, codes.FailedPrecondition)
 
 	s.start(sample("1", "p", never))
 	pod, err := s.listers.Pods.Pods("ns").Get("p")

@@ -34,7 +34,10 @@ type ApplyObjectRequest struct {
 	// cluster's own controllers need.
 	ManifestJson string `protobuf:"bytes,4,opt,name=manifest_json,json=manifestJson,proto3" json:"manifest_json,omitempty"`
 	// See PodProvider.
-	FencingToken  uint64 `protobuf:"varint,5,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	FencingToken uint64 `protobuf:"varint,5,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	// Only change the copy, and never make one. Set for a claim that has had
+	// storage, since new storage would be empty.
+	MustExist     bool `protobuf:"varint,6,opt,name=must_exist,json=mustExist,proto3" json:"must_exist,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -102,6 +105,13 @@ func (x *ApplyObjectRequest) GetFencingToken() uint64 {
 		return x.FencingToken
 	}
 	return 0
+}
+
+func (x *ApplyObjectRequest) GetMustExist() bool {
+	if x != nil {
+		return x.MustExist
+	}
+	return false
 }
 
 // The response of ApplyObject.
@@ -404,13 +414,15 @@ var File_farnode_provider_v1_object_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_object_proto_rawDesc = "" +
 	"\n" +
-	" farnode/provider/v1/object.proto\x12\x13farnode.provider.v1\"\x9f\x01\n" +
+	" farnode/provider/v1/object.proto\x12\x13farnode.provider.v1\"\xbe\x01\n" +
 	"\x12ApplyObjectRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\tR\x03uid\x12\x16\n" +
 	"\x06digest\x18\x03 \x01(\tR\x06digest\x12(\n" +
 	"\rmanifest_json\x18\x04 \x01(\tB\x03\x80\x01\x01R\fmanifestJson\x12#\n" +
-	"\rfencing_token\x18\x05 \x01(\x04R\ffencingToken\"\x15\n" +
+	"\rfencing_token\x18\x05 \x01(\x04R\ffencingToken\x12\x1d\n" +
+	"\n" +
+	"must_exist\x18\x06 \x01(\bR\tmustExist\"\x15\n" +
 	"\x13ApplyObjectResponse\"L\n" +
 	"\x13DeleteObjectRequest\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12#\n" +

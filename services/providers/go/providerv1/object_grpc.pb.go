@@ -53,7 +53,8 @@ type ObjectProviderClient interface {
 	// ApplyObject makes the copy, or brings it in line. Once it has returned OK,
 	// WatchObjects shows the digest.
 	//
-	//   - FAILED_PRECONDITION: something that is not the provider's is in the way.
+	//   - FAILED_PRECONDITION: something that is not the provider's is in the way,
+	//     or a copy that must exist does not.
 	ApplyObject(ctx context.Context, in *ApplyObjectRequest, opts ...grpc.CallOption) (*ApplyObjectResponse, error)
 	// DeleteObject deletes the copy, and for a claim its data. Deleting an unknown
 	// key succeeds.
@@ -141,7 +142,8 @@ type ObjectProviderServer interface {
 	// ApplyObject makes the copy, or brings it in line. Once it has returned OK,
 	// WatchObjects shows the digest.
 	//
-	//   - FAILED_PRECONDITION: something that is not the provider's is in the way.
+	//   - FAILED_PRECONDITION: something that is not the provider's is in the way,
+	//     or a copy that must exist does not.
 	ApplyObject(context.Context, *ApplyObjectRequest) (*ApplyObjectResponse, error)
 	// DeleteObject deletes the copy, and for a claim its data. Deleting an unknown
 	// key succeeds.

@@ -58,6 +58,9 @@ func (a *Adapter) ApplyObject(_ context.Context, request *pb.ApplyObjectRequest)
 	// Providers compare this to notice a change.
 	object.SetResourceVersion(request.Digest)
 	return &pb.ApplyObjectResponse{}, a.turns.Do(request.Key, request.FencingToken, func() error {
+		if _, exists, _ := copies.Get(object); request.MustExist && !exists {
+			return status.Errorf(codes.FailedPrecondition, "there is no copy of %s", request.Key)
+		}
 		if !a.objects.HasRoom(request.Key) {
 			return status.Errorf(codes.ResourceExhausted, "this provider holds %d objects already", feed.Limit)
 		}
