@@ -21,6 +21,15 @@ pub enum Command {
     Taint(farnode_taint::Args),
     /// List, taint, cordon and drain nodes, through the taint service
     Nodes(crate::nodes::Args),
+    /// Show why a node or a pod is not working
+    Status(crate::status::Args),
+    /// Drain and remove our nodes, and undo our changes to the cluster. Run it before the services are stopped
+    Uninstall(crate::uninstall::Args),
+    /// Print the completions for a shell, as in: source <(farnode completions bash)
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Check a provider against the contract, with no cluster
     Conformance(farnode_conformance::Args),
     /// Run one of the built-in providers
@@ -59,6 +68,12 @@ pub fn parse() -> Command {
         eprintln!("{}", farnode_server::text::one_line(&paragraphs.join("; ")));
         std::process::exit(error.exit_code())
     })
+}
+
+pub fn completions(shell: clap_complete::Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut with_variables(Command::command()), "farnode", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 /// Gives each flag its `FARNODE_*` variable, and lets each switch be written `--switch=false` too.

@@ -1,7 +1,11 @@
 //! The `farnode` program: every service, provider and tool is one of its subcommands.
 
 mod args;
+mod cluster;
 mod nodes;
+mod output;
+mod status;
+mod uninstall;
 
 use std::process::ExitCode;
 
@@ -25,13 +29,17 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Supervisor(_) | Command::Init | Command::Janitor => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
-    runtime.enable_all().build()?.block_on(async {
+    let runtime = runtime.enable_all().build()?;
+    let result: anyhow::Result<()> = runtime.block_on(async {
         match command {
             Command::Dev(args) => farnode_dev::run(args).await?,
             Command::InformerCache(args) => farnode_informer_cache::run(args).await?,
             Command::NodeController(args) => farnode_node_controller::run(args).await?,
             Command::Sync(args) => farnode_sync::run(args).await?,
             Command::Taint(args) => farnode_taint::run(args).await?,
+            Command::Status(args) => status::run(args).await?,
+            Command::Uninstall(args) => uninstall::run(args).await?,
+            Command::Completions { shell } => output::say(args::completions(shell)),
             Command::Conformance(args) => farnode_conformance::run(args).await?,
             Command::Nodes(args) => nodes::run(args).await?,
             Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
@@ -41,6 +49,9 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Init => farnode_provider_process::init::run().await?,
             Command::Janitor => farnode_dev::janitor::run()?,
         }
+        farnode_server::flush_spans().await;
         Ok(())
-    })
+    });
+    runtime.shutdown_timeout(std::time::Duration::from_secs(5));
+    result.and_then(|()| Ok(farnode_kube::election::restart_if_deposed()?))
 }

@@ -33,12 +33,26 @@ async fn bad_input_gets_one_line_and_a_failure() {
         ("informer-cache --kubeconfig /no/such/file", "/no/such/file"),
         (&format!("informer-cache --kubeconfig {garbage}"), "not a valid kubeconfig"),
         (&format!("provider process --node a --state-dir {garbage}"), "state directory"),
+        ("provider sim --tls-cert-file a", "--tls-key-file"),
+        ("provider sim --tls-cert-file /no/such/file --tls-key-file b --tls-ca-file c", "/no/such/file"),
+        (
+            &format!("provider sim --tls-cert-file {garbage} --tls-key-file {garbage} --tls-ca-file {garbage}"),
+            "not PEM",
+        ),
+        ("provider sim --allow-peer farnode-sync", "--tls-cert-file"),
+        ("taint --cache localhost:1 --leader-elect-lease-duration 1500ms", "whole seconds"),
+        ("status pod web-0", "NAMESPACE/NAME"),
+        ("completions cmd", "bash"),
         ("dev --bin-dir /no/such/dir", "/no/such/dir"),
         ("dev --kubeconfig /no/such/file", "/no/such/file"),
     ] {
         let output = farnode(line).await.fails_with(words);
         assert!(output.stderr.lines().count() == 1 && !output.stderr.contains("hunter2"), "{line}: {output:?}");
     }
+    let complete = format!(
+        "source <({FARNODE} completions bash); COMP_WORDS=(farnode unin); COMP_CWORD=1; _farnode farnode unin farnode; echo $COMPREPLY"
+    );
+    assert_eq!(run(Command::new("bash").args(["-c", &complete])).await.ok(), "uninstall\n");
     assert!(farnode("--version").await.ok().starts_with(concat!("farnode ", env!("CARGO_PKG_VERSION"), " (commit ")));
     run(Command::new(FARNODE).args(["provider", "sim"]).env("FARNODE_NODES", "many")).await.fails_with("--nodes");
 }
@@ -49,9 +63,8 @@ async fn every_server_has_health_and_reflection_and_stops_cleanly() {
     let port = farnode_dev::control_plane::free_port().unwrap();
     rig.start("sim", &format!("provider sim --metrics-listen 127.0.0.1:{port} --log-format JSON"));
     rig.serving("sim").await;
-    let http = kube::Client::try_from(kube::Config::new(format!("http://127.0.0.1:{port}").parse().unwrap())).unwrap();
     for (path, words) in [("/healthz", "ok"), ("/readyz", "ok"), ("/metrics", "farnode_ready 1")] {
-        assert!(http.request_text(http::Request::get(path).body(Vec::new()).unwrap()).await.unwrap().contains(words));
+        assert!(http_get(&format!("127.0.0.1:{port}"), path).await.unwrap().contains(words));
     }
     assert!(rig.log("sim").lines().all(|line| serde_json::from_str::<Value>(line).is_ok()));
 
@@ -68,11 +81,6 @@ async fn every_server_has_health_and_reflection_and_stops_cleanly() {
                     .contains("grpc.health.v1.Health")
             );
         }
-        signal(rig.pid(server), rustix::process::Signal::TERM);
-        assert!(
-            eventually(async || rig.process(server, |process| process.exited()).ok_or(server.to_owned()))
-                .await
-                .success()
-        );
+        rig.terminate(server).await;
     }
 }

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod cache;
+mod chart;
 mod cli;
 mod conformance;
 mod conformance_broken;
@@ -11,10 +12,12 @@ mod daemonsets;
 mod dev;
 mod docs;
 mod drains;
+mod failover;
 mod harness;
 mod inputs;
 mod kubelet;
 mod nodes;
+mod observability;
 mod pods;
 mod process;
 mod remote_nodes;
@@ -25,4 +28,5 @@ mod sandbox;
 mod sim;
 mod streams;
 mod taints;
+mod tls;
 mod workloads;

@@ -58,7 +58,7 @@ async fn nodes_are_listed_once_the_cache_has_them_and_watched_without_heartbeats
             json!({"type": "Ready", "status": "True", "lastHeartbeatTime": format!("2030-01-01T00:00:{second:02}Z")});
         rig.patch("nodes", "listing-a/status", json!({"status": {"conditions": [ready]}})).await;
     };
-    let mut client = TaintServiceClient::new(farnode_clients::connect(&rig.socket("taint")).await.unwrap());
+    let mut client = TaintServiceClient::new(farnode_clients::connect(&rig.socket("taint"), "").await.unwrap());
     let mut watch = client.watch_nodes(WatchNodesRequest {}).await.unwrap().into_inner();
     let mut next = async || loop {
         let message = tokio::time::timeout(PATIENCE, watch.message()).await.unwrap().unwrap().unwrap();
@@ -145,7 +145,7 @@ async fn fifty_callers_on_two_replicas_lose_nothing() {
     rig.start("second", &format!("taint --cache {} --drain-selector none --pin-daemonsets=false", rig.socket("cache")));
     rig.serving("second").await;
     futures::future::join_all((0..50).map(async |index| {
-        let channel = farnode_clients::connect(&rig.socket(["taint", "second"][index % 2])).await.unwrap();
+        let channel = farnode_clients::connect(&rig.socket(["taint", "second"][index % 2]), "").await.unwrap();
         let request = TaintRequest {
             node: "fifty".into(),
             key: format!("k{index}"),

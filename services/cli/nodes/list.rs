@@ -6,7 +6,7 @@ use farnode_proto::{
 };
 use serde_json::{Value, json};
 
-use super::say;
+use crate::output::{say, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,20 +25,7 @@ impl Args {
     pub fn print(&self, nodes: &[Node]) {
         match self.output {
             Format::Json => say(format_args!("{:#}", nodes.iter().map(as_json).collect::<Value>())),
-            Format::Table => {
-                let mut table = comfy_table::Table::new();
-                table.load_style(comfy_table::presets::NOTHING).set_header([
-                    "NAME",
-                    "INSTANCE ID",
-                    "STATUS",
-                    "DRAIN",
-                    "TAINTS",
-                ]);
-                for column in table.add_rows(nodes.iter().map(as_row)).column_iter_mut() {
-                    column.set_padding((0, 3));
-                }
-                say(table.trim_fmt());
-            }
+            Format::Table => say(table(["NAME", "INSTANCE ID", "STATUS", "DRAIN", "TAINTS"], nodes.iter().map(as_row))),
         }
     }
 }

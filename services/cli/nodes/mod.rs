@@ -12,8 +12,10 @@ use farnode_proto::{
     MAX_RESPONSE_BYTES,
     taint::{taint_service_client::TaintServiceClient, *},
 };
-use farnode_server::{Address, text};
+use farnode_server::{Address, text, tls};
 use tonic::{Status, transport::Channel};
+
+use crate::output::say;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -31,6 +33,9 @@ pub struct Args {
 
     #[command(subcommand)]
     action: Action,
+
+    #[command(flatten)]
+    tls: tls::TlsArgs,
 }
 
 #[derive(clap::Args)]
@@ -67,13 +72,7 @@ enum Action {
 }
 
 async fn connect(server: &Address) -> Result<Client, Status> {
-    Ok(Client::new(farnode_clients::connect(server).await?).max_decoding_message_size(MAX_RESPONSE_BYTES))
-}
-
-/// Prints a line. A reader that has left, as `head` does, is no error.
-fn say(line: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stdout(), "{line}");
+    Ok(Client::new(farnode_clients::connect(server, tls::TAINT).await?).max_decoding_message_size(MAX_RESPONSE_BYTES))
 }
 
 fn say_changed(node: Option<Node>, changed: bool, what: &str) {
@@ -92,7 +91,8 @@ fn split(taint: &str) -> [String; 3] {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    args.server.check_private(args.insecure)?;
+    args.server.check_private(args.insecure || args.tls.is_on())?;
+    args.tls.install()?;
     act(&args.server, args.action).await.map_err(|status| anyhow!(text::status(&status)))
 }
 

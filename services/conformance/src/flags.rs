@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
-use farnode_server::{Address, flags};
+use farnode_server::{Address, flags, tls::TlsArgs};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -45,6 +45,13 @@ pub struct Args {
     /// Dial without TLS beyond loopback and Unix sockets
     #[arg(long)]
     pub(crate) insecure: bool,
+
+    /// With TLS, the provider's identity, such as farnode-provider-gpu [default: ADDR's host]
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub(crate) tls_server_name: String,
+
+    #[command(flatten)]
+    pub(crate) tls: TlsArgs,
 
     #[command(flatten)]
     pub(crate) pods: PodArgs,

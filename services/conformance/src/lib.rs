@@ -26,6 +26,8 @@ use crate::{
 pub enum Error {
     #[error(transparent)]
     Address(#[from] AddressError),
+    #[error(transparent)]
+    Tls(#[from] farnode_server::tls::Error),
     #[error("no check is named {0:?}; see --list")]
     NoSuchCheck(String),
     #[error("GetInfo failed at {0}: {1}")]
@@ -48,7 +50,8 @@ pub async fn run(args: Args) -> Result<(), Error> {
         chosen.iter().for_each(|check| say(format_args!("{:28} {}", check.name(), check.rule)));
         return Ok(());
     };
-    address.check_private(args.insecure)?;
+    address.check_private(args.insecure || args.tls.is_on())?;
+    args.tls.install()?;
     let junit = args.junit.clone();
     let write_junit = |xml: &str| {
         junit.iter().try_for_each(|file| std::fs::write(file, xml).map_err(|error| Error::Junit(file.clone(), error)))

@@ -77,7 +77,7 @@ impl Probe {
 
     /// Opens a new connection, and calls GetInfo first, as farnode does.
     pub async fn connect(&self) -> Verdict {
-        self.channel.replace(farnode_clients::connect(&self.target.address).await?);
+        self.channel.replace(farnode_clients::connect(&self.target.address, &self.target.args.tls_server_name).await?);
         self.info(&self.target.args.cluster_id).await?;
         self.sent.borrow_mut().pop();
         Ok(())

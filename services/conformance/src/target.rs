@@ -53,11 +53,11 @@ pub async fn persist<T>(
 impl Target {
     pub async fn meet(address: Address, mut args: Args) -> Result<Self, Status> {
         // Long enough for a provider that was started a moment ago.
-        let open = async || Session::open_for(&address, &args.cluster_id).await;
+        let open = async || Session::open(&address, &args.tls_server_name, &args.cluster_id).await;
         let session = persist(args.timeout.min(Duration::from_secs(5)), &[Code::Unavailable], open).await?;
         args.pods.simulated |= session.info.name == "sim";
         let first_node = async || {
-            let mut client = NodeProviderClient::new(farnode_clients::connect(&address).await?);
+            let mut client = NodeProviderClient::new(farnode_clients::connect(&address, &args.tls_server_name).await?);
             let mut stream = client.watch_nodes(WatchNodesRequest {}).await?.into_inner();
             while let Some(page) = stream.message().await? {
                 if let Some(node) = page.nodes.into_iter().next() {
@@ -86,7 +86,7 @@ impl Target {
     /// Removes these, and forgets each that has gone.
     pub async fn remove(&self, made: Vec<Made>) {
         let remove = async |made: &Made| {
-            let session = Session::open_for(&self.address, &self.args.cluster_id).await?;
+            let session = Session::open(&self.address, &self.args.tls_server_name, &self.args.cluster_id).await?;
             match made.clone() {
                 Made::Pod(uid) => {
                     let (mut client, request) = (session.pods(), RemovePodRequest { uid, fencing_token: 0 });

@@ -67,7 +67,8 @@ impl Dev {
         others.extend(
             self.args.remote.then(|| Provider { name: REMOTE.into(), address: self.workspace.socket("cluster") }),
         );
-        provider::check(&[&[own][..], &others].concat(), self.args.insecure).explain("--provider")?;
+        provider::check(&[&[own][..], &others].concat(), self.args.insecure || self.args.tls.is_on())
+            .explain("--provider")?;
 
         let joined = match &self.args.kubeconfig {
             Some(kubeconfig) => Some(self.join(kubeconfig).await?),

@@ -47,6 +47,9 @@ pub struct Args {
     /// Dial providers without TLS beyond loopback and Unix sockets
     #[arg(long)]
     insecure: bool,
+
+    #[command(flatten)]
+    tls: farnode_server::tls::TlsArgs,
 }
 
 /// What failed, and why. Everything here ends up as one line for a person, so there are no kinds to match on.

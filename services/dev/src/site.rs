@@ -54,6 +54,10 @@ impl Site<'_> {
         command.arg(subcommand).args(flags).arg(flag("listen", &self.socket(name)));
         // Other FARNODE_ variables reach the services, but they cannot all serve metrics on one port.
         command.args(self.dev.args.insecure.then_some("--insecure")).env_remove("FARNODE_METRICS_LISTEN");
+        let tls = &self.dev.args.tls;
+        for (name, file) in [("cert", &tls.tls_cert_file), ("key", &tls.tls_key_file), ("ca", &tls.tls_ca_file)] {
+            command.args(file.iter().map(|file| flag(&format!("tls-{name}-file"), &file.display())));
+        }
         if self.joined {
             command.env_remove("FARNODE_DISABLE_TAINT").env_remove("FARNODE_UNTAINTED_PROVIDER");
         }

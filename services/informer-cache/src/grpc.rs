@@ -1,11 +1,16 @@
 //! The InformerCache service.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use farnode_kube::{raw::RawObject, selector};
 use farnode_proto::cache::{informer_cache_server::InformerCache, watch_response::Event, *};
 use farnode_server::{
     feed::{self, Batch, Subscription},
+    metrics,
     text::one_line,
 };
 use futures::{
@@ -24,6 +29,10 @@ use crate::{
 /// How long a call waits for its kind to load.
 const LOAD_WAIT: Duration = Duration::from_secs(2);
 const HEARTBEAT: Duration = Duration::from_secs(5);
+
+static LAG: LazyLock<metrics::Timings> = LazyLock::new(|| {
+    metrics::timings("cache_lag_seconds", "The time from a change's arrival until a reader is sent it")
+});
 
 pub struct Service {
     informers: Vec<Arc<Informer>>,
@@ -55,7 +64,7 @@ impl Service {
         let namespace = if informer.kind.namespaced { wanted.namespace.trim().to_owned() } else { String::new() };
         let shards = shards(informer, &wanted.node_names)?;
         let interest = load(informer, shards.clone()).await?;
-        let filter = move |Entry(object): &Entry| {
+        let filter = move |Entry(object, _): &Entry| {
             shards.contains(&object.node_name)
                 && (namespace.is_empty() || object.namespace == namespace)
                 && labels.matches(&object.labels)
@@ -93,6 +102,7 @@ fn object(entry: &Arc<Entry>) -> Object {
         resource_version: resource_version.clone(),
         node_name: node_name.clone(),
         json: json.clone(),
+        traceparent: entry.1.traceparent.to_string(),
     }
 }
 
@@ -104,7 +114,10 @@ fn event(batch: Batch<Entry>) -> Event {
         Batch::Changes(changes) => {
             let changes = changes.iter().map(|(change, entry)| {
                 let kind = match change {
-                    feed::Change::Applied => ChangeType::Applied,
+                    feed::Change::Applied => {
+                        LAG.observe(&[], entry.1.at.map(|at| at.elapsed()).unwrap_or_default());
+                        ChangeType::Applied
+                    }
                     feed::Change::Removed => ChangeType::Deleted,
                     feed::Change::Left => ChangeType::Left,
                 };

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, LazyLock, OnceLock},
     time::Duration,
 };
 
@@ -11,6 +11,7 @@ use farnode_kube::{
     raw::RawObject,
     watch::{self, Event, Outage, Target},
 };
+use farnode_server::{metrics, trace};
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::{
@@ -20,17 +21,22 @@ use tokio::{
 
 use crate::{
     kinds::Kind,
-    store::{Shard, Store},
+    store::{Arrival, Shard, Store},
 };
 
 /// New node names within this time share one relist.
 const DEBOUNCE: Duration = Duration::from_millis(100);
+
+static OBJECTS: LazyLock<metrics::Gauges> = LazyLock::new(|| metrics::gauges("cache_objects", "Objects in the cache"));
+static STALE: LazyLock<metrics::Gauges> =
+    LazyLock::new(|| metrics::gauges("cache_stale", "Whether the watch of the API server is failing"));
 
 pub struct Informer {
     pub kind: &'static Kind,
     state: Mutex<State>,
     /// Signals new demand, and the end of a list.
     changed: Notify,
+    gauges: OnceLock<(metrics::Gauge, metrics::Gauge)>,
 }
 
 #[derive(Default)]
@@ -54,7 +60,7 @@ pub struct Interest {
 
 impl Informer {
     pub fn new(kind: &'static Kind) -> Self {
-        Self { kind, state: Mutex::default(), changed: Notify::new() }
+        Self { kind, state: Mutex::default(), changed: Notify::new(), gauges: OnceLock::new() }
     }
 
     pub fn want(self: &Arc<Self>, shards: BTreeSet<Shard>) -> Interest {
@@ -98,6 +104,7 @@ impl Informer {
                 () = new_shards => {}
                 () = self.expire(linger) => {}
             }
+            self.measure();
         }
     }
 
@@ -112,7 +119,7 @@ impl Informer {
             Some(object)
         };
         match event {
-            Event::Applied(json) => parse(json).into_iter().for_each(|object| self.state.lock().store.apply(object)),
+            Event::Applied(json) => parse(json).into_iter().for_each(|object| self.apply(object)),
             Event::Deleted(json) => parse(json).into_iter().for_each(|object| self.state.lock().store.delete(object)),
             Event::Listing => {
                 let State { store, demand, .. } = &mut *self.state.lock();
@@ -127,6 +134,25 @@ impl Informer {
             Event::Watching => self.state.lock().failure = None,
             Event::Failed(error) => self.state.lock().failure = Some(error),
         }
+        self.measure();
+    }
+
+    fn apply(&self, object: RawObject) {
+        let store = &mut self.state.lock().store;
+        let mut arrival = Arrival { at: Some(std::time::Instant::now()), ..Default::default() };
+        if self.kind.is_by_node() && store.keeps(&object.node_name) && !store.is_listing() {
+            let RawObject { namespace, name, node_name, resource_version, .. } = &object;
+            let span = tracing::info_span!(target: trace::TARGET, "cache", node = node_name, pod = %format_args!("{namespace}/{name}"), resource_version);
+            arrival.traceparent = trace::header(&trace::in_pod(span, &object.uid, "")).into();
+        }
+        store.apply(object, arrival);
+    }
+
+    fn measure(&self) {
+        let (state, kind) = (self.state.lock(), [("kind", self.kind.name)]);
+        let (objects, stale) = self.gauges.get_or_init(|| (OBJECTS.with(&kind), STALE.with(&kind)));
+        objects.set(state.store.feed.count() as i64);
+        stale.set((state.failure.is_some() && !state.demand.is_empty()).into());
     }
 
     /// Releases shards that have had no reader for `linger`, and returns once none is left.

@@ -9,7 +9,7 @@ use std::{sync::Arc, time::Duration};
 
 use farnode_kube::{KubeArgs, client::ConfigError};
 use farnode_proto::cache::informer_cache_server::InformerCacheServer;
-use farnode_server::{Address, Server, ServerArgs, flags};
+use farnode_server::{Address, Server, ServerArgs, flags, tls};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("listen", |listen| listen.default_value("127.0.0.1:7440")))]
@@ -35,7 +35,8 @@ pub enum Error {
 
 pub async fn run(args: Args) -> Result<(), Error> {
     let client = args.kube.client(&args.kube.cluster().await?)?;
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let server =
+        Server::start(&args.server, tls::CACHE, Address::loopback(0), &[tls::SYNC, tls::TAINT, tls::ADMIN]).await?;
     let informers: Vec<_> = kinds::ALL.iter().map(|kind| Arc::new(informer::Informer::new(kind))).collect();
     let server = server.with(InformerCacheServer::new(grpc::Service::new(informers.clone())));
     // Kinds load on demand, so there is nothing to wait for.

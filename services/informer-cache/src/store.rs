@@ -8,8 +8,20 @@ use farnode_server::feed::{Feed, Item};
 /// The part of a kind that can be loaded by itself: a node's name for pods, and "" for all of any other kind.
 pub type Shard = String;
 
-#[derive(PartialEq)]
-pub struct Entry(pub RawObject);
+pub struct Entry(pub RawObject, pub Arrival);
+
+/// When and in which span a state of an object came from the API server.
+#[derive(Default)]
+pub struct Arrival {
+    pub at: Option<std::time::Instant>,
+    pub traceparent: Box<str>,
+}
+
+impl PartialEq for Entry {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
 
 /// Namespace, name and UID. With the UID in it, a reused name is a deletion and an addition, however far behind
 /// a reader is.
@@ -59,12 +71,16 @@ impl Store {
         self.listing = Some(HashSet::new());
     }
 
-    pub fn apply(&mut self, object: RawObject) {
+    pub fn keeps(&self, shard: &str) -> bool {
+        self.kept.contains(shard)
+    }
+
+    pub fn apply(&mut self, object: RawObject, arrival: Arrival) {
         if let Some(earlier) = self.find(&object.namespace, &object.name).filter(|held| held.0.uid != object.uid) {
             self.feed.remove(&earlier.key());
         }
-        if self.kept.contains(&object.node_name) {
-            let entry = Entry(object);
+        if self.keeps(&object.node_name) {
+            let entry = Entry(object, arrival);
             if let Some(listed) = &mut self.listing {
                 listed.insert(entry.key());
             }
@@ -73,7 +89,7 @@ impl Store {
     }
 
     pub fn delete(&mut self, object: RawObject) {
-        self.feed.remove(&Entry(object).key());
+        self.feed.remove(&Entry(object, Arrival::default()).key());
     }
 
     pub fn end_list(&mut self) {
@@ -202,7 +218,7 @@ mod tests {
                         let object = RawObject { name: name_text, uid, node_name, labels, resource_version, ..Default::default() };
                         cluster.insert(name, object.clone());
                         if watching {
-                            store.apply(object);
+                            store.apply(object, Arrival::default());
                         }
                     }
                     Step::Delete { name } => cluster.remove(&name).filter(|_| watching).into_iter().for_each(|old| store.delete(old)),
@@ -210,7 +226,7 @@ mod tests {
                     Step::List { pages, add_node } => {
                         let new_node = add_node.map(|node| node.to_string()).filter(|node| nodes.insert(node.clone()));
                         store.begin_list(nodes.clone());
-                        cluster.values().take(pages).for_each(|object| store.apply(object.clone()));
+                        cluster.values().take(pages).for_each(|object| store.apply(object.clone(), Arrival::default()));
                         prop_assert!(new_node.is_none_or(|node| !store.is_loaded(&node)));
                         watching = pages >= cluster.len();
                         if watching {
@@ -236,9 +252,9 @@ mod tests {
         let on = |node: &str| RawObject { name: node.into(), node_name: node.into(), ..Default::default() };
         let mut store = Store::default();
         store.begin_list(["a".into(), "b".into()]);
-        store.apply(on("a"));
+        store.apply(on("a"), Arrival::default());
         store.release(&BTreeSet::from(["a".into()]));
-        [on("a"), on("b")].into_iter().for_each(|object| store.apply(object));
+        [on("a"), on("b")].into_iter().for_each(|object| store.apply(object, Arrival::default()));
         store.end_list();
         assert!(!store.is_loaded("a") && store.find("", "a").is_none());
         assert!(store.is_loaded("b") && store.find("", "b").is_some());

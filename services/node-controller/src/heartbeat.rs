@@ -1,13 +1,17 @@
 //! Tells Kubernetes that each of our Nodes is alive: through its Lease, or else through its status.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use farnode_kube::{
     ApiError, api_time, keys,
     names::{NodeName, ProviderName},
     watch::{self, Event, Target},
 };
-use farnode_server::Backoff;
+use farnode_server::{Backoff, metrics};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::{
@@ -42,6 +46,10 @@ const STATUS_EVERY: u32 = 30;
 
 /// After a refusal, Leases are tried again this many heartbeats later.
 const LEASE_RETRY_EVERY: u32 = 6;
+
+static LATENESS: LazyLock<metrics::Timings> = LazyLock::new(|| {
+    metrics::timings("lease_lateness_seconds", "How long after its turn a node's heartbeat was stored")
+});
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Subject {
@@ -139,7 +147,7 @@ impl Heartbeats {
 
     /// Beats now, and then at `turn` and every interval after it.
     async fn beat(self: Arc<Self>, name: NodeName, subject: Subject, mut turn: Instant, nudge: Arc<Notify>) {
-        let mut failures = 0u32;
+        let (mut failures, mut owed_since) = (0u32, Instant::now());
         let mut status_due = turn.max(Instant::now()) + self.interval * STATUS_EVERY;
         loop {
             let write = async {
@@ -153,6 +161,9 @@ impl Heartbeats {
             let result = timeout(WRITE_TIMEOUT, write).await.unwrap_or_else(|late| Err(ApiError::other(&late)));
             drop(permit);
             failures = if result.is_ok() { 0 } else { failures.saturating_add(1) };
+            if failures == 0 {
+                LATENESS.observe(&[], owed_since.elapsed());
+            }
             if let (Err(error), 2) = (result, failures) {
                 tracing::warn!(node = %name, %error, "cannot send a heartbeat; retrying");
             }
@@ -164,6 +175,9 @@ impl Heartbeats {
             tokio::select! {
                 () = sleep_until(due) => {}
                 () = nudge.notified() => {}
+            }
+            if failures == 0 {
+                owed_since = turn.min(Instant::now());
             }
         }
     }

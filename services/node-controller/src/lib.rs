@@ -10,10 +10,19 @@ mod world;
 
 use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc, time::Duration};
 
-use farnode_clients::provider::{self, Provider, ProvidersError};
-use farnode_kube::{Bucket, KubeArgs, client::ConfigError, events::Recorder, taints};
+use farnode_clients::{
+    provider::{self, Provider, ProvidersError},
+    standing,
+};
+use farnode_kube::{
+    Bucket, KubeArgs,
+    client::ConfigError,
+    election::{Election, ElectionArgs},
+    events::Recorder,
+    taints,
+};
 use farnode_kubelet_api::KubeletApi;
-use farnode_server::{Address, Server, ServerArgs, flags};
+use farnode_server::{Address, Server, ServerArgs, flags, tls};
 use k8s_openapi::api::core::v1::Taint;
 
 use crate::{heartbeat::Heartbeats, reconcile::Reconciler, world::World};
@@ -68,6 +77,9 @@ pub struct Args {
     kubelet: farnode_kubelet_api::Args,
 
     #[command(flatten)]
+    election: ElectionArgs,
+
+    #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
@@ -89,7 +101,7 @@ pub enum Error {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    provider::check(&args.providers, args.server.insecure)?;
+    provider::check(&args.providers, args.server.may_leave_machine())?;
     let names = || args.providers.iter().map(|provider| provider.name.to_string());
     let mut untainted: BTreeSet<_> = args.untainted_provider.iter().map(|name| name.trim().to_owned()).collect();
     if let Some(unknown) = untainted.iter().find(|given| names().all(|name| name != **given)) {
@@ -97,13 +109,15 @@ pub async fn run(args: Args) -> Result<(), Error> {
     }
     untainted.extend(names().filter(|_| args.disable_taint));
     let cluster = args.kube.cluster().await?;
+    let election = Election::new(&args.election, &cluster, "node-controller")?;
+    let cluster = cluster.during(&election.term);
     let client = args.kube.client(&cluster)?;
     // Heartbeats have their own connections, and pace themselves, so that no other work can delay them.
     let heartbeat_client = cluster.client(Bucket::per_second(u32::MAX, 1))?;
     let kubelet_client = args.kube.client(&cluster)?;
     let kubelet = KubeletApi::bind(&args.kubelet).await?;
     farnode_server::raise_file_limit();
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let server = Server::start(&args.server, tls::NODE_CONTROLLER, Address::loopback(0), &[tls::ADMIN]).await?;
     let health = server.health();
 
     let lead = async {
@@ -132,11 +146,11 @@ pub async fn run(args: Args) -> Result<(), Error> {
             let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
             tokio::join!(
                 link::follow(provider, &cluster_id, &world, args.provider_grace),
-                world.queue(&provider.name).run(args.node_sync_workers.get(), work),
+                world.queue(&provider.name).run("nodes", args.node_sync_workers.get(), work),
             )
         });
         tokio::join!(
-            world.follow_nodes(&client, health),
+            world.follow_nodes(&client, health.clone()),
             heartbeats.run(world.beating()),
             reconciler.follow_api_version(),
             serve_kubelet,
@@ -144,5 +158,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             send_events,
         );
     };
-    Ok(server.run(lead).await?)
+    let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;
+    election.resign().await;
+    Ok(served?)
 }

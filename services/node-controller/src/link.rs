@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use farnode_clients::provider::{self, Entries, Provider, Session};
+use farnode_clients::{
+    provider::{self, Entries, Provider, Session},
+    standing,
+};
 use farnode_kube::names::NodeName;
 use farnode_proto::provider::Node;
 use farnode_server::text;
@@ -107,7 +110,9 @@ impl Link<'_> {
     async fn ping(&self, session: &Session) -> Status {
         loop {
             self.expect_answer();
-            match session.ping(self.grace).await {
+            let answer = session.ping(self.grace).await;
+            standing::note(&self.provider.name, answer.as_ref().copied());
+            match answer {
                 Ok(()) => drop(self.owed.send_replace(None)),
                 Err(status) if status.code() == Code::DeadlineExceeded => return status,
                 Err(status) => self.failed(&status),

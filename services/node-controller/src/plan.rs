@@ -72,7 +72,14 @@ pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step
         (_, Found::Live(live)) if ours(live) => maintain(word, live, render),
         (Word::Offered(_), Found::Live(other)) => Step::Refuse(clash(other, render.provider)),
         (Word::Offered(_), Found::Deleted(last)) if !ours(last) => Step::Refuse(clash(last, render.provider)),
-        (_, Found::Deleted(last)) if !render.settings.recreate || !ours(last) || is_leaving(word, last) => Step::Rest,
+        (_, Found::Deleted(last))
+            if !render.settings.recreate
+                || last.annotations().contains_key(keys::UNINSTALL)
+                || !ours(last)
+                || is_leaving(word, last) =>
+        {
+            Step::Rest
+        }
         // Even with no word from the provider, or Kubernetes would delete the node's pods within a minute.
         (Word::Awaited | Word::Silent(_) | Word::Invalid(..), Found::Deleted(last)) => {
             Step::Create(Node { status: last.status.clone(), ..successor(last) }.into())

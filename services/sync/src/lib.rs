@@ -18,9 +18,18 @@ mod world;
 
 use std::{net::IpAddr, num::NonZeroUsize, sync::Arc, time::Duration};
 
-use farnode_clients::provider::{self, Provider, ProvidersError};
-use farnode_kube::{KubeArgs, client::ConfigError, events::Recorder, names::is_dns_subdomain};
-use farnode_server::{Address, AddressError, Server, ServerArgs, flags, text};
+use farnode_clients::{
+    provider::{self, Provider, ProvidersError},
+    standing,
+};
+use farnode_kube::{
+    KubeArgs,
+    client::ConfigError,
+    election::{Election, ElectionArgs},
+    events::Recorder,
+    names::is_dns_subdomain,
+};
+use farnode_server::{Address, AddressError, Server, ServerArgs, flags, text, tls};
 
 use crate::{
     mirror::Mirror,
@@ -85,6 +94,9 @@ pub struct Args {
     disruption_timeout: Duration,
 
     #[command(flatten)]
+    election: ElectionArgs,
+
+    #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
@@ -140,11 +152,13 @@ pub enum Error {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    args.cache.check_private(args.server.insecure)?;
-    provider::check(&args.providers, args.server.insecure)?;
+    args.cache.check_private(args.server.may_leave_machine())?;
+    provider::check(&args.providers, args.server.may_leave_machine())?;
     let cluster = args.kube.cluster().await?;
+    let election = Election::new(&args.election, &cluster, "sync")?;
+    let cluster = cluster.during(&election.term);
     let client = args.kube.client(&cluster)?;
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let server = Server::start(&args.server, tls::SYNC, Address::loopback(0), &[tls::ADMIN]).await?;
     // Each watched ConfigMap and Secret takes a connection.
     farnode_server::raise_file_limit();
     let health = server.health();
@@ -175,7 +189,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             },
             deadline: args.provider_timeout,
             disruption_timeout: args.disruption_timeout,
-            fencing_token: 0,
+            term: election.term.clone(),
             cache: args.cache.clone(),
             claims: Default::default(),
             mirror_services,
@@ -189,18 +203,22 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let providers = args.providers.iter().zip(&mirrors).map(|(provider, mirror)| async {
             let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone()));
             tokio::join!(
-                link::follow(provider, &cluster_id, &world, mirror, args.provider_timeout),
-                world.queue(&provider.name).run(args.pod_sync_workers.get(), |uid| reconciler.clone().reconcile(uid)),
+                link::follow(provider, &cluster_id, &shared, mirror),
+                world
+                    .queue(&provider.name)
+                    .run("pods", args.pod_sync_workers.get(), |uid| reconciler.clone().reconcile(uid)),
                 mirror.work(args.object_sync_workers.get()),
             )
         });
         tokio::join!(
-            follow::cluster(&args.cache, &world, &shared.admission, health),
+            follow::cluster(&args.cache, &world, &shared.admission, health.clone()),
             shared.services.follow(&args.cache, &world),
             claims::run(&shared, &mirrors),
             futures::future::join_all(providers),
             send_events,
         );
     };
-    Ok(server.run(lead).await?)
+    let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;
+    election.resign().await;
+    Ok(served?)
 }

@@ -2,25 +2,33 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use farnode_clients::provider::{self, Provider, Session};
-use farnode_proto::provider::Capability;
+use farnode_clients::{
+    provider::{self, Provider, Session},
+    standing, within,
+};
+use farnode_proto::provider::{Capability, StopPodRequest};
 use farnode_server::text;
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
 
-use crate::{mirror::Mirror, world::World};
+use crate::{mirror::Mirror, reconcile::Shared, world::World};
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The shortest time between snapshots, however many pods ask for one.
 const SNAPSHOT_SPACING: Duration = Duration::from_secs(1);
 
-pub async fn follow(provider: &Provider, cluster_id: &str, world: &World, mirror: &Mirror, deadline: Duration) {
+pub async fn follow(provider: &Provider, cluster_id: &str, shared: &Shared, mirror: &Mirror) {
+    let world = &*shared.world;
     let serve = async |session: Session| {
+        if let Err(status) = raise_fence(&session, shared).await {
+            return status;
+        }
         tokio::select! {
             Err(status) = watch(provider, world, &session) => status,
             Err(status) = mirror.follow(&session) => status,
-            status = check_alive(&session, deadline) => status,
+            status = check_alive(&session, shared.deadline) => status,
+            never = count(provider, world, mirror) => match never {},
         }
     };
     let lost = |status: &Status| {
@@ -28,6 +36,28 @@ pub async fn follow(provider: &Provider, cluster_id: &str, world: &World, mirror
         world.disconnect(&provider.name, text::status(status));
     };
     provider.keep_connected(cluster_id, serve, lost).await;
+}
+
+/// Shows the provider our token before we read its pods, so that no call of an earlier leader can land after that.
+async fn raise_fence(session: &Session, shared: &Shared) -> Result<(), Status> {
+    let fencing_token = shared.term.token().await;
+    if fencing_token == 0 || !session.info.can(Capability::Pods) {
+        return Ok(());
+    }
+    // No pod has this UID, and stopping an unknown one succeeds.
+    let request = StopPodRequest { uid: "farnode-fence".to_owned(), grace_period: None, fencing_token };
+    within(shared.deadline, request, |request| async { session.pods().stop_pod(request).await }).await.map(drop)
+}
+
+/// Keeps the provider's standing current. `farnode uninstall` waits for it to hold nothing.
+async fn count(provider: &Provider, world: &World, mirror: &Mirror) -> Infallible {
+    loop {
+        if let Some(pods) = world.held_by(&provider.name) {
+            standing::note_held(&provider.name, pods + mirror.copies());
+            standing::note(&provider.name, Ok(()));
+        }
+        sleep(Duration::from_secs(1)).await;
+    }
 }
 
 async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<Infallible, Status> {

@@ -18,6 +18,7 @@ const SLOW_RETRY: Backoff = Backoff::from_millis(2000, 30_000);
 pub struct Memory {
     /// As the cluster last gave it.
     pub identity: Option<Identity>,
+    pub first_seen: Option<Instant>,
     /// When the API server last confirmed that the pod exists.
     pub confirmed_at: Option<Instant>,
     /// The API server has confirmed that it does not.

@@ -191,6 +191,12 @@ impl World {
             || remote.pods.iter().any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
     }
 
+    /// How many pods the provider lists, while it is connected.
+    pub fn held_by(&self, provider: &ProviderName) -> Option<usize> {
+        let remote = &self.state.lock().providers[provider];
+        matches!(remote.connection, Connection::Up { .. }).then_some(remote.pods.len())
+    }
+
     pub fn node_names(&self) -> BTreeSet<NodeName> {
         self.state.lock().nodes.keys().cloned().collect()
     }
@@ -253,7 +259,7 @@ impl World {
             && (held.resource_version == known.resource_version
                 || is_older(&held.resource_version, &pod.resource_version))
         {
-            *held = pod.into();
+            *held = Object { traceparent: held.traceparent.clone(), ..pod }.into();
         }
     }
 

@@ -7,11 +7,18 @@ mod nodes;
 
 use std::{num::NonZeroUsize, sync::Arc};
 
-use farnode_kube::{KubeArgs, client::ConfigError, events::Recorder, names, selector};
+use farnode_kube::{
+    KubeArgs,
+    client::ConfigError,
+    election::{Election, ElectionArgs},
+    events::Recorder,
+    names, selector,
+};
 use farnode_proto::taint::taint_service_server::TaintServiceServer;
-use farnode_server::{Address, AddressError, Server, ServerArgs};
+use farnode_server::{Address, AddressError, Server, ServerArgs, tls};
 use kube::core::Selector;
 
+pub use crate::daemonsets::restore as restore_daemon_set;
 use crate::{daemonsets::Placer, drain::Drainer, nodes::Nodes};
 
 #[derive(Debug, clap::Args)]
@@ -46,6 +53,9 @@ pub struct Args {
     exclude_daemonsets: bool,
 
     #[command(flatten)]
+    election: ElectionArgs,
+
+    #[command(flatten)]
     kube: KubeArgs,
 
     #[command(flatten)]
@@ -68,15 +78,18 @@ pub enum Error {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    args.cache.check_private(args.server.insecure)?;
+    args.cache.check_private(args.server.may_leave_machine())?;
     let cluster = args.kube.cluster().await?;
+    let election = Election::new(&args.election, &cluster, "taint")?;
+    // Edits of Nodes are compare-and-swap, so every replica makes them.
+    let (serving, client) = (args.kube.client(&cluster)?, args.kube.client(&cluster.during(&election.term))?);
     // A disruption budget also answers 429, and that is news for the drain, not something to sit out.
-    let (client, evictions) = (args.kube.client(&cluster)?, args.kube.client(&cluster.without_retries())?);
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let evictions = args.kube.client(&cluster.without_retries())?;
+    let server = Server::start(&args.server, tls::TAINT, Address::loopback(0), &[tls::ADMIN]).await?;
 
     let (events, send_events) = Recorder::new(client.clone(), "farnode-taint");
-    let nodes = Arc::new(Nodes::new(client.clone()));
-    let evictor = drain::Evictor::new(client.clone(), evictions, args.cache.clone());
+    let nodes = Arc::new(Nodes::new(serving.clone()));
+    let evictor = drain::Evictor::new(serving, evictions, election.term.clone(), args.cache.clone());
     let scope = args.drain_selector.unwrap_or_default();
     let drainer =
         Arc::new(Drainer::new(nodes.clone(), evictor, events.clone(), args.max_concurrent_drains.get(), scope));
@@ -90,9 +103,16 @@ pub async fn run(args: Args) -> Result<(), Error> {
 
     let health = server.health();
     let server = server.with(TaintServiceServer::new(grpc::Service { nodes: nodes.clone(), drainer: drainer.clone() }));
-    let lead = async { tokio::join!(drainer.run(), placer.run(&args.cache), send_events) };
-    let work = async {
-        tokio::join!(nodes.follow(&args.cache, health), lead);
+    let lead = async {
+        tokio::join!(drainer.run(), placer.run(&args.cache), send_events);
     };
-    Ok(server.run(work).await?)
+    let work = async {
+        tokio::select! {
+        () = nodes.follow(&args.cache, health) => {}
+        () = election.lead(|| {}, Default::default, lead) => {}
+        }
+    };
+    let served = server.run(work).await;
+    election.resign().await;
+    Ok(served?)
 }

@@ -1,9 +1,10 @@
-//! What the tests share: two control planes, and a rig for each test with its own namespace and services.
+//! What the tests share: three control planes, and a rig for each test with its own namespace and services.
 
 mod api;
 mod mock;
 mod pair;
 mod proxy;
+mod release;
 mod rig;
 mod terminal;
 pub mod twisted;
@@ -25,6 +26,7 @@ use farnode_dev::{
 pub use mock::{Mock, node};
 pub use pair::Pair;
 pub use proxy::{Proxy, Verdict};
+pub use release::Release;
 pub use rig::Rig;
 pub use serde_json::{Value, json};
 pub use terminal::Terminal;
@@ -50,6 +52,22 @@ pub static SHARED: LazyLock<Shared> = LazyLock::new(start_plane);
 
 /// The second cluster, for the cluster provider.
 pub static REMOTE: LazyLock<Shared> = LazyLock::new(start_plane);
+
+/// For the chart, which acts on a whole cluster.
+pub static OWN: LazyLock<Shared> = LazyLock::new(start_plane);
+
+/// A program that only some tests need, installed on first use.
+pub async fn program(program: programs::Program) -> PathBuf {
+    let found = Programs::find(&Sources::from_environment(None).unwrap(), &[program], &Progress::default()).await;
+    found.unwrap().path(&program).unwrap()
+}
+
+/// The body of a plain HTTP response with a status below 400.
+pub async fn http_get(address: &str, path: &str) -> Result<String, String> {
+    let client = kube::Client::try_from(kube::Config::new(format!("http://{address}").parse().unwrap())).unwrap();
+    let request = http::Request::get(path).body(Vec::new()).unwrap();
+    client.request_text(request).await.map_err(|error| format!("{address}{path}: {error}"))
+}
 
 fn start_plane() -> Shared {
     let start = async || {

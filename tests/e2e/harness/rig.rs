@@ -86,10 +86,25 @@ impl Rig {
 
     /// Runs `farnode` on the socket of that name, in place of any process that already has the name.
     pub fn start(&self, name: &str, line: &str) {
+        self.adopt(name, self.command(name, line));
+    }
+
+    pub fn command(&self, name: &str, line: &str) -> std::process::Command {
         let mut command = std::process::Command::new(FARNODE);
-        command.args(words(line)).arg(format!("--listen={}", self.socket(name)));
+        command.args(words(line)).args((!line.contains("--listen")).then(|| format!("--listen={}", self.socket(name))));
         command.env("KUBECONFIG", &self.kubeconfig).env("FARNODE_LOG_LEVEL", "trace").env("PROVIDERS_OWN", "variable");
-        self.adopt(name, command);
+        command
+    }
+
+    /// Runs one of the tools against the rig's cluster.
+    pub async fn tool(&self, line: &str) -> Output {
+        run(Command::new(FARNODE).args(words(line)).env("KUBECONFIG", &self.cluster.plane.kubeconfig)).await
+    }
+
+    /// SIGTERM, and waits for a clean exit.
+    pub async fn terminate(&self, name: &str) {
+        signal(self.pid(name), rustix::process::Signal::TERM);
+        assert!(eventually(async || self.process(name, Process::exited).ok_or(format!("{name} runs"))).await.success());
     }
 
     pub fn adopt(&self, name: &str, command: std::process::Command) {

@@ -31,7 +31,7 @@ pub struct Twisted {
 
 impl Twisted {
     pub async fn serve(address: &Address, honest: &Address, twist: Twist) -> tokio::task::JoinHandle<()> {
-        let this = Self { honest: farnode_clients::connect(honest).await.unwrap(), twist };
+        let this = Self { honest: farnode_clients::connect(honest, "").await.unwrap(), twist };
         let server = Server::bind(address).await.unwrap().with(NodeProviderServer::new(this.clone()));
         let server = server.with(StreamProviderServer::new(this.clone())).with(ObjectProviderServer::new(this.clone()));
         let server = server.with(PodProviderServer::new(this).max_decoding_message_size(MAX_REQUEST_BYTES));

@@ -43,7 +43,7 @@ async fn ping(probe: &Probe) -> Verdict {
 
 async fn health(probe: &Probe) -> Verdict {
     probe.note("grpc.health.v1.Health/Check");
-    Ok(farnode_clients::check_health(&probe.target.address, "", probe.patience()).await?)
+    Ok(farnode_clients::check_health(probe.channel(), "", probe.patience()).await?)
 }
 
 async fn reflection(probe: &Probe) -> Verdict {

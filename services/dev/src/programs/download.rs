@@ -10,7 +10,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use super::{ETCD, GRPCURL, Program, Sources};
+use super::{ETCD, GRPCURL, HELM, PROMETHEUS, Program, Sources};
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -43,6 +43,15 @@ fn release(sites: &Sites, program: &Program) -> io::Result<Release> {
             github("fullstorydev/grpcurl"),
             format!("grpcurl_{version}_linux_{}.tar.gz", arch.replace("amd64", "x86_64")),
             format!("grpcurl_{version}_checksums.txt"),
+        ),
+        HELM => {
+            let file = format!("helm-v{version}-linux-{arch}.tar.gz");
+            ("https://get.helm.sh".to_owned(), file.clone(), format!("{file}.sha256sum"))
+        }
+        PROMETHEUS => (
+            github("prometheus/prometheus"),
+            format!("prometheus-{version}.linux-{arch}.tar.gz"),
+            "sha256sums.txt".to_owned(),
         ),
         _ if name.starts_with("kube") => (
             format!("{}/release/v{version}/bin/linux/{arch}", sites.kubernetes),

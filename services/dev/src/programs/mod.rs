@@ -38,6 +38,10 @@ pub const GRPCURL: Program = Program { name: "grpcurl", package: "grpcurl", vers
 
 pub const BUBBLEWRAP: Program = Program { name: "bwrap", package: "bubblewrap", version: "0.11.1" };
 
+/// Only the tests use these two.
+pub const HELM: Program = Program { name: "helm", package: "kubernetes-helm", version: "4.2.0" };
+pub const PROMETHEUS: Program = Program { name: "prometheus", package: "prometheus", version: "2.34.0" };
+
 pub const CONTROL_PLANE: &[Program] = &[ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBECTL];
 
 /// Installed along with the others, but their absence stops nothing.

@@ -9,7 +9,7 @@ use farnode_proto::{
         watch_response::Event,
     },
 };
-use farnode_server::{Address, text};
+use farnode_server::{Address, text, tls};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
@@ -43,7 +43,8 @@ pub fn select(kind: &str, labels: &str) -> Selector {
 
 /// One object of a kind other than Pod.
 pub async fn get(address: &Address, kind: &str, namespace: &str, name: &str) -> Result<Object, Status> {
-    let mut client = InformerCacheClient::new(connect(address).await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
+    let mut client =
+        InformerCacheClient::new(connect(address, tls::CACHE).await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
     let request = GetRequest {
         kind: kind.to_owned(),
         namespace: namespace.to_owned(),
@@ -92,7 +93,7 @@ impl Follower {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             unconnected => {
-                let client = InformerCacheClient::new(connect(&self.address).await?);
+                let client = InformerCacheClient::new(connect(&self.address, tls::CACHE).await?);
                 let request = WatchRequest { selector: Some(self.selector.clone()) };
                 let response = client.max_decoding_message_size(MAX_RESPONSE_BYTES).watch(request).await?;
                 unconnected.insert(response.into_inner())

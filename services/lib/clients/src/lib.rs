@@ -3,5 +3,6 @@
 pub mod cache;
 mod connect;
 pub mod provider;
+pub mod standing;
 
 pub use connect::{Hangup, Requests, check_health, connect, is_serving, over, within};

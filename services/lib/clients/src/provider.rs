@@ -17,11 +17,14 @@ use farnode_proto::{
         pod_provider_client::PodProviderClient, stream_provider_client::StreamProviderClient,
     },
 };
-use farnode_server::{Address, AddressError, text};
+use farnode_server::{Address, AddressError, text, tls};
 use tokio::time::{Instant, sleep};
 use tonic::{Status, Streaming, transport::Channel};
 
-use crate::connect::{Hangup, RECONNECT, dial, over, within};
+use crate::{
+    connect::{Hangup, RECONNECT, connect_owned, within},
+    standing,
+};
 
 const INFO_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -66,6 +69,11 @@ pub fn check(providers: &[Provider], insecure: bool) -> Result<(), ProvidersErro
 }
 
 impl Provider {
+    /// What its certificate is named.
+    pub fn identity(&self) -> String {
+        tls::provider_identity(&self.name)
+    }
+
     /// Runs `work` on one session after another, for ever, and tells `lost` why each ended or could not begin.
     pub async fn keep_connected<F>(&self, cluster_id: &str, work: impl Fn(Session) -> F, lost: impl Fn(&Status))
     where
@@ -74,10 +82,11 @@ impl Provider {
         let (mut failures, mut last_error) = (0u32, String::new());
         loop {
             let began = Instant::now();
-            let status = match Session::open_for(&self.address, cluster_id).await {
+            let status = match Session::open(&self.address, &self.identity(), cluster_id).await {
                 Ok(session) => work(session).await,
                 Err(status) => status,
             };
+            standing::note(&self.name, Err(&status));
             lost(&status);
             failures = if began.elapsed() > INFO_TIMEOUT { 1 } else { failures.saturating_add(1) };
             let error = text::status(&status);
@@ -101,14 +110,9 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn open(address: &Address) -> Result<Self, Status> {
-        Self::open_for(address, "").await
-    }
-
-    pub async fn open_for(address: &Address, cluster_id: &str) -> Result<Self, Status> {
+    pub async fn open(address: &Address, identity: &str, cluster_id: &str) -> Result<Self, Status> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-        let (channel, hangup) =
-            dial(address, |connection, authority| async move { over(connection, &authority).await }).await?;
+        let (channel, hangup) = connect_owned(address, identity).await?;
         let mut client = NodeProviderClient::new(channel.clone());
         let info = within(INFO_TIMEOUT, GetInfoRequest { cluster_id: cluster_id.to_owned() }, |request| {
             client.get_info(request)

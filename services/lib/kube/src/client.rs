@@ -8,18 +8,14 @@ use std::{
 };
 
 use farnode_server::text;
-use futures::future::BoxFuture;
 use kube::{
     Client, Config,
     client::ClientBuilder,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
-use tower::{BoxError, util::MapFutureLayer};
+use tower::layer::layer_fn;
 
-use crate::Bucket;
-
-/// The longest wait for a response to begin, waits for `Retry-After` included.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+use crate::{Bucket, Term, paced::Paced};
 
 /// The longest silence within a response. Watches end well before it.
 const READ_TIMEOUT: Duration = Duration::from_secs(90);
@@ -28,7 +24,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(90);
 #[command(next_help_heading = "Kubernetes")]
 pub struct KubeArgs {
     /// The cluster to use [default: $KUBECONFIG, else in-cluster, else ~/.kube/config]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", global = true)]
     pub kubeconfig: Option<PathBuf>,
 
     /// Requests a second to the API server
@@ -58,6 +54,7 @@ impl ConfigError {
 pub struct Cluster {
     config: Config,
     origin: String,
+    term: Term,
 }
 
 impl KubeArgs {
@@ -69,7 +66,8 @@ impl KubeArgs {
             Cluster::from_kubeconfig("the kubeconfig in $KUBECONFIG".to_owned(), Kubeconfig::read()).await
         } else if set("KUBERNETES_SERVICE_HOST") {
             let origin = "the in-cluster credentials".to_owned();
-            Ok(Cluster { config: Config::incluster().map_err(|error| ConfigError::new(&origin, &error))?, origin })
+            let config = Config::incluster().map_err(|error| ConfigError::new(&origin, &error))?;
+            Ok(Cluster { config, origin, term: Term::default() })
         } else {
             Cluster::from_kubeconfig("~/.kube/config (pass --kubeconfig)".to_owned(), Kubeconfig::read()).await
         }
@@ -89,7 +87,7 @@ impl Cluster {
     async fn from_kubeconfig(origin: String, read: Result<Kubeconfig, KubeconfigError>) -> Result<Self, ConfigError> {
         let loaded = async { Config::from_custom_kubeconfig(read?, &KubeConfigOptions::default()).await };
         match loaded.await {
-            Ok(config) => Ok(Self { config, origin }),
+            Ok(config) => Ok(Self { config, origin, term: Term::default() }),
             Err(KubeconfigError::Parse(error)) => {
                 // Below its first line the parser quotes the file, credentials and all.
                 let place = text::one_line(error.to_string().lines().next().unwrap_or_default());
@@ -104,6 +102,15 @@ impl Cluster {
         let mut cluster = self.clone();
         cluster.config.default_retry = false;
         cluster
+    }
+
+    /// For a leader's work: its clients send nothing outside the term.
+    pub fn during(&self, term: &Term) -> Self {
+        Self { term: term.clone(), ..self.clone() }
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.config.default_namespace
     }
 
     pub fn url(&self) -> &http::Uri {
@@ -135,23 +142,10 @@ impl Cluster {
         config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
 
         let builder = ClientBuilder::try_from(config).map_err(|error| ConfigError::new(&self.origin, &error))?;
-        Ok(builder.with_layer(&MapFutureLayer::new(paced(limit.into()))).build())
-    }
-}
-
-type Pending<R> = BoxFuture<'static, Result<R, BoxError>>;
-
-/// Makes a request, which does nothing until it is polled, wait for its turn and then meet its deadline.
-fn paced<R: 'static>(limit: Arc<Bucket>) -> impl Fn(Pending<R>) -> Pending<R> + Clone {
-    move |request| {
-        let wait = limit.reserve();
-        Box::pin(async move {
-            if !wait.is_zero() {
-                tokio::time::sleep(wait).await;
-            }
-            let answer = tokio::time::timeout(REQUEST_TIMEOUT, request).await;
-            answer.map_err(|_| BoxError::from("the API server did not answer in time"))?
-        })
+        let limit = Arc::new(limit);
+        Ok(builder
+            .with_layer(&layer_fn(|inner| Paced { inner, limit: limit.clone(), term: self.term.clone() }))
+            .build())
     }
 }
 

@@ -71,3 +71,15 @@ pub const CLAIM_STATE: &str = "farnode.dev/claim-state";
 
 /// Label of all that a cluster provider makes in its remote: the home cluster's ID.
 pub const ORIGIN_CLUSTER: &str = "farnode.dev/origin-cluster";
+
+/// Label of a leader's Lease: node-controller, sync or taint.
+pub const SERVICE: &str = "farnode.dev/service";
+
+/// Annotation of a leader's Lease: its fencing token and how its providers are doing, as versioned JSON.
+pub const LEADER: &str = "farnode.dev/leader";
+
+/// Annotation of a Node or a DaemonSet, set by `farnode uninstall`: the running service is to let go of it.
+pub const UNINSTALL: &str = "farnode.dev/uninstall";
+
+/// Label of a Node that stands for another cluster.
+pub const CLUSTER_NODE: &str = "node.kubernetes.io/farnode-cluster";

@@ -2,9 +2,11 @@
 
 mod bucket;
 pub mod client;
+pub mod election;
 pub mod events;
 pub mod keys;
 pub mod names;
+mod paced;
 pub mod patch;
 pub mod placement;
 pub mod pods;
@@ -12,13 +14,16 @@ pub mod quantity;
 pub mod queue;
 pub mod raw;
 pub mod references;
+pub mod report;
 pub mod resources;
 pub mod selector;
 pub mod taints;
+mod term;
 pub mod watch;
 
 pub use bucket::Bucket;
 pub use client::{ApiError, KubeArgs};
+pub use term::Term;
 
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::Time};
 

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use farnode_server::Backoff;
+use farnode_server::{Backoff, metrics};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -20,9 +20,15 @@ use crate::Bucket;
 /// The usual waits between an item's attempts.
 pub const RETRY: Backoff = Backoff::from_millis(5, 10_000);
 
+static DEPTH: LazyLock<metrics::Gauges> =
+    LazyLock::new(|| metrics::gauges("queue_depth", "Items that wait for a worker"));
+static RETRIES: LazyLock<metrics::Counter> =
+    LazyLock::new(|| metrics::counter("retries", "Attempts that failed, and will be made again"));
+
 /// The wait before an item's next attempt: its own back-off, or longer if the whole process is retrying a lot.
 pub fn retry_delay(backoff: Backoff, failures: u32) -> Duration {
     static SHARED: LazyLock<Bucket> = LazyLock::new(|| Bucket::per_second(100, 1000));
+    RETRIES.inc();
     backoff.jittered(failures).max(SHARED.reserve())
 }
 
@@ -67,14 +73,19 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
         self.wake.notify_one();
     }
 
-    /// Works on up to `workers` keys at once, for ever. A panic in `work` is passed on.
-    pub async fn run<F>(&self, workers: usize, work: impl Fn(K) -> F)
+    /// Works on up to `workers` keys at once, for ever. A panic in `work` is passed on. Queues of one `name` share a metric.
+    pub async fn run<F>(&self, name: &str, workers: usize, work: impl Fn(K) -> F)
     where
         F: Future<Output = Next> + Send + 'static,
     {
-        let mut running = JoinSet::new();
+        let (mut running, depth, mut counted) = (JoinSet::new(), DEPTH.with(&[("queue", name)]), 0);
+        LazyLock::force(&RETRIES);
         loop {
-            let (keys, timer) = self.state.lock().take(workers - running.len());
+            let ((keys, timer), waiting) = {
+                let mut state = self.state.lock();
+                (state.take(workers - running.len()), state.ready.len() as i64)
+            };
+            depth.inc_by(waiting - std::mem::replace(&mut counted, waiting));
             for key in keys {
                 let work = work(key.clone());
                 running.spawn(async move { (key, work.await) });
@@ -152,7 +163,7 @@ mod tests {
             log.lock().push((key, begun.elapsed().as_millis()));
             work(key)
         };
-        timeout(Duration::from_secs(60), queue.run(workers, logged)).await.unwrap_err();
+        timeout(Duration::from_secs(60), queue.run("test", workers, logged)).await.unwrap_err();
         log.into_inner()
     }
 

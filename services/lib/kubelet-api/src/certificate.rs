@@ -2,11 +2,10 @@
 
 use std::{net::IpAddr, path::PathBuf, sync::Arc};
 
-use farnode_server::crypto_provider;
+use farnode_server::tls::pair;
 use kube::Client;
 use parking_lot::Mutex;
 use rustls::{
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
@@ -44,19 +43,6 @@ pub struct Keeper {
     source: Source,
     current: Arc<Current>,
     trouble: watch::Sender<Option<Trouble>>,
-}
-
-/// Fails unless the key belongs to the certificate. No error quotes either.
-pub fn pair(chain_pem: &[u8], key_pem: &[u8]) -> Result<Arc<CertifiedKey>, &'static str> {
-    let chain =
-        CertificateDer::pem_slice_iter(chain_pem).collect::<Result<Vec<_>, _>>().ok().filter(|chain| !chain.is_empty());
-    let (chain, key) = (
-        chain.ok_or("the certificate is not PEM")?,
-        PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| "the key is not unencrypted PEM")?,
-    );
-    CertifiedKey::from_der(chain, key, &crypto_provider())
-        .map(Arc::new)
-        .map_err(|_| "the key is not this certificate's, or is of an unknown kind")
 }
 
 fn read_files(chain: &std::path::Path, key: &std::path::Path) -> Result<Arc<CertifiedKey>, Error> {

@@ -14,7 +14,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::certificate::{Current, Trouble, pair};
+use crate::certificate::{Current, Trouble};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY: Backoff = Backoff::from_millis(1000, 600_000);
@@ -101,7 +101,7 @@ impl Requester {
                 ));
             }
             match status.certificate {
-                Some(chain) => return Ok(pair(&chain.0, key.serialize_pem().as_bytes())?),
+                Some(chain) => return Ok(farnode_server::tls::pair(&chain.0, key.serialize_pem().as_bytes())?),
                 None => pending(&name),
             }
         }

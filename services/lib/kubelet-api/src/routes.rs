@@ -52,7 +52,9 @@ pub struct Upstream {
 impl Upstream {
     /// Fails at once if the provider lacks the capability.
     pub async fn open(provider: Provider, capability: Capability) -> Result<Self, Refusal> {
-        let session = Session::open(&provider.address).await.map_err(|status| refusal(&provider, &status))?;
+        let session = Session::open(&provider.address, &provider.identity(), "")
+            .await
+            .map_err(|status| refusal(&provider, &status))?;
         if !session.info.can(capability) {
             return Err(unsupported(&provider, &capability.label()));
         }

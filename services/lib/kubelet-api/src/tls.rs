@@ -8,10 +8,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use parking_lot::Mutex;
 use rustls::{
-    DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
+    DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
     client::danger::HandshakeSignatureValid,
     crypto::{self, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, UnixTime, pem::PemObject},
+    pki_types::{CertificateDer, UnixTime},
     server::{
         ResolvesServerCert, WebPkiClientVerifier,
         danger::{ClientCertVerified, ClientCertVerifier},
@@ -85,18 +85,14 @@ pub struct Authorities {
 }
 
 fn verifier(pem: &[u8]) -> Result<Arc<dyn ClientCertVerifier>, String> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
-    WebPkiClientVerifier::builder_with_provider(roots.into(), crypto_provider())
+    WebPkiClientVerifier::builder_with_provider(farnode_server::tls::roots(pem), crypto_provider())
         .build()
         .map_err(|_| "it holds no PEM certificate".to_owned())
 }
 
-/// A PEM file's bytes, less the byte order mark that some editors add.
 pub fn read_pem(path: &std::path::Path) -> Result<Vec<u8>, Error> {
-    let bytes =
-        std::fs::read(path).map_err(|error| Error::Credentials(path.display().to_string(), error.to_string()))?;
-    Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
+    farnode_server::tls::read_pem(path)
+        .map_err(|error| Error::Credentials(path.display().to_string(), error.to_string()))
 }
 
 impl Authorities {

@@ -5,12 +5,17 @@ use std::sync::Arc;
 use farnode_proto::provider::{
     node_provider_server::NodeProvider, object_provider_server::ObjectProvider, pod_provider_server::PodProvider, *,
 };
-use farnode_server::feed::{Batch, Change, Feed, Item};
+use farnode_server::{
+    feed::{Batch, Change, Feed, Item},
+    text::one_line,
+    trace,
+};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
 use tonic::{Request, Response, Status};
+use tracing::{Instrument, Span};
 
 use crate::{Part, ledger::Entry, mutations::Provider};
 
@@ -19,6 +24,19 @@ pub struct Service(pub Arc<Provider>);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
+
+/// What is logged within it names the pod.
+fn span(uid: &str, node: &str, namespace: &str, name: &str) -> Span {
+    let [uid, node, pod] = [uid, node, &format!("{namespace}/{name}")].map(one_line);
+    tracing::error_span!("pod", node, pod, uid, trace_id = trace::id_of_pod(&uid))
+}
+
+impl Service {
+    fn span_of(&self, uid: &str) -> Span {
+        let held = self.0.ledger.pod(uid);
+        held.map_or_else(Span::none, |held| held.read(|pod| span(uid, &pod.node_name, &pod.namespace, &pod.name)))
+    }
+}
 
 #[tonic::async_trait]
 impl NodeProvider for Service {
@@ -49,17 +67,22 @@ impl PodProvider for Service {
 
     async fn apply_pod(&self, request: Request<ApplyPodRequest>) -> Reply<ApplyPodResponse> {
         let provider = self.0.clone();
-        detached(async move { provider.apply(request.into_inner()).await }).await
+        let span = request
+            .get_ref()
+            .pod
+            .as_ref()
+            .map_or_else(Span::none, |pod| span(&pod.uid, &pod.node_name, &pod.namespace, &pod.name));
+        detached(async move { provider.apply(request.into_inner()).await }.instrument(span)).await
     }
 
     async fn stop_pod(&self, request: Request<StopPodRequest>) -> Reply<StopPodResponse> {
-        let provider = self.0.clone();
-        detached(async move { provider.stop(request.into_inner()).await }).await
+        let (provider, span) = (self.0.clone(), self.span_of(&request.get_ref().uid));
+        detached(async move { provider.stop(request.into_inner()).await }.instrument(span)).await
     }
 
     async fn remove_pod(&self, request: Request<RemovePodRequest>) -> Reply<RemovePodResponse> {
-        let provider = self.0.clone();
-        detached(async move { provider.remove(request.into_inner()).await }).await
+        let (provider, span) = (self.0.clone(), self.span_of(&request.get_ref().uid));
+        detached(async move { provider.remove(request.into_inner()).await }.instrument(span)).await
     }
 
     async fn watch_pods(&self, _: Request<WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {

@@ -55,6 +55,7 @@ impl Provider {
                     let reporter = self.ledger.draft(&pod, revision.clone());
                     self.backend.start(pod, &revision, reporter.clone()).await?;
                     self.ledger.publish(&reporter);
+                    tracing::debug!("took the pod on");
                 }
             }
             Ok(ApplyPodResponse {})

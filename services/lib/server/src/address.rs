@@ -33,7 +33,9 @@ pub enum AddressError {
     Port,
     #[error("a Unix socket's path can have at most {MAX_SOCKET_PATH} bytes; choose a shorter one")]
     PathTooLong,
-    #[error("{0} is neither loopback nor a Unix socket, and there is no TLS; pass --insecure to use it anyway")]
+    #[error(
+        "{0} is neither loopback nor a Unix socket, and there is no TLS; pass --tls-cert-file, or --insecure to do without"
+    )]
     Exposed(Address),
 }
 

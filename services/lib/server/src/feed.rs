@@ -105,6 +105,10 @@ impl<T: Item> Feed<T> {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().items.len()
+    }
+
     pub fn get(&self, key: &T::Key) -> Option<Arc<T>> {
         self.first_in(key..=key)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{Address, LogArgs};
+use crate::{Address, LogArgs, tls::TlsArgs};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Server")]
@@ -21,8 +21,27 @@ pub struct ServerArgs {
     #[arg(long)]
     pub insecure: bool,
 
+    /// With TLS, the DNS names of the certificates that may call it [default: farnode-admin, and the services that need it]
+    #[arg(long, value_name = "IDENTITY", value_delimiter = ',', value_parser = identity, requires = "tls_cert_file")]
+    pub allow_peer: Vec<String>,
+
     #[command(flatten)]
     pub log: LogArgs,
+
+    #[command(flatten)]
+    pub tls: TlsArgs,
+}
+
+impl ServerArgs {
+    /// Whether any address may be used, and not just loopback and Unix sockets.
+    pub fn may_leave_machine(&self) -> bool {
+        self.insecure || self.tls.is_on()
+    }
+}
+
+fn identity(text: &str) -> Result<String, &'static str> {
+    let name = rustls::pki_types::DnsName::try_from(text.trim());
+    name.map(|name| name.as_ref().to_owned()).map_err(|_| "an identity is a DNS name, such as farnode-sync")
 }
 
 /// The longest duration that is accepted, so that any can be added to any clock.

@@ -5,6 +5,8 @@ use std::io::IsTerminal;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
+use crate::{otlp, trace};
+
 #[derive(Clone, Debug, clap::Args)]
 pub struct LogArgs {
     /// The least severe messages to log
@@ -33,8 +35,8 @@ enum Format {
 }
 
 impl LogArgs {
-    /// Installs the process's logger. Later calls do nothing.
-    pub fn init(&self) {
+    /// Installs the process's logger, and its exporter of spans.
+    pub fn init(&self, service: &str) -> Result<(), String> {
         let level = match self.log_level {
             Level::Error => LevelFilter::ERROR,
             Level::Warn => LevelFilter::WARN,
@@ -44,11 +46,20 @@ impl LogArgs {
         };
         // Libraries stay silent at every level: they log request and response bodies, which can hold secrets, and
         // their errors reach our own messages anyway.
-        let registry = tracing_subscriber::registry().with(Targets::new().with_target("farnode", level));
+        let logged = Targets::new().with_target("farnode", level).with_target(trace::TARGET, LevelFilter::OFF);
         let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-        let _ = match self.log_format {
-            Format::Text => registry.with(lines.with_ansi(std::io::stderr().is_terminal())).try_init(),
-            Format::Json => registry.with(lines.json().flatten_event(true).with_span_list(false)).try_init(),
+        let lines = match self.log_format {
+            Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
         };
+        let mut layers = vec![lines.with_filter(logged).boxed()];
+        if let Some(tracer) = otlp::start(service)? {
+            let exported =
+                Targets::new().with_target("farnode", LevelFilter::WARN).with_target(trace::TARGET, LevelFilter::INFO);
+            let spans = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
+            layers.push(spans.with_tracked_inactivity(false).with_filter(exported).boxed());
+        }
+        let _ = tracing_subscriber::registry().with(layers).try_init();
+        Ok(())
     }
 }

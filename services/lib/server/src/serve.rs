@@ -14,10 +14,12 @@ use tokio::{
     sync::watch,
 };
 use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{body::Body, server::NamedService, service::Routes, transport::server::TcpIncoming};
+use tonic::{body::Body, server::NamedService, service::Routes};
 use tonic_health::ServingStatus;
 
-use crate::{Address, AddressError, ServerArgs, admin};
+use crate::{Address, AddressError, ServerArgs, admin, calls::Calls, incoming, tls};
+
+const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(60);
 
 const STANDARD_SERVICES: &[&str] =
     &["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
@@ -26,6 +28,10 @@ const STANDARD_SERVICES: &[&str] =
 pub enum Error {
     #[error(transparent)]
     Address(#[from] AddressError),
+    #[error(transparent)]
+    Tls(#[from] tls::Error),
+    #[error("cannot export traces: {0}")]
+    Traces(String),
     #[error("cannot listen on {0}")]
     Listen(Address, #[source] io::Error),
     #[error("the gRPC server failed")]
@@ -52,18 +58,23 @@ pub struct Server {
     admin: Option<Listener>,
     routes: Routes,
     services: Vec<&'static str>,
+    allowed: Vec<String>,
     health: Health,
 }
 
 impl Server {
-    /// Starts logging and binds what the flags name, with `default` for a missing `--listen`.
-    pub async fn start(args: &ServerArgs, default: Address) -> Result<Self, Error> {
-        args.log.init();
+    /// Starts logging and binds what the flags name, with `default` for a missing `--listen` and `callers` for a
+    /// missing `--allow-peer`. `service` names the process in traces.
+    pub async fn start(args: &ServerArgs, service: &str, default: Address, callers: &[&str]) -> Result<Self, Error> {
+        args.log.init(service).map_err(Error::Traces)?;
+        args.tls.install()?;
         let address = args.listen.as_ref().unwrap_or(&default);
         for address in [Some(address), args.metrics_listen.as_ref()].into_iter().flatten() {
-            address.check_private(args.insecure)?;
+            address.check_private(args.may_leave_machine())?;
         }
         let mut server = Self::bind(address).await?;
+        server.allowed = args.allow_peer.clone();
+        server.allowed.extend(callers.iter().filter(|_| args.allow_peer.is_empty()).map(ToString::to_string));
         if let Some(address) = &args.metrics_listen {
             server.admin = Some(Listener::bind(address).await?);
         }
@@ -72,7 +83,8 @@ impl Server {
 
     pub async fn bind(address: &Address) -> Result<Self, Error> {
         let listener = Listener::bind(address).await?;
-        Ok(Self { listener, admin: None, routes: Routes::default(), services: Vec::new(), health: Health::default() })
+        let (routes, services, allowed, health) = Default::default();
+        Ok(Self { listener, admin: None, routes, services, allowed, health })
     }
 
     pub fn health(&self) -> Health {
@@ -142,14 +154,22 @@ impl Server {
                 None => future::pending().await,
             }
         };
-        tracing::info!(address = %self.listener.address()?, version = crate::VERSION, "listening");
+        tracing::info!(address = %self.listener.address()?, version = crate::VERSION, tls = tls::installed().is_some(), "listening");
         let grpc = async {
-            let router = tonic::transport::Server::builder().add_routes(routes);
+            // Without pings, a caller whose machine has died would hold its watch for ever.
+            let (server, calls) = (
+                tonic::transport::Server::builder()
+                    .http2_keepalive_interval(Some(KEEPALIVE))
+                    .http2_keepalive_timeout(Some(KEEPALIVE)),
+                Calls(routes.prepare()),
+            );
             match self.listener {
                 Listener::Tcp(listener) => {
-                    router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))).await
+                    server.serve_with_incoming(calls, incoming::over_tcp(listener, self.allowed.into())).await
                 }
-                Listener::Unix(listener, _file) => router.serve_with_incoming(UnixListenerStream::new(listener)).await,
+                Listener::Unix(listener, _file) => {
+                    server.serve_with_incoming(calls, UnixListenerStream::new(listener)).await
+                }
             }
         };
         tokio::select! {

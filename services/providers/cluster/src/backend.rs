@@ -143,7 +143,7 @@ impl Provider {
             for store in self.stores.values() {
                 let _ = store.listed.subscribe().wait_for(|listed| *listed).await;
             }
-            let chores = self.chores.run(WORKERS, |chore| self.clone().perform(chore));
+            let chores = self.chores.run("remote", WORKERS, |chore| self.clone().perform(chore));
             tokio::join!(self.follow_nodes(origin), self.follow_events(), chores)
         };
         tokio::join!(join_all(follow), after_lists);

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use farnode_kube::client::{Cluster, ConfigError};
 use farnode_provider_kit::Ledger;
-use farnode_server::{Address, Server};
+use farnode_server::{Address, Server, tls};
 pub use flags::Args;
 
 #[derive(Debug, thiserror::Error)]
@@ -36,7 +36,8 @@ pub enum Error {
 pub async fn run(args: Args) -> Result<(), Error> {
     let remote =
         remote::Remote::new(Cluster::from_file(&args.client_kubeconfig).await?, args.client_qps, args.client_burst)?;
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let server =
+        Server::start(&args.server, "farnode-provider-cluster", Address::loopback(0), tls::PROVIDER_CALLERS).await?;
     farnode_server::raise_file_limit();
     let ledger = Ledger::default();
     let provider = Arc::new(backend::Provider::new(args, remote, ledger.clone()));

@@ -44,7 +44,9 @@ const (
 //   - farnode has one mutation in flight for each UID, but one that it gave up
 //     on can still arrive late, after its successors.
 //   - Each carries a fencing token. A provider remembers the highest that it has
-//     seen, and answers ABORTED to a lower one. Token 0 is always accepted.
+//     seen, and answers ABORTED to a lower one. Token 0 is always accepted. It may
+//     forget the token when it restarts: each leader shows its own on every new
+//     connection, by stopping the UID "farnode-fence".
 //   - StopPod and RemovePod leave a tombstone for the UID, known or not, for at
 //     least ten minutes or until the provider exits.
 type PodProviderClient interface {
@@ -182,7 +184,9 @@ type PodProvider_WatchPodsClient = grpc.ServerStreamingClient[WatchPodsResponse]
 //   - farnode has one mutation in flight for each UID, but one that it gave up
 //     on can still arrive late, after its successors.
 //   - Each carries a fencing token. A provider remembers the highest that it has
-//     seen, and answers ABORTED to a lower one. Token 0 is always accepted.
+//     seen, and answers ABORTED to a lower one. Token 0 is always accepted. It may
+//     forget the token when it restarts: each leader shows its own on every new
+//     connection, by stopping the UID "farnode-fence".
 //   - StopPod and RemovePod leave a tombstone for the UID, known or not, for at
 //     least ten minutes or until the provider exits.
 type PodProviderServer interface {

@@ -34,7 +34,8 @@ const (
 	RestartPolicy_RESTART_POLICY_ALWAYS RestartPolicy = 1
 	// After an exit code other than 0.
 	RestartPolicy_RESTART_POLICY_ON_FAILURE RestartPolicy = 2
-	// Never. Such a pod is "run-once": it must not start twice.
+	// Never. Such a pod is "run-once": it must not start twice, unless a
+	// revision changes the image of a container that still runs.
 	RestartPolicy_RESTART_POLICY_NEVER RestartPolicy = 3
 )
 
@@ -121,7 +122,8 @@ type Pod struct {
 	Hostname string `protobuf:"bytes,15,opt,name=hostname,proto3" json:"hostname,omitempty"`
 	// Text that stands for the pod's first IP address, which only the provider
 	// knows. Replace each occurrence in a command, an argument, or the value of a
-	// variable. It is unique to the pod, and so never occurs by chance.
+	// variable. It is unique to the pod, and so never occurs by chance. For a pod
+	// with no address, use 127.0.0.1 or nothing.
 	PodIpPlaceholder string `protobuf:"bytes,16,opt,name=pod_ip_placeholder,json=podIpPlaceholder,proto3" json:"pod_ip_placeholder,omitempty"`
 	// Likewise for all of its addresses, separated by commas.
 	PodIpsPlaceholder string `protobuf:"bytes,17,opt,name=pod_ips_placeholder,json=podIpsPlaceholder,proto3" json:"pod_ips_placeholder,omitempty"`

@@ -36,7 +36,8 @@ const (
 // farnode has authenticated and authorised the user. It opens a connection for
 // each call, so that a slow reader holds up no other. A stream has no deadline:
 // when the user leaves, the call is cancelled. A provider should send at most
-// 1 MiB in a message, and only as fast as it is read.
+// 1 MiB in a message, and only as fast as it is read. It should send its response
+// headers as soon as it has accepted the start, before any output.
 //
 // The user sees the message of any error. Every call can answer with:
 //
@@ -148,7 +149,8 @@ func (c *streamProviderClient) Stats(ctx context.Context, in *StatsRequest, opts
 // farnode has authenticated and authorised the user. It opens a connection for
 // each call, so that a slow reader holds up no other. A stream has no deadline:
 // when the user leaves, the call is cancelled. A provider should send at most
-// 1 MiB in a message, and only as fast as it is read.
+// 1 MiB in a message, and only as fast as it is read. It should send its response
+// headers as soon as it has accepted the start, before any output.
 //
 // The user sees the message of any error. Every call can answer with:
 //

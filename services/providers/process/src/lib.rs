@@ -19,7 +19,7 @@ pub mod supervisor;
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
 use farnode_provider_kit::Ledger;
-use farnode_server::{Address, Server, ServerArgs, flags};
+use farnode_server::{Address, Server, ServerArgs, flags, tls};
 
 use crate::state::StateDir;
 
@@ -71,7 +71,8 @@ pub async fn run(args: Args) -> Result<(), Error> {
         Some(address) => address.clone(),
         None => Address::unix(state.path().join("provider.sock")).map_err(farnode_server::Error::from)?,
     };
-    let server = Server::start(&args.server, default.clone()).await?;
+    let server =
+        Server::start(&args.server, "farnode-provider-process", default.clone(), tls::PROVIDER_CALLERS).await?;
     let socket = if let Address::Unix(path) = default { Some(path) } else { None };
 
     let ledger = Ledger::default();

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use farnode_kube::{names::node_name, quantity::Amount};
 use farnode_proto::provider::Node;
 use farnode_provider_kit::Ledger;
-use farnode_server::{Address, Error, Server, ServerArgs};
+use farnode_server::{Address, Error, Server, ServerArgs, tls};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("listen", |listen| listen.default_value("127.0.0.1:7450")))]
@@ -43,7 +43,8 @@ fn prefix(text: &str) -> Result<String, &'static str> {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    let server = Server::start(&args.server, Address::loopback(0)).await?;
+    let server =
+        Server::start(&args.server, "farnode-provider-sim", Address::loopback(0), tls::PROVIDER_CALLERS).await?;
     let ledger = Ledger::default();
     let capacity = [
         ("cpu", args.cpu),

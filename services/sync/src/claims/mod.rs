@@ -182,5 +182,5 @@ pub async fn run(shared: &Arc<Shared>, mirrors: &[Arc<Mirror>]) {
             });
         }
     };
-    tokio::join!(follow, queue.run(WORKERS, |name| bind::reconcile(shared.clone(), lanes.clone(), name)));
+    tokio::join!(follow, queue.run("claims", WORKERS, |name| bind::reconcile(shared.clone(), lanes.clone(), name)));
 }

@@ -87,6 +87,11 @@ impl Mirror {
         self.state.lock().session.as_ref().map(|session| session.info.can(capability))
     }
 
+    /// How many copies the provider lists, claims aside.
+    pub fn copies(&self) -> usize {
+        self.state.lock().held.keys().filter(|key| key.kind != Kind::PersistentVolumeClaim).count()
+    }
+
     pub fn look_at(&self, key: &Key) {
         self.queue.add(key.clone());
     }

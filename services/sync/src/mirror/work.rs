@@ -45,7 +45,7 @@ impl From<tonic::Status> for Failure {
 
 impl Mirror {
     pub async fn work(self: &Arc<Self>, workers: usize) {
-        self.queue.run(workers, |key| self.clone().reconcile(key)).await;
+        self.queue.run("objects", workers, |key| self.clone().reconcile(key)).await;
     }
 
     async fn reconcile(self: Arc<Self>, key: Key) -> Next {
@@ -134,7 +134,7 @@ impl Mirror {
             digest: original.digest.clone(),
             manifest_json: manifest.to_string(),
             must_exist: matches!(desire, Desire::Claim { recorded: Some(_), .. }),
-            fencing_token: self.shared.fencing_token,
+            fencing_token: self.shared.term.token().await,
         };
         within(self.shared.deadline, request, |request| async { session.objects().apply_object(request).await })
             .await?;
@@ -153,7 +153,7 @@ impl Mirror {
                 _ => {}
             }
         }
-        let request = DeleteObjectRequest { key: key.to_string(), fencing_token: self.shared.fencing_token };
+        let request = DeleteObjectRequest { key: key.to_string(), fencing_token: self.shared.term.token().await };
         within(self.shared.deadline, request, |request| async { session.objects().delete_object(request).await })
             .await?;
         Ok(())

@@ -1,6 +1,6 @@
 //! A turn's requests to the API server.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::LazyLock};
 
 use farnode_kube::{
     ApiError,
@@ -9,6 +9,7 @@ use farnode_kube::{
     raw::RawObject,
 };
 use farnode_proto::cache::Object;
+use farnode_server::metrics;
 use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
 use kube::{
     Api,
@@ -20,6 +21,13 @@ use tokio::time::Instant;
 
 use super::Turn;
 use crate::{announce, memory::Identity, world::NodeFacts};
+
+static STARTS: LazyLock<metrics::Timings> = LazyLock::new(|| {
+    metrics::timings(
+        "pod_start_seconds",
+        "The time from the first sight of a pod until its status says that it has started",
+    )
+});
 
 fn pods(namespace: &str) -> Request {
     Request::new(format!("/api/v1/namespaces/{namespace}/pods"))
@@ -80,6 +88,13 @@ impl Turn<'_> {
             Err(error) => return Err(error),
         };
         tracing::debug!(phase = status.phase, reason = status.reason, "wrote the status");
+        let is_pending = |status: &PodStatus| status.phase.as_deref().is_none_or(|phase| phase == "Pending");
+        if pod.status.as_ref().is_none_or(is_pending) && !is_pending(&status) && self.memory.taken {
+            STARTS.observe(
+                &[("provider", self.provider)],
+                self.memory.first_seen.map(|seen| seen.elapsed()).unwrap_or_default(),
+            );
+        }
         let said = self.memory.setback.as_ref().map(|setback| &setback.notice);
         for event in
             announce::events(pod, &status, said.or(self.memory.refusal.as_ref().filter(|_| self.memory.sent.is_some())))
@@ -110,6 +125,6 @@ impl Turn<'_> {
         let body = self.shared.client.request_text(request).await?;
         let RawObject { namespace, name, uid, resource_version, node_name, json, .. } =
             RawObject::parse(&body, "v1", "Pod")?;
-        Ok(Object { namespace, name, uid, resource_version, node_name, json })
+        Ok(Object { namespace, name, uid, resource_version, node_name, json, traceparent: String::new() })
     }
 }

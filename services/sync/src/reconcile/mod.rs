@@ -6,13 +6,16 @@ mod provider;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_kube::{
-    ApiError,
+    ApiError, Term,
     events::{self, Recorder},
     names::{PodUid, ProviderName, is_dns_subdomain},
     queue::Next,
 };
-use farnode_proto::provider::{Capability, PodStatus};
-use farnode_server::Address;
+use farnode_proto::{
+    cache::Object,
+    provider::{Capability, PodStatus},
+};
+use farnode_server::{Address, trace};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
@@ -50,7 +53,7 @@ pub struct Shared {
     pub settings: inputs::Settings,
     pub deadline: Duration,
     pub disruption_timeout: Duration,
-    pub fencing_token: u64,
+    pub term: Term,
     pub cache: Address,
     pub claims: Claims,
     pub mirror_services: bool,
@@ -90,7 +93,7 @@ impl Reconciler {
             memory,
             forget: false,
         };
-        let mut next = None;
+        let (mut next, mut span) = (None, None);
         for _ in 0..STEPS_A_TURN {
             let view = self.shared.world.view(
                 &self.provider,
@@ -98,7 +101,7 @@ impl Reconciler {
                 turn.memory.identity.as_ref().map(|identity| &*identity.node),
             );
             turn.learn(&view);
-            let span = turn.span();
+            let span = span.get_or_insert_with(|| turn.span(view.pod.as_deref()));
             next = turn.step(view).instrument(span.clone()).await.unwrap_or_else(|error| {
                 span.in_scope(|| tracing::warn!(%error, "a request to the API server failed; retrying"));
                 Some(Next::Retry)
@@ -141,6 +144,7 @@ impl Turn<'_> {
 
     fn learn(&mut self, view: &View) {
         let memory = &mut self.memory;
+        memory.first_seen.get_or_insert_with(Instant::now);
         memory.deleted |= view.deleted;
         memory.taken |= view.observed.is_some() && matches!(view.connection, Connection::Up { .. });
         let identity = |namespace: &str, name: &str, node: &str| Identity {
@@ -157,9 +161,11 @@ impl Turn<'_> {
         }
     }
 
-    fn span(&self) -> tracing::Span {
+    fn span(&self, pod: Option<&Object>) -> tracing::Span {
         let Some(Identity { namespace, name, node }) = &self.memory.identity else { return tracing::Span::none() };
-        tracing::error_span!("pod", provider = %self.provider, node, pod = format!("{namespace}/{name}"), uid = &**self.uid)
+        let (uid, trace_id) = (&**self.uid, trace::id_of_pod(self.uid));
+        let span = tracing::error_span!("pod", provider = %self.provider, node, pod = %format_args!("{namespace}/{name}"), uid, trace_id);
+        trace::in_pod(span, uid, pod.map_or("", |pod| &pod.traceparent))
     }
 
     /// Does one step. `None` means that another may follow at once.

@@ -31,7 +31,7 @@ impl Turn<'_> {
                 let request = ApplyPodRequest {
                     pod: Some(pod),
                     revision: Some(revision.clone()),
-                    fencing_token: self.shared.fencing_token,
+                    fencing_token: self.shared.term.token().await,
                 };
                 let result =
                     within(self.shared.deadline, request, |request| async { session.pods().apply_pod(request).await })
@@ -53,7 +53,7 @@ impl Turn<'_> {
         let request = StopPodRequest {
             uid: self.uid.to_string(),
             grace_period: Some(time::from_duration(grace)),
-            fencing_token: self.shared.fencing_token,
+            fencing_token: self.shared.term.token().await,
         };
         let unknown = match session.info.can(Capability::Pods) {
             true => within(self.shared.deadline, request, |request| async { session.pods().stop_pod(request).await })
@@ -78,7 +78,7 @@ impl Turn<'_> {
 
     pub(super) async fn remove(&mut self, session: &Session) {
         tracing::debug!("removing");
-        let request = RemovePodRequest { uid: self.uid.to_string(), fencing_token: self.shared.fencing_token };
+        let request = RemovePodRequest { uid: self.uid.to_string(), fencing_token: self.shared.term.token().await };
         let result =
             within(self.shared.deadline, request, |request| async { session.pods().remove_pod(request).await }).await;
         self.memory.note_remove(session.id, result.as_ref().map(drop), Instant::now());

@@ -24,7 +24,7 @@ use kube::{
     api::{ListParams, PatchParams},
 };
 use parking_lot::Mutex;
-pub use rules::Rules;
+pub use rules::{Rules, restore};
 
 use self::rules::Change;
 use crate::nodes::Nodes;
@@ -46,12 +46,14 @@ pub struct Placer {
     queue: Queue<Key>,
     /// Pinned DaemonSets that have been warned of having no node.
     stranded: Mutex<BTreeSet<Key>>,
+    /// Those that `farnode uninstall` has had restored. They are left alone until this process ends.
+    released: Mutex<BTreeSet<Key>>,
 }
 
 impl Placer {
     pub fn new(client: Client, nodes: Arc<Nodes>, events: Recorder, rules: Rules) -> Self {
-        let (sets, queue, stranded) = Default::default();
-        Self { client, nodes, events, rules, sets, queue, stranded }
+        let (sets, queue, stranded, released) = Default::default();
+        Self { client, nodes, events, rules, sets, queue, stranded, released }
     }
 
     pub async fn run(self: &Arc<Self>, address: &Address) {
@@ -80,7 +82,11 @@ impl Placer {
                 }
                 Update::Current(_) => {}
             });
-        tokio::join!(follow_nodes, follow_sets, self.queue.run(WORKERS, |key| self.clone().reconcile(key)));
+        tokio::join!(
+            follow_nodes,
+            follow_sets,
+            self.queue.run("daemonsets", WORKERS, |key| self.clone().reconcile(key))
+        );
     }
 
     fn put(&self, object: Object) {
@@ -110,7 +116,12 @@ impl Placer {
 
     async fn place(&self, key: &Key, set: &DaemonSet) -> Result<Next, ApiError> {
         let (nodes, mut wanted) = (self.nodes.all(), set.clone());
-        let changes = self.rules.apply(&mut wanted, &nodes);
+        if set.annotations().contains_key(keys::UNINSTALL) {
+            self.released.lock().insert(key.clone());
+            restore(&mut wanted);
+        }
+        let changes =
+            if self.released.lock().contains(key) { Vec::new() } else { self.rules.apply(&mut wanted, &nodes) };
         for change in &changes {
             // Undoing a pin rolls the DaemonSet, so the label's absence is for the API server to confirm.
             if let Change::Unpinned(label) = change {

@@ -97,6 +97,17 @@ impl Rules {
     }
 }
 
+/// Takes back all that we have changed.
+pub fn restore(set: &mut DaemonSet) {
+    if let Some(pin) = pin_of(set) {
+        unpin(set, pin);
+    }
+    if set.annotations().contains_key(keys::EXCLUDED) {
+        readmit(set);
+    }
+    set.annotations_mut().remove(keys::UNINSTALL);
+}
+
 fn unpin(set: &mut DaemonSet, pin: Pin) -> Change {
     let mut selector = pod_spec(set).node_selector.take().unwrap_or_default();
     if selector.get(&pin.node_label).is_some_and(|value| value == "true") {

@@ -24,6 +24,8 @@ pub struct Evictor {
     client: Client,
     /// Does not retry on 429.
     evictions: Client,
+    /// Any replica may do a dry run, but only the leader the real thing.
+    term: farnode_kube::Term,
     cache: Address,
     /// Held from counting a workload's replicas until the eviction, so that two drains cannot both take one.
     counting: Mutex<()>,
@@ -52,8 +54,8 @@ struct WorkloadStatus {
 }
 
 impl Evictor {
-    pub fn new(client: Client, evictions: Client, cache: Address) -> Self {
-        Self { client, evictions, cache, counting: Mutex::new(()) }
+    pub fn new(client: Client, evictions: Client, term: farnode_kube::Term, cache: Address) -> Self {
+        Self { client, evictions, term, cache, counting: Mutex::new(()) }
     }
 
     /// A fresh list of a node's pods.
@@ -87,7 +89,14 @@ impl Evictor {
         result.or_else(|error| if error.is(404) || error.is(409) { Ok(()) } else { Err(error.message) })
     }
 
+    async fn wait_for_term(&self, dry_run: bool) {
+        if !dry_run {
+            self.term.token().await;
+        }
+    }
+
     async fn request_eviction(&self, pod: &Pod, eviction: Eviction, dry_run: bool) -> Result<(), ApiError> {
+        self.wait_for_term(dry_run).await;
         let options = json!({"gracePeriodSeconds": eviction.grace, "preconditions": {"uid": pod.uid()}});
         let body = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name_any()}, "deleteOptions": options});
         let api = Api::<Pod>::namespaced(self.evictions.clone(), &pod.namespace().unwrap_or_default());
@@ -102,10 +111,11 @@ impl Evictor {
     }
 
     async fn delete(&self, pod: &Pod, eviction: Eviction, dry_run: bool) -> Result<(), ApiError> {
+        self.wait_for_term(dry_run).await;
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let params =
             DeleteParams { dry_run, grace_period_seconds: eviction.grace, preconditions, ..Default::default() };
-        Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default())
+        Api::<Pod>::namespaced(self.evictions.clone(), &pod.namespace().unwrap_or_default())
             .delete(&pod.name_any(), &params)
             .await?;
         tracing::warn!(

@@ -83,7 +83,7 @@ impl Drainer {
                 let _ = changes.changed().await;
             }
         };
-        tokio::join!(notice, self.queue.run(WORKERS, |name| self.clone().reconcile(name)));
+        tokio::join!(notice, self.queue.run("drains", WORKERS, |name| self.clone().reconcile(name)));
     }
 
     async fn reconcile(self: Arc<Self>, name: NodeName) -> Next {

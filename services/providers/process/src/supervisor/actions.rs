@@ -28,7 +28,7 @@ pub async fn perform(sandbox: &Sandbox, action: Option<&Action>, timeout: Durati
                 .await
                 .map(drop)
                 .map_err(|error| format!("port {}: {error}", tcp.port)),
-            Some(Kind::Grpc(grpc)) => farnode_clients::check_health(&address("", grpc.port)?, &grpc.service, timeout)
+            Some(Kind::Grpc(grpc)) => check_grpc(&address("", grpc.port)?, &grpc.service, timeout)
                 .await
                 .map_err(|status| text::status(&status)),
             Some(Kind::Sleep(duration)) => {
@@ -95,4 +95,8 @@ async fn get(address: Address, http: HttpAction, timeout: Duration) -> Result<()
         }
     };
     tokio::task::spawn_blocking(request).await.map_err(|error| error.to_string())?
+}
+
+async fn check_grpc(address: &Address, service: &str, timeout: Duration) -> Result<(), tonic::Status> {
+    farnode_clients::check_health(farnode_clients::connect(address, "").await?, service, timeout).await
 }

@@ -1,0 +1,86 @@
+{{/* Short enough for "-provider-NAME-tls" to follow. */}}
+{{- define "farnode.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-farnode" .Release.Name) (contains "farnode" .Release.Name) -}}
+{{- if gt (len $name) 32 }}{{ fail (printf "the name %s is longer than 32 characters; choose a shorter release name" $name) }}{{ end -}}
+{{- $name -}}
+{{- end }}
+
+{{/* Takes the root and a component's name, as do the next two. */}}
+{{- define "farnode.nameOf" -}}
+{{ include "farnode.name" (first .) }}-{{ last . }}
+{{- end }}
+
+{{- define "farnode.selector" -}}
+app.kubernetes.io/name: farnode
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "farnode.metadata" -}}
+name: {{ include "farnode.nameOf" . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "farnode.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/*
+Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings from the values, and who may call it.
+*/}}
+{{- define "farnode.components" -}}
+{{- $providers := list }}
+{{- $untainted := list }}
+{{- $names := list }}
+{{- range .Values.providers }}
+  {{- if has .name $names }}{{ fail (printf "two providers are named %s" .name) }}{{ end }}
+  {{- $names = append $names .name }}
+  {{- $own := printf "%s-provider-%s.%s.svc:7450" (include "farnode.name" $) .name $.Release.Namespace }}
+  {{- $providers = append $providers (printf "--provider=%s=%s" .name (.address | default $own)) }}
+  {{- if .untainted }}{{ $untainted = append $untainted (printf "--untainted-provider=%s" .name) }}{{ end }}
+{{- end }}
+{{- $cache := printf "--cache=%s-informer-cache.%s.svc:7440" (include "farnode.name" .) .Release.Namespace }}
+{{- $kubelet := list (printf "--kubelet-listen=%s:%d" .Values.bindAddress (int .Values.kubelet.port)) "--advertise-address=$(POD_IP)" }}
+{{- if or .Values.kubelet.csr .Values.kubelet.approve }}{{ $kubelet = append $kubelet (printf "--csr-signer=%s" .Values.kubelet.signer) }}{{ end }}
+{{- if .Values.kubelet.approve }}{{ $kubelet = append $kubelet "--approve-csr" }}{{ end }}
+- name: informer-cache
+  port: 7440
+  args: [informer-cache]
+  values: {{ toJson .Values.informerCache }}
+  callers: [sync, taint]
+- name: taint
+  port: 7441
+  elected: true
+  args: {{ list "taint" $cache | toJson }}
+  values: {{ toJson .Values.taint }}
+- name: node-controller
+  port: 7442
+  elected: true
+  args: {{ concat (list "node-controller") $providers $untainted $kubelet | toJson }}
+  values: {{ toJson .Values.nodeController }}
+- name: sync
+  port: 7443
+  elected: true
+  args: {{ concat (list "sync" $cache) $providers | toJson }}
+  values: {{ toJson .Values.sync }}
+{{- range .Values.providers }}
+{{- if not .address }}
+- name: provider-{{ .name }}
+  port: 7450
+  provider: true
+  {{- if eq (.builtin | default "") "sim" }}
+  args: {{ list "provider" "sim" (printf "--node-prefix=%s" .name) | toJson }}
+  {{- else if .builtin }}
+  args: {{ list "provider" .builtin (printf "--node=%s" .name) | toJson }}
+  {{- else }}
+  args: []
+  {{- end }}
+  values: {{ toJson . }}
+  callers: [node-controller, sync]
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Those who get a certificate, separated by spaces. */}}
+{{- define "farnode.holders" -}}
+informer-cache taint node-controller sync admin{{ range .Values.providers }} provider-{{ .name }}{{ end }}
+{{- end }}

@@ -1,0 +1,154 @@
+{{- range include "farnode.components" . | fromYamlArray }}
+{{- $this := list $ .name }}
+{{- $foreign := and .provider (not .values.builtin) }}
+{{- $flags := dict "listen" (printf "%s:%d" $.Values.bindAddress (int .port)) }}
+{{- if $.Values.tls.enabled }}
+  {{- $flags = merge $flags (dict "tls-cert-file" "/run/farnode/tls.crt" "tls-key-file" "/run/farnode/tls.key" "tls-ca-file" "/run/farnode/ca.crt") }}
+{{- else }}
+  {{- $flags = set $flags "insecure" "true" }}
+{{- end }}
+{{- if not $foreign }}
+  {{- $flags = merge $flags (dict "metrics-listen" (printf "%s:9090" $.Values.bindAddress) "log-level" $.Values.logLevel "log-format" $.Values.logFormat) }}
+{{- end }}
+{{- if .elected }}
+  {{- $flags = merge $flags (dict "leader-elect" "true" "leader-elect-name" (include "farnode.nameOf" $this) "leader-elect-namespace" $.Release.Namespace) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "farnode.metadata" $this | nindent 2 }}
+spec:
+  {{- if .provider }}
+  replicas: 1
+  # Two at once would each hold some of the pods.
+  strategy: {type: Recreate}
+  {{- else }}
+  replicas: {{ int .values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  {{- end }}
+  selector:
+    matchLabels:
+      {{- include "farnode.selector" $this | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "farnode.selector" $this | nindent 8 }}
+    spec:
+      serviceAccountName: {{ .values.serviceAccountName | default (include "farnode.nameOf" $this) | quote }}
+      # Their variables begin with FARNODE_, as our flags' do.
+      enableServiceLinks: false
+      {{- with $.Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
+      nodeSelector: {{ toJson $.Values.nodeSelector }}
+      tolerations: {{ toJson $.Values.tolerations }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: farnode.dev/provider, operator: DoesNotExist}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "farnode.selector" $this | nindent 20 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: farnode
+          image: {{ .values.image | default (printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion)) | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          {{- with .values.command }}
+          command: {{ toJson . }}
+          {{- end }}
+          args:
+            {{- range .args }}
+            - {{ quote . }}
+            {{- end }}
+            {{- if not $foreign }}
+            {{- range $flag, $value := $flags }}
+            - {{ printf "--%s=%s" $flag $value | quote }}
+            {{- end }}
+            {{- end }}
+            {{- range .values.args }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- if $foreign }}
+            {{- range $flag, $value := $flags }}
+            - {name: FARNODE_{{ $flag | upper | replace "-" "_" }}, value: {{ quote $value }}}
+            {{- end }}
+            {{- end }}
+            {{- range concat $.Values.env (.values.env | default list) }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: grpc, containerPort: {{ int .port }}}
+            {{- if not $foreign }}
+            - {name: metrics, containerPort: 9090}
+            {{- end }}
+            {{- if eq .name "node-controller" }}
+            - {name: kubelet, containerPort: {{ int $.Values.kubelet.port }}}
+            {{- end }}
+          {{- if $foreign }}
+          # A kubelet's gRPC probe has no certificate.
+          readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 2}
+          {{- else }}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2, timeoutSeconds: 2, failureThreshold: 5}
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          {{- end }}
+          resources: {{ .values.resources | default (dict "requests" (dict "cpu" "50m" "memory" "64Mi")) | toJson }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            {{- if $.Values.tls.enabled }}
+            - {name: farnode-tls, mountPath: /run/farnode, readOnly: true}
+            {{- end }}
+            {{- range .values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        {{- if $.Values.tls.enabled }}
+        - {name: farnode-tls, secret: {secretName: {{ include "farnode.nameOf" $this }}-tls, defaultMode: 288}}
+        {{- end }}
+        {{- range .values.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "farnode.metadata" $this | nindent 2 }}
+spec:
+  selector:
+    {{- include "farnode.selector" $this | nindent 4 }}
+  ports:
+    - {name: grpc, port: {{ int .port }}, targetPort: grpc}
+{{- if not .provider }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "farnode.metadata" $this | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "farnode.selector" $this | nindent 6 }}
+{{- end }}
+{{- end }}

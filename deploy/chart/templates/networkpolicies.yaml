@@ -1,0 +1,36 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- range include "farnode.components" . | fromYamlArray }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "farnode.metadata" (list $ .name) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "farnode.selector" (list $ .name) | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 9090}]
+      {{- with $.Values.networkPolicy.metricsFrom }}
+      from: {{ toJson . }}
+      {{- end }}
+    {{- if .callers }}
+    - ports: [{port: {{ int .port }}}]
+      from:
+        {{- range .callers }}
+        - podSelector:
+            matchLabels:
+              {{- include "farnode.selector" (list $ .) | nindent 14 }}
+        {{- end }}
+    {{- end }}
+    {{- if and (eq .name "taint") $.Values.networkPolicy.taintFrom }}
+    - ports: [{port: {{ int .port }}}]
+      from: {{ toJson $.Values.networkPolicy.taintFrom }}
+    {{- end }}
+    {{- if eq .name "node-controller" }}
+    # No selector can name the API server. Every request here is authenticated and authorised.
+    - ports: [{port: {{ int $.Values.kubelet.port }}}]
+    {{- end }}
+{{- end }}
+{{- end }}
