@@ -15,6 +15,9 @@ providers:
   - name: sim
     builtin: sim
 
+# The API server's URL as pods in another cluster reach it. A cluster provider needs it.
+homeApiServer: ""
+
 # `args` are further flags.
 nodeController:
   replicas: 2

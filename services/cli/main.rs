@@ -25,9 +25,12 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     let mut runtime = match command {
-        // There is one for each pod or container, so they have to be small.
-        Command::Supervisor(_) | Command::Init | Command::Janitor => Builder::new_current_thread(),
-        _ => Builder::new_multi_thread(),
+        // These relay streams or work on files, which must not hold up heartbeats and pings.
+        Command::NodeController(_)
+        | Command::Provider(Provider::Process(_) | Provider::Cluster(_))
+        | Command::Dev(_) => Builder::new_multi_thread(),
+        // One thread is plenty for the rest, and saves both memory and the wake-ups between threads.
+        _ => Builder::new_current_thread(),
     };
     let runtime = runtime.enable_all().build()?;
     let result: anyhow::Result<()> = runtime.block_on(async {

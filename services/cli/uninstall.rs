@@ -7,6 +7,7 @@ use farnode_kube::{ApiError, KubeArgs, keys, names::is_label_value, patch, pods}
 use farnode_server::flags;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
+    coordination::v1::Lease,
     core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use kube::{
@@ -17,7 +18,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    cluster::{self, full_name, list, provider_of},
+    cluster::{self, full_name, list},
     output::say,
 };
 
@@ -69,6 +70,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     // First, since an evicted pod's ephemeral claim is deleted with it, and its data would go too.
     this.release_claims().await?;
+    if args.provider.is_none() {
+        this.hold_back_standbys().await?;
+    }
     for node in &nodes {
         this.edit(Api::all(this.client.clone()), node, "cordoned", |node| {
             node.spec.get_or_insert_default().unschedulable = Some(true);
@@ -88,7 +92,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     this.empty(&names, true).await?;
     if !this.dry_run {
         this.release_claims().await?;
-        this.wait_for_providers(&nodes.iter().map(provider_of).chain(args.provider.as_deref()).collect()).await?;
+        this.wait_for_providers(args.provider.as_deref()).await?;
     }
     if args.provider.is_none() {
         this.restore_daemon_sets().await?;
@@ -214,21 +218,42 @@ impl Uninstall {
         Ok(Some(STOPPING.to_owned()))
     }
 
+    /// Only the leaders will know what to leave alone. A standby that took over would put it all back.
+    async fn hold_back_standbys(&self) -> anyhow::Result<()> {
+        let now = jiff::Timestamp::now().to_string();
+        for leader in cluster::leaders(&self.client).await?.iter().filter(|leader| leader.service != "sync") {
+            let api = Api::namespaced(self.client.clone(), &leader.lease.namespace().unwrap_or_default());
+            let mark =
+                |lease: &mut Lease| drop(lease.annotations_mut().insert(keys::UNINSTALL.to_owned(), now.clone()));
+            self.edit(api, &leader.lease, "closed to standbys", mark).await?;
+        }
+        Ok(())
+    }
+
     /// sync deletes the providers' copies after their last pod, and says on its Lease how many are left.
-    async fn wait_for_providers(&self, providers: &BTreeSet<&str>) -> anyhow::Result<()> {
+    async fn wait_for_providers(&self, only: Option<&str>) -> anyhow::Result<()> {
         let mut renewals = BTreeSet::new();
         loop {
             let mut syncs = cluster::leaders(&self.client).await?;
-            syncs.retain(|leader| leader.service == "sync" && cluster::is_live(&leader.lease));
-            let standings =
-                syncs.iter().flat_map(|sync| &sync.report.providers).filter(|(name, _)| providers.contains(&***name));
-            let standings: Vec<_> = standings.collect();
-            let busy = standings.iter().find(|(_, standing)| standing.holds > 0);
+            syncs.retain(|leader| leader.service == "sync");
+            let reported = syncs
+                .iter()
+                .flat_map(|sync| sync.report.providers.iter().map(move |(name, standing)| (sync, name, standing)));
+            let (known, unknown): (Vec<_>, Vec<_>) = reported
+                .filter(|(_, name, _)| only.is_none_or(|only| only == *name))
+                .partition(|(sync, _, standing)| standing.holds > 0 || (standing.up && cluster::is_live(&sync.lease)));
             // The first counts may be from before there was anything to count.
             renewals.insert(Vec::from_iter(syncs.iter().map(|sync| sync.lease.resource_version())));
-            match busy {
-                None if standings.is_empty() || renewals.len() > 2 => return Ok(()),
-                Some((name, standing)) if Instant::now() > self.deadline => {
+            match known.iter().find(|(.., standing)| standing.holds > 0) {
+                None if known.is_empty() || renewals.len() > 2 => {
+                    for (_, name, _) in unknown {
+                        say(format_args!(
+                            "warning: sync is not connected to provider {name}, so copies of objects may be left there"
+                        ));
+                    }
+                    return Ok(());
+                }
+                Some((_, name, standing)) if Instant::now() > self.deadline => {
                     bail!(
                         "provider {name} still holds {} pods or objects; see farnode status, and run this again",
                         standing.holds

@@ -6,7 +6,8 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn the_chart_installs_upgrades_and_uninstalls() {
-    let mut release = Release::new("chart").await;
+    let (cluster, _running) = own_cluster();
+    let mut release = Release::new(cluster, "chart").await;
     bad_values_are_named(&release).await;
     release.helm("install", json!({})).await.ok();
     release.roll().await;
@@ -45,6 +46,7 @@ async fn bad_values_are_named(release: &Release) {
         (json!({"providers": [{"name": "a"}]}), "providers/0"),
         (json!({"providers": [{"name": "A b", "builtin": "sim"}]}), "providers/0/name"),
         (json!({"providers": [{"name": "a", "builtin": "sim", "address": "h:1"}]}), "providers/0"),
+        (json!({"providers": [{"name": "a", "builtin": "cluster"}]}), "needs homeApiServer"),
         (json!({"providers": [sim, sim]}), "two providers are named a"),
     ] {
         release.helm("install", values).await.fails_with(words);
@@ -84,7 +86,7 @@ async fn accounts_may_do_no_more_than_they_must(release: &Release) {
         ("get secrets", ""),
         ("list configmaps", "sync"),
         ("create serviceaccounts/token", "sync"),
-        ("patch pods/status", "sync"),
+        ("update pods/status", "sync"),
         ("create pods", ""),
         ("create pods/exec", ""),
         ("delete pods", "sync taint"),
@@ -171,17 +173,17 @@ async fn with_every_kind_of_provider(release: &Release, far: &Pair) -> Value {
     let bubblewrap = SHARED.programs.path(&programs::BUBBLEWRAP).unwrap();
     let providers = json!([
         {"name": "sim", "builtin": "sim"},
-        {"name": "chart", "builtin": "process", "args": [format!("--state-dir={}", state.display()), format!("--bubblewrap={}", bubblewrap.display())]},
+        {"name": "chart", "builtin": "process", "args": [format!("--bubblewrap={}", bubblewrap.display())]},
         {"name": "far", "builtin": "cluster",
          "args": ["--client-kubeconfig=/remote/config", "--remote-node-selector=farnode.dev/provider=chart-far", "--namespace-template=chart-far"],
          "volumes": [{"name": "remote", "secret": {"secretName": "remote"}}], "volumeMounts": [{"name": "remote", "mountPath": "/remote"}]},
         {"name": "any", "image": "any", "command": ["farnode", "provider", "sim", "--node-prefix=any"]},
         {"name": "away", "address": format!("127.0.0.1:{}", free_port().unwrap())},
     ]);
-    json!({"providers": providers, "kubelet": {"approve": true}})
+    json!({"homeApiServer": "https://home.invalid", "providers": providers, "kubelet": {"approve": true}})
 }
 
-/// Runs a pod that needs everything that sync can send, through a rolling upgrade of the four services.
+/// Runs a pod that needs everything that sync can send, through an upgrade to a new image.
 async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value) {
     let rig = &release.rig;
     rig.create("secrets", json!({"metadata": {"name": "s"}, "stringData": {"A": "sealed"}})).await;
@@ -197,15 +199,35 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
 
     let (processes, nodes, pods) =
         (rig.pod_processes("steady"), rig.history("nodes", "").await, rig.history("pods", "").await);
-    let (old, flags) = (release.replicas(), json!({"args": ["--kube-qps=400"]}));
-    let changed = json!({"nodeController": flags, "sync": flags, "taint": flags, "informerCache": flags});
-    release.helm("upgrade", merged(values, changed)).await.ok();
+    // As a kubelet would, for the chart to see that these providers work.
+    for provider in ["sim", "chart"] {
+        let (selector, pods) = (
+            format!("labelSelector=app.kubernetes.io/component=provider-{provider}"),
+            "/api/v1/namespaces/system/pods",
+        );
+        let pod = rig.wait_all(pods, &selector, |pods| pods.len() == 1).await.remove(0);
+        rig.patch(
+            pods,
+            &format!("{}/status", name_of(&pod)),
+            json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}),
+        )
+        .await;
+        let ready = |deployment: &Value| deployment["status"]["readyReplicas"] == 1;
+        rig.wait("/apis/apps/v1/namespaces/system/deployments", &format!("farnode-provider-{provider}"), ready).await;
+    }
+    let old = release.replicas();
+    release.helm("upgrade", merged(values, json!({"image": {"tag": "next"}}))).await.ok();
     release.roll().await;
-    assert_eq!(release.replicas().iter().filter(|new| old.iter().all(|old| old.name != new.name)).count(), 8);
+    assert_eq!(release.replicas().iter().filter(|new| old.iter().all(|old| old.name != new.name)).count(), 9);
 
     let rig = &release.rig;
     logs(rig).await;
     assert_eq!(rig.kubectl("exec steady -- printenv A").await.ok(), "sealed\n");
+    // With a token, as metrics-server asks. This one is recognised, and may not.
+    let (node, token) = (rig.get("nodes", "chart").await, rig.kubeconfig_of("chart", "default").await);
+    let kubelet = format!("https://{}:10250", text(&node["status"]["addresses"][0]["address"]));
+    let scrape = format!("--kubeconfig {} --server {kubelet} get --raw /nodes/chart/metrics/resource", token.display());
+    rig.kubectl(&scrape).await.fails_with("system:serviceaccount:chart:default");
     rig.round_trip().await;
     assert!(nodes.states().iter().all(is_ready) && rig.pod_processes("steady").starts_with(&processes));
     let untouched = |pod: &Value| is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] == 0;
@@ -356,9 +378,11 @@ async fn uninstalling_leaves_only_the_data(release: &Release, far: &Pair) {
     rig.delete("poddisruptionbudgets", "steady", None).await;
 
     rig.tool("uninstall").await.ok();
-    // Standbys first: one that took over would register the nodes again. In a cluster, Helm stops them all at once.
+    assert_eq!(rig.list("persistentvolumes", "").await[0]["spec"]["persistentVolumeReclaimPolicy"], "Retain");
+    rig.kubectl("delete pvc kept").await.ok();
+    // Leaders first, which is the order that could bring everything back.
     let mut replicas = release.replicas();
-    replicas.sort_by_key(|replica| rig.log(&replica.name).contains("\"leading\""));
+    replicas.sort_by_key(|replica| !rig.log(&replica.name).contains("\"leading\""));
     for replica in replicas {
         release.stop(&replica).await;
     }
@@ -371,7 +395,6 @@ async fn uninstalling_leaves_only_the_data(release: &Release, far: &Pair) {
     for kinds in ["pods", "secrets", "configmaps", "serviceaccounts"] {
         far.remote.wait_all(kinds, "labelSelector=farnode.dev/origin-cluster", <[Value]>::is_empty).await;
     }
-    rig.kubectl("delete pvc kept").await.ok();
     let kept = far.remote.list("persistentvolumeclaims", "").await;
     assert!(kept.len() == 1 && kept[0]["metadata"]["deletionTimestamp"].is_null());
 

@@ -64,7 +64,9 @@ async fn the_process_provider_passes_and_is_left_empty() {
     rig.process_provider("");
     let report = check(&rig, "").await;
     let lacking = |name: &&str| {
-        ["undeclared", "objects", "fencing-objects", "dns", "image-pull"].iter().any(|word| name.starts_with(word))
+        ["undeclared", "objects", "fencing-objects", "dns", "image-pull", "own-environment"]
+            .iter()
+            .any(|word| name.starts_with(word))
     };
     assert!(skipped(&report).iter().all(lacking), "{report}");
     assert_eq!(std::fs::read_dir(rig.state().join("pods")).unwrap().count(), 0);
@@ -78,6 +80,6 @@ async fn the_cluster_provider_passes_and_leaves_nothing_in_the_remote() {
     pair.remote.wait("nodes", "conf-far", is_ready).await;
     pair.provider("");
     let report = check(&pair.home, "--namespace conf-far").await;
-    assert!(skipped(&report).len() < 16, "{report}");
+    assert!(skipped(&report).len() < 18, "{report}");
     pair.wait_until_clean().await;
 }

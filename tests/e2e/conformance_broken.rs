@@ -104,7 +104,12 @@ fn faults() -> Vec<(&'static str, &'static str, Twist)> {
         ("apply-new-image", "not restarted", main(|main| main.image.clear())),
         ("apply-invalid", "INVALID_ARGUMENT is due", wrong_codes()),
         ("apply-large", "INVALID_ARGUMENT", pod(|pod| pod.containers.retain(|_| pod.manifest_json.len() < 4 << 20))),
-        ("same-name-new-uid", "not removed", keeps_listing()),
+        ("same-name-new-uid", "should stay as it was", {
+            // A removal takes whichever pod has the name now.
+            let newest = std::sync::Arc::new(std::sync::Mutex::new(String::new()));
+            let noted = newest.clone();
+            pod(move |pod| noted.lock().unwrap().clone_from(&pod.uid)).then(on(move |page: &mut WatchPodsResponse| if !page.removed.is_empty() { page.removed.push(newest.lock().unwrap().clone()) }))
+        }),
         ("exit-success", "no exit code 0", main(|main| main.command = vec!["/no/such/program".into()]).then(policy(RestartPolicy::Never))),
         ("exit-failure", "no exit code 3", main(|main| main.command = vec!["true".into()])),
         ("policy-on-failure", "not restarted", policy(RestartPolicy::Never)),
@@ -147,7 +152,16 @@ fn faults() -> Vec<(&'static str, &'static str, Twist)> {
         ("image-pull-secrets", "ended instead", claims(Capability::ImagePullSecrets).then(status(|pod| pod.stopped = true))),
         ("undeclared-logs", "UNIMPLEMENTED is due", hides(Capability::Logs)),
         ("logs-output", "without \"out", no_output()),
-        ("logs-after-stop", "without \"three", no_output()),
+        ("logs-after-stop", "which was", {
+            let stopped = std::sync::Arc::new(AtomicU64::new(0));
+            let seen = stopped.clone();
+            on(move |_: &mut StopPodRequest| seen.store(1, Ordering::Relaxed)).then(on(move |reply: &mut LogsResponse| reply.data.retain(|_| stopped.load(Ordering::Relaxed) == 0)))
+        }),
+        ("logs-after-remove", "NOT_FOUND is due", wrong_codes()),
+        ("stats-of-pod", "without the pod", on(|reply: &mut StatsResponse| reply.containers.clear())),
+        ("own-environment", "no exit code 0", claims(Capability::OwnEnvironment).then(hides(Capability::Environment))),
+        ("working-directory", "no exit code 0", main(|main| main.working_dir.clear())),
+        ("stopping-then-apply", "1 restarts", status(|pod| pod.containers[0].restart_count = pod.revision.as_ref().unwrap().number as u32 - 1)),
         ("logs-follow", "is due", on(|request: &mut LogsRequest| request.tail_lines = Some(0)).then(on(|request: &mut LogsRequest| request.follow = false))),
         ("logs-tail", "is due", on(|request: &mut LogsRequest| request.tail_lines = None)),
         ("logs-timestamps", "the log \"one", on(|request: &mut LogsRequest| request.timestamps = false)),
@@ -169,15 +183,15 @@ fn faults() -> Vec<(&'static str, &'static str, Twist)> {
         ("port-forward-bytes", "gnip", on(|reply: &mut PortForwardResponse| reply.data.reverse())),
         ("port-forward-refusals", "NOT_FOUND is due", wrong_codes()),
         ("undeclared-objects", "UNIMPLEMENTED is due", wrong_codes()),
-        ("objects-config-map", "UNIMPLEMENTED", claims(Capability::ConfigMaps)),
-        ("objects-secret", "UNIMPLEMENTED", claims(Capability::Secrets)),
-        ("objects-service", "UNIMPLEMENTED", claims(Capability::Services)),
-        ("objects-claim", "UNIMPLEMENTED", claims(Capability::Claims)),
-        ("objects-must-exist", "FAILED_PRECONDITION is due", claims(Capability::Claims)),
-        ("objects-delete-unknown", "UNIMPLEMENTED", claims(Capability::Secrets)),
-        ("objects-malformed-key", "INVALID_ARGUMENT is due", claims(Capability::Secrets)),
-        ("fencing-objects", "ABORTED is due", claims(Capability::Secrets)),
-    ]
+        ("objects-config-map", "with digest \"\"", on(|page: &mut WatchObjectsResponse| page.objects.iter_mut().for_each(|copy| copy.digest.clear()))),
+        ("objects-secret", "with digest \"first\"", on(|request: &mut ApplyObjectRequest| request.digest = "first".into())),
+        ("objects-service", "not removed", on(|page: &mut WatchObjectsResponse| page.removed.clear())),
+        ("objects-claim", "not listed", on(|page: &mut WatchObjectsResponse| page.objects.clear())),
+        ("objects-must-exist", "FAILED_PRECONDITION is due", on(|request: &mut ApplyObjectRequest| request.must_exist = false)),
+        ("objects-delete-unknown", "NOT_FOUND", fails::<DeleteObjectResponse>()),
+        ("objects-malformed-key", "INVALID_ARGUMENT is due", wrong_codes()),
+        ("fencing-objects", "ABORTED is due", on(|request: &mut ApplyObjectRequest| request.fencing_token = 0)),
+]
 }
 
 trait Then {
@@ -192,26 +206,29 @@ impl Then for Twist {
 
 #[tokio::test]
 async fn each_broken_rule_fails_its_check() {
-    let rig = Rig::new("broken").await;
+    let pair = Pair::new("broken").await;
+    let rig = &pair.home;
     rig.process_provider("");
-    rig.serving("broken").await;
+    rig.start("keeper", &format!("provider cluster --node broken --client-kubeconfig {}", pair.credentials.display()));
+    futures::future::join(rig.serving("broken"), rig.serving("keeper")).await;
     let tried = stream::iter(faults()).map(async |(check, words, twist)| {
-        let server = Twisted::serve(&rig.socket(check), &rig.socket("broken"), twist).await;
-        // A fault that shows as a timeout gets a short one. Its words hold for any step that is late.
-        let waits = words.starts_with("not ") && words != "not listed"
-            || words.contains("without \"")
-            || ["no answer", "no snapshot_complete"].contains(&words);
-        let time = if waits { "3s" } else { "100s" };
-        let output = farnode(&format!(
-            "conformance {} --only {check} --timeout {time} --start-timeout {time}",
-            rig.socket(check)
-        ))
-        .await;
+        let honest = if check.starts_with("objects") || check == "fencing-objects" { "keeper" } else { "broken" };
+        let server = Twisted::serve(&rig.socket(check), &rig.socket(honest), twist).await;
+        // A fault that shows as a timeout gets a short one, which doubles for as long as an earlier step is late.
+        let waits = words.starts_with("not ") && words != "not listed" || words.starts_with("without") || words.starts_with("no answer") || words.starts_with("no snapshot");
+        let mut seconds = if waits { 2 } else { 100 };
+        let output = loop {
+            let line = format!("conformance {} --only {check} --namespace broken --node broken --timeout {seconds}s --start-timeout {seconds}s", rig.socket(check));
+            let output = farnode(&line).await;
+            seconds *= 2;
+            if output.stdout.contains(words) || output.stdout.contains("\nok ") || seconds > 40 {
+                break output;
+            }
+        };
         server.abort();
-        let report = &output.stdout;
-        let told = ["sent: ", "got:  ", "rule: ", &format!("FAIL {check}\n")].iter().all(|part| report.contains(part));
-        let why = report.contains(words) || waits && (report.contains("after 3s") || report.contains("within 3s"));
-        (output.code != 1 || !told || !why).then(|| format!("{check}: {output:?}"))
+        let verdict = if output.code == 0 { "warn" } else { "FAIL" };
+        let told = ["sent: ", "got:  ", "rule: ", words, &format!("{verdict} {check}\n")].iter().all(|part| output.stdout.contains(part));
+        (!told).then(|| format!("{check}: {output:?}"))
     });
     let missed: Vec<_> = tried.buffer_unordered(10).filter_map(async |missed| missed).collect().await;
     assert!(missed.is_empty(), "{}", missed.join("\n"));

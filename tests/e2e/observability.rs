@@ -95,7 +95,7 @@ async fn one_trace_follows_a_pod_and_its_logs_name_it() {
                 .map(|(_, span)| span.span_id.clone())
                 .collect()
         };
-        let ends = [&chain[..], &[chain[0], chain[1], ("sync", "PATCH pods/status")]]
+        let ends = [&chain[..], &[chain[0], chain[1], ("sync", "PUT pods/status")]]
             .map(|path| path.iter().copied().fold(vec![vec![]], below));
         let names: Vec<_> = spans.iter().map(|(_, span)| (&span.name, &span.span_id, &span.parent_span_id)).collect();
         if ends.iter().all(|end| !end.is_empty()) { Ok(()) } else { Err(format!("{names:?}")) }

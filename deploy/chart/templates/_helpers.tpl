@@ -34,11 +34,15 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 {{- range .Values.providers }}
   {{- if has .name $names }}{{ fail (printf "two providers are named %s" .name) }}{{ end }}
   {{- $names = append $names .name }}
+  {{- if and (eq (.builtin | default "") "cluster") (not $.Values.homeApiServer) }}
+    {{- fail "a cluster provider needs homeApiServer: its pods cannot reach this cluster's Service addresses" }}
+  {{- end }}
   {{- $own := printf "%s-provider-%s.%s.svc:7450" (include "farnode.name" $) .name $.Release.Namespace }}
   {{- $providers = append $providers (printf "--provider=%s=%s" .name (.address | default $own)) }}
   {{- if .untainted }}{{ $untainted = append $untainted (printf "--untainted-provider=%s" .name) }}{{ end }}
 {{- end }}
 {{- $cache := printf "--cache=%s-informer-cache.%s.svc:7440" (include "farnode.name" .) .Release.Namespace }}
+{{- $home := empty .Values.homeApiServer | ternary list (list (printf "--home-api-server=%s" .Values.homeApiServer)) }}
 {{- $kubelet := list (printf "--kubelet-listen=%s:%d" .Values.bindAddress (int .Values.kubelet.port)) "--advertise-address=$(POD_IP)" }}
 {{- if or .Values.kubelet.csr .Values.kubelet.approve }}{{ $kubelet = append $kubelet (printf "--csr-signer=%s" .Values.kubelet.signer) }}{{ end }}
 {{- if .Values.kubelet.approve }}{{ $kubelet = append $kubelet "--approve-csr" }}{{ end }}
@@ -60,7 +64,7 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 - name: sync
   port: 7443
   elected: true
-  args: {{ concat (list "sync" $cache) $providers | toJson }}
+  args: {{ concat (list "sync" $cache) $providers $home | toJson }}
   values: {{ toJson .Values.sync }}
 {{- range .Values.providers }}
 {{- if not .address }}
@@ -69,6 +73,9 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
   provider: true
   {{- if eq (.builtin | default "") "sim" }}
   args: {{ list "provider" "sim" (printf "--node-prefix=%s" .name) | toJson }}
+  {{- else if eq (.builtin | default "") "process" }}
+  args: {{ list "provider" "process" (printf "--node=%s" .name) "--state-dir=/var/lib/farnode/state" | toJson }}
+  state: true
   {{- else if .builtin }}
   args: {{ list "provider" .builtin (printf "--node=%s" .name) | toJson }}
   {{- else }}

@@ -27,7 +27,7 @@
 
 {{- define "farnode.rules.sync" -}}
 - {apiGroups: [""], resources: [pods], verbs: [get, list, delete]}
-- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [update]}
 - {apiGroups: [""], resources: [nodes, services], verbs: [get]}
 - {apiGroups: [""], resources: [namespaces], resourceNames: [kube-system], verbs: [get]}
 - {apiGroups: [""], resources: [configmaps, secrets], verbs: [list, watch]}

@@ -13,6 +13,12 @@
 {{- if .elected }}
   {{- $flags = merge $flags (dict "leader-elect" "true" "leader-elect-name" (include "farnode.nameOf" $this) "leader-elect-namespace" $.Release.Namespace) }}
 {{- end }}
+{{- $image := printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) }}
+{{- /* Their pods live in theirs, so one that works keeps its image until it is given one. */}}
+{{- if has (.values.builtin | default "") (list "sim" "process") }}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (include "farnode.nameOf" $this) }}
+  {{- if dig "status" "readyReplicas" 0 $live }}{{ $image = (first $live.spec.template.spec.containers).image }}{{ end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -67,7 +73,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: farnode
-          image: {{ .values.image | default (printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion)) | quote }}
+          image: {{ .values.image | default $image | quote }}
           imagePullPolicy: {{ $.Values.image.pullPolicy }}
           {{- with .values.command }}
           command: {{ toJson . }}
@@ -118,12 +124,18 @@ spec:
             {{- if $.Values.tls.enabled }}
             - {name: farnode-tls, mountPath: /run/farnode, readOnly: true}
             {{- end }}
+            {{- if .state }}
+            - {name: farnode-state, mountPath: /var/lib/farnode}
+            {{- end }}
             {{- range .values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
       volumes:
         {{- if $.Values.tls.enabled }}
         - {name: farnode-tls, secret: {secretName: {{ include "farnode.nameOf" $this }}-tls, defaultMode: 288}}
+        {{- end }}
+        {{- if .state }}
+        - {name: farnode-state, emptyDir: {}}
         {{- end }}
         {{- range .values.volumes }}
         - {{ toJson . }}

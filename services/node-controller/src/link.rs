@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use farnode_clients::{
-    provider::{self, Entries, Provider, Session},
+    provider::{self, Entries, Page, Provider, Session},
     standing,
 };
 use farnode_kube::names::NodeName;
-use farnode_proto::provider::Node;
+use farnode_proto::provider::{Node, WatchNodesResponse};
 use farnode_server::text;
 use tokio::{
     sync::watch,
@@ -94,6 +94,7 @@ impl Link<'_> {
             self.world.hear(&self.provider.name, words(snapshot, &session), true);
             let changes = async {
                 loop {
+                    self.world.queue(&self.provider.name).room(WatchNodesResponse::LIMIT).await;
                     self.world.hear(&self.provider.name, words(watch.changes().await?, &session), false);
                 }
             };

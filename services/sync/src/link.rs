@@ -3,10 +3,10 @@
 use std::{convert::Infallible, time::Duration};
 
 use farnode_clients::{
-    provider::{self, Provider, Session},
+    provider::{self, Page, Provider, Session},
     standing, within,
 };
-use farnode_proto::provider::{Capability, StopPodRequest};
+use farnode_proto::provider::{Capability, StopPodRequest, WatchPodsResponse};
 use farnode_server::text;
 use tokio::time::{Instant, sleep, sleep_until};
 use tonic::{Code, Status};
@@ -80,6 +80,7 @@ async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<
             world.snapshot_wanted(&provider.name).notified().await;
         });
         loop {
+            world.queue(&provider.name).room(WatchPodsResponse::LIMIT).await;
             tokio::select! {
                 changes = watch.changes() => world.observe(&provider.name, changes?),
                 () = &mut wanted => break,

@@ -1,4 +1,4 @@
-//! What the tests share: three control planes, and a rig for each test with its own namespace and services.
+//! What the tests share: two control planes, and a rig for each test with its own namespace and services.
 
 mod api;
 mod mock;
@@ -12,7 +12,7 @@ pub mod twisted;
 use std::{
     path::{Path, PathBuf},
     process::Stdio,
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, Mutex},
     time::Duration,
 };
 
@@ -21,6 +21,7 @@ use farnode_dev::{
     Progress,
     control_plane::ControlPlane,
     janitor::{Chore, Janitor},
+    process::Process,
     programs::{self, Programs, Sources},
 };
 pub use mock::{Mock, node};
@@ -42,7 +43,9 @@ pub static DAEMON_SETS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new((
 
 pub struct Shared {
     pub dir: PathBuf,
-    pub plane: ControlPlane,
+    pub kubeconfig: PathBuf,
+    /// etcd, the API server, the scheduler and the controller manager.
+    pub processes: Mutex<Vec<Process>>,
     pub programs: Programs,
     /// Statics never drop. The janitor's pipe closes when the test process ends, and it then cleans up.
     pub janitor: Arc<Janitor>,
@@ -53,8 +56,17 @@ pub static SHARED: LazyLock<Shared> = LazyLock::new(start_plane);
 /// The second cluster, for the cluster provider.
 pub static REMOTE: LazyLock<Shared> = LazyLock::new(start_plane);
 
-/// For the chart, which acts on a whole cluster.
-pub static OWN: LazyLock<Shared> = LazyLock::new(start_plane);
+/// A control plane for one test alone, which acts on a whole cluster. It is killed when the guard is dropped.
+pub fn own_cluster() -> (&'static Shared, impl Drop) {
+    struct Guard(&'static Shared);
+    impl Drop for Guard {
+        fn drop(&mut self) {
+            self.0.processes.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).clear();
+        }
+    }
+    let cluster = Box::leak(Box::new(start_plane()));
+    (cluster, Guard(cluster))
+}
 
 /// A program that only some tests need, installed on first use.
 pub async fn program(program: programs::Program) -> PathBuf {
@@ -84,7 +96,7 @@ fn start_plane() -> Shared {
         let programs = Programs::find(&Sources::from_environment(None).unwrap(), &required, &progress).await.unwrap();
         let plane = ControlPlane::start(&dir, &programs, &janitor, &progress).await.unwrap();
         progress.finish();
-        Shared { dir, plane, programs, janitor }
+        Shared { dir, kubeconfig: plane.kubeconfig, processes: plane.processes.into(), programs, janitor }
     };
     std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start())).join().unwrap()
 }

@@ -17,6 +17,8 @@ pub enum Verdict {
     /// Answers with this status code, and a `Retry-After` of one second.
     Fail(u16),
     Answer(Value),
+    /// Passes the request on, and answers with 500 all the same.
+    LoseAnswer,
 }
 
 type Rule = Box<dyn FnMut(&str) -> Verdict + Send>;
@@ -26,6 +28,7 @@ pub struct Proxy {
     rule: Arc<Mutex<Rule>>,
     requests: Arc<Mutex<Vec<String>>>,
     cuts: watch::Sender<()>,
+    stalled: watch::Sender<bool>,
 }
 
 impl Proxy {
@@ -35,6 +38,7 @@ impl Proxy {
             rule: Arc::new(Mutex::new(Box::new(|_| Verdict::Pass))),
             requests: Arc::default(),
             cuts: watch::Sender::new(()),
+            stalled: watch::Sender::new(false),
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = format!("http://{}", listener.local_addr().unwrap());
@@ -56,6 +60,11 @@ impl Proxy {
         self.cuts.send_replace(());
     }
 
+    /// Holds back every response's body, or lets them flow again.
+    pub fn stall(&self, stalled: bool) {
+        self.stalled.send_replace(stalled);
+    }
+
     /// The requests so far that hold all of the words.
     pub fn requests(&self, words: &[&str]) -> Vec<String> {
         self.requests
@@ -72,29 +81,37 @@ impl Proxy {
         self.requests.lock().unwrap().push(line.clone());
         let verdict = self.rule.lock().unwrap()(&line);
         match verdict {
-            Verdict::Pass => {}
+            Verdict::Pass | Verdict::LoseAnswer => {}
             Verdict::Answer(body) => return http::Response::new(body.to_string().into()),
             Verdict::Delay(delay) => tokio::time::sleep(delay).await,
-            Verdict::Fail(code) => {
-                let status =
-                    json!({"kind": "Status", "status": "Failure", "code": code, "message": "the proxy says no"});
-                return http::Response::builder()
-                    .status(code)
-                    .header("retry-after", "1")
-                    .body(status.to_string().into())
-                    .unwrap();
-            }
+            Verdict::Fail(code) => return failure(code),
         }
         let (mut parts, body) = request.into_parts();
         parts.headers.remove("host");
         let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-        let response = client.send(http::Request::from_parts(parts, body.into())).await.unwrap();
+        let response = match client.send(http::Request::from_parts(parts, body.into())).await {
+            Ok(response) if !matches!(verdict, Verdict::LoseAnswer) => response,
+            _ => return failure(500),
+        };
         let cut = async move {
             let _ = cuts.changed().await;
             if !line.contains("watch=true") {
                 std::future::pending::<()>().await;
             }
         };
-        response.map(|body| Body::from_stream(Body::new(body).into_data_stream().take_until(cut)))
+        let stalled = self.stalled.subscribe();
+        let flow = move |chunk| {
+            let mut stalled = stalled.clone();
+            async move {
+                let _ = stalled.wait_for(|stalled| !stalled).await;
+                chunk
+            }
+        };
+        response.map(|body| Body::from_stream(Body::new(body).into_data_stream().then(flow).take_until(cut)))
     }
+}
+
+fn failure(code: u16) -> http::Response<Body> {
+    let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "the proxy says no"});
+    http::Response::builder().status(code).header("retry-after", "1").body(status.to_string().into()).unwrap()
 }

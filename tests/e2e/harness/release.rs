@@ -31,8 +31,8 @@ pub struct Release {
 
 impl Release {
     /// In a namespace that admits only restricted pods.
-    pub async fn new(name: &str) -> Self {
-        let rig = Rig::bare(&OWN, name).await;
+    pub async fn new(cluster: &'static Shared, name: &str) -> Self {
+        let rig = Rig::bare(cluster, name).await;
         rig.namespace(name).await;
         rig.namespace("system").await;
         rig.patch(
@@ -57,7 +57,7 @@ impl Release {
         if verb != "uninstall" {
             command.arg(source("deploy/chart")).arg("--values").arg(file);
         }
-        run(command.env("KUBECONFIG", &OWN.plane.kubeconfig)).await
+        run(command.env("KUBECONFIG", &self.rig.cluster.kubeconfig)).await
     }
 
     pub fn replicas(&self) -> Vec<Replica> {
@@ -147,7 +147,10 @@ impl Release {
         }
         for mount in items(&container["volumeMounts"]) {
             let volume = items(&pod["volumes"]).iter().find(|volume| volume["name"] == mount["name"]).unwrap();
-            let dir = self.secret(text(&volume["secret"]["secretName"])).await;
+            let dir = match volume["secret"]["secretName"].as_str() {
+                Some(name) => self.secret(name).await,
+                None => self.rig.dir.clone(),
+            };
             swaps.push((format!("={}/", text(&mount["mountPath"])), format!("={}/", dir.display())));
         }
         let swap = |text: &str| {

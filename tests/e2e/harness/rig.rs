@@ -32,7 +32,7 @@ impl Rig {
 
     /// One whose namespace does not exist yet.
     pub async fn bare(cluster: &'static Shared, name: &str) -> Self {
-        let (dir, kubeconfig) = (cluster.dir.join("t").join(name), cluster.plane.kubeconfig.clone());
+        let (dir, kubeconfig) = (cluster.dir.join("t").join(name), cluster.kubeconfig.clone());
         fs::create_dir_all(dir.parent().unwrap()).unwrap();
         fs::create_dir(&dir).expect("each test needs a name of its own");
         let client = control_plane::client(&kubeconfig).await.unwrap();
@@ -98,7 +98,7 @@ impl Rig {
 
     /// Runs one of the tools against the rig's cluster.
     pub async fn tool(&self, line: &str) -> Output {
-        run(Command::new(FARNODE).args(words(line)).env("KUBECONFIG", &self.cluster.plane.kubeconfig)).await
+        run(Command::new(FARNODE).args(words(line)).env("KUBECONFIG", &self.cluster.kubeconfig)).await
     }
 
     /// SIGTERM, and waits for a clean exit.
@@ -176,7 +176,7 @@ impl Rig {
 
     pub fn kubectl_command(&self, line: &str) -> Command {
         let mut command = Command::new(SHARED.programs.path(&programs::KUBECTL).unwrap());
-        command.env("KUBECONFIG", &self.cluster.plane.kubeconfig).env("KUBECACHEDIR", self.cluster.dir.join("kubectl"));
+        command.env("KUBECONFIG", &self.cluster.kubeconfig).env("KUBECACHEDIR", self.cluster.dir.join("kubectl"));
         command.args(["--namespace", &self.name]).args(words(line));
         command
     }
@@ -201,7 +201,7 @@ impl Rig {
 
     /// A kubeconfig that differs from the administrator's.
     pub fn kubeconfig_with(&self, name: &str, change: impl FnOnce(&mut Value)) -> PathBuf {
-        let mut config = serde_json::from_str(&read(&self.cluster.plane.kubeconfig)).unwrap();
+        let mut config = serde_json::from_str(&read(&self.cluster.kubeconfig)).unwrap();
         change(&mut config);
         fs::write(self.dir.join(name), config.to_string()).unwrap();
         self.dir.join(name)

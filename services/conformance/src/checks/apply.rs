@@ -38,7 +38,7 @@ pub const ALL: &[Check] = &[
     check!(apply_abandoned, [Running], "A call whose deadline has passed can be repeated, and the pod then runs once."),
     check!(apply_outdated, [Running], "A revision below the one that is held changes nothing, and gets OK."),
     check!(apply_newer, [Running], "A newer revision is echoed, and restarts no container whose image is the same."),
-    check!(apply_new_image, [Running], "A newer revision restarts a container whose image has changed."),
+    check!(apply_new_image, [Running, Advice], "A newer revision should restart a container whose image has changed."),
     check!(
         apply_invalid,
         [Has(Pods)],

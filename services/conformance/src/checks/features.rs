@@ -17,7 +17,13 @@ use crate::{
 pub const ALL: &[Check] = &[
     check!(arguments, [Shell], "A container gets its command and arguments as they are: no shell interprets them."),
     check!(containers_side_by_side, [Running], "A pod's containers run side by side."),
-    check!(environment, [Shell], "A container gets its environment, with no expansion."),
+    check!(environment, [Has(Environment), Shell], "A container gets its environment, with no expansion."),
+    check!(
+        own_environment,
+        [Has(OwnEnvironment), Shell, Advice],
+        "Unless it has no use for one, it builds the manifest's environment."
+    ),
+    check!(working_directory, [Shell], "A container starts in its working_dir."),
     check!(environment_pod_ip, [Has(Environment), Shell], "The placeholder of the pod's IP address is replaced."),
     check!(volume_empty_dir, [Shell], "A declared volume type is set up: an emptyDir is empty and writable."),
     check!(
@@ -77,10 +83,15 @@ fn with_variable(pod: Pod, value: String) -> Pod {
 }
 
 async fn environment(probe: &Probe) -> Verdict {
-    if !probe.can(Environment) && !probe.can(OwnEnvironment) {
-        return Err(Stop::Skip("neither environment nor own-environment is declared".to_owned()));
-    }
     passes(probe, with_variable(probe.script("[ \"$GIVEN\" = 'a=b $HOME' ]"), "a=b $HOME".to_owned())).await
+}
+
+async fn own_environment(probe: &Probe) -> Verdict {
+    environment(probe).await
+}
+
+async fn working_directory(probe: &Probe) -> Verdict {
+    passes(probe, with_main(probe.script("[ . -ef /usr ]"), |main| main.working_dir = "/usr".to_owned())).await
 }
 
 async fn environment_pod_ip(probe: &Probe) -> Verdict {

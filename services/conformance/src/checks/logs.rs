@@ -23,6 +23,7 @@ pub const ALL: &[Check] = &[
     check!(undeclared_logs, [Lacks(Logs)], "A call whose capability is not declared gets UNIMPLEMENTED."),
     check!(logs_output, [Has(Logs), Shell], "Logs sends both output streams of a container."),
     check!(logs_after_stop, [Has(Logs), Running], "A stopped pod keeps its logs until RemovePod."),
+    check!(logs_after_remove, [Has(Logs), Running], "RemovePod deletes a pod's logs."),
     check!(logs_follow, [Has(Logs), Shell], "With `follow`, Logs goes on sending until the run has ended."),
     check!(logs_tail, [Has(Logs), Shell], "`tail_lines` gives only the last lines, and 0 gives none."),
     check!(
@@ -40,6 +41,7 @@ pub const ALL: &[Check] = &[
         [Has(Stats), Running],
         "Stats answers for a node; each container has a UID, a name, a start and its use."
     ),
+    check!(stats_of_pod, [Has(Stats), Running, Advice], "Stats should list a running container within a few seconds."),
 ];
 
 /// No test pod prints nearly as much.
@@ -114,6 +116,14 @@ async fn logs_after_stop(probe: &Probe) -> Verdict {
     watch.stopped(&pod).await?;
     let after = read(probe, of(&pod)).await?;
     require(after.starts_with(&before), format_args!("the log {after:?}, which was {before:?}"))
+}
+
+async fn logs_after_remove(probe: &Probe) -> Verdict {
+    let pod = probe.pod();
+    let (mut watch, _) = probe.start(&pod).await?;
+    probe.remove(&pod).await?;
+    watch.gone(&pod.uid).await?;
+    refused(read(probe, of(&pod)).await, Code::NotFound)
 }
 
 async fn logs_follow(probe: &Probe) -> Verdict {
@@ -212,4 +222,15 @@ async fn stats(probe: &Probe) -> Verdict {
             format_args!("less CPU time than before: {now:?}"),
         )
     })
+}
+
+async fn stats_of_pod(probe: &Probe) -> Verdict {
+    let pod = probe.pod();
+    probe.start(&pod).await?;
+    let deadline = tokio::time::Instant::now() + probe.patience();
+    while read_stats(probe).await?.containers.iter().all(|container| container.uid != pod.uid) {
+        require(tokio::time::Instant::now() < deadline, "answers without the pod")?;
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    Ok(())
 }

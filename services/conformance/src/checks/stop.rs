@@ -21,6 +21,7 @@ pub const ALL: &[Check] = &[
     check!(stop_unknown, [Has(Pods)], "Stopping an unknown UID succeeds."),
     check!(stop_empty_uid, [Has(Pods)], "StopPod with an empty UID gets INVALID_ARGUMENT."),
     check!(stop_then_apply, [Running], "No revision starts anything in a pod that is stopping or stopped."),
+    check!(stopping_then_apply, [Shell], "No revision restarts anything in a pod that is still stopping."),
     check!(stop_gives_grace, [Shell], "StopPod asks the containers to end, and gives them the grace period."),
     check!(stop_kills, [Shell], "What is left after the grace period is killed; a repeated call never puts that back."),
     check!(
@@ -104,6 +105,15 @@ async fn trapping(probe: &Probe, action: &str) -> Verdict<(Pod, Watch, PodStatus
         tokio::time::sleep(QUIET).await;
     }
     Ok((pod, watch, status))
+}
+
+async fn stopping_then_apply(probe: &Probe) -> Verdict {
+    let (mut pod, mut watch, _) = trapping(probe, "").await?;
+    probe.stop(&pod, 3).await?;
+    pod.containers[0].image.clone_from(&probe.target.args.pods.other_image);
+    probe.send(probe.request(&pod, 2)).await?;
+    let status = watch.stopped(&pod).await?;
+    require(crate::watcher::main(&status).restart_count == 0, status.show())
 }
 
 async fn stop_gives_grace(probe: &Probe) -> Verdict {

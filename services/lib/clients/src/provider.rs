@@ -28,6 +28,9 @@ use crate::{
 
 const INFO_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The most that the items of one watch may take, encoded.
+const MAX_LISTED_MIB: usize = 256;
+
 /// The value of `--provider`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Provider {
@@ -169,7 +172,7 @@ pub async fn snapshot<P: Page>(
 
 /// A message of a provider's watch.
 pub trait Page {
-    type Item;
+    type Item: prost::Message;
     /// The most items that a provider may have.
     const LIMIT: usize;
 
@@ -224,12 +227,14 @@ pub type Entries<T> = HashMap<String, Option<T>>;
 /// A provider's watch: first [`Watch::snapshot`], then [`Watch::changes`].
 pub struct Watch<P> {
     stream: Streaming<P>,
-    present: HashSet<String>,
+    /// The size of each item that the provider lists, and their sum.
+    present: HashMap<String, usize>,
+    bytes: usize,
 }
 
 impl<P: Page> Watch<P> {
     fn new(stream: Streaming<P>) -> Self {
-        Self { stream, present: HashSet::new() }
+        Self { stream, present: HashMap::new(), bytes: 0 }
     }
 
     /// Everything up to the snapshot's marker.
@@ -250,15 +255,22 @@ impl<P: Page> Watch<P> {
         let page = self.stream.message().await?.ok_or_else(|| Status::unavailable("the provider ended its watch"))?;
         let (items, removed, complete) = page.into_parts();
         for item in items {
-            self.present.insert(P::key(&item).to_owned());
+            let size = prost::Message::encoded_len(&item);
+            self.bytes = self.bytes + size - self.present.insert(P::key(&item).to_owned(), size).unwrap_or_default();
             entries.insert(P::key(&item).to_owned(), Some(item));
         }
         for key in removed {
-            self.present.remove(&key);
-            entries.insert(key, None);
+            self.bytes -= self.present.remove(&key).unwrap_or_default();
+            // No name is this long, and a snapshot keeps what it removes.
+            if key.len() <= 1024 {
+                entries.insert(key, None);
+            }
         }
         if self.present.len().max(entries.len()) > P::LIMIT {
             return Err(Status::resource_exhausted(format!("the provider lists more than {} items", P::LIMIT)));
+        }
+        if self.bytes > MAX_LISTED_MIB << 20 {
+            return Err(Status::resource_exhausted(format!("the provider lists more than {MAX_LISTED_MIB} MiB")));
         }
         Ok(complete)
     }

@@ -243,8 +243,16 @@ impl Contest {
     /// Returns the term's fencing token.
     async fn win(&self, term: &Term) -> u64 {
         let (mut changes, mut failures) = (self.seen.subscribe(), 0u32);
+        let mark = |seen: &Seen| seen.lease.as_ref()?.annotations().get(keys::UNINSTALL).cloned();
+        let mark_at_start = mark(&changes.borrow());
         loop {
             let seen = changes.borrow_and_update().clone();
+            if mark(&seen).is_some_and(|mark| Some(mark) != mark_at_start) {
+                tracing::info!(
+                    "farnode is being uninstalled, so this replica will not take over unless it is restarted"
+                );
+                return std::future::pending().await;
+            }
             // A deleted Lease frees nothing: its holder may not know yet.
             let wait = seen.lease.as_ref().filter(|lease| holder(lease).is_some_and(|holder| holder != self.identity));
             tokio::select! {

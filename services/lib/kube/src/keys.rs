@@ -78,7 +78,7 @@ pub const SERVICE: &str = "farnode.dev/service";
 /// Annotation of a leader's Lease: its fencing token and how its providers are doing, as versioned JSON.
 pub const LEADER: &str = "farnode.dev/leader";
 
-/// Annotation of a Node or a DaemonSet, set by `farnode uninstall`: the running service is to let go of it.
+/// Annotation of a Node, a DaemonSet or a leader's Lease, set by `farnode uninstall`: the running service is to let go of it.
 pub const UNINSTALL: &str = "farnode.dev/uninstall";
 
 /// Label of a Node that stands for another cluster.

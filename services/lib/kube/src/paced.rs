@@ -46,7 +46,11 @@ where
             if !wait.is_zero() {
                 tokio::time::sleep(wait).await;
             }
-            term.token().await;
+            // At every poll, since kube sends a request again by itself after a 429.
+            let mut response = std::pin::pin!(response);
+            let response = std::future::poll_fn(|context| {
+                if term.time_left().is_zero() { Poll::Pending } else { response.as_mut().poll(context) }
+            });
             let began = Instant::now();
             let late = |_| BoxError::from("the API server did not answer in time");
             let answer = tokio::time::timeout(REQUEST_TIMEOUT, response).await.map_err(late).flatten();

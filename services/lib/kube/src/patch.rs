@@ -1,8 +1,10 @@
 //! Writes that carry only what changed, and land only on the version that they were computed from.
 
+use std::collections::BTreeMap;
+
 use kube::api::{ObjectMeta, Patch};
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value, json, value::RawValue};
 
 /// The JSON merge patch from `before` to `after`, guarded by the UID and resourceVersion in `read_as`; `None` if
 /// nothing differs. The guard is what makes it safe that a merge patch replaces lists whole.
@@ -11,6 +13,33 @@ pub fn between<T: Serialize>(read_as: &ObjectMeta, before: &T, after: &T) -> Opt
     patch["metadata"]["uid"] = json!(read_as.uid);
     patch["metadata"]["resourceVersion"] = json!(read_as.resource_version);
     Some(Patch::Merge(patch))
+}
+
+/// The object's JSON with one part changed as from `before` to `after`; `None` if nothing differs. Fields that `T`
+/// does not know stay as they are, but within a list that changes.
+pub fn replace_part<T: Serialize>(
+    json: &str,
+    part: &str,
+    before: &T,
+    after: &T,
+) -> serde_json::Result<Option<Vec<u8>>> {
+    let Some(change) = difference(&json!(before), &json!(after)) else { return Ok(None) };
+    let mut object: BTreeMap<&str, &RawValue> = serde_json::from_str(json)?;
+    let mut changed = serde_json::from_str(object.get(part).map_or("null", |held| held.get()))?;
+    merge(&mut changed, change);
+    let changed = serde_json::value::to_raw_value(&changed)?;
+    object.insert(part, &changed);
+    serde_json::to_vec(&object).map(Some)
+}
+
+fn merge(held: &mut Value, change: Value) {
+    match (held, change) {
+        (Value::Object(held), Value::Object(changes)) => changes.into_iter().for_each(|(key, change)| match change {
+            Value::Null => drop(held.remove(&key)),
+            change => merge(held.entry(key).or_insert(Value::Null), change),
+        }),
+        (held, change) => *held = change,
+    }
 }
 
 fn difference(before: &Value, after: &Value) -> Option<Value> {
@@ -40,5 +69,14 @@ mod tests {
         });
         assert_eq!(between(&read_as, &before, &after), Some(Patch::Merge(expected)));
         assert_eq!(between(&read_as, &before, &before), None);
+    }
+
+    #[test]
+    fn replacing_a_part_keeps_what_is_unknown() {
+        let held = r#"{"spec":{"x":1},"status":{"gone":1,"novel":2,"phase":"a"}}"#;
+        let (before, after) = (json!({"gone": 1, "phase": "a"}), json!({"phase": "b"}));
+        let replaced = replace_part(held, "status", &before, &after).unwrap().unwrap();
+        assert_eq!(replaced, br#"{"spec":{"x":1},"status":{"novel":2,"phase":"b"}}"#);
+        assert_eq!(replace_part(held, "status", &after, &after).unwrap(), None);
     }
 }

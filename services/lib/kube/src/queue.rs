@@ -73,6 +73,13 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
         self.wake.notify_one();
     }
 
+    /// Returns once at most so many keys wait. A peer that invents keys must not be read faster than they are worked off.
+    pub async fn room(&self, most: usize) {
+        while self.state.lock().ready.len() > most {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+
     /// Works on up to `workers` keys at once, for ever. A panic in `work` is passed on. Queues of one `name` share a metric.
     pub async fn run<F>(&self, name: &str, workers: usize, work: impl Fn(K) -> F)
     where

@@ -3,7 +3,10 @@
 use std::io::IsTerminal;
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, prelude::*};
+use tracing_subscriber::{
+    filter::{Targets, filter_fn},
+    prelude::*,
+};
 
 use crate::{otlp, trace};
 
@@ -54,8 +57,9 @@ impl LogArgs {
         };
         let mut layers = vec![lines.with_filter(logged).boxed()];
         if let Some(tracer) = otlp::start(service)? {
-            let exported =
-                Targets::new().with_target("farnode", LevelFilter::WARN).with_target(trace::TARGET, LevelFilter::INFO);
+            // No events: they quote providers' messages.
+            let exported = filter_fn(|what| what.is_span() && what.target().starts_with("farnode"))
+                .with_max_level_hint(LevelFilter::INFO);
             let spans = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
             layers.push(spans.with_tracked_inactivity(false).with_filter(exported).boxed());
         }

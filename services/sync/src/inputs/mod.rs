@@ -9,7 +9,7 @@ mod objects;
 mod support;
 mod volumes;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use farnode_proto::{
     provider::{self as proto, Capability, GetInfoResponse, RestartPolicy},
@@ -19,8 +19,7 @@ use farnode_server::text::clip;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use kube::ResourceExt;
 use prost::Message;
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 
 use crate::{
     claims::Claim,
@@ -39,18 +38,24 @@ const VOLATILE: &[&str] =
 /// A pod as the API server has it.
 pub struct BoundPod {
     pub typed: Pod,
-    manifest: Value,
+    json: String,
 }
 
 impl BoundPod {
     pub fn parse(json: &str) -> serde_json::Result<Self> {
-        let mut manifest: serde_json::Map<String, Value> = serde_json::from_str(json)?;
-        let typed = Pod::deserialize(&manifest)?;
-        manifest.remove("status");
+        Ok(Self { typed: serde_json::from_str(json)?, json: json.to_owned() })
+    }
+
+    /// What a provider is sent of it, fields that we do not know included.
+    fn manifest(&self) -> Value {
+        let parts: BTreeMap<String, &RawValue> = serde_json::from_str(&self.json).unwrap_or_default();
+        let sent = parts.into_iter().filter(|(key, _)| key != "status");
+        let mut manifest: Value =
+            sent.map(|(key, part)| (key, serde_json::from_str::<Value>(part.get()).unwrap_or_default())).collect();
         if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
             metadata.retain(|key, _| !VOLATILE.contains(&key.as_str()));
         }
-        Ok(Self { typed, manifest: manifest.into() })
+        manifest
     }
 }
 
@@ -166,7 +171,8 @@ pub fn build(
     }
     let (source, Some(spec)) = (&bound.typed, &bound.typed.spec) else { return Err(Hold::Loading) };
     let resolver = Resolver { pod: source, spec, node, info, settings, lookup };
-    let typed_volumes = volumes::with_types(spec, &bound.manifest);
+    let manifest = bound.manifest();
+    let typed_volumes = volumes::with_types(spec, &manifest);
     if let lacking @ [_, ..] = &resolver.lacking(&typed_volumes)[..] {
         let message = format!("provider {} does not support {}", node.provider, lacking.join(", "));
         return Err(Hold::Refuse(Notice::new("ProviderUnsupported", message)));
@@ -174,7 +180,7 @@ pub fn build(
 
     let mut found = Findings::default();
     let volumes = resolver.volumes(&typed_volumes, &mut found);
-    let claims = resolver.objects(&bound.manifest, &volumes, &mut found)?;
+    let claims = resolver.objects(&manifest, &volumes, &mut found)?;
     let builds_environment = info.can(Capability::OwnEnvironment) && info.can(Capability::Tokens);
     let mut containers =
         |specs: &[_]| specs.iter().map(|spec| resolver.container(spec, &volumes, &mut found)).collect();
@@ -192,7 +198,7 @@ pub fn build(
         annotations: source.annotations().clone(),
         restart_policy: restart_policy(source).into(),
         termination_grace_period: Some(time::from_duration(grace_period(source))),
-        manifest_json: bound.manifest.to_string(),
+        manifest_json: manifest.to_string(),
         hostname: clip(spec.hostname.as_ref().unwrap_or(&source.name_any()), 63)
             .trim_end_matches(['-', '.'])
             .to_owned(),

@@ -13,10 +13,9 @@ use farnode_server::metrics;
 use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
 use kube::{
     Api,
-    api::{DeleteParams, GetParams, ListParams, PatchParams, Preconditions},
+    api::{DeleteParams, GetParams, ListParams, Preconditions},
     core::Request,
 };
-use serde_json::json;
 use tokio::time::Instant;
 
 use super::Turn;
@@ -72,15 +71,17 @@ impl Turn<'_> {
 
     /// Writes the status. Returns false if the pod had changed, in which case it has been read anew.
     pub(super) async fn write(&mut self, pod: &Pod, known: &Object, status: PodStatus) -> Result<bool, ApiError> {
-        let Some(patch) = patch::between(&pod.metadata, &json!({"status": pod.status}), &json!({"status": status}))
-        else {
+        // A PUT costs the API server much less than a patch, and the pod's UID and resourceVersion guard it as well.
+        let Some(body) = patch::replace_part(&known.json, "status", &pod.status.as_ref(), &Some(&status))? else {
             return Ok(true);
         };
-        let request =
-            pods(&known.namespace).patch_subresource("status", &known.name, &PatchParams::default(), &patch)?;
+        // Validation would have it decode the body twice, only to warn of fields that it has sent itself.
+        let path = format!("/api/v1/namespaces/{}/pods/{}/status?fieldValidation=Ignore", known.namespace, known.name);
+        let request = http::Request::put(path).header(http::header::CONTENT_TYPE, "application/json").body(body);
+        let request = request.map_err(|error| ApiError::other(&error))?;
         let written = match self.request(request).await {
             Ok(written) => written,
-            // A wrong UID gives 422, but so does a status that is invalid.
+            // A wrong UID can give 422, but so does a status that is invalid.
             Err(error) if error.is(404) || error.is(409) || error.is(422) => {
                 self.confirm(Some(known)).await?;
                 return if error.is(422) && !self.memory.gone { Err(error) } else { Ok(false) };
@@ -102,6 +103,8 @@ impl Turn<'_> {
             let record = if event.warning { Recorder::warning } else { Recorder::routine };
             record(&self.shared.events, events::about(pod), &event.reason, &event.message);
         }
+        // Only the status has changed, and the inputs do not depend on it.
+        self.built.iter_mut().for_each(|built| built.resource_version.clone_from(&written.resource_version));
         let unchanged = written.resource_version == known.resource_version;
         self.memory.altered = unchanged.then(|| (status, written.resource_version.clone()).into());
         self.shared.world.refresh_pod(known, written);

@@ -5,6 +5,7 @@ mod provider;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use farnode_clients::provider::Session;
 use farnode_kube::{
     ApiError, Term,
     events::{self, Recorder},
@@ -27,7 +28,7 @@ use crate::{
     admission,
     announce::event_reason,
     claims::{Claim, Claims},
-    inputs::{self, BoundPod, Inputs, Lookup},
+    inputs::{self, BoundPod, Hold, Inputs, Lookup},
     memory::{Identity, Memory},
     mirror::{Copied, Mirror},
     plan::{self, Facts, Link, Outage, Step, Wanted},
@@ -35,7 +36,7 @@ use crate::{
     sources::{self, Source, Sources},
     status,
     tokens::Issuer,
-    world::{Connection, View, World},
+    world::{Connection, NodeFacts, View, World},
 };
 
 /// After this many steps in a row, a pod goes to the back of the queue.
@@ -76,6 +77,18 @@ struct Turn<'a> {
     uid: &'a PodUid,
     memory: Memory,
     forget: bool,
+    /// Kept between its steps, since working them out is most of a pod's CPU time. Whatever else they depend on
+    /// queues the pod for another turn when it changes.
+    parsed: Option<(Arc<Object>, Arc<BoundPod>)>,
+    built: Option<Built>,
+}
+
+/// A pod's inputs, and what they were built from.
+struct Built {
+    inputs: Arc<Result<Inputs, Hold>>,
+    resource_version: String,
+    session: u64,
+    node: Arc<NodeFacts>,
 }
 
 impl Reconciler {
@@ -92,6 +105,8 @@ impl Reconciler {
             uid: &uid,
             memory,
             forget: false,
+            parsed: None,
+            built: None,
         };
         let (mut next, mut span) = (None, None);
         for _ in 0..STEPS_A_TURN {
@@ -168,6 +183,31 @@ impl Turn<'_> {
         trace::in_pod(span, uid, pod.map_or("", |pod| &pod.traceparent))
     }
 
+    fn parse(&mut self, pod: &Arc<Object>) -> serde_json::Result<Arc<BoundPod>> {
+        let parsed = match self.parsed.take() {
+            Some(parsed) if Arc::ptr_eq(&parsed.0, pod) => parsed,
+            _ => (pod.clone(), BoundPod::parse(&pod.json)?.into()),
+        };
+        Ok(self.parsed.insert(parsed).1.clone())
+    }
+
+    fn inputs(&mut self, bound: &BoundPod, node: &Arc<NodeFacts>, session: &Session) -> Arc<Result<Inputs, Hold>> {
+        let resource_version = bound.typed.metadata.resource_version.clone().unwrap_or_default();
+        let built = match self.built.take() {
+            Some(built)
+                if (&built.resource_version, built.session) == (&resource_version, session.id)
+                    && Arc::ptr_eq(&built.node, node) =>
+            {
+                built
+            }
+            _ => {
+                let inputs = inputs::build(bound, node, &session.info, &self.shared.settings, self).into();
+                Built { inputs, resource_version, session: session.id, node: node.clone() }
+            }
+        };
+        self.built.insert(built).inputs.clone()
+    }
+
     /// Does one step. `None` means that another may follow at once.
     async fn step(&mut self, view: View) -> Result<Option<Next>, ApiError> {
         let (Some(node), Some(_)) = (&view.node, &self.memory.identity) else {
@@ -178,20 +218,21 @@ impl Turn<'_> {
             self.forget = true;
             return Ok(Some(Next::Rest));
         };
-        let bound = view.pod.as_ref().map(|pod| BoundPod::parse(&pod.json)).transpose()?;
+        let bound = view.pod.as_ref().map(|pod| self.parse(pod)).transpose()?;
         let pod = bound.as_ref().map(|bound| &bound.typed);
         let live =
             bound.as_ref().filter(|bound| !self.memory.gone && !status::is_terminal(bound.typed.status.as_ref()));
         self.account(live.map(|live| &live.typed));
 
         let session = if let Connection::Up { session, .. } = &view.connection { Some(session) } else { None };
-        let sendable = live
-            .filter(|live| view.observed.is_some() || !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata));
-        let inputs = sendable
-            .zip(session)
-            .map(|(bound, session)| inputs::build(bound, node, &session.info, &self.shared.settings, self));
+        let sendable = live.filter(|live| match &view.observed {
+            Some(observed) => !observed.stopped,
+            None => !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata),
+        });
+        let inputs = sendable.zip(session).map(|(bound, session)| self.inputs(bound, node, session));
+        let inputs = inputs.as_deref();
         if let Some(pod) = pod {
-            self.pass_on_events(pod, view.observed.as_deref(), inputs.as_ref().and_then(|inputs| inputs.as_ref().ok()));
+            self.pass_on_events(pod, view.observed.as_deref(), inputs.and_then(|inputs| inputs.as_ref().ok()));
         }
         let link = match &view.connection {
             Connection::Down { since, error } => Err(Outage { since: *since, error }),
@@ -199,7 +240,7 @@ impl Turn<'_> {
                 session: session.id,
                 snapshot_begun: *snapshot_begun,
                 durable: session.info.can(Capability::Durable),
-                wanted: inputs.as_ref().map(|inputs| {
+                wanted: inputs.map(|inputs| {
                     inputs.as_ref().map(|inputs| Wanted { digest: &inputs.digest, gap: inputs.gaps.first() })
                 }),
             }),

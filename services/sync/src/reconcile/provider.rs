@@ -18,9 +18,9 @@ use crate::{
 };
 
 impl Turn<'_> {
-    pub(super) async fn apply(&mut self, session: &Session, source: &Pod, inputs: Inputs, mut revision: Revision) {
+    pub(super) async fn apply(&mut self, session: &Session, source: &Pod, inputs: &Inputs, mut revision: Revision) {
         tracing::debug!(revision = revision.number, "applying");
-        let mut pod = inputs.pod;
+        let mut pod = inputs.pod.clone();
         match self.shared.issuer.fill(source, &inputs.tokens, &mut self.memory.tokens, &mut pod).await {
             Err(error) => {
                 let notice = Notice::new("FailedMount", format!("cannot get a service account token: {error}"));

@@ -1,0 +1,125 @@
+//! The contenders, and what their processes use.
+
+use std::{fs, path::PathBuf, process::Command, sync::LazyLock};
+
+use farnode_dev::process::Process;
+
+use crate::stage::{FARNODE, Stage};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Kind {
+    Farnode,
+    /// virtual-kubelet with no queue limiter
+    VkUnlimited,
+    /// With 100 a second and a burst of 1,000
+    Vk100,
+    /// With its default limiter, which takes ten minutes over each round
+    VkDefault,
+    Floor,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Farnode => "farnode",
+            Self::VkUnlimited => "virtual-kubelet, no limiter",
+            Self::Vk100 => "virtual-kubelet, 100/s",
+            Self::VkDefault => "virtual-kubelet, default",
+            Self::Floor => "floor",
+        }
+    }
+}
+
+static VIRTUAL_KUBELET: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (program, mut go) =
+        (PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/virtual-kubelet")), Command::new("go"));
+    go.args(["build", "-ldflags=-s -w", "-o"])
+        .arg(&program)
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bench/virtual-kubelet"));
+    assert!(go.status().expect("the benchmark needs Go").success());
+    program
+});
+
+/// As the chart runs them, but for TLS.
+const ELECTED: [&str; 3] = [
+    "node-controller --provider sim=unix:sim --kubelet-listen 127.0.0.1:0 --leader-elect",
+    "sync --cache unix:cache --provider sim=unix:sim --leader-elect",
+    "taint --cache unix:cache --listen 127.0.0.1:0 --leader-elect",
+];
+
+fn spawn(program: &std::path::Path, line: &str, stage: &Stage) -> Process {
+    let mut command = Command::new(program);
+    command.args(line.split(' ')).current_dir(&stage.dir).env_clear().env("KUBECONFIG", &stage.plane.kubeconfig);
+    Process::start("contender", command, &stage.dir, &stage.janitor).unwrap()
+}
+
+/// It serves the nodes `sim-0` and so on.
+pub struct Contender(Vec<Process>);
+
+impl Contender {
+    /// Returns once its nodes are Ready.
+    pub async fn start(kind: Kind, nodes: usize, stage: &mut Stage) -> Self {
+        let mut commands = Vec::new();
+        match kind {
+            Kind::Farnode => {
+                let lines =
+                    [&format!("provider sim --nodes {nodes} --listen unix:sim"), "informer-cache --listen unix:cache"];
+                commands.extend(lines.iter().chain(&ELECTED).map(|line| (PathBuf::from(FARNODE), line.to_string())));
+            }
+            Kind::Floor => {
+                stage.bare_node("sim-0").await;
+                commands.push((std::env::current_exe().unwrap(), "--floor sim-0".to_owned()));
+            }
+            _ => {
+                let limiter = format!("{kind:?}").to_lowercase().replace("vk", "");
+                commands.extend(
+                    (0..nodes).map(|node| (VIRTUAL_KUBELET.clone(), format!("-node sim-{node} -limiter {limiter}"))),
+                );
+            }
+        }
+        let processes = commands.iter().map(|(program, line)| spawn(program, line, stage)).collect();
+        stage
+            .view("/api/v1/nodes", None)
+            .until(|tally| {
+                tally.objects.iter().filter(|(name, (_, ready))| name.starts_with("sim") && ready.is_some()).count()
+                    == nodes
+            })
+            .await;
+        Self(processes)
+    }
+
+    /// Returns the replicas that were there before.
+    pub fn add_standbys(&mut self, stage: &Stage) -> Vec<Process> {
+        self.0.splice(2.., ELECTED.map(|line| spawn(FARNODE.as_ref(), line, stage))).collect()
+    }
+
+    fn sum(&mut self, file: &str, read: impl Fn(&str) -> f64) -> f64 {
+        self.0.iter_mut().for_each(|process| process.check().unwrap());
+        self.0
+            .iter()
+            .map(|process| read(&fs::read_to_string(format!("/proc/{}/{file}", process.pid().unwrap())).unwrap()))
+            .sum()
+    }
+
+    /// PSS, in MiB.
+    pub fn memory(&mut self) -> f64 {
+        self.sum("smaps_rollup", |text| {
+            text.split("\nPss:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+        }) / 1024.0
+    }
+
+    /// User and system time so far, in seconds.
+    pub fn cpu(&mut self) -> f64 {
+        let ticks = |text: &str| {
+            text.rsplit(") ")
+                .next()
+                .unwrap()
+                .split(' ')
+                .skip(11)
+                .take(2)
+                .map(|ticks| ticks.parse::<f64>().unwrap())
+                .sum()
+        };
+        self.sum("stat", ticks) / rustix::param::clock_ticks_per_second() as f64
+    }
+}

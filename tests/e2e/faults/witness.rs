@@ -1,0 +1,167 @@
+//! What really happened, from the workloads themselves and from a watch of the API server. It never asks farnode.
+//!
+//! Each run of a container holds a connection to the witness for as long as it lives, so even a SIGKILL shows.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    io::{ErrorKind, Read},
+    net::{TcpListener, TcpStream},
+};
+
+use farnode_kube::watch::Event;
+
+use crate::harness::*;
+
+struct Run {
+    /// `None` once its process has ended.
+    connection: Option<TcpStream>,
+    /// Its pod's UID, then "term" if it was asked to end, or "done" if it ended by itself.
+    said: String,
+}
+
+impl Run {
+    fn uid(&self) -> &str {
+        self.said.split_once('\n').map_or("", |(uid, _)| uid)
+    }
+}
+
+#[derive(Default)]
+struct Track {
+    last: Value,
+    /// It was deleted, as far as the watch has shown.
+    unwanted: bool,
+    gone: bool,
+}
+
+pub struct Witness {
+    listener: TcpListener,
+    runs: Vec<Run>,
+    pods: HashMap<String, Track>,
+    /// Those of a list that is under way.
+    listed: HashSet<String>,
+    containers: HashMap<String, String>,
+    /// UIDs that the test has deleted by force.
+    pub forced: HashSet<String>,
+    violations: BTreeSet<String>,
+}
+
+fn is_terminal(pod: &Value) -> bool {
+    ["Succeeded", "Failed"].contains(&phase(pod))
+}
+
+impl Witness {
+    pub fn new() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (runs, pods, listed, containers, forced, violations) = Default::default();
+        Self { listener, runs, pods, listed, containers, forced, violations }
+    }
+
+    /// A container that works for so many seconds, and takes a moment to stop.
+    pub fn container(&self, seconds: u32) -> Value {
+        let port = self.listener.local_addr().unwrap().port();
+        let script = format!(
+            "trap 'echo term >&3; sleep 1 3>&-; exit 0' TERM; echo -n $POD_UID >/dev/termination-log
+             exec 3<>/dev/tcp/127.0.0.1/{port}; echo $POD_UID >&3
+             sleep {seconds} 3>&- & wait; echo done >&3"
+        );
+        let env = json!([{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
+        json!({"name": "main", "image": "none", "command": ["bash", "-c", script], "env": env, "envFrom": [{"secretRef": {"name": "shared"}}]})
+    }
+
+    /// Takes in all that the workloads have said up to this instant.
+    pub fn listen(&mut self) {
+        while let Ok((connection, _)) = self.listener.accept() {
+            connection.set_nonblocking(true).unwrap();
+            self.runs.push(Run { connection: Some(connection), said: String::new() });
+        }
+        for Run { connection, said } in &mut self.runs {
+            connection
+                .take_if(|open| !open.read_to_string(said).is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+        }
+    }
+
+    /// The UIDs of the pods that have a process.
+    pub fn alive(&mut self) -> BTreeSet<String> {
+        self.listen();
+        self.runs.iter().filter(|run| run.connection.is_some()).map(|run| run.uid().to_owned()).collect()
+    }
+
+    pub fn run_count(&self) -> usize {
+        self.runs.len()
+    }
+
+    pub fn see(&mut self, event: Event<Value>) {
+        match event {
+            Event::Listing => self.listed.clear(),
+            Event::Applied(pod) => self.note(pod, false),
+            Event::Deleted(pod) => self.note(pod, true),
+            Event::Listed => {
+                let missed = self.pods.iter().filter(|(uid, track)| !track.gone && !self.listed.contains(*uid));
+                Vec::from_iter(missed.map(|(_, track)| track.last.clone()))
+                    .into_iter()
+                    .for_each(|pod| self.note(pod, true));
+            }
+            Event::Watching | Event::Failed(_) => {}
+        }
+    }
+
+    fn note(&mut self, pod: Value, gone: bool) {
+        let (uid, mut broken) = (uid_of(&pod).to_owned(), Vec::new());
+        if gone && !self.forced.contains(&uid) && self.alive().contains(&uid) {
+            broken.push("left the API while its process ran");
+        }
+        let track = self.pods.entry(uid.clone()).or_default();
+        if is_terminal(&track.last) && phase(&track.last) != phase(&pod) {
+            broken.push("changed its terminal phase");
+        }
+        let container = &pod["status"]["containerStatuses"][0];
+        let (id, message) = (text(&container["containerID"]), text(&container["state"]["terminated"]["message"]));
+        let id_is_anothers = !id.is_empty() && *self.containers.entry(id.to_owned()).or_insert(uid.clone()) != uid;
+        if id_is_anothers || (message.len() == uid.len() && !message.contains(' ') && message != uid) {
+            broken.push("got the status of another UID");
+        }
+        // No fault takes a pod away, so a deletion with this condition would be farnode's own idea.
+        let asked = pod["metadata"]["deletionTimestamp"].is_string() && condition(&pod, "DisruptionTarget").is_null();
+        self.violations.extend(broken.iter().map(|what| format!("{what}: {} {uid}", name_of(&pod))));
+        *track = Track {
+            unwanted: track.unwanted || asked || (gone && condition(&pod, "DisruptionTarget").is_null()),
+            last: pod,
+            gone,
+        };
+        self.listed.insert(uid);
+    }
+
+    /// Only right when all is at rest, so that the watch has shown every deletion.
+    pub fn violations(&mut self) -> Vec<String> {
+        self.listen();
+        let mut seen = HashSet::new();
+        for run in self.runs.iter().filter(|run| !run.uid().is_empty()) {
+            let Some(track) = self.pods.get(run.uid()) else { continue };
+            let (again, once) = (!seen.insert(run.uid()), track.last["spec"]["restartPolicy"] == "Never");
+            let cut_short = run.said.contains("term") || (run.connection.is_none() && !run.said.contains("done"));
+            let what = match (again, once) {
+                (true, true) => "ran twice",
+                (true, false) => "was restarted though healthy",
+                _ if cut_short && !track.unwanted => "was stopped though healthy",
+                _ => continue,
+            };
+            self.violations.insert(format!(
+                "{what}: {} {} {}",
+                name_of(&track.last),
+                run.uid(),
+                track.last["status"]["message"]
+            ));
+        }
+        self.violations.iter().cloned().collect()
+    }
+
+    /// How many pods failed as lost without ever running: the price of never running one twice.
+    pub fn failed_unrun(&self) -> usize {
+        let ran: HashSet<_> = self.runs.iter().map(Run::uid).collect();
+        self.pods
+            .iter()
+            .filter(|(uid, track)| track.last["status"]["reason"] == "ProviderLostPod" && !ran.contains(&***uid))
+            .count()
+    }
+}

@@ -1,0 +1,228 @@
+//! Peers that misbehave: providers, a subscriber of the cache, and a throttling API server.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use farnode_proto::{
+    cache::{WatchRequest, informer_cache_client::InformerCacheClient},
+    provider::*,
+};
+use rustix::process::Signal;
+
+use crate::harness::{
+    twisted::{Twist, Twisted, on},
+    *,
+};
+
+/// A good provider under the rig's name, and `NAME-bad`, whose messages are twisted.
+async fn beside_a_bad_one(name: &str, twist: Twist) -> (Rig, Mock, Mock, String) {
+    let (rig, bad) = (Rig::new(name).await, format!("{name}-bad"));
+    let (good, mut inner) = (rig.mock(name).await, Mock::new(rig.socket("inner")));
+    inner.ledger.offer(node(&bad));
+    inner.serve().await;
+    drop(Twisted::serve(&rig.socket(&bad), &rig.socket("inner"), twist).await);
+    rig.services(&[name, &bad], "", "");
+    for node in [name, &bad] {
+        rig.wait("nodes", node, is_ready).await;
+    }
+    (rig, good, inner, bad)
+}
+
+fn invented(uid: String, node: &str, message: String) -> PodStatus {
+    let (namespace, name, node_name) = ("nowhere".into(), "nothing".into(), node.into());
+    PodStatus { uid, namespace, name, node_name, message, ..Default::default() }
+}
+
+#[tokio::test]
+async fn a_frozen_provider_holds_up_only_its_own_pods() {
+    let rig = Rig::new("hang").await;
+    let _good = rig.mock("hang").await;
+    rig.start("hung", "provider sim --node-prefix hung");
+    rig.services(&["hang", "hung"], "", "--pod-sync-workers 2 --provider-timeout 1h");
+    rig.pod("before", json!({"spec": {"nodeName": "hung-0"}})).await;
+    rig.wait("pods", "before", is_ready).await;
+    signal(rig.pid("hung"), Signal::STOP);
+    for number in 0..5 {
+        rig.pod(&format!("stuck-{number}"), json!({"spec": {"nodeName": "hung-0"}})).await;
+    }
+    rig.round_trip().await;
+    signal(rig.pid("hung"), Signal::CONT);
+    rig.wait_all("pods", "", |pods| pods.len() == 6 && pods.iter().all(is_ready)).await;
+}
+
+#[tokio::test]
+async fn a_flood_of_reports_starves_no_other_provider() {
+    let count = Arc::new(AtomicU64::new(0));
+    let sent = count.clone();
+    let flood = on(move |page: &mut WatchPodsResponse| {
+        let uids: Vec<_> = (0..200).map(|_| sent.fetch_add(1, Ordering::Relaxed).to_string()).collect();
+        page.pods.extend(uids.iter().map(|uid| invented(uid.clone(), "flood-bad", String::new())));
+        page.removed.extend(uids);
+    });
+    let (rig, _good, inner, bad) = beside_a_bad_one("flood", flood).await;
+    let uid = rig.pod("noisy", json!({"spec": {"nodeName": bad}})).await;
+    rig.wait("pods", "noisy", is_ready).await;
+    let noise = async {
+        for number in 0u64.. {
+            inner.report(&uid, |pod| pod.add_event(true, &format!("Noise{number}"), "!".repeat(1000)));
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    let others = async {
+        until("a flood", async || count.load(Ordering::Relaxed) > 50_000).await;
+        rig.round_trip().await;
+    };
+    tokio::select! {
+        () = noise => {}
+        () = others => {}
+    }
+    assert!(rig.list("events", "fieldSelector=involvedObject.name=noisy").await.len() <= 64);
+}
+
+#[tokio::test]
+async fn oversized_reports_end_only_that_providers_watch() {
+    let mode = Arc::new(AtomicU64::new(0));
+    let chosen = mode.clone();
+    let bloat = on(move |page: &mut WatchPodsResponse| match chosen.load(Ordering::Relaxed) {
+        0 => {}
+        1 => page.pods.push(invented("huge".into(), "bloat-bad", "x".repeat(17 << 20))),
+        _ => page.pods.push(invented(fastrand::u64(..).to_string(), "elsewhere", "x".repeat(15 << 20))),
+    });
+    let (rig, _good, inner, bad) = beside_a_bad_one("bloat", bloat).await;
+    let uid = rig.pod("own", json!({"spec": {"nodeName": bad}})).await;
+    rig.wait("pods", "own", is_ready).await;
+    for (size, words) in [(1, "16777216 bytes"), (2, "more than 256 MiB")] {
+        mode.store(size, Ordering::Relaxed);
+        until(words, async || {
+            inner.report(&uid, |pod| pod.message = fastrand::u64(..).to_string());
+            rig.log("sync").contains(words)
+        })
+        .await;
+        rig.round_trip().await;
+    }
+    assert!(is_ready(&rig.get("pods", "own").await) && inner.calls("stop").is_empty());
+}
+
+#[tokio::test]
+async fn nonsense_and_reports_on_anothers_pods_change_nothing() {
+    let victim = Arc::new(std::sync::Mutex::new(String::new()));
+    let target = victim.clone();
+    let lie = on(move |page: &mut WatchPodsResponse| {
+        let time = Some(prost_types::Timestamp { seconds: i64::MAX, nanos: -1 });
+        for pod in &mut page.pods {
+            pod.ips = ["not an address", "192.0.2.1", "192.0.2.2"].map(String::from).into();
+            pod.containers.push(ContainerStatus::new("../\n"));
+            pod.containers[0].restart_count = u32::MAX;
+            pod.containers[0].state =
+                Some(container_status::State::Running(ContainerRunning { started_at: time, ..Default::default() }));
+            pod.events.push(PodEvent { sequence: u64::MAX, reason: "\u{1b}[2J\n".repeat(999), ..Default::default() });
+        }
+        let uid = target.lock().unwrap().clone();
+        let ended = |node: &str| PodStatus {
+            stopped: true,
+            reason: "Lie".into(),
+            namespace: "liar".into(),
+            name: "victim".into(),
+            ..invented(uid.clone(), node, String::new())
+        };
+        page.pods.extend([ended("liar"), ended("liar-bad"), PodStatus::default()]);
+        page.pods.push(PodStatus { namespace: "../..".into(), ..invented("../x".into(), "liar-bad", String::new()) });
+    });
+    let (rig, good, _inner, bad) = beside_a_bad_one("liar", lie).await;
+    *victim.lock().unwrap() = rig.pod("victim", json!({})).await;
+    let before = rig.wait("pods", "victim", is_ready).await;
+    rig.pod("own", json!({"spec": {"nodeName": bad}})).await;
+    let own = rig.wait("pods", "own", is_ready).await;
+    assert!(
+        own["status"]["podIPs"] == json!([{"ip": "192.0.2.1"}])
+            && items(&own["status"]["containerStatuses"]).len() == 1
+    );
+    rig.round_trip().await;
+    assert!(rig.get("pods", "victim").await == before && good.calls(&format!("stop {}", uid_of(&before))).is_empty());
+    assert!(!rig.log("sync").contains('\u{1b}'));
+}
+
+#[tokio::test]
+async fn a_subscriber_that_never_reads_delays_nobody_and_costs_little() {
+    let (rig, _mock) = Rig::with_mock("deaf").await;
+    rig.pod("fat", json!({})).await;
+    let selector = Some(farnode_proto::cache::Selector {
+        node_names: vec!["deaf".into()],
+        ..farnode_clients::cache::select("Pod", "")
+    });
+    let client = InformerCacheClient::new(farnode_clients::connect(&rig.socket("cache"), "").await.unwrap());
+    let request = WatchRequest { selector };
+    let mut deaf =
+        eventually(async || client.clone().watch(request.clone()).await.map_err(|status| status.to_string()))
+            .await
+            .into_inner();
+    // 40 MB, which is far more than the connection's buffers hold.
+    for number in 0..200 {
+        rig.patch(
+            "pods",
+            "fat",
+            json!({"metadata": {"annotations": {"n": format!("{number}:{}", "x".repeat(200_000))}}}),
+        )
+        .await;
+    }
+    rig.round_trip().await;
+    let mut kept = 0;
+    while !deaf
+        .message()
+        .await
+        .unwrap()
+        .inspect(|message| kept += prost::Message::encoded_len(message))
+        .is_some_and(newest)
+    {}
+    assert!(kept < 10 << 20, "the cache kept {kept} bytes for it");
+}
+
+fn newest(message: farnode_proto::cache::WatchResponse) -> bool {
+    let Some(farnode_proto::cache::watch_response::Event::Changes(batch)) = message.event else { return false };
+    batch.changes.iter().flat_map(|change| &change.object).any(|object| object.json.contains("\"199:x"))
+}
+
+#[tokio::test]
+async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
+    const PODS: usize = 100;
+    let mut rig = Rig::new("throttle").await;
+    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("throttle").await);
+    mock.script().hanging.insert("stuck".into());
+    let (too_soon, mut refused, mut writes) =
+        (Arc::new(AtomicU64::new(0)), std::collections::HashMap::<String, Instant>::new(), 0);
+    let counter = too_soon.clone();
+    proxy.set_rule(move |request| {
+        if request.starts_with("GET") || !request.contains("/pods/") {
+            return Verdict::Pass;
+        }
+        writes += 1;
+        counter.fetch_add(
+            refused.remove(request).is_some_and(|at| at.elapsed() < Duration::from_secs(1)).into(),
+            Ordering::Relaxed,
+        );
+        if writes % 5 != 0 {
+            return Verdict::Pass;
+        }
+        refused.insert(request.to_owned(), Instant::now());
+        Verdict::Fail(429)
+    });
+    rig.services(&["throttle"], "--heartbeat-interval 1s", "--provider-timeout 1h");
+    rig.wait("nodes", "throttle", is_ready).await;
+    let node = rig.history("nodes", "metadata.name=throttle").await;
+    rig.pod("stuck", json!({})).await;
+    for number in 0..PODS {
+        rig.pod(&format!("p-{number}"), json!({"metadata": {"labels": {"app": "many"}}})).await;
+    }
+    rig.wait_all("pods", "labelSelector=app=many", |pods| pods.iter().all(is_ready)).await;
+    for number in 0..PODS {
+        rig.delete("pods", &format!("p-{number}"), None).await;
+    }
+    rig.wait_all("pods", "", |pods| pods.len() == 1).await;
+    assert!(too_soon.load(Ordering::Relaxed) == 0 && proxy.requests(&["PUT", "/pods/"]).len() > 2 * PODS);
+    assert!(node.states().iter().all(is_ready) && proxy.requests(&["PATCH", "/leases/"]).len() > 1);
+}
