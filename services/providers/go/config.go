@@ -32,6 +32,9 @@ type Config struct {
 	StateDir string
 	// PollInterval is how often a provider without NotifyPods is asked about each pod. The default is 5 s.
 	PollInterval time.Duration
+	// ListingLag is how long the back end may take to list a new pod, or to unlist a deleted one that has ended.
+	// The default is 1 min.
+	ListingLag time.Duration
 
 	// Listen is HOST:PORT or unix:PATH. The default is 127.0.0.1:7450.
 	Listen string
@@ -49,6 +52,7 @@ func (c *Config) fillDefaults() {
 	c.Node = cmp.Or(c.Node, "virtual-kubelet")
 	c.Listen = cmp.Or(c.Listen, "127.0.0.1:7450")
 	c.PollInterval = cmp.Or(c.PollInterval, 5*time.Second)
+	c.ListingLag = cmp.Or(c.ListingLag, time.Minute)
 }
 
 // AddFlags defines the flags, and reads the FARNODE_* variable of each. A flag wins over its variable, and that over
@@ -59,6 +63,7 @@ func (c *Config) AddFlags(flags *flag.FlagSet) {
 	own.StringVar(&c.Node, "node", c.Node, "the node's `NAME`")
 	own.StringVar(&c.StateDir, "state-dir", c.StateDir, "the `DIR` that records pods across restarts; required")
 	own.DurationVar(&c.PollInterval, "poll-interval", c.PollInterval, "how often to ask a provider that does not notify")
+	own.DurationVar(&c.ListingLag, "listing-lag", c.ListingLag, "how long the back end may take to list a new pod")
 	own.StringVar(&c.Listen, "listen", c.Listen, "the `ADDR` to serve gRPC on: HOST:PORT or unix:PATH")
 	own.StringVar(&c.TLSCertFile, "tls-cert-file", c.TLSCertFile, "the `FILE` with this server's certificate")
 	own.StringVar(&c.TLSKeyFile, "tls-key-file", c.TLSKeyFile, "the `FILE` with its key")
@@ -94,6 +99,8 @@ func (c *Config) complete() error {
 		return errors.New("--state-dir is required: it records which pod is which across restarts")
 	case c.PollInterval < 0:
 		return fmt.Errorf("--poll-interval must be positive, not %s", c.PollInterval)
+	case c.ListingLag < 0:
+		return fmt.Errorf("--listing-lag must be positive, not %s", c.ListingLag)
 	case len(c.Node) > 63 || len(validation.IsDNS1123Subdomain(c.Node)) > 0:
 		return fmt.Errorf("--node %q is not a DNS subdomain of at most 63 characters", c.Node)
 	}

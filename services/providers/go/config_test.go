@@ -34,6 +34,7 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		"--state-dir=":                              "--state-dir is required",
 		"--node=Not_A_Name":                         "--node",
 		"--poll-interval=-1s":                       "--poll-interval",
+		"--listing-lag=-1s":                         "--listing-lag",
 		"--listen=http://localhost:1":               "expected HOST:PORT or unix:PATH",
 		"--listen=unix:" + strings.Repeat("x", 200): "103 bytes",
 		"--listen=0.0.0.0:0":                        "pass --insecure",

@@ -41,7 +41,7 @@ func newConfig(t *testing.T) provider.Config {
 	dir, err := os.MkdirTemp("", "fg")
 	must(t, err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	return provider.Config{Name: "fake", Node: "far", StateDir: dir, Listen: "unix:" + filepath.Join(dir, "socket"), PollInterval: 10 * time.Millisecond}
+	return provider.Config{Name: "fake", Node: "far", StateDir: dir, Listen: "unix:" + filepath.Join(dir, "socket"), PollInterval: 10 * time.Millisecond, ListingLag: 200 * time.Millisecond}
 }
 
 func serve(t *testing.T, backend node.PodLifecycleHandler) *served {

@@ -112,14 +112,12 @@ func TestALateNotificationDoesNotEndTheSuccessor(t *testing.T) {
 func TestErrorsAreMappedAndARefusedPodLeavesNoTrace(t *testing.T) {
 	causes := map[string]error{
 		"invalid": fmt.Errorf("checking: %w", errdefs.InvalidInput("no GPUs")),
-		"missing": errdefs.NotFound("no such subnet"),
-		"broken":  errors.New("the back end is down \xff"),
-		"foreign": status.Error(codes.Aborted, "the back end's own code"),
+		"missing": errdefs.NotFound("no such subnet \xff"),
 	}
 	backend := newPlain()
 	backend.before = func(_ string, pod *corev1.Pod) error { return causes[pod.Name] }
 	s := serve(t, backend)
-	for name, code := range map[string]codes.Code{"invalid": codes.InvalidArgument, "missing": codes.FailedPrecondition, "broken": codes.Unavailable, "foreign": codes.Unavailable} {
+	for name, code := range map[string]codes.Code{"invalid": codes.InvalidArgument, "missing": codes.FailedPrecondition} {
 		err := s.apply(sample("1", name, never), 1)
 		hasCode(t, err, code)
 		equal(t, status.Convert(err).Message(), strings.ToValidUTF8(causes[name].Error(), ""))

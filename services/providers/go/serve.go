@@ -64,6 +64,7 @@ func Serve[P node.PodLifecycleHandler](
 		Version:      config.Version,
 		Node:         config.Node,
 		PollInterval: config.PollInterval,
+		ListingLag:   config.ListingLag,
 		Without:      config.Without,
 		VolumeTypes:  config.VolumeTypes,
 	}, func(given nodeutil.ProviderConfig) (node.PodLifecycleHandler, node.NodeProvider, error) {

@@ -28,10 +28,10 @@ const pollers = 10
 
 // Options are described at provider.Config.
 type Options struct {
-	Name, Version, Node string
-	PollInterval        time.Duration
-	Without             []pb.Capability
-	VolumeTypes         []string
+	Name, Version, Node      string
+	PollInterval, ListingLag time.Duration
+	Without                  []pb.Capability
+	VolumeTypes              []string
 }
 
 // Adapter implements the four services.

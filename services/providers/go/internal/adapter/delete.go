@@ -26,8 +26,14 @@ func (w *worker) delete(v view) (time.Duration, error) {
 		w.markGone()
 		return 0, nil
 	}
+	// A look first spares a pod that is listed already the wait below. If it fails, the deletion goes ahead.
+	if w.deletedAt.IsZero() && w.awaited(v) {
+		if present, _ := w.refresh(true); present {
+			return 0, nil
+		}
+	}
 	stuck := !v.Ended() && time.Since(v.KillAt) > overdue && time.Since(w.deletedAt) > overdue
-	if w.deletedAt.IsZero() || stuck || !v.Ended() && v.KillAt.Before(w.deletedFor) {
+	if w.deletedAt.IsZero() || stuck || w.premature && v.Seen || !v.Ended() && v.KillAt.Before(w.deletedFor) {
 		return 0, w.callDelete(v)
 	}
 
@@ -37,9 +43,9 @@ func (w *worker) delete(v view) (time.Duration, error) {
 	}
 	v = w.now()
 	switch {
-	case present && v.Ended() && w.saver != nil:
+	case present && (w.premature || v.Ended() && w.saver != nil):
 		return 0, nil
-	case present && (!v.Ended() || time.Since(w.deletedAt) < listingLag):
+	case present && (!v.Ended() || time.Since(w.deletedAt) < w.options.ListingLag), !v.Ended() && w.awaited(v):
 		// Most deletions are quick, so the questions start out frequent.
 		return min(50*time.Millisecond+time.Since(w.deletedAt)/2, w.options.PollInterval), nil
 	// Such a provider may unlist a pod at once, and tell of its end when that has come.
@@ -59,7 +65,8 @@ func (w *worker) markGone() {
 
 // callDelete returns early if the kill is brought forward, since a provider may wait out the grace period in the call.
 func (w *worker) callDelete(v view) error {
-	if !v.Removed && !v.Ended() && w.saver == nil && w.can(pb.Capability_CAPABILITY_LOGS) {
+	premature := w.awaited(v)
+	if !premature && !v.Removed && !v.Ended() && w.saver == nil && w.can(pb.Capability_CAPABILITY_LOGS) {
 		w.startSavingLogs(v)
 	}
 	err := w.commit(func(next *view) {
@@ -87,7 +94,7 @@ func (w *worker) callDelete(v view) error {
 					return err
 				}
 			}
-			w.deletedAt, w.deletedFor = time.Now(), v.KillAt
+			w.deletedAt, w.deletedFor, w.premature = time.Now(), v.KillAt, premature
 			return nil
 		}
 	}

@@ -47,6 +47,9 @@ type view struct {
 	refusal error
 	// notifications counts them, so that a poll cannot overwrite a newer one.
 	notifications uint64
+	// hint is an end that was notified without the pod's UID, and is yet to be confirmed. hintedAt outlasts it.
+	hint     *corev1.PodStatus
+	hintedAt time.Time
 	// savingLogs is open while its logs are being saved.
 	savingLogs chan struct{}
 }
@@ -96,8 +99,8 @@ func (p *pod) note(change func(*view)) {
 	next := p.view
 	change(&next)
 	// Most polls bring nothing new, and are not worth a write.
-	progress := func(v view) [4]bool { return [...]bool{v.Attempted, v.Created, v.Outdated, v.Gone} }
-	if progress(next) != progress(p.view) || !proto.Equal(next.report(), p.report()) {
+	progress := func(v view) [5]bool { return [...]bool{v.Attempted, v.Created, v.Seen, v.Outdated, v.Gone} }
+	if progress(next) != progress(p.view) || !next.AttemptedAt.Equal(p.AttemptedAt) || !proto.Equal(next.report(), p.report()) {
 		if err := p.save(next); err != nil && p.adapter.ctx.Err() == nil {
 			slog.Error("cannot record a pod's state", "pod", p.key, "error", err)
 		}
@@ -233,7 +236,12 @@ func (a *Adapter) notified(reported *corev1.Pod) {
 	}
 	ended := false
 	p.note(func(v *view) {
-		if v.Attempted {
+		switch {
+		case !v.Attempted:
+		// An end is final, so one that could be an earlier pod's is left to the worker to confirm.
+		case uidOf(reported) != p.uid && isTerminal(&reported.Status):
+			v.hint, v.hintedAt, ended = reported.Status.DeepCopy(), time.Now(), true
+		default:
 			v.observe(&reported.Status)
 			v.notifications++
 			ended = v.Ended()

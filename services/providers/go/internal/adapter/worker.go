@@ -2,6 +2,7 @@ package adapter
 
 import (
 	"errors"
+	"fmt"
 	"log/slog"
 	"math"
 	"sync"
@@ -17,8 +18,8 @@ import (
 const (
 	// rest is the wait of a worker that has nothing to do until it is nudged.
 	rest = time.Duration(math.MaxInt64)
-	// How long a back end may take to list a new pod, or to stop listing one that has ended and was deleted.
-	listingLag = time.Minute
+	// A provider that notifies is polled this many times less often, since it may not tell of a pod that vanishes.
+	slowPoll = 12
 
 	firstRetry, longestRetry = 250 * time.Millisecond, 30 * time.Second
 )
@@ -30,18 +31,19 @@ type worker struct {
 
 	// unconfirmed: the pod is from an earlier process, and the provider has not shown that it still has it.
 	unconfirmed bool
-	// polled: the provider has answered about the pod since it was created.
-	polled    bool
-	createdAt time.Time
+	// missed: the last poll did not find the pod.
+	missed bool
 	// deletedAt is when DeletePod last succeeded, and deletedFor the moment of the kill that it was given.
 	deletedAt, deletedFor time.Time
 	// unknown: that call said NotFound.
 	unknown bool
-	saver   *savedlogs.Saver
+	// premature: that call came before the provider had listed the pod, and may have missed it.
+	premature bool
+	saver     *savedlogs.Saver
 }
 
 func (p *pod) work() {
-	w := &worker{pod: p, Adapter: p.adapter, unconfirmed: p.inherited, createdAt: time.Now()}
+	w := &worker{pod: p, Adapter: p.adapter, unconfirmed: p.inherited}
 	markTried := sync.OnceFunc(func() { close(p.tried) })
 	for retry := firstRetry; w.ctx.Err() == nil; {
 		wait, err := w.step(p.now())
@@ -97,20 +99,31 @@ func (w *worker) step(v view) (time.Duration, error) {
 	return w.poll()
 }
 
+// awaited says whether the pod may be at the provider although that has never listed it.
+func (w *worker) awaited(v view) bool {
+	return v.Attempted && !v.Seen && time.Since(v.AttemptedAt) < w.options.ListingLag
+}
+
 func (w *worker) create(v view) (time.Duration, error) {
 	existing, err := w.find()
 	switch uid := uidOf(existing); {
 	case err != nil && v.Attempted:
 		return 0, err
-	case existing != nil && (v.Attempted || uid == w.uid || uid == "" && !hasEnded(existing)):
+	case err != nil:
+		// Without an answer, an earlier pod of this name could later pass for this one.
+		return w.declined(err, codes.Unavailable)
+	case existing != nil && (uid == w.uid || v.Attempted && !v.follows(existing) || uid == "" && !hasEnded(existing)):
 		w.unconfirmed = false
 		w.note(func(v *view) {
 			v.created()
+			v.Seen = true
 			v.Outdated = translate.NeedsUpdate(existing, v.manifest)
 		})
 		return 0, nil
 	case existing != nil && !hasEnded(existing):
 		return w.declined(errors.New("the provider has another pod of this name"), codes.FailedPrecondition)
+	case w.awaited(v):
+		return w.options.PollInterval, nil
 	case w.unconfirmed:
 		w.lose()
 		return 0, nil
@@ -118,6 +131,10 @@ func (w *worker) create(v view) (time.Duration, error) {
 
 	err = w.commit(func(next *view) {
 		next.Attempted, next.Outdated = true, false
+		next.AttemptedAt, next.Seen, next.hint = time.Now(), false, nil
+		if existing != nil {
+			next.Predecessor = identity(existing)
+		}
 		v = *next
 	})
 	if err != nil {
@@ -129,16 +146,28 @@ func (w *worker) create(v view) (time.Duration, error) {
 	}
 	v.Status = corev1.PodStatus{}
 	if err = w.provider.CreatePod(w.ctx, v.forProvider()); err == nil {
-		w.createdAt, w.polled = time.Now(), false
-		w.note((*view).created)
+		w.note(func(v *view) {
+			v.created()
+			v.AttemptedAt = time.Now()
+		})
 		return 0, nil
 	}
-	// The call may have taken effect all the same. If so, the next step finds the pod.
-	if existing, findErr := w.find(); existing != nil || findErr != nil && !translate.IsInvalid(err) {
-		w.note(func(v *view) { v.warn("ProviderFailed", err) })
-		return 0, err
+	// Only a refusal shows that the call took no effect, and then only if the pod is not there.
+	if invalid := translate.IsInvalid(err); invalid || translate.IsNotFound(err) {
+		existing, findErr := w.find()
+		if (existing == nil || v.follows(existing)) && (findErr == nil || invalid) {
+			return w.declined(err, codes.Unavailable)
+		}
 	}
-	return w.declined(err, codes.Unavailable)
+	// The next steps look for the pod until the back end has had time to list it.
+	w.note(func(v *view) {
+		v.AttemptedAt = time.Now()
+		v.warn("ProviderFailed", err)
+		if v.Status.Phase == "" {
+			v.Status.Reason, v.Status.Message = "ProviderFailed", err.Error()
+		}
+	})
+	return 0, err
 }
 
 // declined deals with an attempt that started nothing.
@@ -178,25 +207,29 @@ func (w *worker) update(v view) error {
 	return err
 }
 
-// poll asks about a running pod. One question is enough for a provider that notifies.
+// poll asks about a running pod.
 func (w *worker) poll() (time.Duration, error) {
-	if w.notifies && w.polled {
-		return rest, nil
-	}
 	present, err := w.refresh(w.unconfirmed)
-	switch {
-	case err != nil:
+	if err != nil {
 		return 0, err
-	case present && w.unconfirmed:
-		w.polled, w.unconfirmed = true, false
-		return 0, nil
-	case present:
-		w.polled = true
-	case w.unconfirmed || w.polled || time.Since(w.createdAt) > listingLag:
-		w.lose()
-		return 0, nil
 	}
-	return w.options.PollInterval, nil
+	v, missedBefore := w.now(), w.missed
+	w.missed = !present
+	switch {
+	case v.Ended() || present && w.unconfirmed:
+		w.unconfirmed = false
+		return 0, nil
+	// After a hint the pace stays up, since the listing can be behind the notification.
+	case present && w.notifies && time.Since(v.hintedAt) > w.options.ListingLag:
+		return slowPoll * w.options.PollInterval, nil
+	case present || w.awaited(v):
+		return w.options.PollInterval, nil
+	// Such a provider may unlist a pod just before it tells of its end.
+	case w.notifies && !w.unconfirmed && !missedBefore:
+		return lastWord, nil
+	}
+	w.lose()
+	return 0, nil
 }
 
 // lose deals with a pod that the provider should have, and does not. If a restart made the provider forget it, and
@@ -224,25 +257,53 @@ func (w *worker) lose() {
 func (w *worker) refresh(insist bool) (bool, error) {
 	w.polling <- struct{}{}
 	defer func() { <-w.polling }()
-	before := w.now().notifications
-	reported, err := w.provider.GetPodStatus(w.ctx, w.key.Namespace, w.key.Name)
-	if err != nil && !translate.IsNotFound(err) {
-		if insist {
-			if existing, findErr := w.find(); existing == nil && findErr == nil {
-				return false, nil
-			}
-		}
+	before := w.now()
+	reported, err := w.ownStatus(before, insist)
+	if err != nil {
 		return false, err
 	}
-	if err != nil || reported == nil {
-		return false, nil
-	}
 	w.note(func(v *view) {
-		if v.notifications == before {
+		if reported == nil {
+			// With the pod unlisted, the notification is the only word of its exit codes.
+			if v.hint != nil && v.Created && !w.awaited(*v) {
+				v.observe(v.hint)
+			}
+			return
+		}
+		v.Seen = true
+		if v.notifications == before.notifications {
 			v.observe(reported)
 		}
+		// Once the pod is being deleted, an end is expected, and the listing may never show it.
+		if v.hint == before.hint && !v.Deleted {
+			v.hint = nil
+		}
 	})
-	return true, nil
+	return reported != nil, nil
+}
+
+// ownStatus returns nil if the provider lists nothing under the pod's name, or only its predecessor.
+func (w *worker) ownStatus(v view, insist bool) (*corev1.PodStatus, error) {
+	reported, err := w.provider.GetPodStatus(w.ctx, w.key.Namespace, w.key.Name)
+	switch {
+	case translate.IsNotFound(err):
+		return nil, nil
+	case err != nil:
+		if insist {
+			if existing, findErr := w.find(); existing == nil && findErr == nil {
+				return nil, nil
+			}
+		}
+		return nil, err
+	// The two pods can look alike, so one that was created is believed once the listing has had its time.
+	case reported != nil && isTerminal(reported) && v.Predecessor != "" && !v.Seen && (!v.Created || w.awaited(v)):
+		existing, err := w.find()
+		if existing == nil || v.follows(existing) {
+			return nil, err
+		}
+		return &existing.Status, nil
+	}
+	return reported, nil
 }
 
 // find returns nil if the provider has no pod of this name. Some say so with a plain error, so their list decides.
@@ -267,6 +328,22 @@ func uidOf(pod *corev1.Pod) string {
 	return string(pod.UID)
 }
 
-func hasEnded(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+// identity tells pods of one name apart. It has their times, since a back end may give no UID, or reuse one.
+func identity(pod *corev1.Pod) string {
+	var started int64
+	if pod.Status.StartTime != nil {
+		started = pod.Status.StartTime.Unix()
+	}
+	return fmt.Sprintf("%s/%d/%d", pod.UID, pod.CreationTimestamp.Unix(), started)
+}
+
+// follows says whether a listed pod is the one that had ended before this one was created.
+func (v *view) follows(listed *corev1.Pod) bool {
+	return hasEnded(listed) && identity(listed) == v.Predecessor
+}
+
+func hasEnded(pod *corev1.Pod) bool { return isTerminal(&pod.Status) }
+
+func isTerminal(status *corev1.PodStatus) bool {
+	return status.Phase == corev1.PodSucceeded || status.Phase == corev1.PodFailed
 }

@@ -35,6 +35,11 @@ type Record struct {
 	// Attempted: CreatePod may have taken effect. Created: it has.
 	Attempted bool `json:"attempted,omitempty"`
 	Created   bool `json:"created,omitempty"`
+	// AttemptedAt is when CreatePod was last called, or returned. Seen: the provider has listed the pod since.
+	AttemptedAt time.Time `json:"attemptedAt,omitzero"`
+	Seen        bool      `json:"seen,omitempty"`
+	// Predecessor identifies the ended pod that was listed under this name before CreatePod.
+	Predecessor string `json:"predecessor,omitempty"`
 	// Outdated: UpdatePod is due.
 	Outdated bool `json:"outdated,omitempty"`
 	// KillAt is the end of the grace period of a pod that was told to stop before it had ended.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -90,7 +91,11 @@ func resolve(container *corev1.Container, resolved *pb.Container, sent *pb.Pod) 
 		from := &corev1.EnvVarSource{FieldRef: &corev1.ObjectFieldSelector{APIVersion: "v1", FieldPath: field}}
 		return corev1.EnvVar{Name: name, ValueFrom: from}
 	}
-	container.Command, container.Args, container.Env = slices.Clone(resolved.Command), slices.Clone(resolved.Args), nil
+	// virtual-kubelet leaves $(VAR) in commands to the provider, so it gets the manifest's, or else farnode's escaped.
+	if len(container.Command)+len(container.Args) == 0 {
+		container.Command, container.Args = escape(resolved.Command, resolved.Env), escape(resolved.Args, resolved.Env)
+	}
+	container.Env = nil
 	for _, variable := range resolved.Env {
 		container.Env = append(container.Env, corev1.EnvVar{Name: variable.Name, Value: variable.Value})
 	}
@@ -118,6 +123,21 @@ func resolve(container *corev1.Container, resolved *pb.Container, sent *pb.Pod) 
 			container.Env = slices.Insert(container.Env, 0, reference(value.variable, value.field))
 		}
 	}
+}
+
+var expandable = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
+
+// escape returns words that a kubelet's expansion turns back into these. That leaves an unknown $(NAME) alone, so
+// this does too, for the sake of providers that expand nothing.
+func escape(words []string, env []*pb.EnvVar) (escaped []string) {
+	escapes := map[string]string{"$$": "$$$$"}
+	for _, variable := range env {
+		escapes["$("+variable.Name+")"] = "$$(" + variable.Name + ")"
+	}
+	for _, word := range words {
+		escaped = append(escaped, expandable.ReplaceAllStringFunc(word, func(match string) string { return cmp.Or(escapes[match], match) }))
+	}
+	return escaped
 }
 
 // Decode parses a manifest. Its errors quote none of it, since it is secret.

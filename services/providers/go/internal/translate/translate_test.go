@@ -85,3 +85,20 @@ func TestOnlyAddressesThatKubernetesAcceptsAreReported(t *testing.T) {
 		t.Errorf("got %s", got)
 	}
 }
+
+func TestACommandIsLeftForTheProviderToExpandOnce(t *testing.T) {
+	for manifest, want := range map[string]string{
+		`{"spec": {"containers": [{"name": "main", "command": ["$(A)", "$$(A)", "$$$$", "$(date)"]}]}}`: "$(A) $$(A) $$$$ $(date) A=a",
+		``: "a $$(A) $$$$ $(date) A=a",
+	} {
+		pod, err := Pod(&pb.Pod{ManifestJson: manifest, Containers: []*pb.Container{{
+			Name: "main", Command: []string{"a", "$(A)", "$$", "$(date)"}, Env: []*pb.EnvVar{{Name: "A", Value: "a"}},
+		}}}, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := describe(pod.Spec.Containers[0]); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}

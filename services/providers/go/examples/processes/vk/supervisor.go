@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -195,11 +196,7 @@ func command(dir podDir, spec corev1.Container, words []string) *exec.Cmd {
 		cmd.Dir = spec.WorkingDir
 	}
 	for _, variable := range spec.Env {
-		value := expand(spec, []string{variable.Value})[0]
-		if isAddress(variable) {
-			value = podIP
-		}
-		cmd.Env = append(cmd.Env, variable.Name+"="+value)
+		cmd.Env = append(cmd.Env, variable.Name+"="+valueOf(spec, variable))
 	}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	// A child that keeps the output open must not hold up the end for long.
@@ -212,16 +209,36 @@ func isAddress(variable corev1.EnvVar) bool {
 	return from != nil && from.FieldRef != nil && strings.HasPrefix(from.FieldRef.FieldPath, "status.podIP")
 }
 
-// expand fills in references to the pod's address. All others are resolved before a pod gets here.
-func expand(spec corev1.Container, texts []string) []string {
-	for _, variable := range spec.Env {
-		for i := range texts {
-			if isAddress(variable) {
-				texts[i] = strings.ReplaceAll(texts[i], "$("+variable.Name+")", podIP)
-			}
+// valueOf fills in references to the pod's address. All others in a variable are resolved before a pod gets here.
+func valueOf(spec corev1.Container, variable corev1.EnvVar) string {
+	if isAddress(variable) {
+		return podIP
+	}
+	for _, other := range spec.Env {
+		if isAddress(other) {
+			variable.Value = strings.ReplaceAll(variable.Value, "$("+other.Name+")", podIP)
 		}
 	}
-	return texts
+	return variable.Value
+}
+
+var reference = regexp.MustCompile(`\$\$|\$\([^)]*\)`)
+
+// expand treats a command as a kubelet does: $(VAR) is the variable's value if there is one, and $$ is $.
+func expand(spec corev1.Container, words []string) []string {
+	values := map[string]string{"$$": "$"}
+	for _, variable := range spec.Env {
+		values["$("+variable.Name+")"] = valueOf(spec, variable)
+	}
+	for i, word := range words {
+		words[i] = reference.ReplaceAllStringFunc(word, func(match string) string {
+			if value, ok := values[match]; ok {
+				return value
+			}
+			return match
+		})
+	}
+	return words
 }
 
 func signalGroup(cmd *exec.Cmd, signal syscall.Signal) {
