@@ -1,5 +1,9 @@
 """ContainerProvider, against a back end that misbehaves."""
 
+import asyncio
+from signal import SIGKILL
+
+import pytest
 from client import pod, until
 
 from farnode_provider import ContainerProvider, Unavailable, api
@@ -59,3 +63,54 @@ def test_a_uid_is_no_path(serve, directory):
     until(lambda: list(directory.glob("state/pods/*/runs")))
     client.remove("../../escaped")
     assert sorted(path.name for path in directory.rglob("*")) == ["lock", "pods", "state"]
+
+
+class Unanswered(ContainerProvider):
+    """A first launch takes effect, and then fails or hangs. A run lasts until it is signalled."""
+
+    name = "unanswered"
+    capabilities = (api.CAPABILITY_PODS,)
+    calls = ()
+
+    async def launch(self, run):
+        self.ended = asyncio.Event()
+        self.calls += (f"launch {run.number}",)
+        if run.pod.uid == "hangs":
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.calls += ("cancelled",)
+        if run.number == 0:
+            raise Unavailable("the answer was lost")
+
+    async def wait(self, run):
+        await self.ended.wait()
+        self.calls += (f"ended {run.number}",)
+        return 137
+
+    async def signal(self, run, number):
+        if number == SIGKILL:
+            self.calls += (f"kill {run.number}",)
+            self.ended.set()
+
+
+def test_a_launch_that_failed_is_killed_before_the_next(serve, directory):
+    provider, client = serve(Unanswered, "--state-dir", str(directory))
+    client.apply(pod("fails", restart_policy=api.RESTART_POLICY_ALWAYS))
+    [main] = client.status_when("fails", lambda status: status.containers[0].restart_count == 1).containers
+    assert main.last_termination.reason == "StartError"
+    assert provider.calls == ("launch 0", "kill 0", "ended 0", "launch 1")
+    client.remove("fails")
+
+
+@pytest.mark.parametrize("removed", [False, True])
+def test_a_launch_that_hangs_is_cancelled_and_killed(serve, directory, removed):
+    provider, client = serve(Unanswered, "--state-dir", str(directory))
+    client.apply(pod("hangs"))
+    until(lambda: provider.calls)
+    if removed:
+        client.remove("hangs")
+    else:
+        client.stop("hangs", grace=1)
+        assert client.status_when("hangs", lambda status: status.stopped).containers[0].terminated.exit_code == 137
+    assert provider.calls == ("launch 0", "cancelled", "kill 0", "ended 0")

@@ -111,3 +111,28 @@ def test_port_forward_carries_bytes_to_a_valid_port(scripted):
     assert [response.data for response in client.PortForward(iter(requests))] == [b"80 hi"]
     too_high = [api.PortForwardRequest(uid="a", port=65536)]
     assert code_of(lambda: client.PortForward(iter(too_high))) == "INVALID_ARGUMENT"
+
+
+def test_headers_come_before_any_output(scripted):
+    provider, client = scripted
+    provider.printed.clear()
+    leave = threading.Event()
+
+    def only(request):
+        yield request
+        leave.wait()
+
+    calls = [
+        client.Logs(api.LogsRequest(uid="a", container="main", follow=True)),
+        client.Exec(only(exec_requests()[0])),
+        client.PortForward(only(api.PortForwardRequest(uid="a", port=80))),
+    ]
+    try:
+        for call in calls:
+            # Without headers, this returns only when the deadline has ended the call.
+            call.initial_metadata()
+            assert call.is_active()
+    finally:
+        leave.set()
+        for call in calls:
+            call.cancel()

@@ -51,7 +51,10 @@ class ContainerProvider(Provider, ABC):
 
     @abstractmethod
     async def launch(self, run: Run) -> None:
-        """Starts a run, and returns once it is under way. Never called twice for a run. An error fails the run."""
+        """Starts a run, and returns once it is under way. Never called twice for a run. An error fails the run.
+
+        It is cancelled if the pod's grace period ends first. After that or an error, the run gets SIGKILL and `wait`.
+        """
 
     @abstractmethod
     async def wait(self, run: Run) -> int | None:
@@ -62,7 +65,7 @@ class ContainerProvider(Provider, ABC):
 
     @abstractmethod
     async def signal(self, run: Run, number: int) -> None:
-        """Sends SIGTERM or SIGKILL to a run, which may have ended. After an error it is called again."""
+        """Sends SIGTERM or SIGKILL to a run, which may have ended or never begun. After an error it is called again."""
 
     # Provider's methods, in terms of those.
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from asyncio import FIRST_COMPLETED
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from signal import SIGKILL, SIGTERM
@@ -129,16 +130,51 @@ class Lifecycle:
             status.ClearField("last_termination")
 
     async def _launch(self, run: Run) -> None:
+        image, claimed = run.container.image, False
         try:
             await asyncio.to_thread(self._store.claim, run)
-            image = run.container.image
-            await self._provider.launch(run)
+            image, claimed = run.container.image, True
+            launched = await self._launch_until_killed(run)
         except Exception as error:
-            self._pod.running(run.name, run.container.image)
-            self._pod.terminated(run.name, 128, "StartError", str(publishable(error, f"launching {run.id}")))
-        else:
+            message = str(publishable(error, f"launching {run.id}"))
+            if claimed:
+                # The launch may have taken effect all the same, and must not run beside the next.
+                await self._kill(run)
             self._pod.running(run.name, image)
+            self._pod.terminated(run.name, 128, "StartError", message)
+        else:
+            if not launched:
+                await self._kill(run)
+            self._pod.running(run.name, image)
+            if not launched:
+                self._pod.terminated(run.name, 137, message="the pod was killed while this container was starting")
         await self._save()
+
+    async def _launch_until_killed(self, run: Run) -> bool:
+        """Returns False if the pod's kill came first."""
+        launch = asyncio.create_task(self._provider.launch(run))
+        try:
+            while not launch.done() and (left := self._kill_at - time.time()) > 0:
+                either = [launch, self._changed]
+                await asyncio.wait(either, timeout=left if left < math.inf else None, return_when=FIRST_COMPLETED)
+        finally:
+            launch.cancel()
+        # It unwinds first, so that the signal comes after whatever it has started.
+        await asyncio.wait([launch], timeout=LAUNCH_GRACE_SECONDS)
+        if not launch.done() or launch.cancelled():
+            return False
+        launch.result()
+        return True
+
+    async def _kill(self, run: Run) -> None:
+        """Returns once nothing of a run is left. Signalling one that never started may fail, so `wait` decides."""
+        sent = await self._signal(run, SIGKILL)
+        exited = asyncio.create_task(_persist(lambda: self._provider.wait(run), f"waiting for {run.id}"))
+        try:
+            while not (await asyncio.wait([exited], timeout=1))[0]:
+                sent = sent or await self._signal(run, SIGKILL)
+        finally:
+            exited.cancel()
 
     async def _supervise(self, run: Run) -> bool:
         """Reports the run's end, and says whether it was ended for a new image."""
@@ -157,7 +193,7 @@ class Lifecycle:
                         continue
                     timeout = 1
                 either: list[asyncio.Future[Any]] = [exited, changed]
-                await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(either, timeout=timeout, return_when=FIRST_COMPLETED)
         finally:
             exited.cancel()
         if (code := exited.result()) is None:

@@ -20,7 +20,7 @@ _KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def handlers(service: str, calls: Mapping[str, Callable[[Any], Any]], admit: Admit) -> grpc.GenericRpcHandler:
-    """`admit` comes before each call, and may delay or refuse it."""
+    """`admit` comes before each call, and may delay or refuse it. A stream yields None to send its headers early."""
     methods = {}
     for name, call in calls.items():
         method = descriptor_pool.Default().FindServiceByName(service).methods_by_name[name]
@@ -41,7 +41,10 @@ def _guarded(name: str, call: Callable[[Any], Any], streams: bool, admit: Admit)
             # gRPC would leave a generator's clean-up to the garbage collector when the caller leaves.
             async with aclosing(call(request)) as responses:
                 async for response in responses:
-                    await context.write(response)
+                    if response is None:
+                        await context.send_initial_metadata(())
+                    else:
+                        await context.write(response)
         except grpc.aio.InternalError:
             # A write found the caller gone.
             return None

@@ -14,36 +14,43 @@ CHUNK_BYTES = 512 << 10
 
 
 class Streams:
+    """Each stream yields None once its request is accepted, which sends the response headers."""
+
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
 
-    async def logs(self, request: api.LogsRequest) -> AsyncGenerator[api.LogsResponse, None]:
+    async def logs(self, request: api.LogsRequest) -> AsyncGenerator[api.LogsResponse | None, None]:
         require(self._provider, api.CAPABILITY_LOGS)
         run = logs.run_of(self._provider.held(request.uid), request.container, request.previous)
         async with aclosing(logs.read(self._provider, run, request)) as output:
+            yield None
             async for data in output:
                 for chunk in _chunks(data):
                     yield api.LogsResponse(data=chunk)
 
-    async def exec(self, requests: AsyncIterator[api.ExecRequest]) -> AsyncGenerator[api.ExecResponse, None]:
+    async def exec(self, requests: AsyncIterator[api.ExecRequest]) -> AsyncGenerator[api.ExecResponse | None, None]:
         require(self._provider, api.CAPABILITY_EXEC)
         inputs = (request.input async for request in requests)
         async with aclosing(self._provider.exec(*await self._begin(inputs), inputs)) as outputs:
+            yield None
             async for output in outputs:
                 for part in _parts(output):
                     yield api.ExecResponse(output=part)
 
-    async def attach(self, requests: AsyncIterator[api.AttachRequest]) -> AsyncGenerator[api.AttachResponse, None]:
+    async def attach(
+        self, requests: AsyncIterator[api.AttachRequest]
+    ) -> AsyncGenerator[api.AttachResponse | None, None]:
         require(self._provider, api.CAPABILITY_ATTACH)
         inputs = (request.input async for request in requests)
         async with aclosing(self._provider.attach(*await self._begin(inputs), inputs)) as outputs:
+            yield None
             async for output in outputs:
                 for part in _parts(output):
                     yield api.AttachResponse(output=part)
 
     async def port_forward(
         self, requests: AsyncIterator[api.PortForwardRequest]
-    ) -> AsyncGenerator[api.PortForwardResponse, None]:
+    ) -> AsyncGenerator[api.PortForwardResponse | None, None]:
         require(self._provider, api.CAPABILITY_PORT_FORWARD)
         rest = aiter(requests)
         first = await anext(rest, api.PortForwardRequest())
@@ -51,6 +58,7 @@ class Streams:
             raise InvalidArgument("the first message must name a pod, and a port from 1 to 65535")
         pod = self._provider.held(first.uid)
         async with aclosing(self._provider.port_forward(pod, first.port, (each.data async for each in rest))) as output:
+            yield None
             async for data in output:
                 for chunk in _chunks(data):
                     yield api.PortForwardResponse(data=chunk)
