@@ -144,3 +144,24 @@ async fn a_killed_leader_is_replaced_and_a_frozen_one_wakes_to_do_nothing() {
     assert!(slices.states().iter().all(|slice| serving(slice) == 50) && nodes.states().iter().all(is_ready));
     rig.delete("deployments", "web", None).await;
 }
+
+#[tokio::test]
+async fn a_stop_that_comes_with_the_end_of_the_term_is_not_lost_in_the_restart() {
+    let rig = Rig::new("deposed").await;
+    // Which of the two the process sees first is chance.
+    let replicas = (0..6).map(async |number| {
+        let name = format!("taint-{number}");
+        replica(
+            &rig,
+            "taint",
+            &number.to_string(),
+            &format!("--leader-elect-name {name} --leader-elect-lease-duration 6s"),
+        );
+        rig.wait_for_log(&name, "INFO leading").await;
+        signal(rig.pid(&name), Signal::STOP);
+        tokio::time::sleep(std::time::Duration::from_secs(4)).await;
+        [Signal::TERM, Signal::CONT].into_iter().for_each(|sent| signal(rig.pid(&name), sent));
+        until("an exit", async || rig.process(&name, |process| process.exited().is_some())).await;
+    });
+    futures::future::join_all(replicas).await;
+}

@@ -119,6 +119,11 @@ fn manifest(pod: &Pod) -> Value {
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }
 
+/// A manifest's text is expanded once more than the typed fields are.
+fn escaped(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
 fn container(container: &Container) -> Value {
     let action = |action: &Option<Action>| match action.as_ref()?.kind.as_ref()? {
         Kind::Exec(exec) => Some(json!({"exec": {"command": exec.command}})),
@@ -138,12 +143,12 @@ fn container(container: &Container) -> Value {
     let mut fields = json!({
         "name": container.name,
         "image": container.image,
-        "command": container.command,
-        "args": container.args,
+        "command": Value::from_iter(container.command.iter().map(|word| escaped(word))),
+    "args": Value::from_iter(container.args.iter().map(|word| escaped(word))),
         "workingDir": container.working_dir,
         "stdin": container.stdin,
         "restartPolicy": container.sidecar.then_some("Always"),
-        "env": Value::from_iter(env.map(|variable| json!({"name": variable.name, "value": variable.value}))),
+        "env": Value::from_iter(env.map(|variable| json!({"name": variable.name, "value": escaped(&variable.value)}))),
         "volumeMounts": Value::from_iter(mounts.map(|mount| json!({"name": mount.volume, "mountPath": mount.path}))),
         "startupProbe": probe(&container.startup_probe),
         "readinessProbe": probe(&container.readiness_probe),

@@ -1,6 +1,6 @@
 //! The fault test: real processes on two providers, while everything around them is broken.
 //!
-//! `FARNODE_FAULTS=500 cargo test --test e2e faults -- --nocapture` is the long run. `FARNODE_FAULT_SEED` picks another
+//! `FARNODE_FAULTS=500 cargo test --test e2e faults:: -- --nocapture` is the long run. `FARNODE_FAULT_SEED` picks another
 //! schedule.
 
 mod churn;
@@ -169,7 +169,8 @@ impl Trial {
     }
 
     async fn disagreement(&self) -> Option<String> {
-        let (pods, mut held) = (self.home.list("pods", "").await, BTreeSet::new());
+        // A pod without a node is the scheduler's.
+        let (pods, mut held) = (self.home.list("pods", "fieldSelector=spec.nodeName!=").await, BTreeSet::new());
         for provider in PROVIDERS {
             let listed =
                 async { snapshot(Session::open(&self.home.socket(provider), "", "").await?.watch_pods()).await };

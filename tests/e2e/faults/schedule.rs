@@ -87,6 +87,12 @@ impl Saboteur<'_> {
                 self.process(name, |process| process.restart().unwrap());
                 let ready = || self.rig.client.request_text(http::Request::get("/readyz").body(Vec::new()).unwrap());
                 until("the API server", async || name != API_SERVER || ready().await.is_ok()).await;
+                if name == API_SERVER {
+                    // The scheduler and the controllers would back off for up to a minute, and the churn with them.
+                    self.rig.cluster.processes.lock().unwrap()[2..]
+                        .iter_mut()
+                        .for_each(|process| process.restart().unwrap());
+                }
             }
             Fault::Freeze(name) => {
                 send(name, Signal::STOP);

@@ -3,12 +3,7 @@
 //! A standby takes over once the Lease has not changed for its whole duration, by the standby's own clock. The
 //! leader's term ends after two thirds of that, counted from before its last successful write.
 
-use std::{
-    collections::BTreeMap,
-    os::unix::process::CommandExt,
-    sync::{LazyLock, OnceLock},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::LazyLock, time::Duration};
 
 use farnode_server::{Backoff, flags, metrics};
 use jiff::Timestamp;
@@ -23,6 +18,10 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
+mod restart;
+
+pub use restart::restart_if_deposed;
+
 use crate::{
     ApiError, Bucket, Term,
     client::{Cluster, ConfigError},
@@ -31,16 +30,10 @@ use crate::{
     watch::{self, Event, Target},
 };
 
-/// Carries the identity over a restart in place, so that the process need not wait out its own Lease.
-const IDENTITY_VARIABLE: &str = "FARNODE_INTERNAL_IDENTITY";
-
 const RETRY: Backoff = Backoff::from_millis(50, 1000);
 
 /// The longest time between renewals, which keeps what the Lease says of providers fresh.
 const RENEWAL: Duration = Duration::from_secs(2);
-
-/// The identity of a leader that has lost its term.
-static DEPOSED: OnceLock<String> = OnceLock::new();
 
 static LEADS: LazyLock<metrics::Gauge> =
     LazyLock::new(|| metrics::gauge("leader", "Whether this replica does the work"));
@@ -116,14 +109,14 @@ impl Election {
         if !args.leader_elect {
             return Ok(Self { term: Term::default(), contest: None });
         }
-        let fresh = |_| format!("{}_{:08x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u32(..));
+        let fresh = || format!("{}_{:08x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u32(..));
         let contest = Contest {
             // Its own connections, so that no other work can cost the term.
             client: cluster.client(Bucket::per_second(50, 50))?,
             namespace: args.leader_elect_namespace.clone().unwrap_or_else(|| cluster.namespace().to_owned()),
             name: args.leader_elect_name.clone().unwrap_or_else(|| format!("farnode-{service}")),
             service,
-            identity: std::env::var(IDENTITY_VARIABLE).unwrap_or_else(fresh),
+            identity: restart::earlier_identity().unwrap_or_else(fresh),
             duration: args.leader_elect_lease_duration,
             seen: Sender::default(),
             held: Mutex::default(),
@@ -142,6 +135,7 @@ impl Election {
     ) {
         LEADS.set(self.contest.is_none().into());
         let Some(contest) = &self.contest else { return work.await };
+        restart::notice_signals();
         let campaign = async {
             let _ = contest.seen.subscribe().wait_for(|seen| seen.at.is_some()).await;
             standing_by();
@@ -162,7 +156,7 @@ impl Election {
             self.term.set(0, Instant::now());
             tracing::warn!("no longer leading, since {why}; restarting as a standby");
             *contest.held.lock() = None;
-            let _ = DEPOSED.set(contest.identity.clone());
+            restart::request(&contest.identity);
         };
         tokio::select! {
             () = contest.follow() => {}
@@ -194,18 +188,6 @@ impl Election {
             Err(error) => tracing::warn!(%error, "cannot free the Lease; a standby will wait until it expires"),
         }
     }
-}
-
-/// Starts the program again in place, as a standby, so that nothing of a lost term survives. No other thread may be
-/// writing to a socket: SIGPIPE is fatal from here on.
-pub fn restart_if_deposed() -> std::io::Result<()> {
-    let Some(identity) = DEPOSED.get() else { return Ok(()) };
-    let mut args = std::env::args_os();
-    let name = args.next().unwrap_or_default();
-    // This link holds even if the file has been replaced since.
-    let own = std::path::PathBuf::from("/proc/self/exe");
-    let program = if own.exists() { own } else { std::env::current_exe().unwrap_or_default() };
-    Err(std::process::Command::new(program).arg0(name).args(args).env(IDENTITY_VARIABLE, identity).exec())
 }
 
 impl Contest {
