@@ -13,6 +13,10 @@ use args::{Command, Provider};
 use farnode_provider_process::supervisor;
 use tokio::runtime::Builder;
 
+/// The system's allocator takes a fifth of a pod's CPU time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     match run(args::parse()) {
         Ok(()) => ExitCode::SUCCESS,
@@ -42,7 +46,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Taint(args) => farnode_taint::run(args).await?,
             Command::Status(args) => status::run(args).await?,
             Command::Uninstall(args) => uninstall::run(args).await?,
-            Command::Completions { shell } => output::say(args::completions(shell)),
+            Command::Completions { shell } => farnode_server::text::say(args::completions(shell)),
             Command::Conformance(args) => farnode_conformance::run(args).await?,
             Command::Nodes(args) => nodes::run(args).await?,
             Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,

@@ -1,13 +1,6 @@
-//! What the tools print.
-
-use std::{fmt::Display, io::Write};
+//! The tables that the tools print.
 
 use farnode_server::text::one_line;
-
-/// Prints a line. A reader that has left, as `head` does, is no error.
-pub fn say(line: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
-}
 
 /// Columns as kubectl sets them.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt::Debug, time::Duration};
 
 use anyhow::{Context, bail};
 use farnode_kube::{ApiError, KubeArgs, keys, names::is_label_value, patch, pods};
-use farnode_server::flags;
+use farnode_server::{flags, text::say};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     coordination::v1::Lease,
@@ -17,10 +17,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    cluster::{self, full_name, list},
-    output::say,
-};
+use crate::cluster::{self, full_name, list};
 
 const POLL: Duration = Duration::from_millis(500);
 

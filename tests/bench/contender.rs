@@ -1,10 +1,11 @@
 //! The contenders, and what their processes use.
 
-use std::{fs, path::PathBuf, process::Command, sync::LazyLock};
+use std::{fs, path::PathBuf, process::Command, sync::LazyLock, time::Duration};
 
 use farnode_dev::process::Process;
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::stage::{FARNODE, Stage};
+use crate::stage::{FARNODE, Stage, Tally};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Kind {
@@ -13,7 +14,7 @@ pub enum Kind {
     VkUnlimited,
     /// With 100 a second and a burst of 1,000
     Vk100,
-    /// With its default limiter, which takes ten minutes over each round
+    /// With its default limiter, which takes eight minutes over each round
     VkDefault,
     Floor,
 }
@@ -53,12 +54,28 @@ fn spawn(program: &std::path::Path, line: &str, stage: &Stage) -> Process {
     Process::start("contender", command, &stage.dir, &stage.janitor).unwrap()
 }
 
+pub fn signal_to(process: &Process, signal: Signal) {
+    kill_process(Pid::from_raw(process.pid().unwrap() as i32).unwrap(), signal).unwrap();
+}
+
 /// It serves the nodes `sim-0` and so on.
 pub struct Contender(Vec<Process>);
 
 impl Contender {
     /// Returns once its nodes are Ready.
     pub async fn start(kind: Kind, nodes: usize, stage: &mut Stage) -> Self {
+        if kind == Kind::Floor {
+            stage.bare_node("sim-0").await;
+        }
+        let contender = Self::spawn(kind, nodes, stage);
+        let ready = |tally: &Tally| {
+            tally.objects.iter().filter(|(name, (_, ready))| name.starts_with("sim") && ready.is_some()).count()
+        };
+        stage.view("/api/v1/nodes", None).until(|tally| ready(tally) == nodes).await;
+        contender
+    }
+
+    pub fn spawn(kind: Kind, nodes: usize, stage: &Stage) -> Self {
         let mut commands = Vec::new();
         match kind {
             Kind::Farnode => {
@@ -66,10 +83,7 @@ impl Contender {
                     [&format!("provider sim --nodes {nodes} --listen unix:sim"), "informer-cache --listen unix:cache"];
                 commands.extend(lines.iter().chain(&ELECTED).map(|line| (PathBuf::from(FARNODE), line.to_string())));
             }
-            Kind::Floor => {
-                stage.bare_node("sim-0").await;
-                commands.push((std::env::current_exe().unwrap(), "--floor sim-0".to_owned()));
-            }
+            Kind::Floor => commands.push((std::env::current_exe().unwrap(), "--floor sim-0".to_owned())),
             _ => {
                 let limiter = format!("{kind:?}").to_lowercase().replace("vk", "");
                 commands.extend(
@@ -77,15 +91,15 @@ impl Contender {
                 );
             }
         }
-        let processes = commands.iter().map(|(program, line)| spawn(program, line, stage)).collect();
-        stage
-            .view("/api/v1/nodes", None)
-            .until(|tally| {
-                tally.objects.iter().filter(|(name, (_, ready))| name.starts_with("sim") && ready.is_some()).count()
-                    == nodes
-            })
-            .await;
-        Self(processes)
+        Self(commands.iter().map(|(program, line)| spawn(program, line, stage)).collect())
+    }
+
+    /// Cleanly, so that leaders give up their Leases.
+    pub async fn stop(mut self) {
+        self.0.iter().for_each(|process| signal_to(process, Signal::TERM));
+        while self.0.iter_mut().any(|process| process.exited().is_none()) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
     }
 
     /// Returns the replicas that were there before.

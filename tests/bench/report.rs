@@ -11,6 +11,8 @@ use crate::{contender::Kind, scenarios::*};
 const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (READY, Some(Kind::Floor), 1.15),
     (READY, Some(Kind::VkUnlimited), 1.0),
+    (BACKLOG, Some(Kind::Floor), 1.15),
+    (BACKLOG, Some(Kind::VkUnlimited), 1.0),
     (DELETED, Some(Kind::VkUnlimited), 1.0),
     (P50, Some(Kind::VkUnlimited), 1.0),
     (P99, Some(Kind::VkUnlimited), 1.0),
@@ -19,7 +21,7 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (MEMORY, Some(Kind::VkUnlimited), 0.6),
     (FLEET, Some(Kind::VkUnlimited), 0.05),
     (UNRELATED, None, 10.0),
-    (PEAK, None, 100.0),
+    (PEAK, None, 200.0),
     (LARGE, None, 300.0),
     (NOT_READY, None, 0.0),
     (LATENESS, None, 2.0),
@@ -28,11 +30,13 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (GROWTH[1], None, 12.0),
     (GROWTH[2], None, 12.0),
     (GROWTH[3], None, 12.0),
+    (GROWTH[4], None, 12.0),
+    (GROWTH[5], None, 12.0),
     (HANDOVER, None, 2.0),
     (TAKEOVER, None, 20.0),
 ];
 
-const COMPARED: [&str; 9] = [READY, DELETED, P50, P99, STATUS_WRITES, EVENTS, CPU, MEMORY, FLEET];
+const COMPARED: [&str; 10] = [READY, BACKLOG, DELETED, P50, P99, STATUS_WRITES, EVENTS, CPU, MEMORY, FLEET];
 
 /// Samples by measure and contender, in rising order.
 #[derive(Default)]

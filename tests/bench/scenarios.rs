@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
-    contender::{Contender, Kind},
+    contender::{Contender, Kind, signal_to},
     stage::{Stage, send},
 };
 
 pub const READY: &str = "2,000 pods until Ready (s)";
+pub const BACKLOG: &str = "the same, bound before it starts (s)";
 pub const DELETED: &str = "deleting them (s)";
 pub const P50: &str = "one pod, bound to Ready, p50 (ms)";
 pub const P99: &str = "one pod, bound to Ready, p99 (ms)";
@@ -21,30 +22,43 @@ pub const CPU: &str = "CPU for each pod (ms)";
 pub const MEMORY: &str = "memory, 1 node and 2,000 pods (MiB)";
 pub const FLEET: &str = "memory, 100 nodes (MiB)";
 pub const UNRELATED: &str = "added by unrelated Secrets and pods (MiB)";
-pub const PEAK: &str = "peak memory, 2,000 pods replaced three times (MiB)";
+pub const PEAK: &str = "peak memory, 5,000 pods replaced three times (MiB)";
 pub const LARGE: &str = "memory, 1,000 nodes and 10,000 pods (MiB)";
+const SIZES: [&str; 5] = [
+    "CPU, 100 nodes and 1,000 pods (s)",
+    "memory, 100 nodes and 1,000 pods (MiB)",
+    "CPU, 1,000 nodes and 1,000 pods (s)",
+    "memory, 1,000 nodes and 1,000 pods (MiB)",
+    "CPU, 1,000 nodes and 10,000 pods (s)",
+];
 pub const NOT_READY: &str = "there: times that a node was NotReady";
 pub const LATENESS: &str = "there: the latest Lease at rest (s)";
 pub const IDLE_WRITES: &str = "there: writes at rest, heartbeats aside";
-pub const GROWTH: [&str; 4] = [
+pub const GROWTH: [&str; 6] = [
     "CPU, ten times the nodes (×)",
     "memory, ten times the nodes (×)",
     "CPU, ten times the pods (×)",
     "memory, ten times the pods (×)",
+    "CPU, ten times both (×)",
+    "memory, ten times both (×)",
 ];
 
 pub const HANDOVER: &str = "new leaders after a clean stop (s)";
 pub const TAKEOVER: &str = "new leaders after kill -9 (s)";
 
 const PODS: usize = 2000;
+const CHURNED_PODS: usize = 5000;
 const SINGLE_PODS: usize = 200;
 const SETTLE: Duration = Duration::from_secs(3);
 const REST: Duration = Duration::from_secs(25);
 const HEARTBEAT: Duration = Duration::from_secs(10);
+/// A Node's status is refreshed this often, as a kubelet's is, which is a heartbeat too.
+const STATUS_REFRESH: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Scenario {
     Pods,
+    Backlog,
     Fleet,
     Unrelated,
     Churn,
@@ -56,12 +70,19 @@ type Samples = Vec<(&'static str, f64)>;
 
 impl Scenario {
     pub fn suits(self, kind: Kind) -> bool {
-        matches!((self, kind), (Self::Pods, _) | (Self::Fleet, Kind::VkUnlimited) | (_, Kind::Farnode))
+        matches!(
+            (self, kind),
+            (Self::Pods, _)
+                | (Self::Backlog, Kind::Floor)
+                | (Self::Backlog | Self::Fleet, Kind::VkUnlimited)
+                | (_, Kind::Farnode)
+        )
     }
 
     pub async fn run(self, kind: Kind) -> Samples {
         match self {
             Self::Pods => pods(kind).await,
+            Self::Backlog => backlog(kind).await,
             Self::Fleet => fleet(kind).await,
             Self::Unrelated => unrelated().await,
             Self::Churn => churn().await,
@@ -110,6 +131,20 @@ async fn pods(kind: Kind) -> Samples {
     ]
 }
 
+/// Without the time that creating them takes, but with the contender's start.
+async fn backlog(kind: Kind) -> Samples {
+    let mut stage = Stage::new().await;
+    let view = stage.pods();
+    // For its Node, without which the pods would be collected.
+    Contender::start(kind, 1, &mut stage).await.stop().await;
+    stage.create_pods(0..PODS, "sim", 1).await;
+    view.until(|tally| tally.objects.len() == PODS).await;
+    sleep(SETTLE).await;
+    let (began, _contender) = (Instant::now(), Contender::spawn(kind, 1, &stage));
+    view.until(|tally| tally.ready == PODS).await;
+    vec![(BACKLOG, began.elapsed().as_secs_f64())]
+}
+
 async fn fleet(kind: Kind) -> Samples {
     let mut stage = Stage::new().await;
     let mut contender = Contender::start(kind, 100, &mut stage).await;
@@ -146,9 +181,9 @@ async fn churn() -> Samples {
     let (view, mut contender) = (stage.pods(), Contender::start(Kind::Farnode, 1, &mut stage).await);
     let work = async {
         for generation in 0..4 {
-            let pods = generation * PODS..(generation + 1) * PODS;
+            let pods = generation * CHURNED_PODS..(generation + 1) * CHURNED_PODS;
             stage.create_pods(pods.clone(), "sim", 1).await;
-            view.until(|tally| tally.ready == PODS).await;
+            view.until(|tally| tally.ready == CHURNED_PODS).await;
             // A new node of ours has the cache list every pod again, and send sync a new snapshot.
             let node = |number| json!({"metadata": {"name": format!("more-{number}"), "labels": {"farnode.dev/provider": "sim"}}});
             stage.each(generation..generation + 1, |number| ("POST", "/api/v1/nodes".to_owned(), node(number))).await;
@@ -173,16 +208,29 @@ async fn churn() -> Samples {
     vec![(PEAK, peak)]
 }
 
-/// CPU from the start through a rest, memory after it, and the measures of the rest itself.
+/// Waits until the controller manager has left its Event on each new Node, which it is slow about. Should somebody
+/// never stop writing, the rest shows it.
+async fn quiet(stage: &Stage) {
+    for _ in 0..60 {
+        let before = stage.writes().await.remove("events/");
+        sleep(SETTLE).await;
+        if stage.writes().await.remove("events/") == before {
+            return;
+        }
+    }
+}
+
+/// CPU until the pods are Ready and over a rest, memory after it, and the measures of the rest itself.
 async fn at_size(nodes: usize, pods: usize) -> (f64, f64, Samples) {
     let mut stage = Stage::new().await;
     let (node_view, pod_view) = (stage.view("/api/v1/nodes", None), stage.pods());
-    let mut contender = Contender::start(Kind::Farnode, nodes, &mut stage).await;
+    let (began, mut contender) = (Instant::now(), Contender::start(Kind::Farnode, nodes, &mut stage).await);
     stage.create_pods(0..pods, "sim", nodes).await;
     pod_view.until(|tally| tally.ready == pods).await;
-    sleep(SETTLE).await;
+    let cpu = contender.cpu();
+    quiet(&stage).await;
 
-    let before = stage.writes().await;
+    let (before, rest_began) = (stage.writes().await, contender.cpu());
     let leases = stage.view("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", None);
     sleep(REST).await;
     let gap = {
@@ -190,21 +238,26 @@ async fn at_size(nodes: usize, pods: usize) -> (f64, f64, Samples) {
         assert_eq!(tally.renewed.len(), nodes);
         tally.renewed.values().map(Instant::elapsed).max().unwrap().max(tally.longest_gap)
     };
-    // A Node's status is refreshed every five minutes, as a kubelet's is, which is a heartbeat too.
-    let writes =
-        stage.writes().await.into_iter().filter(|(what, _)| !["leases/", "nodes/status"].contains(&what.as_str()));
-    let idle = writes.map(|(what, count)| count - before.get(&what).unwrap_or(&0.0)).sum();
+    let mut writes = stage.writes().await;
+    writes.iter_mut().for_each(|(what, count)| *count -= before.get(what).unwrap_or(&0.0));
+    let refreshes =
+        if began.elapsed() < STATUS_REFRESH { 0.0 } else { nodes as f64 * REST.div_duration_f64(STATUS_REFRESH) * 1.1 };
+    writes.entry("nodes/status".to_owned()).and_modify(|count| *count -= refreshes);
+    writes.retain(|what, count| what != "leases/" && *count > 0.0);
+    eprintln!("  writes at rest: {writes:?}");
+    let idle = writes.values().fold(0.0, |sum, count| sum + count);
     let relapses = node_view.0.lock().unwrap().relapses as f64;
     let samples =
         vec![(NOT_READY, relapses), (LATENESS, gap.saturating_sub(HEARTBEAT).as_secs_f64()), (IDLE_WRITES, idle)];
-    (contender.cpu(), contender.memory(), samples)
+    (cpu + contender.cpu() - rest_began, contender.memory(), samples)
 }
 
 async fn scale() -> Samples {
     let (small, wide, large) = (at_size(100, 1000).await, at_size(1000, 1000).await, at_size(1000, 10_000).await);
-    eprintln!("  CPU (s) and memory (MiB): {:.1?}", [&small, &wide, &large].map(|size| (size.0, size.1)));
-    let growth = GROWTH.into_iter().zip([wide.0 / small.0, wide.1 / small.1, large.0 / wide.0, large.1 / wide.1]);
-    [(LARGE, large.1)].into_iter().chain(large.2).chain(growth).collect()
+    let steps = [(&wide, &small), (&large, &wide), (&large, &small)];
+    let growth = GROWTH.into_iter().zip(steps.map(|(after, before)| [after.0 / before.0, after.1 / before.1]).concat());
+    let sizes = SIZES.into_iter().zip([small.0, small.1, wide.0, wide.1, large.0]);
+    [(LARGE, large.1)].into_iter().chain(sizes).chain(large.2).chain(growth).collect()
 }
 
 /// Until the last of the three services has its new leader.
@@ -229,13 +282,7 @@ async fn failover() -> Samples {
         sleep(SETTLE).await;
         let (old, began) = (holders().await, Instant::now());
         assert_eq!(old.len(), 3);
-        for leader in &leaders {
-            rustix::process::kill_process(
-                rustix::process::Pid::from_raw(leader.pid().unwrap() as i32).unwrap(),
-                signal,
-            )
-            .unwrap();
-        }
+        leaders.iter().for_each(|leader| signal_to(leader, signal));
         while holders().await.iter().filter(|holder| !old.contains(holder)).count() < 3 {
             sleep(Duration::from_millis(10)).await;
         }

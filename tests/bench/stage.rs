@@ -174,11 +174,12 @@ impl Stage {
             .await;
     }
 
-    /// Bound in turn to `nodes` nodes whose names begin with `prefix`.
+    /// Bound in turn to `nodes` nodes whose names begin with `prefix`. The grace is short, since virtual-kubelet waits
+    /// out all of it, which would count against its speed.
     pub async fn create_pods(&self, numbers: Range<usize>, prefix: &str, nodes: usize) {
         self.each(numbers, |number| {
             let container = json!({"name": "main", "image": "none", "env": [{"name": "MODE", "value": "bench"}], "resources": {"requests": {"cpu": "1m"}}});
-            let spec = json!({"nodeName": format!("{prefix}-{}", number % nodes), "containers": [container], "tolerations": [{"operator": "Exists"}]});
+            let spec = json!({"nodeName": format!("{prefix}-{}", number % nodes), "containers": [container], "tolerations": [{"operator": "Exists"}], "terminationGracePeriodSeconds": 1});
             let metadata = json!({"name": format!("{prefix}-{number}"), "labels": {"ours": (prefix == "sim").to_string()}});
             ("POST", "/api/v1/namespaces/default/pods".to_owned(), json!({"metadata": metadata, "spec": spec}))
         })

@@ -62,7 +62,8 @@ async fn a_flood_of_reports_starves_no_other_provider() {
     let flood = on(move |page: &mut WatchPodsResponse| {
         let uids: Vec<_> = (0..200).map(|_| sent.fetch_add(1, Ordering::Relaxed).to_string()).collect();
         page.pods.extend(uids.iter().map(|uid| invented(uid.clone(), "flood-bad", String::new())));
-        page.removed.extend(uids);
+        // Those that stay each cost a request to the API server, a stop and a removal.
+        page.removed.extend(uids.into_iter().skip(1));
     });
     let (rig, _good, inner, bad) = beside_a_bad_one("flood", flood).await;
     let uid = rig.pod("noisy", json!({"spec": {"nodeName": bad}})).await;
@@ -91,12 +92,12 @@ async fn oversized_reports_end_only_that_providers_watch() {
     let bloat = on(move |page: &mut WatchPodsResponse| match chosen.load(Ordering::Relaxed) {
         0 => {}
         1 => page.pods.push(invented("huge".into(), "bloat-bad", "x".repeat(17 << 20))),
-        _ => page.pods.push(invented(fastrand::u64(..).to_string(), "elsewhere", "x".repeat(15 << 20))),
+        _ => page.pods.push(PodStatus { ips: vec![String::new(); 500_001], ..Default::default() }),
     });
     let (rig, _good, inner, bad) = beside_a_bad_one("bloat", bloat).await;
     let uid = rig.pod("own", json!({"spec": {"nodeName": bad}})).await;
     rig.wait("pods", "own", is_ready).await;
-    for (size, words) in [(1, "16777216 bytes"), (2, "more than 256 MiB")] {
+    for (size, words) in [(1, "16777216 bytes"), (2, "more than 500000 entries")] {
         mode.store(size, Ordering::Relaxed);
         until(words, async || {
             inner.report(&uid, |pod| pod.message = fastrand::u64(..).to_string());
@@ -106,6 +107,23 @@ async fn oversized_reports_end_only_that_providers_watch() {
         rig.round_trip().await;
     }
     assert!(is_ready(&rig.get("pods", "own").await) && inner.calls("stop").is_empty());
+}
+
+#[tokio::test]
+async fn too_many_nodes_make_only_that_providers_nodes_unready() {
+    let extra = Arc::new(AtomicU64::new(0));
+    let count = extra.clone();
+    let bloat = on(move |page: &mut WatchNodesResponse| {
+        let named = |number| Node { name: format!("crowd-{number}"), ..Default::default() };
+        page.nodes.extend((0..count.load(Ordering::Relaxed)).map(named));
+    });
+    let (rig, _good, inner, bad) = beside_a_bad_one("crowd", bloat).await;
+    extra.store(10_000, Ordering::Relaxed);
+    inner.ledger.offer(Node { labels: [("changed".into(), "yes".into())].into(), ..node(&bad) });
+    rig.wait("nodes", &bad, |node| text(&condition(node, "Ready")["message"]).contains("more than 10000 items")).await;
+    rig.round_trip().await;
+    assert!(is_ready(&rig.get("nodes", "crowd").await));
+    assert_eq!(rig.list("nodes", &format!("labelSelector=farnode.dev/provider={bad}")).await.len(), 1);
 }
 
 #[tokio::test]
@@ -187,16 +205,24 @@ fn newest(message: farnode_proto::cache::WatchResponse) -> bool {
     batch.changes.iter().flat_map(|change| &change.object).any(|object| object.json.contains("\"199:x"))
 }
 
+/// `FARNODE_THROTTLED_PODS=2000 cargo test --test e2e throttled` is the long run. Only that has the machine to itself,
+/// so only there are the Leases held to a time.
 #[tokio::test]
 async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
-    const PODS: usize = 100;
+    let long = std::env::var("FARNODE_THROTTLED_PODS").ok().map(|text| text.trim().parse::<usize>().unwrap());
+    let count = long.unwrap_or(100);
     let mut rig = Rig::new("throttle").await;
     let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("throttle").await);
     mock.script().hanging.insert("stuck".into());
     let (too_soon, mut refused, mut writes) =
         (Arc::new(AtomicU64::new(0)), std::collections::HashMap::<String, Instant>::new(), 0);
-    let counter = too_soon.clone();
+    let renewals = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let (counter, renewed) = (too_soon.clone(), renewals.clone());
     proxy.set_rule(move |request| {
+        renewed
+            .lock()
+            .unwrap()
+            .extend((request.starts_with("PATCH") && request.contains("/leases/")).then(Instant::now));
         if request.starts_with("GET") || !request.contains("/pods/") {
             return Verdict::Pass;
         }
@@ -215,14 +241,17 @@ async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
     rig.wait("nodes", "throttle", is_ready).await;
     let node = rig.history("nodes", "metadata.name=throttle").await;
     rig.pod("stuck", json!({})).await;
-    for number in 0..PODS {
+    for number in 0..count {
         rig.pod(&format!("p-{number}"), json!({"metadata": {"labels": {"app": "many"}}})).await;
     }
     rig.wait_all("pods", "labelSelector=app=many", |pods| pods.iter().all(is_ready)).await;
-    for number in 0..PODS {
+    for number in 0..count {
         rig.delete("pods", &format!("p-{number}"), None).await;
     }
     rig.wait_all("pods", "", |pods| pods.len() == 1).await;
-    assert!(too_soon.load(Ordering::Relaxed) == 0 && proxy.requests(&["PUT", "/pods/"]).len() > 2 * PODS);
-    assert!(node.states().iter().all(is_ready) && proxy.requests(&["PATCH", "/leases/"]).len() > 1);
+    assert!(too_soon.load(Ordering::Relaxed) == 0 && proxy.requests(&["PUT", "/pods/"]).len() > 2 * count);
+    assert!(node.states().iter().all(is_ready));
+    let longest = renewals.lock().unwrap().windows(2).map(|pair| pair[1] - pair[0]).max().expect("no renewals");
+    eprintln!("the longest time between two renewals, due each second, was {longest:.2?}");
+    assert!(long.is_none() || longest < Duration::from_secs(3));
 }

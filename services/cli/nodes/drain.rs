@@ -7,13 +7,16 @@ use farnode_proto::{
     taint::{CancelDrainRequest, DrainPhase, DrainRequest, DrainResponse},
     time,
 };
-use farnode_server::{Address, flags, text::one_line};
+use farnode_server::{
+    Address, flags,
+    text::{one_line, say},
+};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
-use super::{Client, DEADLINE, Target, connect, say};
+use super::{Client, DEADLINE, Target, connect};
 
 /// How long a service that has gone away is waited for.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);

@@ -4,9 +4,10 @@ use farnode_proto::{
     taint::{DrainPhase, Node, NodeTaint},
     time::to_timestamp,
 };
+use farnode_server::text::say;
 use serde_json::{Value, json};
 
-use crate::output::{say, table};
+use crate::output::table;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -12,10 +12,12 @@ use farnode_proto::{
     MAX_RESPONSE_BYTES,
     taint::{taint_service_client::TaintServiceClient, *},
 };
-use farnode_server::{Address, text, tls};
+use farnode_server::{
+    Address,
+    text::{self, say},
+    tls,
+};
 use tonic::{Status, transport::Channel};
-
-use crate::output::say;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 

@@ -5,14 +5,11 @@ mod pod;
 
 use anyhow::Context;
 use farnode_kube::{ApiError, KubeArgs, keys, names::is_dns_subdomain};
-use farnode_server::text::one_line;
+use farnode_server::text::{one_line, say};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Api;
 
-use crate::{
-    cluster::{self, Leader},
-    output::say,
-};
+use crate::cluster::{self, Leader};
 
 #[derive(clap::Args)]
 pub struct Args {

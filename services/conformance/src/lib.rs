@@ -10,7 +10,10 @@ mod watcher;
 
 use std::{io, path::PathBuf, rc::Rc};
 
-use farnode_server::{Address, AddressError, text};
+use farnode_server::{
+    Address, AddressError,
+    text::{self, say},
+};
 pub use flags::Args;
 use futures::{StreamExt, stream};
 use tokio::time::Instant;
@@ -18,7 +21,7 @@ use tokio::time::Instant;
 use crate::{
     checks::{Check, Need},
     probe::{Probe, Stop},
-    report::{Finding, Outcome, say},
+    report::{Finding, Outcome},
     target::Target,
 };
 

@@ -1,6 +1,6 @@
 //! Results, for people and as JUnit XML.
 
-use std::{fmt, io::Write, time::Duration};
+use std::{fmt, time::Duration};
 
 use farnode_server::text::one_line;
 
@@ -16,11 +16,6 @@ pub struct Finding {
     pub check: &'static Check,
     pub outcome: Outcome,
     pub took: Duration,
-}
-
-/// Prints a line. A reader that has left must not keep the run from cleaning up.
-pub fn say(line: impl fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 impl Finding {

@@ -16,7 +16,7 @@ use kube::Client;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
@@ -24,8 +24,12 @@ use crate::{
     store::{Arrival, Shard, Store},
 };
 
-/// New node names within this time share one relist.
+/// New node names within this time share one relist. So do those within the time that the last one took, so that a
+/// stream of new nodes leaves at least half of the time to the watch.
 const DEBOUNCE: Duration = Duration::from_millis(100);
+
+/// A list that took longer has most likely been waiting for the API server.
+const LONGEST_REST: Duration = Duration::from_secs(10);
 
 static OBJECTS: LazyLock<metrics::Gauges> = LazyLock::new(|| metrics::gauges("cache_objects", "Objects in the cache"));
 static STALE: LazyLock<metrics::Gauges> =
@@ -93,9 +97,12 @@ impl Informer {
             });
             // Never during a list: a stream of new names would keep any from ending.
             let new_shards = async {
+                let began = Instant::now();
+                self.until(|state| !state.store.is_listing()).await;
+                let rested = Instant::now() + began.elapsed().min(LONGEST_REST);
                 let unloaded = |state: &State| state.demand.keys().any(|shard| !state.store.is_loaded(shard));
                 self.until(|state| unloaded(state) && !state.store.is_listing()).await;
-                sleep(DEBOUNCE).await;
+                sleep_until(rested.max(Instant::now() + DEBOUNCE)).await;
             };
             tokio::select! {
                 // The list must have begun before `new_shards` looks.

@@ -114,12 +114,9 @@ impl Heartbeats {
                 for (name, subject) in wanted.iter() {
                     running.entry(name.clone()).or_insert_with(|| {
                         started = started.wrapping_add(1);
-                        let (turn, nudge) =
-                            (epoch + phase(started, self.interval), nudges.entry(name.clone()).or_default());
-                        (
-                            subject.clone(),
-                            tasks.spawn(self.clone().beat(name.clone(), subject.clone(), turn, nudge.clone())),
-                        )
+                        let (phase, nudge) = (phase(started, self.interval), nudges.entry(name.clone()).or_default());
+                        let beat = self.clone().beat(name.clone(), subject.clone(), epoch, phase, nudge.clone());
+                        (subject.clone(), tasks.spawn(beat))
                     });
                 }
             }
@@ -145,10 +142,18 @@ impl Heartbeats {
         .await;
     }
 
-    /// Beats now, and then at `turn` and every interval after it.
-    async fn beat(self: Arc<Self>, name: NodeName, subject: Subject, mut turn: Instant, nudge: Arc<Notify>) {
-        let (mut failures, mut owed_since) = (0u32, Instant::now());
-        let mut status_due = turn.max(Instant::now()) + self.interval * STATUS_EVERY;
+    /// Beats now, and then at its `phase` of every interval since the `epoch`.
+    async fn beat(
+        self: Arc<Self>,
+        name: NodeName,
+        subject: Subject,
+        epoch: Instant,
+        phase: Duration,
+        nudge: Arc<Notify>,
+    ) {
+        let (mut turn, mut failures, mut owed_since) = (epoch + phase, 0u32, Instant::now());
+        // Spread likewise, or nodes that started together would all refresh within one interval.
+        let mut status_due = Instant::now() + (self.interval + phase) * STATUS_EVERY;
         loop {
             let write = async {
                 if !self.renew_lease(&name, &subject).await? || status_due <= Instant::now() {

@@ -124,7 +124,11 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let api_version = reconcile::api_version(&client).await;
         let cluster_id = farnode_kube::cluster_id(&client).await;
         let world = Arc::new(World::new(&args.providers));
-        let (events, send_events) = Recorder::new(client.clone(), "farnode-node-controller");
+        let recorder = |provider: &Provider| {
+            let (events, send_events) = Recorder::new(client.clone(), "farnode-node-controller");
+            ((provider.name.clone(), events), send_events)
+        };
+        let (events, senders): (_, Vec<_>) = args.providers.iter().map(recorder).unzip();
         let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
         let settings = render::Settings {
             taint: args.taint.clone(),
@@ -155,7 +159,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             reconciler.follow_api_version(),
             serve_kubelet,
             futures::future::join_all(providers),
-            send_events,
+            futures::future::join_all(senders),
         );
     };
     let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;

@@ -36,7 +36,8 @@ pub struct Reconciler {
     client: Client,
     nodes: Api<Node>,
     world: Arc<World>,
-    events: Recorder,
+    /// One for each provider, so that its floods drop only its own Events.
+    events: HashMap<ProviderName, Recorder>,
     settings: Settings,
     api_version: Mutex<String>,
     certificate: Mutex<Option<Condition>>,
@@ -59,7 +60,13 @@ pub async fn api_version(client: &Client) -> String {
 }
 
 impl Reconciler {
-    pub fn new(client: Client, world: Arc<World>, events: Recorder, settings: Settings, api_version: String) -> Self {
+    pub fn new(
+        client: Client,
+        world: Arc<World>,
+        events: HashMap<ProviderName, Recorder>,
+        settings: Settings,
+        api_version: String,
+    ) -> Self {
         let nodes = Api::all(client.clone());
         Self {
             client,
@@ -109,7 +116,7 @@ impl Reconciler {
             Some(text) if self.complaints.lock().insert(key, text.clone()).as_ref() != Some(&text) => {
                 tracing::error!(%provider, node = %name, "{text}");
                 if let Some(live) = view.live.filter(|live| plan::owner(live) == Some(&provider)) {
-                    self.events.warning(events::about(&*live), "NodeSyncFailed", &text);
+                    self.events[&provider].warning(events::about(&*live), "NodeSyncFailed", &text);
                 }
             }
             Some(_) => {}

@@ -2,6 +2,7 @@
 
 mod admission;
 mod announce;
+mod by_node;
 mod claims;
 mod follow;
 mod inputs;
@@ -170,7 +171,8 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let lead = async {
         let cluster_id = farnode_kube::cluster_id(&client).await;
         let world = Arc::new(World::new(&args.providers));
-        let (events, send_events) = Recorder::new(client.clone(), "farnode-sync");
+        let recorder = || Recorder::new(client.clone(), "farnode-sync");
+        let (events, send_events) = recorder();
         let shared = Arc::new(Shared {
             client: client.clone(),
             world: world.clone(),
@@ -178,7 +180,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             sources: Arc::new(Sources::new(client.clone(), world.clone())),
             services: Default::default(),
             admission: Default::default(),
-            issuer: tokens::Issuer { client, renew_after: args.token_renewal / 100.0 },
+            issuer: tokens::Issuer { client: client.clone(), renew_after: args.token_renewal / 100.0 },
             settings: inputs::Settings {
                 send_tokens: args.enable_serviceaccount,
                 api_server: args.home_api_server.clone(),
@@ -195,11 +197,11 @@ pub async fn run(args: Args) -> Result<(), Error> {
             mirror_services,
             object_resync: args.object_resync,
         });
-        let mirrors: Vec<_> = args
-            .providers
-            .iter()
-            .map(|provider| Arc::new(Mirror::new(shared.clone(), provider.name.clone())))
-            .collect();
+        let mirror = |provider: &Provider| {
+            let (events, send_events) = recorder();
+            (Arc::new(Mirror::new(shared.clone(), provider.name.clone(), events)), send_events)
+        };
+        let (mirrors, senders): (Vec<_>, Vec<_>) = args.providers.iter().map(mirror).unzip();
         let providers = args.providers.iter().zip(&mirrors).map(|(provider, mirror)| async {
             let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone()));
             tokio::join!(
@@ -215,6 +217,7 @@ pub async fn run(args: Args) -> Result<(), Error> {
             shared.services.follow(&args.cache, &world),
             claims::run(&shared, &mirrors),
             futures::future::join_all(providers),
+            futures::future::join_all(senders),
             send_events,
         );
     };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farnode_kube::queue::{RETRY, retry_delay};
+use farnode_kube::queue::RETRY;
 use farnode_proto::provider::{RestartPolicy, Revision};
 use farnode_server::{Backoff, text};
 use k8s_openapi::api::core::v1::PodStatus;
@@ -145,7 +145,7 @@ impl Memory {
 
     fn set_back(&mut self, call: Call, session: u64, notice: Notice, backoff: Option<Backoff>, now: Instant) {
         let failures = self.setback.as_ref().map_or(0, |last| last.failures).saturating_add(1);
-        let retry_at = backoff.map(|backoff| now + retry_delay(backoff, failures));
+        let retry_at = backoff.map(|backoff| now + backoff.jittered(failures));
         self.setback = Some(Setback { call, session, notice, retry_at, failures });
     }
 }

@@ -17,7 +17,7 @@ use k8s_openapi::api::core::v1::{Node, Taint};
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use crate::status::one_of_each_family;
+use crate::{by_node::ByNode, status::one_of_each_family};
 
 pub struct World {
     lanes: HashMap<ProviderName, Lane>,
@@ -37,7 +37,7 @@ struct State {
     /// The nodes whose pods are in `pods`.
     covered: BTreeSet<NodeName>,
     /// As JSON, which is a fraction of the size of the typed form.
-    pods: HashMap<PodUid, Arc<Object>>,
+    pods: ByNode<Object>,
     /// Pods whose deletion the cache reported, until their worker has seen that.
     deleted: HashSet<PodUid>,
     providers: HashMap<ProviderName, Remote>,
@@ -102,7 +102,7 @@ impl NodeFacts {
 
 struct Remote {
     connection: Connection,
-    pods: HashMap<PodUid, Arc<PodStatus>>,
+    pods: ByNode<PodStatus>,
 }
 
 #[derive(Clone)]
@@ -134,7 +134,7 @@ impl World {
     pub fn new(providers: &[Provider]) -> Self {
         let names = || providers.iter().map(|provider| provider.name.clone());
         let down = || Connection::Down { since: Instant::now(), error: "not connected yet".to_owned() };
-        let providers = names().map(|name| (name, Remote { connection: down(), pods: HashMap::new() })).collect();
+        let providers = names().map(|name| (name, Remote { connection: down(), pods: ByNode::default() })).collect();
         Self {
             lanes: names().map(|name| (name, Lane::default())).collect(),
             state: Mutex::new(State { providers, ..Default::default() }),
@@ -188,13 +188,13 @@ impl World {
                     && pod.containers.iter().all(|container| container.terminated().is_some()))
         };
         matches!(remote.connection, Connection::Down { .. })
-            || remote.pods.iter().any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
+            || remote.pods.all().iter().any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
     }
 
     /// How many pods the provider lists, while it is connected.
     pub fn held_by(&self, provider: &ProviderName) -> Option<usize> {
         let remote = &self.state.lock().providers[provider];
-        matches!(remote.connection, Connection::Up { .. }).then_some(remote.pods.len())
+        matches!(remote.connection, Connection::Up { .. }).then_some(remote.pods.all().len())
     }
 
     pub fn node_names(&self) -> BTreeSet<NodeName> {
@@ -205,12 +205,12 @@ impl World {
     pub fn set_node(&self, name: NodeName, facts: Option<NodeFacts>) {
         let mut state = self.state.lock();
         if state.nodes.get(&name).map(Arc::as_ref) != facts.as_ref() {
-            self.queue_nodes(&state, |node| node == &*name);
+            self.queue_node(&state, &name);
             match facts {
                 Some(facts) => state.nodes.insert(name.clone(), facts.into()),
                 None => state.nodes.remove(&name),
             };
-            self.queue_nodes(&state, |node| node == &*name);
+            self.queue_node(&state, &name);
         }
     }
 
@@ -223,24 +223,20 @@ impl World {
     /// Forgets deleted Nodes that have no pods left on either side.
     pub fn prune_nodes(&self) {
         let State { nodes, pods, providers, .. } = &mut *self.state.lock();
-        if nodes.values().any(|node| !node.exists) {
-            let observed = providers.values().flat_map(|remote| remote.pods.values()).map(|seen| &*seen.node_name);
-            let used: HashSet<&str> = pods.values().map(|pod| &*pod.node_name).chain(observed).collect();
-            nodes.retain(|name, node| node.exists || used.contains(&**name));
-        }
+        let observed = |name: &str| providers.values().any(|remote| remote.pods.on(name).next().is_some());
+        nodes.retain(|name, node| node.exists || pods.on(name).next().is_some() || observed(name));
     }
 
     /// Takes in every pod of the covered nodes.
     pub fn replace_pods(&self, covered: BTreeSet<NodeName>, pods: Vec<Object>) {
         let mut state = self.state.lock();
-        let pods = pods.into_iter().map(|pod| (pod.uid.as_str().into(), Arc::new(pod))).collect();
-        let old = std::mem::replace(&mut state.pods, pods);
+        let old = std::mem::replace(&mut state.pods, pods.into_iter().collect());
         for (side, other) in [(&old, &state.pods), (&state.pods, &old)] {
-            let differing = side.iter().filter(|(uid, pod)| other.get(*uid) != Some(pod));
+            let differing = side.all().iter().filter(|(uid, pod)| other.get(uid) != Some(pod));
             differing.for_each(|(uid, pod)| self.queue_pod(&state, uid, &pod.node_name));
         }
         let was_covered = std::mem::replace(&mut state.covered, covered);
-        self.queue_nodes(&state, |node| !was_covered.contains(node));
+        state.covered.difference(&was_covered).for_each(|node| self.queue_node(&state, node));
     }
 
     /// Takes in a pod from the cache, unless the answer to one of our own requests was newer.
@@ -248,24 +244,25 @@ impl World {
         let (mut state, uid) = (self.state.lock(), PodUid::from(pod.uid.as_str()));
         if state.pods.get(&uid).is_none_or(|held| is_older(&held.resource_version, &pod.resource_version)) {
             self.queue_pod(&state, &uid, &pod.node_name);
-            state.pods.insert(uid, pod.into());
+            state.pods.insert(pod);
         }
     }
 
     /// Takes in the API server's answer about a pod that was `known`. It never brings back a deleted pod, and
     /// queues nothing: the worker that asked goes on with it.
     pub fn refresh_pod(&self, known: &Object, pod: Object) {
-        if let Some(held) = self.state.lock().pods.get_mut(pod.uid.as_str())
+        let pods = &mut self.state.lock().pods;
+        if let Some(held) = pods.get(&pod.uid)
             && (held.resource_version == known.resource_version
                 || is_older(&held.resource_version, &pod.resource_version))
         {
-            *held = Object { traceparent: held.traceparent.clone(), ..pod }.into();
+            pods.insert(Object { traceparent: held.traceparent.clone(), ..pod });
         }
     }
 
     pub fn delete_pod(&self, uid: &str) {
-        let mut state = self.state.lock();
-        if let Some((uid, pod)) = state.pods.remove_entry(uid)
+        let (mut state, uid) = (self.state.lock(), PodUid::from(uid));
+        if let Some(pod) = state.pods.remove(&uid)
             && state.nodes.contains_key(pod.node_name.as_str())
         {
             self.queue_pod(&state, &uid, &pod.node_name);
@@ -281,11 +278,12 @@ impl World {
         snapshot_begun: Instant,
         pods: Entries<PodStatus>,
     ) {
-        let pods = pods.into_iter().filter_map(|(uid, seen)| Some((uid.as_str().into(), Arc::new(seen?)))).collect();
+        let pods = pods.into_values().flatten().collect();
         let mut state = self.state.lock();
         let remote = Remote { connection: Connection::Up { session, snapshot_begun }, pods };
-        let old = state.providers.insert(provider.clone(), remote).into_iter().flat_map(|old| old.pods.into_keys());
-        old.for_each(|uid| self.queue(provider).add(uid));
+        if let Some(old) = state.providers.insert(provider.clone(), remote) {
+            old.pods.all().keys().for_each(|uid| self.queue(provider).add(uid.clone()));
+        }
         self.queue_provider(&state, provider);
     }
 
@@ -295,9 +293,9 @@ impl World {
         for (uid, seen) in changes {
             let uid = PodUid::from(uid.as_str());
             match seen {
-                Some(seen) => remote.pods.insert(uid.clone(), seen.into()),
-                None => remote.pods.remove(&uid),
-            };
+                Some(seen) => remote.pods.insert(seen),
+                None => drop(remote.pods.remove(&uid)),
+            }
             self.queue(provider).add(uid);
         }
     }
@@ -318,6 +316,7 @@ impl World {
         let state = self.state.lock();
         state
             .pods
+            .all()
             .iter()
             .filter(|(_, pod)| chosen(pod))
             .for_each(|(uid, pod)| self.queue_pod(&state, uid, &pod.node_name));
@@ -330,14 +329,13 @@ impl World {
     }
 
     fn queue_provider(&self, state: &State, provider: &ProviderName) {
-        self.queue_nodes(state, |node| state.nodes.get(node).is_some_and(|node| node.provider == *provider));
+        let own = state.nodes.iter().filter(|(_, node)| node.provider == *provider);
+        own.for_each(|(name, _)| self.queue_node(state, name));
     }
 
-    /// Queues every pod that either side has on the chosen nodes.
-    fn queue_nodes(&self, state: &State, chosen: impl Fn(&str) -> bool) {
-        let bound = state.pods.iter().map(|(uid, pod)| (uid, &pod.node_name));
-        let observed =
-            state.providers.values().flat_map(|remote| &remote.pods).map(|(uid, seen)| (uid, &seen.node_name));
-        bound.chain(observed).filter(|(_, node)| chosen(node)).for_each(|(uid, node)| self.queue_pod(state, uid, node));
+    /// Queues every pod that either side has on the node.
+    fn queue_node(&self, state: &State, node: &str) {
+        let observed = state.providers.values().flat_map(|remote| remote.pods.on(node));
+        state.pods.on(node).chain(observed).for_each(|uid| self.queue_pod(state, uid, node));
     }
 }

@@ -31,6 +31,8 @@ struct Trial {
     random: fastrand::Rng,
     /// Only the long run has the machine to itself, so only it is held to a time.
     long: bool,
+    /// Whose turn it is to hang, one in each round of the long run.
+    hangs: Vec<&'static str>,
 }
 
 #[tokio::test]
@@ -43,7 +45,8 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
     let with_standby = [&everybody[..], &["standby"]].concat();
     let Some(count) = count else { return trial.round(&schedule::deck(&with_standby, &with_standby), None).await };
 
-    // Growth shows only in a process that lives, so the later parts each spare some.
+    // Growth shows only in a process that lives, so the later parts each spare some. They have no election, since a
+    // deposed leader starts afresh.
     let each = Some((count as usize).div_ceil(9));
     for _ in 0..3 {
         trial.round(&schedule::deck(&with_standby, &with_standby), each).await;
@@ -63,7 +66,7 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
             );
             // Pools of connections, and the pods themselves, come and go.
             assert!(
-                first.iter().zip(uses[2][name]).zip([4, 40, 20]).all(|((first, last), slack)| last <= first + slack),
+                first.iter().zip(uses[2][name]).zip([3, 16, 14]).all(|((first, last), slack)| last <= first + slack),
                 "{name} grows"
             );
         }
@@ -99,7 +102,11 @@ impl Trial {
                 listener.lock().unwrap().listen();
             }
         });
-        let trial = Self { home, remote, proxies, witness, random: fastrand::Rng::with_seed(seed), long };
+        let (mut random, mut hangs) =
+            (fastrand::Rng::with_seed(seed), [&SERVICES[..], &PROVIDERS, &PROVIDERS, &[schedule::API_SERVER]].concat());
+        random.shuffle(&mut hangs);
+        hangs.retain(|_| long);
+        let trial = Self { home, remote, proxies, witness, random, long, hangs };
         trial.start_services("--leader-elect --leader-elect-lease-duration 5s");
         churn::begin(&trial.home, &trial.witness).await;
         trial.home.wait_all("pods", "", |pods| pods.len() == 12 && pods.iter().all(is_ready)).await;
@@ -129,6 +136,9 @@ impl Trial {
             let dealt = faults.len();
             faults.extend(deck);
             self.random.shuffle(&mut faults[dealt..]);
+        }
+        if let Some(name) = self.hangs.pop() {
+            faults[self.random.usize(..count)] = schedule::Fault::Hang(name);
         }
         let saboteur = Saboteur { rig: &self.home, proxies: [&self.proxies[0], &self.proxies[1]] };
         tokio::select! {

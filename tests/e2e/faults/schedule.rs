@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use crate::harness::*;
 
-const API_SERVER: &str = "kube-apiserver";
+pub const API_SERVER: &str = "kube-apiserver";
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -16,6 +16,8 @@ pub enum Fault {
     /// SIGTERM.
     Restart(&'static str),
     Freeze(&'static str),
+    /// A freeze that outlasts a provider's grace and the deadline of every call.
+    Hang(&'static str),
     Compact,
     /// These are for the proxy before the home cluster (0) or the remote one (1).
     Cut(usize),
@@ -27,7 +29,7 @@ pub enum Fault {
 impl Fault {
     fn victim(self) -> String {
         match self {
-            Self::Kill(name) | Self::Restart(name) | Self::Freeze(name) => name.to_owned(),
+            Self::Kill(name) | Self::Restart(name) | Self::Freeze(name) | Self::Hang(name) => name.to_owned(),
             Self::Compact => API_SERVER.to_owned(),
             Self::Cut(side) | Self::Stall(side) | Self::Refuse(side, _) | Self::LoseAnswers(side) => side.to_string(),
         }
@@ -94,9 +96,9 @@ impl Saboteur<'_> {
                         .for_each(|process| process.restart().unwrap());
                 }
             }
-            Fault::Freeze(name) => {
+            Fault::Freeze(name) | Fault::Hang(name) => {
                 send(name, Signal::STOP);
-                sleep(length * 2).await;
+                sleep(if let Fault::Hang(_) = fault { Duration::from_secs(35) } else { length * 2 }).await;
                 send(name, Signal::CONT);
             }
             Fault::Compact => self.compact().await,

@@ -1,6 +1,7 @@
 //! What really happened, from the workloads themselves and from a watch of the API server. It never asks farnode.
 //!
-//! Each run of a container holds a connection to the witness for as long as it lives, so even a SIGKILL shows.
+//! Each run of a container holds a connection to the witness for as long as any of its processes lives, so even a
+//! SIGKILL shows.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -28,7 +29,7 @@ impl Run {
 #[derive(Default)]
 struct Track {
     last: Value,
-    /// It was deleted, as far as the watch has shown.
+    /// It was deleted before it had ended, as far as the watch has shown. A later deletion excuses no stop.
     unwanted: bool,
     gone: bool,
 }
@@ -61,9 +62,9 @@ impl Witness {
     pub fn container(&self, seconds: u32) -> Value {
         let port = self.listener.local_addr().unwrap().port();
         let script = format!(
-            "trap 'echo term >&3; sleep 1 3>&-; exit 0' TERM; echo -n $POD_UID >/dev/termination-log
+            "trap 'echo term >&3; sleep 1; exit 0' TERM; echo -n $POD_UID >/dev/termination-log
              exec 3<>/dev/tcp/127.0.0.1/{port}; echo $POD_UID >&3
-             sleep {seconds} 3>&- & wait; echo done >&3"
+             sleep {seconds} & wait; echo done >&3"
         );
         let env = json!([{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
         json!({"name": "main", "image": "none", "command": ["bash", "-c", script], "env": env, "envFrom": [{"secretRef": {"name": "shared"}}]})
@@ -121,14 +122,16 @@ impl Witness {
         if id_is_anothers || (message.len() == uid.len() && !message.contains(' ') && message != uid) {
             broken.push("got the status of another UID");
         }
-        // No fault takes a pod away, so a deletion with this condition would be farnode's own idea.
-        let asked = pod["metadata"]["deletionTimestamp"].is_string() && condition(&pod, "DisruptionTarget").is_null();
+        if pod["status"]["reason"] == "ProviderLostPod" && pod["spec"]["nodeName"] == "near" {
+            broken.push("was lost by a provider with a durable record");
+        }
+        let deleted = gone || pod["metadata"]["deletionTimestamp"].is_string();
+        // No fault takes a pod away, and the churn leaves the steady ones alone.
+        if !condition(&pod, "DisruptionTarget").is_null() || (deleted && name_of(&pod).starts_with("steady")) {
+            broken.push("was taken away though healthy");
+        }
         self.violations.extend(broken.iter().map(|what| format!("{what}: {} {uid}", name_of(&pod))));
-        *track = Track {
-            unwanted: track.unwanted || asked || (gone && condition(&pod, "DisruptionTarget").is_null()),
-            last: pod,
-            gone,
-        };
+        *track = Track { unwanted: track.unwanted || (deleted && !is_terminal(&track.last)), last: pod, gone };
         self.listed.insert(uid);
     }
 
@@ -144,6 +147,7 @@ impl Witness {
                 (true, true) => "ran twice",
                 (true, false) => "was restarted though healthy",
                 _ if cut_short && !track.unwanted => "was stopped though healthy",
+                _ if phase(&track.last) == "Failed" && !track.unwanted => "failed though its work was done",
                 _ => continue,
             };
             self.violations.insert(format!(

@@ -81,5 +81,5 @@ pub const LEADER: &str = "farnode.dev/leader";
 /// Annotation of a Node, a DaemonSet or a leader's Lease, set by `farnode uninstall`: the running service is to let go of it.
 pub const UNINSTALL: &str = "farnode.dev/uninstall";
 
-/// Label of a Node that stands for another cluster.
+/// Label of a Node that stands for another cluster. No remote pod of ours goes to a node that has it.
 pub const CLUSTER_NODE: &str = "node.kubernetes.io/farnode-cluster";

@@ -25,13 +25,6 @@ static DEPTH: LazyLock<metrics::Gauges> =
 static RETRIES: LazyLock<metrics::Counter> =
     LazyLock::new(|| metrics::counter("retries", "Attempts that failed, and will be made again"));
 
-/// The wait before an item's next attempt: its own back-off, or longer if the whole process is retrying a lot.
-pub fn retry_delay(backoff: Backoff, failures: u32) -> Duration {
-    static SHARED: LazyLock<Bucket> = LazyLock::new(|| Bucket::per_second(100, 1000));
-    RETRIES.inc();
-    backoff.jittered(failures).max(SHARED.reserve())
-}
-
 /// When a key is worked on again, if nothing adds it sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
@@ -44,6 +37,7 @@ pub enum Next {
 pub struct Queue<K> {
     state: Mutex<State<K>>,
     wake: Notify,
+    retries: Bucket,
 }
 
 struct State<K> {
@@ -63,7 +57,7 @@ struct Entry {
 impl<K> Default for Queue<K> {
     fn default() -> Self {
         let state = State { ready: VecDeque::new(), timers: BTreeSet::new(), entries: HashMap::new() };
-        Self { state: Mutex::new(state), wake: Notify::new() }
+        Self { state: Mutex::new(state), wake: Notify::new(), retries: Bucket::per_second(100, 1000) }
     }
 }
 
@@ -71,6 +65,13 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
     pub fn add(&self, key: K) {
         self.state.lock().add(key);
         self.wake.notify_one();
+    }
+
+    /// Counts a retry, and returns the least that it has to wait. Each queue has a budget of its own, so that one
+    /// provider's failures delay no other's retries.
+    pub fn retry_turn(&self) -> Duration {
+        RETRIES.inc();
+        self.retries.reserve()
     }
 
     /// Returns once at most so many keys wait. A peer that invents keys must not be read faster than they are worked off.
@@ -101,7 +102,7 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
                 () = self.wake.notified() => {}
                 () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 Some(done) = running.join_next() => match done {
-                    Ok((key, next)) => self.state.lock().finish(key, next),
+                    Ok((key, next)) => self.state.lock().finish(key, next, || self.retry_turn()),
                     Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
                     Err(_) => return,
                 },
@@ -135,7 +136,7 @@ impl<K: Clone + Ord + Hash> State<K> {
         (keys, self.timers.first().map(|(at, _)| *at))
     }
 
-    fn finish(&mut self, key: K, next: Next) {
+    fn finish(&mut self, key: K, next: Next, retry_turn: impl FnOnce() -> Duration) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         entry.running = false;
         entry.failures = if next == Next::Retry { entry.failures.saturating_add(1) } else { 0 };
@@ -146,7 +147,7 @@ impl<K: Clone + Ord + Hash> State<K> {
                 return;
             }
             Next::After(delay) => delay,
-            Next::Retry => retry_delay(RETRY, entry.failures),
+            Next::Retry => RETRY.jittered(entry.failures).max(retry_turn()),
         };
         self.timers.insert((*entry.timer.insert(Instant::now() + delay), key));
     }
@@ -199,6 +200,23 @@ mod tests {
             Next::Rest
         };
         assert_eq!(starts(&queue, 4, work).await, [(7, 0), (7, 1000)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_storm_of_retries_is_paced_and_delays_no_other_queue() {
+        let (stormy, calm) = (Queue::<u8>::default(), Queue::default());
+        assert_eq!((0..7000).map(|_| stormy.retry_turn()).max(), Some(Duration::from_secs(60)));
+        calm.add(1);
+        assert!(starts(&calm, 1, async |_| Next::Retry).await[1].1 <= 6);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn there_is_no_room_until_the_backlog_is_worked_off() {
+        let queue = Queue::default();
+        (0..10).for_each(|key| queue.add(key));
+        timeout(Duration::from_secs(60), queue.room(9)).await.unwrap_err();
+        starts(&queue, 1, async |_| Next::Rest).await;
+        timeout(Duration::ZERO, queue.room(0)).await.unwrap();
     }
 
     #[tokio::test(start_paused = true)]

@@ -184,3 +184,36 @@ async fn watch(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use futures::{StreamExt, stream};
+    use hyper::body::Frame;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_connection_that_goes_silent_is_given_up_and_the_watch_resumes_where_it_was() {
+        let (asked, mut requests) = tokio::sync::mpsc::unbounded_channel();
+        let server = tower::service_fn(move |request: http::Request<_>| {
+            let query = request.uri().query().unwrap().to_owned();
+            let (text, then) = match query.contains("watch=true") {
+                true => (
+                    r#"{"type": "ADDED", "object": {"metadata": {"resourceVersion": "8"}}}"#,
+                    stream::pending().boxed(),
+                ),
+                false => (r#"{"metadata": {"resourceVersion": "7"}}"#, stream::empty().boxed()),
+            };
+            asked.send((query, Instant::now())).unwrap();
+            let frames = stream::iter([Ok::<_, Infallible>(Frame::data(bytes::Bytes::from(format!("{text}\n"))))]);
+            async { Ok::<_, Infallible>(http::Response::new(http_body_util::StreamBody::new(frames.chain(then)))) }
+        });
+        let (client, target) = (Client::new(server, "default"), Target { path: "/pods".into(), ..Default::default() });
+        timeout(Duration::from_secs(60), follow_json(&client, &target, |_| {})).await.unwrap_err();
+        let [_list, first, second] = [(); 3].map(|()| requests.try_recv().unwrap());
+        assert!(first.0.contains("resourceVersion=7") && second.0.contains("resourceVersion=8"));
+        assert_eq!((second.1 - first.1).as_secs(), 55);
+    }
+}

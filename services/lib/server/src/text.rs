@@ -1,6 +1,6 @@
 //! Text from outside, made fit for messages.
 
-use std::error::Error;
+use std::{error::Error, fmt::Display, io::Write};
 
 /// The longest message that is taken from a peer.
 pub const MAX_MESSAGE_BYTES: usize = 1024;
@@ -30,6 +30,11 @@ pub fn causes(error: &dyn Error) -> String {
 /// A gRPC status for people: its message, or else what its code means.
 pub fn status(status: &tonic::Status) -> String {
     one_line(if status.message().is_empty() { status.code().description() } else { status.message() })
+}
+
+/// Prints a line. A reader that has left, as `head` does, is no error, and must not keep a command from cleaning up.
+pub fn say(line: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use std::{
 };
 
 use farnode_kube::{
+    keys,
     quantity::Amount,
     resources::{self, Amounts, add},
     watch::{self, Event, Target},
@@ -20,7 +21,7 @@ use tokio::sync::{Notify, watch::Sender};
 
 use crate::{
     backend::Provider,
-    origin::{CLUSTER_NODE, Origin},
+    origin::Origin,
     pods::REFUSAL_MEMORY,
     pool::{self, Member},
 };
@@ -181,7 +182,7 @@ impl Provider {
                     .clone()
                     .zip(value.clone())
                     .into_iter()
-                    .chain([(CLUSTER_NODE.to_owned(), "true".to_owned())])
+                    .chain([(keys::CLUSTER_NODE.to_owned(), "true".to_owned())])
                     .collect(),
                 system_info: Some(SystemInfo { operating_system, architecture, ..Default::default() }),
                 name: name.clone(),

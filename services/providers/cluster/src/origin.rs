@@ -26,9 +26,6 @@ pub const ACCOUNT: &str = "farnode.dev/origin-service-account";
 /// Annotation: a [`Record`].
 pub const RECORD: &str = "farnode.dev/origin";
 
-/// Label of our Nodes at home. No remote pod of ours goes to a node that has it.
-pub const CLUSTER_NODE: &str = keys::CLUSTER_NODE;
-
 /// A remote object's namespace and name.
 pub type Place = (String, String);
 

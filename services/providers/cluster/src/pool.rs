@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use farnode_kube::{
-    digest, is_node_ready,
+    digest, is_node_ready, keys,
     names::node_name,
     placement,
     resources::{self, Amounts, add},
@@ -11,10 +11,7 @@ use farnode_kube::{
 use k8s_openapi::api::core::v1::{Node, PodSpec, Taint};
 use kube::core::SelectorExt;
 
-use crate::{
-    Args,
-    origin::{CLUSTER_NODE, with_suffix},
-};
+use crate::{Args, origin::with_suffix};
 
 /// What we keep of a remote node.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -80,7 +77,7 @@ pub fn groups(
         let value = args.split_by.as_ref().map(|label| member.labels.get(label).cloned());
         // Counting another cluster's virtual node could count our own capacity again.
         if value == Some(None)
-            || member.labels.contains_key(CLUSTER_NODE)
+            || member.labels.contains_key(keys::CLUSTER_NODE)
             || !args.remote_node_selector.matches(&member.labels)
         {
             continue;
@@ -146,7 +143,7 @@ mod tests {
             ("down", node(json!({"zone": "c"}), json!({}), "False")),
             ("cordoned", node(json!({}), json!({"unschedulable": true}), "True")),
             ("tainted", node(json!({}), json!({"taints": [{"key": "own", "effect": "NoSchedule"}]}), "True")),
-            ("virtual", node(json!({CLUSTER_NODE: "true"}), json!({}), "True")),
+            ("virtual", node(json!({keys::CLUSTER_NODE: "true"}), json!({}), "True")),
         ];
         all.into_iter().map(|(name, member)| (name.to_owned(), member)).collect()
     }

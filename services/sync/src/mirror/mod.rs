@@ -11,14 +11,15 @@ use std::{
     sync::Arc,
 };
 
-use farnode_clients::provider::{self, Entries, Session};
+use farnode_clients::provider::{self, Entries, Page, Session};
 use farnode_kube::{
+    events::Recorder,
     names::{PodUid, ProviderName},
     queue::Queue,
 };
 use farnode_proto::{
     object::{Key, Kind},
-    provider::{Capability, ObjectStatus},
+    provider::{Capability, ObjectStatus, WatchObjectsResponse},
 };
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -52,6 +53,7 @@ impl Original {
 
 pub struct Mirror {
     pub provider: ProviderName,
+    pub events: Recorder,
     shared: Arc<Shared>,
     queue: Queue<Key>,
     state: Mutex<State>,
@@ -78,8 +80,8 @@ struct Namespace {
 }
 
 impl Mirror {
-    pub fn new(shared: Arc<Shared>, provider: ProviderName) -> Self {
-        Self { provider, shared, queue: Queue::default(), state: Mutex::default() }
+    pub fn new(shared: Arc<Shared>, provider: ProviderName, events: Recorder) -> Self {
+        Self { provider, events, shared, queue: Queue::default(), state: Mutex::default() }
     }
 
     /// `None` while the provider is not connected.
@@ -204,6 +206,7 @@ impl Mirror {
             let due = tokio::time::Instant::now() + self.shared.object_resync;
             while let Ok(changes) = tokio::time::timeout_at(due, watch.changes()).await {
                 self.observe(&mut self.state.lock(), changes?);
+                self.queue.room(WatchObjectsResponse::LIMIT).await;
             }
         }
     }

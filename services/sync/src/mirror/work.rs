@@ -3,10 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use farnode_clients::{provider::Session, within};
-use farnode_kube::{
-    ApiError, events, keys,
-    queue::{Next, retry_delay},
-};
+use farnode_kube::{ApiError, events, keys, queue::Next};
 use farnode_proto::{
     object::{Key, Kind},
     provider::{ApplyObjectRequest, DeleteObjectRequest},
@@ -63,7 +60,7 @@ impl Mirror {
         };
         if let Err(Failure(error)) = &result {
             tracing::warn!(provider = %self.provider, %key, error, "cannot bring the provider's copy in line; retrying");
-            self.shared.events.warning(
+            self.events.warning(
                 about(&key, original.as_deref()),
                 "FailedMirror",
                 &format!("provider {}: {error}", self.provider),
@@ -72,7 +69,7 @@ impl Mirror {
         let state = &mut *self.state.lock();
         if let Some(attempt) = state.attempts.get_mut(&key) {
             // After a success too: that is how long the watch gets to show it.
-            attempt.retry_at = Instant::now() + retry_delay(RETRY, attempt.count);
+            attempt.retry_at = Instant::now() + RETRY.jittered(attempt.count).max(self.queue.retry_turn());
             attempt.error = result.err().map(|Failure(error)| error);
         }
         self.wake_users(state, &key);
@@ -169,7 +166,7 @@ impl Mirror {
         }
         let record = if state == LOST { events::Recorder::warning } else { events::Recorder::normal };
         record(
-            &self.shared.events,
+            &self.events,
             events::about(&claim.object),
             "ProviderStorage",
             &format!("its storage at provider {} is {state}", self.provider),

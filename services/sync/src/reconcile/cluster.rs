@@ -101,7 +101,7 @@ impl Turn<'_> {
             announce::events(pod, &status, said.or(self.memory.refusal.as_ref().filter(|_| self.memory.sent.is_some())))
         {
             let record = if event.warning { Recorder::warning } else { Recorder::routine };
-            record(&self.shared.events, events::about(pod), &event.reason, &event.message);
+            record(self.events, events::about(pod), &event.reason, &event.message);
         }
         // Only the status has changed, and the inputs do not depend on it.
         self.built.iter_mut().for_each(|built| built.resource_version.clone_from(&written.resource_version));

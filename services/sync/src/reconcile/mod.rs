@@ -46,6 +46,7 @@ const STEPS_A_TURN: usize = 8;
 pub struct Shared {
     pub client: Client,
     pub world: Arc<World>,
+    /// For what is no single provider's. Each has a recorder of its own, so that its floods drop only its own Events.
     pub events: Recorder,
     pub sources: Arc<Sources>,
     pub services: Services,
@@ -66,6 +67,7 @@ pub struct Reconciler {
     shared: Arc<Shared>,
     provider: ProviderName,
     mirror: Arc<Mirror>,
+    events: Recorder,
     memories: Mutex<HashMap<PodUid, Memory>>,
 }
 
@@ -74,6 +76,7 @@ struct Turn<'a> {
     shared: &'a Shared,
     provider: &'a ProviderName,
     mirror: &'a Arc<Mirror>,
+    events: &'a Recorder,
     uid: &'a PodUid,
     memory: Memory,
     forget: bool,
@@ -93,7 +96,7 @@ struct Built {
 
 impl Reconciler {
     pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>) -> Self {
-        Self { shared, provider, mirror, memories: Mutex::default() }
+        Self { shared, provider, events: mirror.events.clone(), mirror, memories: Mutex::default() }
     }
 
     pub async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
@@ -102,6 +105,7 @@ impl Reconciler {
             shared: &self.shared,
             provider: &self.provider,
             mirror: &self.mirror,
+            events: &self.events,
             uid: &uid,
             memory,
             forget: false,
@@ -308,7 +312,7 @@ impl Turn<'_> {
 
     /// Leaves Events for what the provider has newly said, and for what is wrong that the status does not show.
     fn pass_on_events(&mut self, pod: &Pod, observed: Option<&PodStatus>, inputs: Option<&Inputs>) {
-        let recorder = &self.shared.events;
+        let recorder = self.events;
         if let Some(observed) = observed {
             let newest = observed.events.last().map_or(0, |event| event.sequence);
             // What a pod that we found running has on record was passed on before our restart.

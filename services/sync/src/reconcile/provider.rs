@@ -45,7 +45,7 @@ impl Turn<'_> {
                 );
             }
         }
-        self.report_setback(Some(source));
+        self.handle_setback(Some(source));
     }
 
     pub(super) async fn stop(&mut self, session: &Session, pod: Option<&Pod>, grace: Duration) {
@@ -65,15 +65,11 @@ impl Turn<'_> {
             for container in all_statuses(pod)
                 .filter(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
             {
-                self.shared.events.routine(
-                    events::about(pod),
-                    "Killing",
-                    &format!("Stopping container {}", container.name),
-                );
+                self.events.routine(events::about(pod), "Killing", &format!("Stopping container {}", container.name));
             }
         }
         self.memory.note_stop(grace, session.id, unknown.as_ref().copied(), Instant::now());
-        self.report_setback(pod);
+        self.handle_setback(pod);
     }
 
     pub(super) async fn remove(&mut self, session: &Session) {
@@ -82,16 +78,20 @@ impl Turn<'_> {
         let result =
             within(self.shared.deadline, request, |request| async { session.pods().remove_pod(request).await }).await;
         self.memory.note_remove(session.id, result.as_ref().map(drop), Instant::now());
-        self.report_setback(None);
+        self.handle_setback(None);
     }
 
-    fn report_setback(&self, pod: Option<&Pod>) {
-        let Some(setback) = &self.memory.setback else { return };
+    /// If the call failed, says so, and books its retry within the provider's budget.
+    fn handle_setback(&mut self, pod: Option<&Pod>) {
+        let Some(setback) = &mut self.memory.setback else { return };
+        if let Some(at) = &mut setback.retry_at {
+            *at = (*at).max(Instant::now() + self.shared.world.queue(self.provider).retry_turn());
+        }
         if setback.failures.is_power_of_two() {
             tracing::warn!(failures = setback.failures, error = setback.notice.message, "a call for the pod failed");
         }
         if let Some(pod) = pod {
-            self.shared.events.warning(events::about(pod), &setback.notice.reason, &setback.notice.message);
+            self.events.warning(events::about(pod), &setback.notice.reason, &setback.notice.message);
         }
     }
 }

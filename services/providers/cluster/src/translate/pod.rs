@@ -219,7 +219,7 @@ fn place_in_pool(spec: &mut Value, pod: &Pod, args: &Args, group: Option<&str>) 
     selector.extend(pool.match_labels.into_iter().flatten().chain(args.split_by.clone().zip(group.map(str::to_owned))));
     spec["nodeSelector"] = json!(selector);
 
-    let not_a_cluster = json!({"key": origin::CLUSTER_NODE, "operator": "DoesNotExist"});
+    let not_a_cluster = json!({"key": keys::CLUSTER_NODE, "operator": "DoesNotExist"});
     let rules: Vec<_> =
         pool.match_expressions.iter().flatten().map(|rule| json!(rule)).chain([not_a_cluster]).collect();
     let required = &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];

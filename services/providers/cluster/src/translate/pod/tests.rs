@@ -33,7 +33,7 @@ fn what_chose_the_node_gives_way_to_the_pool_and_the_rest_is_copied() {
     );
     assert_eq!(spec["nodeSelector"], json!({"kubernetes.io/arch": "arm64", "pool": "x", "zone": "a"}));
     assert_eq!(spec["tolerations"], json!([{"key": "gpu"}, {"key": "own", "operator": "Exists"}]));
-    assert!(["spot", origin::CLUSTER_NODE].iter().all(|key| spec["affinity"].to_string().contains(key)));
+    assert!(["spot", keys::CLUSTER_NODE].iter().all(|key| spec["affinity"].to_string().contains(key)));
 }
 
 #[test]
@@ -77,5 +77,5 @@ fn required_affinity_keeps_only_the_platform() {
         json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": rules}]}});
     let copy = translated(&[], json!({}), json!({"containers": [], "affinity": {"nodeAffinity": required}})).unwrap();
     let affinity = copy.pod["spec"]["affinity"].to_string();
-    assert!(affinity.contains("amd64") && affinity.contains(origin::CLUSTER_NODE) && !affinity.contains("\"type\""));
+    assert!(affinity.contains("amd64") && affinity.contains(keys::CLUSTER_NODE) && !affinity.contains("\"type\""));
 }

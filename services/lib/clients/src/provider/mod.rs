@@ -1,7 +1,10 @@
 //! Connections to providers.
 
+mod watch;
+mod wire;
+
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     str::FromStr,
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
@@ -11,15 +14,15 @@ use farnode_kube::names::{LABEL_SYNTAX, ProviderName, is_label_value};
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     provider::{
-        GetInfoRequest, GetInfoResponse, Node, ObjectStatus, PingRequest, PodStatus, WatchNodesRequest,
-        WatchNodesResponse, WatchObjectsRequest, WatchObjectsResponse, WatchPodsRequest, WatchPodsResponse,
+        GetInfoRequest, GetInfoResponse, PingRequest, WatchNodesResponse, WatchObjectsResponse, WatchPodsResponse,
         node_provider_client::NodeProviderClient, object_provider_client::ObjectProviderClient,
         pod_provider_client::PodProviderClient, stream_provider_client::StreamProviderClient,
     },
 };
 use farnode_server::{Address, AddressError, text, tls};
 use tokio::time::{Instant, sleep};
-use tonic::{Status, Streaming, transport::Channel};
+use tonic::{Status, transport::Channel};
+pub use watch::{Entries, Page, Watch, snapshot};
 
 use crate::{
     connect::{Hangup, RECONNECT, connect_owned, within},
@@ -27,9 +30,6 @@ use crate::{
 };
 
 const INFO_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The most that the items of one watch may take, encoded.
-const MAX_LISTED_MIB: usize = 256;
 
 /// The value of `--provider`.
 #[derive(Clone, Debug, PartialEq)]
@@ -146,133 +146,15 @@ impl Session {
     }
 
     pub async fn watch_nodes(&self) -> Result<Watch<WatchNodesResponse>, Status> {
-        Ok(Watch::new(self.nodes().watch_nodes(WatchNodesRequest {}).await?.into_inner()))
+        wire::open(&self.channel, "/farnode.provider.v1.NodeProvider/WatchNodes").await.map(Watch::new)
     }
 
     pub async fn watch_objects(&self) -> Result<Watch<WatchObjectsResponse>, Status> {
-        Ok(Watch::new(self.objects().watch_objects(WatchObjectsRequest {}).await?.into_inner()))
+        wire::open(&self.channel, "/farnode.provider.v1.ObjectProvider/WatchObjects").await.map(Watch::new)
     }
 
     pub async fn watch_pods(&self) -> Result<Watch<WatchPodsResponse>, Status> {
-        Ok(Watch::new(self.pods().watch_pods(WatchPodsRequest {}).await?.into_inner()))
-    }
-}
-
-/// Opens a watch and reads its snapshot, which a provider may take two minutes over.
-pub async fn snapshot<P: Page>(
-    opening: impl Future<Output = Result<Watch<P>, Status>>,
-) -> Result<(Watch<P>, Entries<P::Item>), Status> {
-    let read = async {
-        let mut watch = opening.await?;
-        watch.snapshot().await.map(|entries| (watch, entries))
-    };
-    let late = |_| Status::deadline_exceeded("its snapshot never ended");
-    tokio::time::timeout(Duration::from_secs(120), read).await.map_err(late).flatten()
-}
-
-/// A message of a provider's watch.
-pub trait Page {
-    type Item: prost::Message;
-    /// The most items that a provider may have.
-    const LIMIT: usize;
-
-    fn key(item: &Self::Item) -> &str;
-
-    /// The changed items, the removed keys, and the snapshot marker.
-    fn into_parts(self) -> (Vec<Self::Item>, Vec<String>, bool);
-}
-
-impl Page for WatchNodesResponse {
-    type Item = Node;
-    const LIMIT: usize = 10_000;
-
-    fn key(node: &Node) -> &str {
-        &node.name
-    }
-
-    fn into_parts(self) -> (Vec<Node>, Vec<String>, bool) {
-        (self.nodes, self.withdrawn, self.snapshot_complete)
-    }
-}
-
-impl Page for WatchPodsResponse {
-    type Item = PodStatus;
-    const LIMIT: usize = 200_000;
-
-    fn key(pod: &PodStatus) -> &str {
-        &pod.uid
-    }
-
-    fn into_parts(self) -> (Vec<PodStatus>, Vec<String>, bool) {
-        (self.pods, self.removed, self.snapshot_complete)
-    }
-}
-
-impl Page for WatchObjectsResponse {
-    type Item = ObjectStatus;
-    const LIMIT: usize = 200_000;
-
-    fn key(object: &ObjectStatus) -> &str {
-        &object.key
-    }
-
-    fn into_parts(self) -> (Vec<ObjectStatus>, Vec<String>, bool) {
-        (self.objects, self.removed, self.snapshot_complete)
-    }
-}
-
-/// The newest state of some keys; `None` for one that was removed.
-pub type Entries<T> = HashMap<String, Option<T>>;
-
-/// A provider's watch: first [`Watch::snapshot`], then [`Watch::changes`].
-pub struct Watch<P> {
-    stream: Streaming<P>,
-    /// The size of each item that the provider lists, and their sum.
-    present: HashMap<String, usize>,
-    bytes: usize,
-}
-
-impl<P: Page> Watch<P> {
-    fn new(stream: Streaming<P>) -> Self {
-        Self { stream, present: HashMap::new(), bytes: 0 }
-    }
-
-    /// Everything up to the snapshot's marker.
-    pub async fn snapshot(&mut self) -> Result<Entries<P::Item>, Status> {
-        let mut entries = Entries::new();
-        while !self.read_into(&mut entries).await? {}
-        Ok(entries)
-    }
-
-    /// The next message's changes. Safe to cancel.
-    pub async fn changes(&mut self) -> Result<Entries<P::Item>, Status> {
-        let mut entries = Entries::new();
-        self.read_into(&mut entries).await?;
-        Ok(entries)
-    }
-
-    async fn read_into(&mut self, entries: &mut Entries<P::Item>) -> Result<bool, Status> {
-        let page = self.stream.message().await?.ok_or_else(|| Status::unavailable("the provider ended its watch"))?;
-        let (items, removed, complete) = page.into_parts();
-        for item in items {
-            let size = prost::Message::encoded_len(&item);
-            self.bytes = self.bytes + size - self.present.insert(P::key(&item).to_owned(), size).unwrap_or_default();
-            entries.insert(P::key(&item).to_owned(), Some(item));
-        }
-        for key in removed {
-            self.bytes -= self.present.remove(&key).unwrap_or_default();
-            // No name is this long, and a snapshot keeps what it removes.
-            if key.len() <= 1024 {
-                entries.insert(key, None);
-            }
-        }
-        if self.present.len().max(entries.len()) > P::LIMIT {
-            return Err(Status::resource_exhausted(format!("the provider lists more than {} items", P::LIMIT)));
-        }
-        if self.bytes > MAX_LISTED_MIB << 20 {
-            return Err(Status::resource_exhausted(format!("the provider lists more than {MAX_LISTED_MIB} MiB")));
-        }
-        Ok(complete)
+        wire::open(&self.channel, "/farnode.provider.v1.PodProvider/WatchPods").await.map(Watch::new)
     }
 }
 
