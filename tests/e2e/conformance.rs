@@ -83,3 +83,19 @@ async fn the_cluster_provider_passes_and_leaves_nothing_in_the_remote() {
     assert!(skipped(&report).len() < 18, "{report}");
     pair.wait_until_clean().await;
 }
+
+#[tokio::test]
+async fn an_interrupted_run_removes_its_pods() {
+    let rig = Rig::new("conf-stop").await;
+    let mock = rig.mock("conf-stop").await;
+    // Its pods never end by themselves, so the check for an exit code waits.
+    let line = format!("conformance {} --timeout 1h --start-timeout 1h", rig.socket("conf-stop"));
+    let mut command = std::process::Command::new(FARNODE);
+    command.args(words(&line));
+    rig.adopt("run", command);
+    until("several pods", async || mock.ledger.pods_on("conf-stop").len() > 2).await;
+    signal(rig.pid("run"), rustix::process::Signal::TERM);
+    let exit = eventually(async || rig.process("run", |run| run.exited()).ok_or("it runs".to_owned())).await;
+    assert!(exit.code() == Some(1) && rig.log("run").contains("interrupted"), "{}", rig.log("run"));
+    assert_eq!(mock.ledger.pods_on("conf-stop"), []);
+}

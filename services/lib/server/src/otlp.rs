@@ -2,12 +2,15 @@
 
 use std::{cell::Cell, sync::OnceLock, time::Duration};
 
-use opentelemetry::{SpanId, TraceId, trace::TracerProvider};
+use opentelemetry::{
+    Context, KeyValue, SpanId, TraceId,
+    trace::{Link, SpanKind, TracerProvider},
+};
 use opentelemetry_http::{Bytes, HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::{
     Resource,
-    trace::{IdGenerator, RandomIdGenerator, SdkTracer, SdkTracerProvider},
+    trace::{Config, IdGenerator, RandomIdGenerator, SamplingResult, SdkTracer, SdkTracerProvider, ShouldSample},
 };
 
 static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
@@ -35,6 +38,26 @@ impl IdGenerator for Ids {
 
     fn new_span_id(&self) -> SpanId {
         self.0.new_span_id()
+    }
+}
+
+/// A ratio sampler reads an ID's lower half as a fraction. In a UUID that half begins with two fixed bits, so a ratio
+/// of up to 0.5 would pick no pod at all. This shows it the random bits that follow.
+#[derive(Clone, Debug)]
+struct ByUid(Box<dyn ShouldSample>);
+
+impl ShouldSample for ByUid {
+    fn should_sample(
+        &self,
+        parent: Option<&Context>,
+        id: TraceId,
+        name: &str,
+        kind: &SpanKind,
+        attributes: &[KeyValue],
+        links: &[Link],
+    ) -> SamplingResult {
+        let random = u128::from_be_bytes(id.to_bytes()).rotate_left(8);
+        self.0.should_sample(parent, random.into(), name, kind, attributes, links)
     }
 }
 
@@ -74,6 +97,7 @@ pub fn start(service: &str) -> Result<Option<SdkTracer>, String> {
     let provider = SdkTracerProvider::builder()
         .with_batch_exporter(exporter.map_err(|error| format!("the OTEL_* variables: {error}"))?)
         .with_id_generator(Ids::default())
+        .with_sampler(ByUid(Config::default().sampler))
         .with_resource(resource.build())
         .build();
     Ok(Some(PROVIDER.get_or_init(|| provider).tracer("farnode")))
@@ -111,5 +135,23 @@ impl HttpClient for Poster {
     async fn send_bytes(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>, HttpError> {
         let (parts, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
         Ok(http::Response::from_parts(parts, body.read_to_vec()?.into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opentelemetry_sdk::trace::{Sampler, SamplingDecision};
+
+    use super::*;
+
+    #[test]
+    fn a_ratio_picks_that_share_of_pods() {
+        let (sampler, mut random) = (ByUid(Box::new(Sampler::TraceIdRatioBased(0.1))), fastrand::Rng::with_seed(1));
+        let picked = (0..10_000).filter(|_| {
+            let uuid = random.u128(..) & !(0xf << 76 | 0b11 << 62) | 4 << 76 | 0b10 << 62;
+            sampler.should_sample(None, uuid.into(), "", &SpanKind::Internal, &[], &[]).decision
+                == SamplingDecision::RecordAndSample
+        });
+        assert!((900..1100).contains(&picked.count()));
     }
 }
