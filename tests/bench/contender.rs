@@ -97,7 +97,8 @@ impl Contender {
     /// Cleanly, so that leaders give up their Leases.
     pub async fn stop(mut self) {
         self.0.iter().for_each(|process| signal_to(process, Signal::TERM));
-        while self.0.iter_mut().any(|process| process.exited().is_none()) {
+        while !self.0.is_empty() {
+            self.0.retain_mut(|process| process.exited().is_none());
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }

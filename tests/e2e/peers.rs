@@ -213,6 +213,9 @@ async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
     let count = long.unwrap_or(100);
     let mut rig = Rig::new("throttle").await;
     let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("throttle").await);
+    let mut roomy = node("throttle");
+    roomy.capacity.insert("pods".into(), (count + 1).to_string());
+    mock.ledger.offer(roomy);
     mock.script().hanging.insert("stuck".into());
     let (too_soon, mut refused, mut writes) =
         (Arc::new(AtomicU64::new(0)), std::collections::HashMap::<String, Instant>::new(), 0);
@@ -254,4 +257,25 @@ async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
     let longest = renewals.lock().unwrap().windows(2).map(|pair| pair[1] - pair[0]).max().expect("no renewals");
     eprintln!("the longest time between two renewals, due each second, was {longest:.2?}");
     assert!(long.is_none() || longest < Duration::from_secs(3));
+}
+
+#[tokio::test]
+async fn a_crowd_that_does_not_fit_shares_its_looks_at_the_api_server() {
+    let mut rig = Rig::new("overfull").await;
+    let (proxy, _mock) = (Proxy::before(&mut rig).await, rig.mock("overfull").await);
+    rig.controller(&["overfull"], "");
+    rig.wait("nodes", "overfull", is_ready).await;
+    for number in 0..20 {
+        rig.script(&format!("p-{number}"), "true", json!({"resources": {"requests": {"cpu": "60"}}}), json!({})).await;
+    }
+    let lists = "status.phase";
+    proxy.set_rule(move |request| match request.contains(lists) {
+        true => Verdict::Delay(Duration::from_secs(1)),
+        false => Verdict::Pass,
+    });
+    rig.start("cache", "informer-cache");
+    rig.sync(&["overfull"], "");
+    let refused = |pods: &[Value]| pods.iter().filter(|pod| pod["status"]["reason"] == "OutOfcpu").count();
+    rig.wait_all("pods", "", |pods| refused(pods) == 19 && pods.iter().any(is_ready)).await;
+    assert!((1..10).contains(&proxy.requests(&[lists]).len()));
 }

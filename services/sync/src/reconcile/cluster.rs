@@ -28,6 +28,13 @@ static STARTS: LazyLock<metrics::Timings> = LazyLock::new(|| {
     )
 });
 
+/// What the API server said of a node when a pod did not seem to fit it.
+pub struct Recount {
+    name: String,
+    began: Instant,
+    node: Option<NodeFacts>,
+}
+
 fn pods(namespace: &str) -> Request {
     Request::new(format!("/api/v1/namespaces/{namespace}/pods"))
 }
@@ -50,23 +57,32 @@ impl Turn<'_> {
 
     /// Judges whether the pod fits. A refusal fails it, so that rests on what the API server says, not the cache.
     pub(super) async fn admit(&mut self, pod: &Pod, known: &Object, node: &NodeFacts) -> Result<(), ApiError> {
-        let (ledger, client, name) = (&self.shared.admission, &self.shared.client, &known.node_name);
+        let ledger = &self.shared.admission;
         if ledger.admit(self.uid, pod, node).is_err() {
-            let counted = ledger.holders(name);
-            let unfinished = ListParams::default()
-                .fields(&format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed"));
-            let live: HashSet<_> = Api::<Pod>::all(client.clone())
-                .list_metadata(&unfinished)
-                .await?
-                .into_iter()
-                .filter_map(|pod| pod.metadata.uid)
-                .collect();
-            counted.iter().filter(|uid| !live.contains(&***uid)).for_each(|uid| ledger.release(name, uid));
-            let live_node = NodeFacts::of(Api::<Node>::all(client.clone()).get(name).await?);
+            let live_node = self.recount(&known.node_name).await?;
             self.memory.refusal = ledger.admit(self.uid, pod, live_node.as_ref().unwrap_or(node)).err();
         }
         self.memory.judged = true;
         Ok(())
+    }
+
+    /// Stops counting the node's pods that have ended, and reads the Node. Pods that wait for this share the next
+    /// one, or a crowd that does not fit would cost a list each.
+    async fn recount(&self, name: &str) -> Result<Option<NodeFacts>, ApiError> {
+        let (wanted_at, mut last) = (Instant::now(), self.last_recount.lock().await);
+        if let Some(last) = last.as_ref().filter(|last| last.name == name && last.began > wanted_at) {
+            return Ok(last.node.clone());
+        }
+        let (ledger, client, began) = (&self.shared.admission, &self.shared.client, Instant::now());
+        let counted = ledger.holders(name);
+        let unfinished =
+            ListParams::default().fields(&format!("spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed"));
+        let listed = Api::<Pod>::all(client.clone()).list_metadata(&unfinished).await?;
+        let live: HashSet<_> = listed.into_iter().filter_map(|pod| pod.metadata.uid).collect();
+        counted.iter().filter(|uid| !live.contains(&***uid)).for_each(|uid| ledger.release(name, uid));
+        let node = NodeFacts::of(Api::<Node>::all(client.clone()).get(name).await?);
+        *last = Some(Recount { name: name.to_owned(), began, node: node.clone() });
+        Ok(node)
     }
 
     /// Writes the status. Returns false if the pod had changed, in which case it has been read anew.

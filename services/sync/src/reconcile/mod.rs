@@ -68,6 +68,7 @@ pub struct Reconciler {
     provider: ProviderName,
     mirror: Arc<Mirror>,
     events: Recorder,
+    last_recount: tokio::sync::Mutex<Option<cluster::Recount>>,
     memories: Mutex<HashMap<PodUid, Memory>>,
 }
 
@@ -77,6 +78,7 @@ struct Turn<'a> {
     provider: &'a ProviderName,
     mirror: &'a Arc<Mirror>,
     events: &'a Recorder,
+    last_recount: &'a tokio::sync::Mutex<Option<cluster::Recount>>,
     uid: &'a PodUid,
     memory: Memory,
     forget: bool,
@@ -96,7 +98,14 @@ struct Built {
 
 impl Reconciler {
     pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>) -> Self {
-        Self { shared, provider, events: mirror.events.clone(), mirror, memories: Mutex::default() }
+        Self {
+            shared,
+            provider,
+            events: mirror.events.clone(),
+            mirror,
+            last_recount: Default::default(),
+            memories: Mutex::default(),
+        }
     }
 
     pub async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
@@ -106,6 +115,7 @@ impl Reconciler {
             provider: &self.provider,
             mirror: &self.mirror,
             events: &self.events,
+            last_recount: &self.last_recount,
             uid: &uid,
             memory,
             forget: false,
