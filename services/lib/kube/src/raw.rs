@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, Visitor},
+};
 use serde_json::value::{RawValue, to_raw_value};
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -34,13 +37,37 @@ struct Spec {
     node_name: String,
 }
 
+/// An object's fields and its metadata's, from one pass: `managedFields` is often half of the text.
+#[derive(Default)]
+struct Parts<'a> {
+    object: BTreeMap<&'a str, &'a RawValue>,
+    metadata: BTreeMap<&'a str, &'a RawValue>,
+}
+
+impl<'a> Visitor<'a> for Parts<'a> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<M: MapAccess<'a>>(mut self, mut map: M) -> Result<Self, M::Error> {
+        while let Some(key) = map.next_key()? {
+            match key {
+                "metadata" => self.metadata = map.next_value()?,
+                _ => _ = self.object.insert(key, map.next_value()?),
+            }
+        }
+        Ok(self)
+    }
+}
+
 impl RawObject {
     /// Reads an object. The type is passed in because the items of a list do not carry theirs.
     pub fn parse(json: &str, api_version: &str, kind: &str) -> serde_json::Result<Self> {
-        let mut object: BTreeMap<&str, &RawValue> = serde_json::from_str(json)?;
-        let part = |key| object.get(key).copied().map_or("{}", RawValue::get);
-        let Spec { node_name } = serde_json::from_str(part("spec"))?;
-        let mut entries: BTreeMap<&str, &RawValue> = serde_json::from_str(part("metadata"))?;
+        let Parts { mut object, metadata: mut entries } =
+            serde_json::Deserializer::from_str(json).deserialize_map(Parts::default())?;
+        let Spec { node_name } = serde_json::from_str(object.get("spec").map_or("{}", |spec| spec.get()))?;
         entries.remove("managedFields");
 
         let (metadata, api_version, kind) = (to_raw_value(&entries)?, to_raw_value(api_version)?, to_raw_value(kind)?);

@@ -59,7 +59,9 @@ pub async fn follow_json(client: &Client, target: &Target, mut on: impl FnMut(Ev
             None => list(client, target, &mut on).await.map(|listed| version = Some(listed)),
             Some(version) => {
                 let stalled = |_| ApiError { code: None, message: "the watch stalled".to_owned() };
-                let ended = timeout(STALLED_AFTER, watch(client, target, version, &mut on)).await;
+                let mut last = String::new();
+                let ended = timeout(STALLED_AFTER, watch(client, target, version, &mut last, &mut on)).await;
+                version_of(&last).into_iter().for_each(|newer| *version = newer);
                 // Not on a mere list: a watch that always fails with 410 would then relist without pause.
                 if began.elapsed() > RETRY.longest {
                     failures = 0;
@@ -149,11 +151,26 @@ async fn list(client: &Client, target: &Target, on: &mut impl FnMut(Event<&str>)
     }
 }
 
-/// Watches from `version` until the server ends the stream, moving `version` along.
+/// The version of the object in a line of a watch.
+fn version_of(line: &str) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Line {
+        object: Versioned,
+    }
+    #[derive(Deserialize)]
+    struct Versioned {
+        metadata: Position,
+    }
+    Some(serde_json::from_str::<Line>(line).ok()?.object.metadata.resource_version)
+}
+
+/// Watches from `version` until the server ends the stream. It keeps the `last` line that it passed on, since reading
+/// the version of each would be another pass over every object.
 async fn watch(
     client: &Client,
     target: &Target,
-    version: &mut String,
+    version: &str,
+    last: &mut String,
     on: &mut impl FnMut(Event<&str>),
 ) -> Result<(), ApiError> {
     #[derive(Deserialize)]
@@ -161,18 +178,14 @@ async fn watch(
         r#type: &'a str,
         object: &'a RawValue,
     }
-    #[derive(Deserialize)]
-    struct Versioned {
-        metadata: Position,
-    }
 
     let mut params = WatchParams::default().timeout(WATCH_SECONDS);
     (params.label_selector, params.field_selector) = (target.labels.clone(), target.fields.clone());
     let body = client.request_stream(Request::new(&target.path).watch(&params, version)?).await?;
     on(Event::Watching);
     let mut lines = pin!(body.lines());
-    while let Some(line) = lines.try_next().await.map_err(|error| ApiError::other(&error))? {
-        let line: Line = serde_json::from_str(&line)?;
+    while let Some(text) = lines.try_next().await.map_err(|error| ApiError::other(&error))? {
+        let line: Line = serde_json::from_str(&text)?;
         let json = line.object.get();
         match line.r#type {
             "ADDED" | "MODIFIED" => on(Event::Applied(json)),
@@ -180,7 +193,7 @@ async fn watch(
             "ERROR" => return Err(kube::Error::Api(serde_json::from_str::<Status>(json)?.boxed()).into()),
             _ => {}
         }
-        *version = serde_json::from_str::<Versioned>(json)?.metadata.resource_version;
+        *last = text;
     }
     Ok(())
 }

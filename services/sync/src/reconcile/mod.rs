@@ -146,6 +146,11 @@ impl Reconciler {
     }
 }
 
+/// A quick provider's report comes with its answer. Letting the watch read it now spares the pod another turn.
+async fn take_in_reports() {
+    tokio::task::yield_now().await;
+}
+
 impl Lookup for Turn<'_> {
     fn source(&self, kind: sources::Kind, name: &str) -> Source {
         self.shared
@@ -287,9 +292,13 @@ impl Turn<'_> {
             (Step::Apply(revision), Some(session), Some((pod, _))) => {
                 if let Some(Ok(inputs)) = inputs {
                     self.apply(session, pod, inputs, revision).await;
+                    take_in_reports().await;
                 }
             }
-            (Step::Stop(grace), Some(session), _) => self.stop(session, pod, grace).await,
+            (Step::Stop(grace), Some(session), _) => {
+                self.stop(session, pod, grace).await;
+                take_in_reports().await;
+            }
             (Step::Remove, Some(session), _) => self.remove(session).await,
             (Step::Write(status), _, Some((pod, known))) => drop(self.write(pod, known, *status).await?),
             (Step::Mark(status), _, Some((pod, known))) => {
