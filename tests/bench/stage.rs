@@ -1,7 +1,7 @@
 //! A control plane for one run, and the benchmark's own view of it.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ops::Range,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -70,6 +70,8 @@ pub struct Tally {
     /// For Leases: when each was last seen renewed, and the longest time between two such sights.
     pub renewed: HashMap<String, Instant>,
     pub longest_gap: Duration,
+    /// What a list that is under way has not held so far.
+    unlisted: HashSet<String>,
 }
 
 impl Tally {
@@ -77,6 +79,7 @@ impl Tally {
         let now = Instant::now();
         match event {
             Event::Applied(Seen { metadata, spec, status }) => {
+                self.unlisted.remove(&metadata.name);
                 if spec.renew_time.is_some() {
                     self.longest_gap =
                         self.longest_gap.max(now - self.renewed.insert(metadata.name.clone(), now).unwrap_or(now));
@@ -88,12 +91,19 @@ impl Tally {
                     (*ready_at, self.ready) = (Some(now), self.ready + 1);
                 }
             }
-            Event::Deleted(seen) => {
-                self.ready -= self.objects.remove(&seen.metadata.name).and_then(|(_, ready)| ready).iter().count()
+            Event::Deleted(seen) => self.remove(&seen.metadata.name),
+            // A watch of few pods among many can outlive its version.
+            Event::Listing => {
+                assert!(self.renewed.is_empty(), "the benchmark's own watch of Leases fell behind");
+                self.unlisted = self.objects.keys().cloned().collect();
             }
-            Event::Listing => assert!(self.objects.is_empty(), "the benchmark's own watch fell behind"),
-            _ => {}
+            Event::Listed => std::mem::take(&mut self.unlisted).iter().for_each(|name| self.remove(name)),
+            Event::Watching | Event::Failed(_) => {}
         }
+    }
+
+    fn remove(&mut self, name: &str) {
+        self.ready -= self.objects.remove(name).and_then(|(_, ready)| ready).iter().count();
     }
 }
 
