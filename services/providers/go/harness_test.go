@@ -77,6 +77,9 @@ func serveWith(t *testing.T, config provider.Config, backend node.PodLifecycleHa
 		t.Fatal(err)
 	}
 	t.Cleanup(s.close)
+	// Until it answers it may still be adopting the back end's pods, and would take in what a test puts there.
+	_, err = s.GetInfo(ctx, &pb.GetInfoRequest{}, grpc.WaitForReady(true))
+	must(t, err)
 	return s
 }
 
