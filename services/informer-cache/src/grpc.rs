@@ -22,6 +22,7 @@ use tokio::time::{MissedTickBehavior, timeout};
 use tonic::{Request, Response, Status};
 
 use crate::{
+    batching::Batching,
     informer::{Informer, Interest},
     store::{Entry, Shard},
 };
@@ -169,7 +170,7 @@ impl InformerCache for Service {
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
         // The first message is the snapshot's, and a heartbeat follows it at once.
         let events = stream::unfold(
-            (interest, subscription, beats, false),
+            (interest, Batching::new(subscription), beats, false),
             async |(interest, mut subscription, mut beats, begun)| {
                 let event = tokio::select! {
                     biased;

@@ -1,5 +1,6 @@
 //! The informer cache: one list and watch of the API server for each kind, shared by its readers.
 
+mod batching;
 mod grpc;
 mod informer;
 mod kinds;
@@ -9,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 
 use farnode_kube::{KubeArgs, client::ConfigError};
 use farnode_proto::cache::informer_cache_server::InformerCacheServer;
-use farnode_server::{Address, Server, ServerArgs, flags, tls};
+use farnode_server::{Address, Server, ServerArgs, apart, flags, tls};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("listen", |listen| listen.default_value("127.0.0.1:7440")))]
@@ -41,8 +42,12 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let server = server.with(InformerCacheServer::new(grpc::Service::new(informers.clone())));
     // Kinds load on demand, so there is nothing to wait for.
     server.health().set(true);
+    let run = |informer: Arc<informer::Informer>| {
+        let client = client.clone();
+        apart(async move { informer.run(&client, args.linger).await })
+    };
     let work = async {
-        futures::future::join_all(informers.iter().map(|informer| informer.run(&client, args.linger))).await;
+        futures::future::join_all(informers.into_iter().map(run)).await;
     };
     Ok(server.run(work).await?)
 }

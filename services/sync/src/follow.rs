@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
@@ -18,14 +19,15 @@ use tokio::sync::Notify;
 
 use crate::{
     admission::Ledger,
+    reconcile::Shared,
     status,
     world::{NodeFacts, World},
 };
 
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 
-pub async fn cluster(address: &Address, world: &World, admission: &Ledger, health: Health) {
-    let nodes_changed = Notify::new();
+pub async fn cluster(shared: Arc<Shared>, health: Health) {
+    let (Shared { cache: address, world, admission, .. }, nodes_changed) = (&*shared, Notify::new());
     tokio::join!(nodes(address, world, &nodes_changed, health), pods(address, world, admission, &nodes_changed));
 }
 

@@ -30,7 +30,8 @@ use farnode_kube::{
     events::Recorder,
     names::is_dns_subdomain,
 };
-use farnode_server::{Address, AddressError, Server, ServerArgs, flags, text, tls};
+use farnode_server::{Address, AddressError, Server, ServerArgs, apart, flags, text, tls};
+use futures::{FutureExt, future::join_all};
 
 use crate::{
     mirror::Mirror,
@@ -197,28 +198,25 @@ pub async fn run(args: Args) -> Result<(), Error> {
             mirror_services,
             object_resync: args.object_resync,
         });
-        let mirror = |provider: &Provider| {
+        let mut parts = vec![apart(send_events).boxed()];
+        let mut mirrors = Vec::new();
+        for provider in &args.providers {
             let (events, send_events) = recorder();
-            (Arc::new(Mirror::new(shared.clone(), provider.name.clone(), events)), send_events)
-        };
-        let (mirrors, senders): (Vec<_>, Vec<_>) = args.providers.iter().map(mirror).unzip();
-        let providers = args.providers.iter().zip(&mirrors).map(|(provider, mirror)| async {
-            let reconciler = Arc::new(Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone()));
-            tokio::join!(
-                link::follow(provider, &cluster_id, &shared, mirror),
-                world
-                    .queue(&provider.name)
-                    .run("pods", args.pod_sync_workers.get(), |uid| reconciler.clone().reconcile(uid)),
-                mirror.work(args.object_sync_workers.get()),
-            )
-        });
+            let mirror = Arc::new(Mirror::new(shared.clone(), provider.name.clone(), events.clone()));
+            let reconciler = Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone(), events);
+            parts.extend([
+                apart(link::follow(provider.clone(), cluster_id.clone(), shared.clone(), mirror.clone())).boxed(),
+                apart(reconciler.work(args.pod_sync_workers.get())).boxed(),
+                apart(send_events).boxed(),
+            ]);
+            mirrors.push(mirror);
+        }
         tokio::join!(
-            follow::cluster(&args.cache, &world, &shared.admission, health.clone()),
+            apart(follow::cluster(shared.clone(), health.clone())),
+            join_all(parts),
+            join_all(mirrors.iter().map(|mirror| mirror.work(args.object_sync_workers.get()))),
             shared.services.follow(&args.cache, &world),
             claims::run(&shared, &mirrors),
-            futures::future::join_all(providers),
-            futures::future::join_all(senders),
-            send_events,
         );
     };
     let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;

@@ -1,6 +1,6 @@
 //! Listens to one provider's pods and objects.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use farnode_clients::{
     provider::{self, Page, Provider, Session},
@@ -18,8 +18,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// The shortest time between snapshots, however many pods ask for one.
 const SNAPSHOT_SPACING: Duration = Duration::from_secs(1);
 
-pub async fn follow(provider: &Provider, cluster_id: &str, shared: &Shared, mirror: &Mirror) {
-    let world = &*shared.world;
+pub async fn follow(provider: Provider, cluster_id: String, shared: Arc<Shared>, mirror: Arc<Mirror>) {
+    let (provider, world, shared, mirror) = (&provider, &*shared.world, &*shared, &*mirror);
     let serve = async |session: Session| {
         if let Err(status) = raise_fence(&session, shared).await {
             return status;
@@ -35,7 +35,7 @@ pub async fn follow(provider: &Provider, cluster_id: &str, shared: &Shared, mirr
         mirror.disconnect();
         world.disconnect(&provider.name, text::status(status));
     };
-    provider.keep_connected(cluster_id, serve, lost).await;
+    provider.keep_connected(&cluster_id, serve, lost).await;
 }
 
 /// Shows the provider our token before we read its pods, so that no call of an earlier leader can land after that.

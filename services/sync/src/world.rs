@@ -157,6 +157,7 @@ impl World {
     /// `last_node` is where the pod was, for when neither side lists it any more.
     pub fn view(&self, provider: &ProviderName, uid: &PodUid, last_node: Option<&str>) -> View {
         let mut state = self.state.lock();
+        self.queue(provider).look(uid);
         let deleted = state.deleted.remove(uid);
         let remote = &state.providers[provider];
         let (pod, observed) = (state.pods.get(uid).cloned(), remote.pods.get(uid).cloned());
@@ -243,7 +244,7 @@ impl World {
     pub fn put_pod(&self, pod: Object) {
         let (mut state, uid) = (self.state.lock(), PodUid::from(pod.uid.as_str()));
         if state.pods.get(&uid).is_none_or(|held| is_older(&held.resource_version, &pod.resource_version)) {
-            self.queue_pod(&state, &uid, &pod.node_name);
+            self.nudge_pod(&state, &uid, &pod.node_name);
             state.pods.insert(pod);
         }
     }
@@ -265,7 +266,7 @@ impl World {
         if let Some(pod) = state.pods.remove(&uid)
             && state.nodes.contains_key(pod.node_name.as_str())
         {
-            self.queue_pod(&state, &uid, &pod.node_name);
+            self.nudge_pod(&state, &uid, &pod.node_name);
             state.deleted.insert(uid);
         }
     }
@@ -296,7 +297,7 @@ impl World {
                 Some(seen) => remote.pods.insert(seen),
                 None => drop(remote.pods.remove(&uid)),
             }
-            self.queue(provider).add(uid);
+            self.queue(provider).nudge(uid);
         }
     }
 
@@ -325,6 +326,13 @@ impl World {
     fn queue_pod(&self, state: &State, uid: &PodUid, node: &str) {
         if let Some(node) = state.nodes.get(node) {
             self.queue(&node.provider).add(uid.clone());
+        }
+    }
+
+    /// For a change that the pod's next [`World::view`] shows, such as the echo of its worker's own write.
+    fn nudge_pod(&self, state: &State, uid: &PodUid, node: &str) {
+        if let Some(node) = state.nodes.get(node) {
+            self.queue(&node.provider).nudge(uid.clone());
         }
     }
 

@@ -15,31 +15,31 @@ pub fn between<T: Serialize>(read_as: &ObjectMeta, before: &T, after: &T) -> Opt
     Some(Patch::Merge(patch))
 }
 
+type Fields<'a> = BTreeMap<&'a str, &'a RawValue>;
+
 /// The object's JSON with one part changed as from `before` to `after`; `None` if nothing differs. Fields that `T`
-/// does not know stay as they are, but within a list that changes.
+/// does not know stay as they are, but within a field of the part that changes.
 pub fn replace_part<T: Serialize>(
     json: &str,
     part: &str,
     before: &T,
     after: &T,
 ) -> serde_json::Result<Option<Vec<u8>>> {
-    let Some(change) = difference(&json!(before), &json!(after)) else { return Ok(None) };
-    let mut object: BTreeMap<&str, &RawValue> = serde_json::from_str(json)?;
-    let mut changed = serde_json::from_str(object.get(part).map_or("null", |held| held.get()))?;
-    merge(&mut changed, change);
-    let changed = serde_json::value::to_raw_value(&changed)?;
+    let (before, after) = (serde_json::to_string(before)?, serde_json::to_string(after)?);
+    if before == after {
+        return Ok(None);
+    }
+    let (mut object, before, after) = (fields(json)?, fields(&before)?, fields(&after)?);
+    let mut held = fields(object.get(part).map_or("null", |held| held.get()))?;
+    held.retain(|key, _| after.contains_key(key) || !before.contains_key(key));
+    held.extend(after.iter().filter(|(key, new)| before.get(*key).is_none_or(|old| old.get() != new.get())));
+    let changed = serde_json::value::to_raw_value(&held)?;
     object.insert(part, &changed);
     serde_json::to_vec(&object).map(Some)
 }
 
-fn merge(held: &mut Value, change: Value) {
-    match (held, change) {
-        (Value::Object(held), Value::Object(changes)) => changes.into_iter().for_each(|(key, change)| match change {
-            Value::Null => drop(held.remove(&key)),
-            change => merge(held.entry(key).or_insert(Value::Null), change),
-        }),
-        (held, change) => *held = change,
-    }
+fn fields(json: &str) -> serde_json::Result<Fields<'_>> {
+    serde_json::from_str(json).map(Option::unwrap_or_default)
 }
 
 fn difference(before: &Value, after: &Value) -> Option<Value> {
@@ -73,10 +73,14 @@ mod tests {
 
     #[test]
     fn replacing_a_part_keeps_what_is_unknown() {
-        let held = r#"{"spec":{"x":1},"status":{"gone":1,"novel":2,"phase":"a"}}"#;
-        let (before, after) = (json!({"gone": 1, "phase": "a"}), json!({"phase": "b"}));
+        let held = r#"{"spec":{"x":1},"status":{"gone":1,"novel":2,"phase":"a","same":[{"novel":3}]}}"#;
+        let (before, after) = (json!({"gone": 1, "phase": "a", "same": [{}]}), json!({"phase": "b", "same": [{}]}));
         let replaced = replace_part(held, "status", &before, &after).unwrap().unwrap();
-        assert_eq!(replaced, br#"{"spec":{"x":1},"status":{"novel":2,"phase":"b"}}"#);
+        assert_eq!(replaced, br#"{"spec":{"x":1},"status":{"novel":2,"phase":"b","same":[{"novel":3}]}}"#);
+        assert_eq!(
+            replace_part("{}", "status", &None, &Some(json!({"a": 1}))).unwrap().unwrap(),
+            br#"{"status":{"a":1}}"#
+        );
         assert_eq!(replace_part(held, "status", &after, &after).unwrap(), None);
     }
 }

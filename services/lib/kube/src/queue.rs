@@ -50,6 +50,8 @@ struct State<K> {
 struct Entry {
     added: bool,
     running: bool,
+    /// It was nudged while running, and its worker has not looked since.
+    unseen: bool,
     timer: Option<Instant>,
     failures: u32,
 }
@@ -65,6 +67,19 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
     pub fn add(&self, key: K) {
         self.state.lock().add(key);
         self.wake.notify_one();
+    }
+
+    /// Like [`Queue::add`], unless the key is being worked on and its worker will yet [`Queue::look`].
+    pub fn nudge(&self, key: K) {
+        if let Some(entry) = self.state.lock().entries.get_mut(&key).filter(|entry| entry.running) {
+            return entry.unseen = true;
+        }
+        self.add(key);
+    }
+
+    /// For a worker that is about to read its key's state: the nudges so far need no further run.
+    pub fn look(&self, key: &K) {
+        self.state.lock().entries.get_mut(key).into_iter().for_each(|entry| entry.unseen = false);
     }
 
     /// Counts a retry, and returns the least that it has to wait. Each queue has a budget of its own, so that one
@@ -139,6 +154,7 @@ impl<K: Clone + Ord + Hash> State<K> {
     fn finish(&mut self, key: K, next: Next, retry_turn: impl FnOnce() -> Duration) {
         let Some(entry) = self.entries.get_mut(&key) else { return };
         entry.running = false;
+        entry.added |= std::mem::take(&mut entry.unseen);
         entry.failures = if next == Next::Retry { entry.failures.saturating_add(1) } else { 0 };
         let delay = match next {
             _ if entry.added => return self.ready.push_back(key),
@@ -157,6 +173,7 @@ impl<K: Clone + Ord + Hash> State<K> {
 mod tests {
     use std::sync::Arc;
 
+    use futures::FutureExt;
     use tokio::time::{sleep, timeout};
 
     use super::*;
@@ -200,6 +217,34 @@ mod tests {
             Next::Rest
         };
         assert_eq!(starts(&queue, 4, work).await, [(7, 0), (7, 1000)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_look_answers_only_the_nudges_before_it() {
+        let queue = Queue::default();
+        [0, 1, 2].into_iter().for_each(|key| queue.nudge(key));
+        let begun = Instant::now();
+        let work = |key| {
+            match key {
+                _ if !begun.elapsed().is_zero() => {}
+                0 => {
+                    queue.nudge(key);
+                    queue.look(&key);
+                }
+                1 => {
+                    queue.look(&key);
+                    queue.nudge(key);
+                }
+                _ => {
+                    queue.add(key);
+                    queue.look(&key);
+                }
+            }
+            sleep(Duration::from_secs(1)).map(|()| Next::Rest)
+        };
+        let mut starts = starts(&queue, 3, work).await;
+        starts.sort();
+        assert_eq!(starts, [(0, 0), (1, 0), (1, 1000), (2, 0), (2, 1000)]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -172,6 +172,10 @@ impl<T: Item> Subscription<T> {
         }
     }
 
+    pub fn has_changes(&self) -> bool {
+        !self.subscriber.queue.lock().order.is_empty()
+    }
+
     pub fn try_next(&mut self) -> Option<Batch<T>> {
         if self.subscriber.queue.lock().overflowed {
             let state = self.feed.0.lock();

@@ -13,6 +13,7 @@ mod logging;
 pub mod metrics;
 mod otlp;
 mod serve;
+mod task;
 pub mod text;
 pub mod tls;
 pub mod trace;
@@ -25,6 +26,7 @@ pub use incoming::Io;
 pub use logging::LogArgs;
 pub use otlp::flush as flush_spans;
 pub use serve::{Error, Health, Server, raise_file_limit, shutdown_signal};
+pub use task::apart;
 
 /// farnode's version.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -53,7 +53,7 @@ impl Original {
 
 pub struct Mirror {
     pub provider: ProviderName,
-    pub events: Recorder,
+    events: Recorder,
     shared: Arc<Shared>,
     queue: Queue<Key>,
     state: Mutex<State>,

@@ -54,7 +54,7 @@ pub struct Link<'a> {
     pub session: u64,
     pub snapshot_begun: Instant,
     pub durable: bool,
-    /// What the provider should have, or why it can be sent nothing. `None` without a live pod.
+    /// What the provider should have, or why it can be sent nothing. `None` for a pod that is not to be sent.
     pub wanted: Option<Result<Wanted<'a>, &'a Hold>>,
 }
 
@@ -314,13 +314,15 @@ impl Facts<'_> {
         let earlier =
             earlier.map(|container| (container.name.clone(), container.restart_count.unsigned_abs() + 1)).collect();
         let notice = self.memory.setback.as_ref().map(|setback| &setback.notice);
-        let mut status = self.derive(pod, Report::Waiting(notice));
+        let waiting = || self.derive(pod, Report::Waiting(notice));
         match self.call(Call::Apply(digest.to_owned()), link, Step::Apply(self.revision(digest, 0, earlier))) {
             Step::Apply(_) if !link.durable && is_run_once(pod) && !status::is_dispatched(pod) => {
+                let mut status = waiting();
                 status::set_dispatched(pod, &mut status, true, self.time);
                 Step::Mark(status.into())
             }
             step => step.or(|| {
+                let mut status = waiting();
                 // Every attempt was declined, so a restart of sync need not take the pod for lost.
                 if status::is_dispatched(pod) && self.memory.uncertain_in.is_none() {
                     status::set_dispatched(pod, &mut status, false, self.time);

@@ -69,7 +69,7 @@ impl Turn<'_> {
     /// Stops counting the node's pods that have ended, and reads the Node. Pods that wait for this share the next
     /// one, or a crowd that does not fit would cost a list each.
     async fn recount(&self, name: &str) -> Result<Option<NodeFacts>, ApiError> {
-        let (wanted_at, mut last) = (Instant::now(), self.last_recount.lock().await);
+        let (wanted_at, mut last) = (Instant::now(), self.lane.last_recount.lock().await);
         if let Some(last) = last.as_ref().filter(|last| last.name == name && last.began > wanted_at) {
             return Ok(last.node.clone());
         }
@@ -108,7 +108,7 @@ impl Turn<'_> {
         let is_pending = |status: &PodStatus| status.phase.as_deref().is_none_or(|phase| phase == "Pending");
         if pod.status.as_ref().is_none_or(is_pending) && !is_pending(&status) && self.memory.taken {
             STARTS.observe(
-                &[("provider", self.provider)],
+                &[("provider", &self.lane.provider)],
                 self.memory.first_seen.map(|seen| seen.elapsed()).unwrap_or_default(),
             );
         }
@@ -117,7 +117,7 @@ impl Turn<'_> {
             announce::events(pod, &status, said.or(self.memory.refusal.as_ref().filter(|_| self.memory.sent.is_some())))
         {
             let record = if event.warning { Recorder::warning } else { Recorder::routine };
-            record(self.events, events::about(pod), &event.reason, &event.message);
+            record(&self.lane.events, events::about(pod), &event.reason, &event.message);
         }
         // Only the status has changed, and the inputs do not depend on it.
         self.built.iter_mut().for_each(|built| built.resource_version.clone_from(&written.resource_version));

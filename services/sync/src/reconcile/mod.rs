@@ -74,11 +74,8 @@ pub struct Reconciler {
 
 /// One pod's turn at a worker.
 struct Turn<'a> {
+    lane: &'a Reconciler,
     shared: &'a Shared,
-    provider: &'a ProviderName,
-    mirror: &'a Arc<Mirror>,
-    events: &'a Recorder,
-    last_recount: &'a tokio::sync::Mutex<Option<cluster::Recount>>,
     uid: &'a PodUid,
     memory: Memory,
     forget: bool,
@@ -97,31 +94,19 @@ struct Built {
 }
 
 impl Reconciler {
-    pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>) -> Self {
-        Self {
-            shared,
-            provider,
-            events: mirror.events.clone(),
-            mirror,
-            last_recount: Default::default(),
-            memories: Mutex::default(),
-        }
+    pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>, events: Recorder) -> Self {
+        Self { shared, provider, mirror, events, last_recount: Default::default(), memories: Mutex::default() }
     }
 
-    pub async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
+    pub async fn work(self, workers: usize) {
+        let this = Arc::new(self);
+        this.shared.world.queue(&this.provider).run("pods", workers, |uid| this.clone().reconcile(uid)).await;
+    }
+
+    async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
         let memory = self.memories.lock().remove(&uid).unwrap_or_default();
-        let mut turn = Turn {
-            shared: &self.shared,
-            provider: &self.provider,
-            mirror: &self.mirror,
-            events: &self.events,
-            last_recount: &self.last_recount,
-            uid: &uid,
-            memory,
-            forget: false,
-            parsed: None,
-            built: None,
-        };
+        let mut turn =
+            Turn { lane: &self, shared: &self.shared, uid: &uid, memory, forget: false, parsed: None, built: None };
         let (mut next, mut span) = (None, None);
         for _ in 0..STEPS_A_TURN {
             let view = self.shared.world.view(
@@ -146,16 +131,11 @@ impl Reconciler {
     }
 }
 
-/// A quick provider's report comes with its answer. Letting the watch read it now spares the pod another turn.
-async fn take_in_reports() {
-    tokio::task::yield_now().await;
-}
-
 impl Lookup for Turn<'_> {
     fn source(&self, kind: sources::Kind, name: &str) -> Source {
         self.shared
             .sources
-            .read(&(self.provider.clone(), self.uid.clone()), &sources::Key::new(kind, self.namespace(), name))
+            .read(&(self.lane.provider.clone(), self.uid.clone()), &sources::Key::new(kind, self.namespace(), name))
     }
 
     fn claim(&self, name: &str) -> Option<Option<Arc<Claim>>> {
@@ -163,7 +143,7 @@ impl Lookup for Turn<'_> {
     }
 
     fn copies(&self, keys: &[sources::Key]) -> Vec<Copied> {
-        self.mirror.need(self.uid, self.namespace(), keys)
+        self.lane.mirror.need(self.uid, self.namespace(), keys)
     }
 
     fn services(&self) -> Option<Arc<Directory>> {
@@ -198,7 +178,7 @@ impl Turn<'_> {
     fn span(&self, pod: Option<&Object>) -> tracing::Span {
         let Some(Identity { namespace, name, node }) = &self.memory.identity else { return tracing::Span::none() };
         let (uid, trace_id) = (&**self.uid, trace::id_of_pod(self.uid));
-        let span = tracing::error_span!("pod", provider = %self.provider, node, pod = %format_args!("{namespace}/{name}"), uid, trace_id);
+        let span = tracing::error_span!("pod", provider = %self.lane.provider, node, pod = %format_args!("{namespace}/{name}"), uid, trace_id);
         trace::in_pod(span, uid, pod.map_or("", |pod| &pod.traceparent))
     }
 
@@ -244,7 +224,11 @@ impl Turn<'_> {
         self.account(live.map(|live| &live.typed));
 
         let session = if let Connection::Up { session, .. } = &view.connection { Some(session) } else { None };
-        let sendable = live.filter(|live| match &view.observed {
+        // Its next step is to be stopped, whatever its inputs.
+        let due_to_stop = |pod: &Pod| {
+            pod.metadata.deletion_timestamp.is_some() && self.memory.stop.is_none() && self.memory.setback.is_none()
+        };
+        let sendable = live.filter(|live| !due_to_stop(&live.typed)).filter(|live| match &view.observed {
             Some(observed) => !observed.stopped,
             None => !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata),
         });
@@ -284,7 +268,7 @@ impl Turn<'_> {
                 return Ok(Some(Next::Rest));
             }
             (Step::Resnapshot, ..) => {
-                self.shared.world.snapshot_wanted(self.provider).notify_one();
+                self.shared.world.snapshot_wanted(&self.lane.provider).notify_one();
                 return Ok(Some(Next::Rest));
             }
             (Step::Confirm, ..) => self.confirm(view.pod.as_deref()).await?,
@@ -292,13 +276,9 @@ impl Turn<'_> {
             (Step::Apply(revision), Some(session), Some((pod, _))) => {
                 if let Some(Ok(inputs)) = inputs {
                     self.apply(session, pod, inputs, revision).await;
-                    take_in_reports().await;
                 }
             }
-            (Step::Stop(grace), Some(session), _) => {
-                self.stop(session, pod, grace).await;
-                take_in_reports().await;
-            }
+            (Step::Stop(grace), Some(session), _) => self.stop(session, pod, grace).await,
             (Step::Remove, Some(session), _) => self.remove(session).await,
             (Step::Write(status), _, Some((pod, known))) => drop(self.write(pod, known, *status).await?),
             (Step::Mark(status), _, Some((pod, known))) => {
@@ -322,8 +302,8 @@ impl Turn<'_> {
             (Some(_), _) | (None, None) => {}
             (None, Some(identity)) => {
                 self.shared.admission.release(&identity.node, self.uid);
-                self.mirror.release(self.uid);
-                self.shared.sources.release(&(self.provider.clone(), self.uid.clone()));
+                self.lane.mirror.release(self.uid);
+                self.shared.sources.release(&(self.lane.provider.clone(), self.uid.clone()));
                 self.memory.tokens.clear();
             }
         }
@@ -331,7 +311,7 @@ impl Turn<'_> {
 
     /// Leaves Events for what the provider has newly said, and for what is wrong that the status does not show.
     fn pass_on_events(&mut self, pod: &Pod, observed: Option<&PodStatus>, inputs: Option<&Inputs>) {
-        let recorder = self.events;
+        let recorder = &self.lane.events;
         if let Some(observed) = observed {
             let newest = observed.events.last().map_or(0, |event| event.sequence);
             // What a pod that we found running has on record was passed on before our restart.

@@ -65,7 +65,11 @@ impl Turn<'_> {
             for container in all_statuses(pod)
                 .filter(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
             {
-                self.events.routine(events::about(pod), "Killing", &format!("Stopping container {}", container.name));
+                self.lane.events.routine(
+                    events::about(pod),
+                    "Killing",
+                    &format!("Stopping container {}", container.name),
+                );
             }
         }
         self.memory.note_stop(grace, session.id, unknown.as_ref().copied(), Instant::now());
@@ -85,13 +89,13 @@ impl Turn<'_> {
     fn handle_setback(&mut self, pod: Option<&Pod>) {
         let Some(setback) = &mut self.memory.setback else { return };
         if let Some(at) = &mut setback.retry_at {
-            *at = (*at).max(Instant::now() + self.shared.world.queue(self.provider).retry_turn());
+            *at = (*at).max(Instant::now() + self.shared.world.queue(&self.lane.provider).retry_turn());
         }
         if setback.failures.is_power_of_two() {
             tracing::warn!(failures = setback.failures, error = setback.notice.message, "a call for the pod failed");
         }
         if let Some(pod) = pod {
-            self.events.warning(events::about(pod), &setback.notice.reason, &setback.notice.message);
+            self.lane.events.warning(events::about(pod), &setback.notice.reason, &setback.notice.message);
         }
     }
 }
