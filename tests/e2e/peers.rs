@@ -86,6 +86,22 @@ async fn a_flood_of_reports_starves_no_other_provider() {
 }
 
 #[tokio::test]
+async fn one_providers_backlog_of_events_delays_no_others() {
+    let mut rig = Rig::new("chatter").await;
+    let (proxy, _good, chatty) = (Proxy::before(&mut rig).await, rig.mock("chatter").await, rig.mock("chatty").await);
+    let slow = "/namespaces/chatty/events";
+    proxy.set_rule(move |request| if request.contains(slow) { Verdict::Delay(PATIENCE) } else { Verdict::Pass });
+    rig.services(&["chatter", "chatty"], "", "");
+    rig.namespace("chatty").await;
+    let uid = rig.pod("noisy", json!({"metadata": {"namespace": "chatty"}, "spec": {"nodeName": "chatty"}})).await;
+    rig.wait("/api/v1/namespaces/chatty/pods", "noisy", is_ready).await;
+    chatty.report(&uid, |pod| (0..16).for_each(|number| pod.add_event(true, &format!("Noise{number}"), String::new())));
+    until("an Event that hangs", async || !proxy.requests(&[slow]).is_empty()).await;
+    rig.pod("quiet", json!({})).await;
+    rig.event("quiet", "Started").await;
+}
+
+#[tokio::test]
 async fn oversized_reports_end_only_that_providers_watch() {
     let mode = Arc::new(AtomicU64::new(0));
     let chosen = mode.clone();

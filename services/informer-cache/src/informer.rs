@@ -205,3 +205,37 @@ impl Drop for Interest {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_of_new_nodes_leaves_half_of_the_time_to_the_watch() {
+        let (asked, mut lists) = tokio::sync::mpsc::unbounded_channel();
+        let begun = Instant::now();
+        let server = tower::service_fn(move |request: http::Request<_>| {
+            let is_list = !request.uri().query().unwrap().contains("watch=true");
+            is_list.then(|| asked.send(begun.elapsed().as_secs()));
+            async move {
+                sleep(Duration::from_secs(if is_list { 2 } else { 3600 })).await;
+                let list = br#"{"metadata": {"resourceVersion": "7"}}"#.to_vec();
+                Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list)))
+            }
+        });
+        let (client, informer) = (Client::new(server, "default"), Arc::new(Informer::new(&crate::kinds::ALL[0])));
+        let add_nodes = async {
+            for node in 0..100 {
+                informer.want([node.to_string()].into());
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::select! {
+            () = informer.run(&client, Duration::from_secs(60)) => {}
+            () = add_nodes => {}
+        }
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| lists.try_recv().ok())), [0, 4, 8]);
+    }
+}

@@ -23,6 +23,9 @@ use crate::harness::*;
 const PROVIDERS: [&str; 2] = ["near", "far"];
 const SERVICES: [&str; 4] = ["cache", "node-controller", "sync", "taint"];
 
+/// How many rounds of the long run a process lives through, to show growth.
+const SPARING_ROUNDS: usize = 6;
+
 struct Trial {
     home: Rig,
     remote: Rig,
@@ -31,7 +34,7 @@ struct Trial {
     random: fastrand::Rng,
     /// Only the long run has the machine to itself, so only it is held to a time.
     long: bool,
-    /// Whose turn it is to hang, one in each round of the long run.
+    /// Whose turn it is to hang, one in each round of the long run until all have.
     hangs: Vec<&'static str>,
 }
 
@@ -47,7 +50,7 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
 
     // Growth shows only in a process that lives, so the later parts each spare some. They have no election, since a
     // deposed leader starts afresh.
-    let each = Some((count as usize).div_ceil(9));
+    let each = Some((count as usize).div_ceil(3 + 2 * SPARING_ROUNDS));
     for _ in 0..3 {
         trial.round(&schedule::deck(&with_standby, &with_standby), each).await;
     }
@@ -55,7 +58,7 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
     trial.start_services("");
     for (mortal, spared) in [(&PROVIDERS[..], &SERVICES[..]), (&SERVICES, &PROVIDERS)] {
         let mut uses = Vec::new();
-        for _ in 0..3 {
+        for _ in 0..SPARING_ROUNDS {
             trial.round(&schedule::deck(&everybody, mortal), each).await;
             uses.push(trial.uses(spared).await);
         }
@@ -64,9 +67,10 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
                 "{name}: MiB, tasks and descriptors after each round: {:?}",
                 Vec::from_iter(uses.iter().map(|all| all[name]))
             );
+            let last = uses[SPARING_ROUNDS - 1][name];
             // Pools of connections, and the pods themselves, come and go.
             assert!(
-                first.iter().zip(uses[2][name]).zip([3, 16, 14]).all(|((first, last), slack)| last <= first + slack),
+                first.iter().zip(last).zip([3, 16, 14]).all(|((first, last), slack)| last <= first + slack),
                 "{name} grows"
             );
         }

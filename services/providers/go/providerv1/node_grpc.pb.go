@@ -39,6 +39,10 @@ const (
 //   - Every call but a stream has a deadline.
 //   - A provider must accept messages of 64 MiB, which is above the gRPC
 //     default, and must send none above 16 MiB.
+//   - farnode closes the connection if a message of a watch has more than
+//     500,000 entries in its lists and maps, or a name, key or UID of more than
+//     1,024 bytes; if all that a watch lists takes more than about 512 MiB; or
+//     if its snapshot takes more than two minutes.
 //   - A provider should also serve grpc.health.v1 and server reflection.
 type NodeProviderClient interface {
 	// GetInfo describes the provider. The answer must not change while a
@@ -128,6 +132,10 @@ type NodeProvider_WatchNodesClient = grpc.ServerStreamingClient[WatchNodesRespon
 //   - Every call but a stream has a deadline.
 //   - A provider must accept messages of 64 MiB, which is above the gRPC
 //     default, and must send none above 16 MiB.
+//   - farnode closes the connection if a message of a watch has more than
+//     500,000 entries in its lists and maps, or a name, key or UID of more than
+//     1,024 bytes; if all that a watch lists takes more than about 512 MiB; or
+//     if its snapshot takes more than two minutes.
 //   - A provider should also serve grpc.health.v1 and server reflection.
 type NodeProviderServer interface {
 	// GetInfo describes the provider. The answer must not change while a
