@@ -17,8 +17,8 @@ pub fn between<T: Serialize>(read_as: &ObjectMeta, before: &T, after: &T) -> Opt
 
 type Fields<'a> = BTreeMap<&'a str, &'a RawValue>;
 
-/// The object's JSON with one part changed as from `before` to `after`; `None` if nothing differs. Fields that `T`
-/// does not know stay as they are, but within a field of the part that changes.
+/// The object's JSON with one part changed as from `before` to `after`; `None` if nothing differs. A field of the
+/// part that changes is replaced whole. All else keeps what `T` does not know.
 pub fn replace_part<T: Serialize>(
     json: &str,
     part: &str,

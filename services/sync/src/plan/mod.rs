@@ -129,6 +129,11 @@ pub fn next_step(facts: &Facts) -> Step {
     }
 }
 
+/// Whether the next step is to stop or finish the pod, whatever its inputs, so that they need not be built.
+pub fn ignores_inputs(pod: &Pod, memory: &Memory) -> bool {
+    pod.metadata.deletion_timestamp.is_some() && memory.stop.is_none() && memory.setback.is_none()
+}
+
 /// The grace period, if the cluster wants the pod stopped.
 fn stop_grace(pod: &Pod) -> Option<Duration> {
     let seconds = pod.metadata.deletion_grace_period_seconds.and_then(|seconds| u64::try_from(seconds).ok());

@@ -154,18 +154,24 @@ impl Model {
         let node = NodeFacts::example();
         let wanted = Some(Ok(Wanted { digest: &self.digest, gap: None }));
         let link =
-            Ok(Link { session: self.session, snapshot_begun: self.snapshot_begun, durable: self.durable, wanted });
+            |wanted| Link { session: self.session, snapshot_begun: self.snapshot_begun, durable: self.durable, wanted };
         let (pod, observed, now) = (self.known.as_ref(), self.observed.as_ref(), self.now);
-        let step = next_step(&Facts {
-            disruption_timeout: Duration::ZERO,
-            pod,
-            observed,
-            link,
-            node: &node,
-            memory: &self.memory,
-            now,
-            time: Timestamp::UNIX_EPOCH,
-        });
+        let step_with = |wanted| {
+            next_step(&Facts {
+                disruption_timeout: Duration::ZERO,
+                pod,
+                observed,
+                link: Ok(link(wanted)),
+                node: &node,
+                memory: &self.memory,
+                now,
+                time: Timestamp::UNIX_EPOCH,
+            })
+        };
+        let step = step_with(wanted);
+        if pod.is_some_and(|pod| ignores_inputs(pod, &self.memory)) {
+            assert_eq!(step, step_with(None));
+        }
 
         let unanswered = Status::unavailable("no answer");
         let (lands, answer) = match outcome {

@@ -80,7 +80,7 @@ struct Turn<'a> {
     memory: Memory,
     forget: bool,
     /// Kept between its steps, since working them out is most of a pod's CPU time. Whatever else they depend on
-    /// queues the pod for another turn when it changes.
+    /// must `add` the pod to its queue when it changes: after a `nudge` there may be no other turn.
     parsed: Option<(Arc<Object>, Arc<BoundPod>)>,
     built: Option<Built>,
 }
@@ -224,14 +224,11 @@ impl Turn<'_> {
         self.account(live.map(|live| &live.typed));
 
         let session = if let Connection::Up { session, .. } = &view.connection { Some(session) } else { None };
-        // Its next step is to be stopped, whatever its inputs.
-        let due_to_stop = |pod: &Pod| {
-            pod.metadata.deletion_timestamp.is_some() && self.memory.stop.is_none() && self.memory.setback.is_none()
-        };
-        let sendable = live.filter(|live| !due_to_stop(&live.typed)).filter(|live| match &view.observed {
-            Some(observed) => !observed.stopped,
-            None => !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata),
-        });
+        let sendable =
+            live.filter(|live| !plan::ignores_inputs(&live.typed, &self.memory)).filter(|live| match &view.observed {
+                Some(observed) => !observed.stopped,
+                None => !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata),
+            });
         let inputs = sendable.zip(session).map(|(bound, session)| self.inputs(bound, node, session));
         let inputs = inputs.as_deref();
         if let Some(pod) = pod {
