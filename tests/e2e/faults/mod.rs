@@ -156,8 +156,7 @@ impl Trial {
             disagreement = self.disagreement().await;
         }
         let took = calm.elapsed();
-        // For the watch to show what the list has.
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        self.let_witness_catch_up().await;
         let mut witness = self.witness.lock().unwrap();
         let violations: Vec<_> = witness.violations().into_iter().chain(disagreement).collect();
         eprintln!(
@@ -170,6 +169,14 @@ impl Trial {
             self.show_logs_of(&violations[0]);
             panic!("{violations:#?}");
         }
+    }
+
+    /// Its watch may still be backing off after a fault of the API server, and so not know that a pod was deleted.
+    async fn let_witness_catch_up(&self) {
+        let gated = json!({"spec": {"nodeName": null, "schedulingGates": [{"name": "marker"}]}});
+        let uid = self.home.pod("marker", gated).await;
+        until("the witness's watch", async || self.witness.lock().unwrap().knows(&uid)).await;
+        self.home.delete("pods", "marker", None).await;
     }
 
     fn show_logs_of(&self, violation: &str) {

@@ -88,6 +88,10 @@ impl Witness {
         self.runs.iter().filter(|run| run.connection.is_some()).map(|run| run.uid().to_owned()).collect()
     }
 
+    pub fn knows(&self, uid: &str) -> bool {
+        self.pods.contains_key(uid)
+    }
+
     pub fn run_count(&self) -> usize {
         self.runs.len()
     }
