@@ -166,7 +166,7 @@ async fn certificates_open_only_their_own_doors(release: &Release) {
 
 async fn with_every_kind_of_provider(release: &Release, far: &Pair) -> Value {
     let (rig, state) = (&release.rig, release.rig.state());
-    SHARED.janitor.add(Chore::Halt(state.clone()));
+    rig.cluster.janitor.add(Chore::Halt(state.clone()));
     let credentials = json!({"metadata": {"name": "remote"}, "stringData": {"config": std::fs::read_to_string(&far.credentials).unwrap()}});
     rig.create("/api/v1/namespaces/system/secrets", credentials).await;
     rig.kubectl(&format!("apply -f {}", source("deploy/storage-class.yaml"))).await.ok();

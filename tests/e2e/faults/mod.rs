@@ -26,6 +26,15 @@ const SERVICES: [&str; 4] = ["cache", "node-controller", "sync", "taint"];
 /// How many rounds of the long run a process lives through, to show growth.
 const SPARING_ROUNDS: usize = 6;
 
+/// Each process's anonymous memory in MiB, asynchronous tasks, and file descriptors.
+type Uses = BTreeMap<&'static str, [usize; 3]>;
+
+/// How much of each a process may gain, since pods come and go.
+const SLACK: [usize; 3] = [3, 16, 14];
+
+/// kube's client sweeps every 90 s for connections that have been idle as long. Each has a task and a descriptor.
+const POOL_LIFE: Duration = Duration::from_secs(190);
+
 struct Trial {
     home: Rig,
     remote: Rig,
@@ -62,18 +71,7 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
             trial.round(&schedule::deck(&everybody, mortal), each).await;
             uses.push(trial.uses(spared).await);
         }
-        for (name, first) in &uses[0] {
-            eprintln!(
-                "{name}: MiB, tasks and descriptors after each round: {:?}",
-                Vec::from_iter(uses.iter().map(|all| all[name]))
-            );
-            let last = uses[SPARING_ROUNDS - 1][name];
-            // Pools of connections, and the pods themselves, come and go.
-            assert!(
-                first.iter().zip(last).zip([3, 16, 14]).all(|((first, last), slack)| last <= first + slack),
-                "{name} grows"
-            );
-        }
+        trial.check_growth(spared, uses).await;
     }
 }
 
@@ -221,8 +219,26 @@ impl Trial {
         faults.iter().find(|(_, uids)| !uids.is_empty()).map(|(what, uids)| format!("disagreement: {uids:?} {what}"))
     }
 
-    /// Anonymous memory in MiB, asynchronous tasks, and file descriptors.
-    async fn uses(&self, names: &[&'static str]) -> BTreeMap<&'static str, [usize; 3]> {
+    /// Once its pools have closed their idle connections, a process uses little more than the least that it has.
+    async fn check_growth(&self, names: &[&'static str], rounds: Vec<Uses>) {
+        let grown = |now: &Uses| {
+            let exceeds =
+                |name, what: usize| rounds.iter().any(|then| now[name][what] > then[name][what] + SLACK[what]);
+            Vec::from_iter(names.iter().filter(|name| (0..SLACK.len()).any(|what| exceeds(**name, what))))
+        };
+        let (calm, mut last) = (Instant::now(), self.uses(names).await);
+        while !grown(&last).is_empty() && calm.elapsed() < POOL_LIFE {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            last = self.uses(names).await;
+        }
+        for name in names {
+            let (each, rest) = (Vec::from_iter(rounds.iter().map(|all| all[name])), calm.elapsed());
+            eprintln!("{name}: MiB, tasks and descriptors by round: {each:?}; {rest:.0?} later: {:?}", last[name]);
+        }
+        assert!(grown(&last).is_empty(), "{:?} grew", grown(&last));
+    }
+
+    async fn uses(&self, names: &[&'static str]) -> Uses {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
         let after = |text: &str, name: &str| {
             text.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap()

@@ -66,7 +66,7 @@ impl Rig {
     }
 
     pub fn process_provider(&self, flags: &str) {
-        SHARED.janitor.add(Chore::Halt(self.state()));
+        self.cluster.janitor.add(Chore::Halt(self.state()));
         let (node, state) = (&self.name, self.state());
         let installed = SHARED.programs.path(&programs::BUBBLEWRAP).ok().filter(|_| !flags.contains("--bubblewrap"));
         let bubblewrap = installed.map(|program| format!("--bubblewrap '{}'", program.display())).unwrap_or_default();
