@@ -131,6 +131,7 @@ fn faults() -> Vec<(&'static str, &'static str, Twist)> {
         ("remove-unknown", "NOT_FOUND", fails::<RemovePodResponse>()),
         ("remove-empty-uid", "INVALID_ARGUMENT is due", wrong_codes()),
         ("tombstone-stop", "FAILED_PRECONDITION is due", ignores_stops()),
+        ("tombstone-only", "should stay", on(|request: &mut StopPodRequest| request.tombstone_only = false)),
         ("tombstone-remove", "FAILED_PRECONDITION is due", revives()),
         ("tombstone-removed-pod", "FAILED_PRECONDITION is due", revives()),
         ("arguments", "no exit code 0", main(|main| main.args = main.args.join(" ").split(' ').map(str::to_owned).collect())),

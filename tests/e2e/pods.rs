@@ -309,3 +309,23 @@ async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
     assert_eq!(rig.wait("pods", "a", |pod| phase(pod) == "Failed").await["status"]["reason"], "ProviderLostPod");
     assert_eq!(mock.calls("start"), [format!("start {uid}")]);
 }
+
+#[tokio::test]
+async fn a_run_once_pod_that_is_still_starting_when_sync_restarts_runs_on() {
+    let rig = Rig::new("starting").await;
+    let mock = rig.mock("starting").await;
+    mock.script().info.capabilities = vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
+    mock.script().hanging.insert("a".into());
+    rig.services(&["starting"], "", "");
+    rig.pod("a", never()).await;
+    mock.wait_for_call("start").await;
+
+    // The new snapshot lacks the pod, so sync is about to fail it as lost.
+    rig.kill("sync");
+    rig.restart("sync");
+    until("the tombstone", async || rig.log("sync").contains("leaving a tombstone")).await;
+    mock.script().hanging.clear();
+    let pod = rig.wait("pods", "a", |pod| phase(pod) != "Pending").await;
+    assert!(is_ready(&pod) && mock.calls("stop").is_empty(), "{pod}");
+    assert_eq!(mock.calls("start").len(), 1);
+}

@@ -186,12 +186,18 @@ impl Probe {
     pub async fn stop_with(&self, uid: &str, grace: u64, fencing_token: u64) -> Result<StopPodResponse, Status> {
         let sent = format!("StopPod uid={uid:?} grace_period={grace}s fencing_token={fencing_token}");
         let grace_period = Some(from_duration(Duration::from_secs(grace)));
-        let request = StopPodRequest { uid: uid.to_owned(), grace_period, fencing_token };
+        let request = StopPodRequest { uid: uid.to_owned(), grace_period, fencing_token, tombstone_only: false };
         self.call(sent, request, async |request| self.pods().stop_pod(request).await).await
     }
 
     pub async fn stop(&self, pod: &Pod, grace: u64) -> Result<StopPodResponse, Status> {
         self.stop_with(&pod.uid, grace, 0).await
+    }
+
+    pub async fn bury(&self, pod: &Pod) -> Result<StopPodResponse, Status> {
+        let sent = format!("StopPod uid={:?} tombstone_only=true", pod.uid);
+        let request = StopPodRequest { uid: pod.uid.clone(), tombstone_only: true, ..Default::default() };
+        self.call(sent, request, async |request| self.pods().stop_pod(request).await).await
     }
 
     pub async fn remove_with(&self, uid: &str, fencing_token: u64) -> Result<(), Status> {

@@ -45,7 +45,7 @@ async fn raise_fence(session: &Session, shared: &Shared) -> Result<(), Status> {
         return Ok(());
     }
     // No pod has this UID, and stopping an unknown one succeeds.
-    let request = StopPodRequest { uid: "farnode-fence".to_owned(), grace_period: None, fencing_token };
+    let request = StopPodRequest { uid: "farnode-fence".to_owned(), fencing_token, ..Default::default() };
     within(shared.deadline, request, |request| async { session.pods().stop_pod(request).await }).await.map(drop)
 }
 

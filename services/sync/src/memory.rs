@@ -43,6 +43,8 @@ pub struct Memory {
     /// Warnings about its inputs that have their Events.
     pub warned: Vec<Notice>,
     pub stop: Option<Stop>,
+    /// A StopPod that asked only for a tombstone, unless the provider has reported the pod since.
+    pub burial: Option<Stop>,
     /// The session in which RemovePod returned OK.
     pub removed_in: Option<u64>,
     pub setback: Option<Setback>,
@@ -75,6 +77,7 @@ pub enum Call {
     /// With the digest of what was sent.
     Apply(String),
     Stop,
+    Bury,
     Remove,
 }
 
@@ -90,6 +93,12 @@ pub struct Setback {
 }
 
 impl Memory {
+    /// The provider lists the pod.
+    pub fn note_held(&mut self) {
+        (self.taken, self.burial) = (true, None);
+        self.setback.take_if(|setback| setback.call == Call::Bury);
+    }
+
     pub fn note_apply(
         &mut self,
         revision: Revision,
@@ -129,6 +138,18 @@ impl Memory {
             Err(status) => {
                 let notice = Notice::new("ProviderFailed", format!("cannot stop the pod: {}", text::status(status)));
                 self.set_back(Call::Stop, session, notice, Some(RETRY), now);
+            }
+        }
+    }
+
+    pub fn note_burial(&mut self, session: u64, result: Result<bool, &Status>, now: Instant) {
+        match result {
+            Ok(unknown) => {
+                (self.burial, self.setback) = (Some(Stop { session, grace: Duration::MAX, at: now, unknown }), None);
+            }
+            Err(status) => {
+                let message = format!("cannot make sure that the pod does not start: {}", text::status(status));
+                self.set_back(Call::Bury, session, Notice::new("ProviderFailed", message), Some(RETRY), now);
             }
         }
     }

@@ -39,6 +39,11 @@ pub const ALL: &[Check] = &[
         "StopPod leaves a tombstone for an unknown UID: a late apply gets FAILED_PRECONDITION."
     ),
     check!(
+        tombstone_only,
+        [Running, Advice],
+        "With tombstone_only, StopPod should let a held pod run on, and keep an unknown one from starting."
+    ),
+    check!(
         tombstone_remove,
         [Has(Pods)],
         "RemovePod leaves a tombstone for an unknown UID: a late apply gets FAILED_PRECONDITION."
@@ -173,6 +178,15 @@ async fn tombstone_stop(probe: &Probe) -> Verdict {
     let pod = probe.pod();
     probe.stop(&pod, 1).await?;
     stays_buried(probe, &pod).await
+}
+
+async fn tombstone_only(probe: &Probe) -> Verdict {
+    let (held, unknown) = (probe.pod(), probe.pod());
+    let (mut watch, status) = probe.start(&held).await?;
+    require(!probe.bury(&held).await?.unknown, "unknown=true")?;
+    watch.keeps_running(&status).await?;
+    probe.bury(&unknown).await?;
+    stays_buried(probe, &unknown).await
 }
 
 async fn tombstone_remove(probe: &Probe) -> Verdict {

@@ -66,7 +66,7 @@ impl Provider {
     pub async fn stop(&self, request: StopPodRequest) -> Result<StopPodResponse, Status> {
         let stop = async {
             let unknown = !self.bury(&request.uid).await?;
-            if !unknown {
+            if !unknown && !request.tombstone_only {
                 self.backend.stop(&request.uid, time::to_duration(request.grace_period)).await?;
             }
             Ok(StopPodResponse { unknown })
@@ -252,6 +252,18 @@ mod tests {
         assert_eq!(*calls.0.lock(), ["start b", "remove b"]);
         tokio::time::advance(Duration::from_secs(20)).await;
         assert_eq!(apply(&provider, "a", 1, 0).await, Code::Ok);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_bare_tombstone_waits_for_a_start_and_spares_its_pod() {
+        let (provider, calls) = provider();
+        let bury =
+            |uid: &str| provider.stop(StopPodRequest { uid: uid.into(), tombstone_only: true, ..Default::default() });
+        let (_, held, other) = tokio::join!(apply(&provider, "a", 1, 0), bury("a"), bury("b"));
+        assert!(!held.unwrap().unknown && other.unwrap().unknown);
+        assert_eq!(apply(&provider, "a", 2, 0).await, Code::Ok);
+        assert_eq!(apply(&provider, "b", 1, 0).await, Code::FailedPrecondition);
+        assert_eq!(*calls.0.lock(), ["start a", "update 2"]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -47,5 +48,8 @@ func TestTheProcessProviderConforms(t *testing.T) {
 		t.Error("the provider was never restarted")
 	}
 	must(t, err)
+	if !strings.Contains(string(report), " 0 warned") {
+		t.Error("the provider does not do all that it should")
+	}
 	must(t, a.stop(syscall.SIGTERM))
 }

@@ -131,7 +131,12 @@ type StopPodRequest struct {
 	// The time from now until the kill. Unset or zero means at once.
 	GracePeriod *durationpb.Duration `protobuf:"bytes,2,opt,name=grace_period,json=gracePeriod,proto3" json:"grace_period,omitempty"`
 	// See PodProvider.
-	FencingToken  uint64 `protobuf:"varint,3,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	FencingToken uint64 `protobuf:"varint,3,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	// Leave the tombstone, but stop nothing: a pod that the provider holds runs on.
+	// farnode sets this before it fails a pod that no snapshot has shown, since an
+	// earlier ApplyPod may be starting it just then. A provider that ignores this
+	// stops that pod though it is healthy.
+	TombstoneOnly bool `protobuf:"varint,4,opt,name=tombstone_only,json=tombstoneOnly,proto3" json:"tombstone_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -185,6 +190,13 @@ func (x *StopPodRequest) GetFencingToken() uint64 {
 		return x.FencingToken
 	}
 	return 0
+}
+
+func (x *StopPodRequest) GetTombstoneOnly() bool {
+	if x != nil {
+		return x.TombstoneOnly
+	}
+	return false
 }
 
 // The response of StopPod.
@@ -437,11 +449,12 @@ const file_farnode_provider_v1_pod_proto_rawDesc = "" +
 	"\x03pod\x18\x01 \x01(\v2\x18.farnode.provider.v1.PodR\x03pod\x129\n" +
 	"\brevision\x18\x02 \x01(\v2\x1d.farnode.provider.v1.RevisionR\brevision\x12#\n" +
 	"\rfencing_token\x18\x03 \x01(\x04R\ffencingToken\"\x12\n" +
-	"\x10ApplyPodResponse\"\x85\x01\n" +
+	"\x10ApplyPodResponse\"\xac\x01\n" +
 	"\x0eStopPodRequest\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12<\n" +
 	"\fgrace_period\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\vgracePeriod\x12#\n" +
-	"\rfencing_token\x18\x03 \x01(\x04R\ffencingToken\"+\n" +
+	"\rfencing_token\x18\x03 \x01(\x04R\ffencingToken\x12%\n" +
+	"\x0etombstone_only\x18\x04 \x01(\bR\rtombstoneOnly\"+\n" +
 	"\x0fStopPodResponse\x12\x18\n" +
 	"\aunknown\x18\x01 \x01(\bR\aunknown\"I\n" +
 	"\x10RemovePodRequest\x12\x10\n" +

@@ -64,6 +64,15 @@ def test_a_late_apply_revives_nothing_but_the_name_is_free(serve):
     assert notes.calls == ["start b", "remove b", "start c"]
 
 
+def test_a_bare_tombstone_stops_nothing(serve):
+    notes, client = serve(Notes)
+    client.apply(pod("a"))
+    answers = [client.StopPod(api.StopPodRequest(uid=uid, tombstone_only=True)) for uid in "ab"]
+    assert [answer.unknown for answer in answers] == [False, True]
+    assert code_of(lambda: client.apply(pod("b"))) == "FAILED_PRECONDITION"
+    assert notes.calls == ["start a"]
+
+
 def test_a_tombstone_lasts_ten_minutes_from_its_last_renewal():
     now = 0
     tombstones = Tombstones(lambda: now)

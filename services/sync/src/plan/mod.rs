@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// The grace of a pod that was deleted with none, as a kubelet gives it.
-const FORCED_GRACE: Duration = Duration::from_secs(2);
+pub const FORCED_GRACE: Duration = Duration::from_secs(2);
 
 /// After a start or a stop, a passing state is kept back this long, so that a quick pod costs one status write.
 const SETTLE: Duration = Duration::from_millis(500);
@@ -83,6 +83,8 @@ pub enum Step {
     Resnapshot,
     Apply(Revision),
     Stop(Duration),
+    /// Keep the pod from starting, but let it run if it already does.
+    Bury,
     Remove,
     Write(Box<PodStatus>),
     /// Write a status that marks the pod as dispatched.
@@ -337,10 +339,15 @@ impl Facts<'_> {
         }
     }
 
-    /// Ends a pod that the provider does not list. The stop comes first: its tombstone keeps a late apply from
-    /// starting the pod, and its answer says whether one already has.
+    /// Ends a pod that the provider does not list. A tombstone comes first: it keeps a late apply from starting the
+    /// pod, and the answer says whether one already has. Then a pod that is still wanted is not ended after all.
     fn end(&self, pod: &Pod, notice: Option<&Notice>, link: Link) -> Step {
-        match (self.stop(stop_grace(pod).unwrap_or(FORCED_GRACE), link), self.memory.stop) {
+        let tombstone = match (self.memory.burial.filter(|burial| burial.session == link.session), stop_grace(pod)) {
+            (Some(burial), _) => (Step::Rest, Some(burial)),
+            (None, Some(grace)) => (self.stop(grace, link), self.memory.stop),
+            (None, None) => (self.call(Call::Bury, link, Step::Bury), None),
+        };
+        match tombstone {
             (Step::Rest, Some(stop)) if stop.unknown || stop.at < link.snapshot_begun => {
                 self.finish(pod, Report::Ended(notice))
             }

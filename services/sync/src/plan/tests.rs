@@ -150,7 +150,9 @@ impl Model {
     /// Performs one step as the reconciler does, and checks that it is safe. Returns whether there was one.
     fn step(&mut self, outcome: Outcome) -> bool {
         self.now += Duration::from_millis(1);
-        self.memory.taken |= self.observed.is_some();
+        if self.observed.is_some() {
+            self.memory.note_held();
+        }
         let node = NodeFacts::example();
         let wanted = Some(Ok(Wanted { digest: &self.digest, gap: None }));
         let link =
@@ -208,10 +210,15 @@ impl Model {
             }
             Step::Stop(grace) => {
                 let wanted = self.api.as_ref().is_some_and(|pod| stop_grace(pod).is_none());
-                assert!(!(wanted && self.observed.is_some()), "stopped a healthy pod");
+                assert!(!wanted, "stopped a healthy pod");
                 (self.tombstone, self.stopping) = (self.tombstone || lands, self.stopping || lands);
                 self.memory.note_stop(grace, self.session, answer.map(|()| self.held.is_none()), now);
                 "stop"
+            }
+            Step::Bury => {
+                self.tombstone |= lands;
+                self.memory.note_burial(self.session, answer.map(|()| self.held.is_none()), now);
+                "bury"
             }
             Step::Remove => {
                 assert!(self.api.is_none(), "removed a pod that the cluster has");
@@ -328,6 +335,24 @@ fn a_declined_run_once_pod_survives_a_restart_of_sync() {
     model.happen(Happening::SyncRestarts);
     model.settle();
     assert_eq!((model.starts, &model.status()["phase"]), (1, &json!("Running")));
+}
+
+#[test]
+fn a_run_once_pod_that_starts_just_after_a_new_syncs_snapshot_runs_on() {
+    for answer in [Outcome::Answered, Outcome::Unanswered] {
+        let mut model = Model::new("Never", false);
+        for outcome in [Outcome::Answered, Outcome::Answered, Outcome::Delayed] {
+            model.step(outcome);
+        }
+        model.happen(Happening::SyncRestarts);
+        model.happen(Happening::LateApplyArrives);
+        while model.step(answer) {}
+        assert_eq!(model.log, ["confirm", "mark", "apply", "confirm", "bury"]);
+        assert_eq!(model.settle(), "write");
+        assert_eq!([&model.status()["phase"], &model.status()["reason"]], [&json!("Running"), &json!(null)]);
+        model.happen(Happening::Delete);
+        assert_eq!(model.settle(), "stop write delete remove");
+    }
 }
 
 #[test]

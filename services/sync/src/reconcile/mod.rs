@@ -160,7 +160,9 @@ impl Turn<'_> {
         let memory = &mut self.memory;
         memory.first_seen.get_or_insert_with(Instant::now);
         memory.deleted |= view.deleted;
-        memory.taken |= view.observed.is_some() && matches!(view.connection, Connection::Up { .. });
+        if view.observed.is_some() && matches!(view.connection, Connection::Up { .. }) {
+            memory.note_held();
+        }
         let identity = |namespace: &str, name: &str, node: &str| Identity {
             namespace: namespace.into(),
             name: name.into(),
@@ -276,6 +278,7 @@ impl Turn<'_> {
                 }
             }
             (Step::Stop(grace), Some(session), _) => self.stop(session, pod, grace).await,
+            (Step::Bury, Some(session), _) => self.bury(session, pod).await,
             (Step::Remove, Some(session), _) => self.remove(session).await,
             (Step::Write(status), _, Some((pod, known))) => drop(self.write(pod, known, *status).await?),
             (Step::Mark(status), _, Some((pod, known))) => {

@@ -10,10 +10,12 @@ use farnode_proto::{
 };
 use k8s_openapi::api::core::v1::Pod;
 use tokio::time::Instant;
+use tonic::Status;
 
 use super::Turn;
 use crate::{
     inputs::{Inputs, restart_policy},
+    plan::FORCED_GRACE,
     status::{Notice, all_statuses},
 };
 
@@ -50,17 +52,7 @@ impl Turn<'_> {
 
     pub(super) async fn stop(&mut self, session: &Session, pod: Option<&Pod>, grace: Duration) {
         tracing::debug!(?grace, "stopping");
-        let request = StopPodRequest {
-            uid: self.uid.to_string(),
-            grace_period: Some(time::from_duration(grace)),
-            fencing_token: self.shared.term.token().await,
-        };
-        let unknown = match session.info.can(Capability::Pods) {
-            true => within(self.shared.deadline, request, |request| async { session.pods().stop_pod(request).await })
-                .await
-                .map(|answer| answer.unknown),
-            false => Ok(true),
-        };
+        let unknown = self.stop_pod(session, grace, false).await;
         if let Some(pod) = pod.filter(|_| matches!(unknown, Ok(false)) && self.memory.stop.is_none()) {
             for container in all_statuses(pod)
                 .filter(|container| container.state.as_ref().is_some_and(|state| state.running.is_some()))
@@ -74,6 +66,29 @@ impl Turn<'_> {
         }
         self.memory.note_stop(grace, session.id, unknown.as_ref().copied(), Instant::now());
         self.handle_setback(pod);
+    }
+
+    pub(super) async fn bury(&mut self, session: &Session, pod: Option<&Pod>) {
+        tracing::debug!("leaving a tombstone");
+        // The grace is for a provider that ignores `tombstone_only`.
+        let unknown = self.stop_pod(session, FORCED_GRACE, true).await;
+        self.memory.note_burial(session.id, unknown.as_ref().copied(), Instant::now());
+        self.handle_setback(pod);
+    }
+
+    /// Returns whether the provider says that it does not hold the pod.
+    async fn stop_pod(&self, session: &Session, grace: Duration, tombstone_only: bool) -> Result<bool, Status> {
+        let request = StopPodRequest {
+            uid: self.uid.to_string(),
+            grace_period: Some(time::from_duration(grace)),
+            fencing_token: self.shared.term.token().await,
+            tombstone_only,
+        };
+        if !session.info.can(Capability::Pods) {
+            return Ok(true);
+        }
+        let answer = within(self.shared.deadline, request, |request| async { session.pods().stop_pod(request).await });
+        answer.await.map(|answer| answer.unknown)
     }
 
     pub(super) async fn remove(&mut self, session: &Session) {

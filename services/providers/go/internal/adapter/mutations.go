@@ -124,7 +124,7 @@ func (a *Adapter) StopPod(_ context.Context, request *pb.StopPodRequest) (*pb.St
 	killAt := time.Now().Add(max(request.GracePeriod.AsDuration(), 0))
 	return response, a.inTurn(request.Uid, request.FencingToken, func(p *pod) error {
 		a.tombstones.Add(request.Uid)
-		if response.Unknown = p == nil; response.Unknown {
+		if response.Unknown = p == nil; response.Unknown || request.TombstoneOnly {
 			return nil
 		}
 		defer p.nudge()

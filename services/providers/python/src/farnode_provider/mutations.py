@@ -51,8 +51,7 @@ class Mutations:
 
     async def stop_pod(self, request: api.StopPodRequest) -> api.StopPodResponse:
         require(self._provider, api.CAPABILITY_PODS)
-        grace = max(0.0, request.grace_period.ToNanoseconds() / 1e9)
-        return await self._in_turn(request.uid, request.fencing_token, lambda: self._stop(request.uid, grace))
+        return await self._in_turn(request.uid, request.fencing_token, lambda: self._stop(request))
 
     async def remove_pod(self, request: api.RemovePodRequest) -> api.RemovePodResponse:
         require(self._provider, api.CAPABILITY_PODS)
@@ -96,11 +95,14 @@ class Mutations:
             with pod.report() as status:
                 status.revision.CopyFrom(revision)
 
-    async def _stop(self, uid: str, grace: float) -> api.StopPodResponse:
-        self._tombstones.add(uid)
-        pod = self._provider.pods.get(uid)
+    async def _stop(self, request: api.StopPodRequest) -> api.StopPodResponse:
+        self._tombstones.add(request.uid)
+        pod = self._provider.pods.get(request.uid)
+        if pod is None or request.tombstone_only:
+            return api.StopPodResponse(unknown=pod is None)
+        grace = max(0.0, request.grace_period.ToNanoseconds() / 1e9)
         kill_at = time.time() + grace
-        if pod and not pod.status.stopped and (pod.kill_at is None or kill_at < pod.kill_at):
+        if not pod.status.stopped and (pod.kill_at is None or kill_at < pod.kill_at):
             before, pod.kill_at = pod.kill_at, kill_at
             try:
                 await self._provider.stop(pod, grace)
@@ -108,7 +110,7 @@ class Mutations:
                 # Otherwise the retry would look like a repeat, and be dropped.
                 pod.kill_at = before
                 raise
-        return api.StopPodResponse(unknown=pod is None)
+        return api.StopPodResponse()
 
     async def _remove(self, uid: str) -> None:
         self._tombstones.add(uid)

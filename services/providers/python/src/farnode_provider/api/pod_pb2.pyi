@@ -26,14 +26,16 @@ class ApplyPodResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class StopPodRequest(_message.Message):
-    __slots__ = ("uid", "grace_period", "fencing_token")
+    __slots__ = ("uid", "grace_period", "fencing_token", "tombstone_only")
     UID_FIELD_NUMBER: _ClassVar[int]
     GRACE_PERIOD_FIELD_NUMBER: _ClassVar[int]
     FENCING_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TOMBSTONE_ONLY_FIELD_NUMBER: _ClassVar[int]
     uid: str
     grace_period: _duration_pb2.Duration
     fencing_token: int
-    def __init__(self, uid: _Optional[str] = ..., grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., fencing_token: _Optional[int] = ...) -> None: ...
+    tombstone_only: bool
+    def __init__(self, uid: _Optional[str] = ..., grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., fencing_token: _Optional[int] = ..., tombstone_only: _Optional[bool] = ...) -> None: ...
 
 class StopPodResponse(_message.Message):
     __slots__ = ("unknown",)
