@@ -43,7 +43,7 @@ pub struct Memory {
     /// Warnings about its inputs that have their Events.
     pub warned: Vec<Notice>,
     pub stop: Option<Stop>,
-    /// A StopPod that asked only for a tombstone, unless the provider has reported the pod since.
+    /// A StopPod that asked only for a tombstone, and so has no end to its grace.
     pub burial: Option<Stop>,
     /// The session in which RemovePod returned OK.
     pub removed_in: Option<u64>,
@@ -95,7 +95,7 @@ pub struct Setback {
 impl Memory {
     /// The provider lists the pod.
     pub fn note_held(&mut self) {
-        (self.taken, self.burial) = (true, None);
+        self.taken = true;
         self.setback.take_if(|setback| setback.call == Call::Bury);
     }
 

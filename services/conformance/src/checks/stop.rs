@@ -40,9 +40,10 @@ pub const ALL: &[Check] = &[
     ),
     check!(
         tombstone_only,
-        [Running, Advice],
-        "With tombstone_only, StopPod should let a held pod run on, and keep an unknown one from starting."
+        [Running],
+        "With tombstone_only, StopPod leaves its tombstone, and calls no held pod `unknown`."
     ),
+    check!(tombstone_spares, [Running, Advice], "With tombstone_only, StopPod should let a held pod run on."),
     check!(
         tombstone_remove,
         [Has(Pods)],
@@ -182,11 +183,17 @@ async fn tombstone_stop(probe: &Probe) -> Verdict {
 
 async fn tombstone_only(probe: &Probe) -> Verdict {
     let (held, unknown) = (probe.pod(), probe.pod());
-    let (mut watch, status) = probe.start(&held).await?;
+    probe.start(&held).await?;
     require(!probe.bury(&held).await?.unknown, "unknown=true")?;
-    watch.keeps_running(&status).await?;
     probe.bury(&unknown).await?;
     stays_buried(probe, &unknown).await
+}
+
+async fn tombstone_spares(probe: &Probe) -> Verdict {
+    let pod = probe.pod();
+    let (mut watch, status) = probe.start(&pod).await?;
+    probe.bury(&pod).await?;
+    watch.keeps_running(&status).await
 }
 
 async fn tombstone_remove(probe: &Probe) -> Verdict {

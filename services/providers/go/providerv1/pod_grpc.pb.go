@@ -77,7 +77,7 @@ type PodProviderClient interface {
 	// reports the pod as stopped. It keeps its exit codes and logs until RemovePod.
 	//
 	// A repeated call can bring the moment of the kill forward, never back.
-	// Stopping an unknown UID succeeds.
+	// Stopping an unknown UID succeeds. With `tombstone_only`, nothing is stopped.
 	//
 	//   - INVALID_ARGUMENT: the UID is empty.
 	//   - ABORTED: the fencing token is stale.
@@ -217,7 +217,7 @@ type PodProviderServer interface {
 	// reports the pod as stopped. It keeps its exit codes and logs until RemovePod.
 	//
 	// A repeated call can bring the moment of the kill forward, never back.
-	// Stopping an unknown UID succeeds.
+	// Stopping an unknown UID succeeds. With `tombstone_only`, nothing is stopped.
 	//
 	//   - INVALID_ARGUMENT: the UID is empty.
 	//   - ABORTED: the fencing token is stale.

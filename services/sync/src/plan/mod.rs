@@ -342,10 +342,13 @@ impl Facts<'_> {
     /// Ends a pod that the provider does not list. A tombstone comes first: it keeps a late apply from starting the
     /// pod, and the answer says whether one already has. Then a pod that is still wanted is not ended after all.
     fn end(&self, pod: &Pod, notice: Option<&Notice>, link: Link) -> Step {
-        let tombstone = match (self.memory.burial.filter(|burial| burial.session == link.session), stop_grace(pod)) {
-            (Some(burial), _) => (Step::Rest, Some(burial)),
-            (None, Some(grace)) => (self.stop(grace, link), self.memory.stop),
-            (None, None) => (self.call(Call::Bury, link, Step::Bury), None),
+        // One that the provider has had and lost could only be there now as a second run.
+        let unseen = !self.may_have_run(pod);
+        let burial = self.memory.burial.filter(|burial| unseen && burial.session == link.session);
+        let tombstone = match (burial, stop_grace(pod)) {
+            (Some(_), _) => (Step::Rest, burial),
+            (None, None) if unseen => (self.call(Call::Bury, link, Step::Bury), None),
+            (None, grace) => (self.stop(grace.unwrap_or(FORCED_GRACE), link), self.memory.stop),
         };
         match tombstone {
             (Step::Rest, Some(stop)) if stop.unknown || stop.at < link.snapshot_begun => {

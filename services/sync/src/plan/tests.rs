@@ -210,7 +210,7 @@ impl Model {
             }
             Step::Stop(grace) => {
                 let wanted = self.api.as_ref().is_some_and(|pod| stop_grace(pod).is_none());
-                assert!(!wanted, "stopped a healthy pod");
+                assert!(!(wanted && self.held.is_some() && self.starts == 1), "stopped a healthy pod");
                 (self.tombstone, self.stopping) = (self.tombstone || lands, self.stopping || lands);
                 self.memory.note_stop(grace, self.session, answer.map(|()| self.held.is_none()), now);
                 "stop"
@@ -353,6 +353,19 @@ fn a_run_once_pod_that_starts_just_after_a_new_syncs_snapshot_runs_on() {
         model.happen(Happening::Delete);
         assert_eq!(model.settle(), "stop write delete remove");
     }
+}
+
+#[test]
+fn a_late_update_that_starts_a_lost_pod_again_is_stopped() {
+    let mut model = Model::new("Never", false);
+    model.settle();
+    model.happen(Happening::Edit);
+    model.step(Outcome::Delayed);
+    (model.held, model.observed) = (None, None);
+    model.snapshot();
+    model.happen(Happening::LateApplyArrives);
+    while model.step(Outcome::Answered) {}
+    assert!(model.starts == 2 && model.stopping, "{:?}", model.log);
 }
 
 #[test]
