@@ -19,6 +19,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::ApiError;
 
 const PAGE_SIZE: u32 = 500;
+/// Events pile up and are not kept, so large pages of them would be what a process's memory grows by with each relist.
+const EVENT_PAGE_SIZE: u32 = 50;
 const RETRY: Backoff = Backoff::from_millis(100, 5000);
 
 /// The server ends each watch after this long, so a connection that is still open later has stalled.
@@ -137,7 +139,8 @@ async fn list(client: &Client, target: &Target, on: &mut impl FnMut(Event<&str>)
     }
 
     on(Event::Listing);
-    let mut params = ListParams::default().limit(PAGE_SIZE);
+    let page_size = if target.path == "/api/v1/events" { EVENT_PAGE_SIZE } else { PAGE_SIZE };
+    let mut params = ListParams::default().limit(page_size);
     (params.label_selector, params.field_selector) = (target.labels.clone(), target.fields.clone());
     loop {
         let body = client.request_text(Request::new(&target.path).list(&params)?).await?;
