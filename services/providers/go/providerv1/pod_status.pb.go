@@ -135,6 +135,7 @@ type PodStatus struct {
 	// It turns unready, gets the condition DisruptionTarget, and fails once it has
 	// ended. If that takes longer than the disruption timeout (30 s by default) and
 	// it has a controller, farnode deletes it, so that it can be replaced.
+	// It is ignored for a pod that is being deleted and lacks that condition.
 	Disruption    *Disruption `protobuf:"bytes,12,opt,name=disruption,proto3" json:"disruption,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -369,6 +369,26 @@ fn a_late_update_that_starts_a_lost_pod_again_is_stopped() {
 }
 
 #[test]
+fn a_disruption_counts_only_if_it_came_before_the_deletion() {
+    for (before, phase) in [(true, "Failed"), (false, "Succeeded")] {
+        let mut model = Model::new("Always", false);
+        let disruption = proto::Disruption { reason: "RemoteDeleted".into(), message: String::new() };
+        model.settle();
+        model.held.as_mut().unwrap().disruption = before.then(|| disruption.clone());
+        model.settle();
+        model.happen(Happening::Delete);
+        model.happen(Happening::CacheCatchesUp);
+        model.step(Outcome::Answered);
+        model.held.as_mut().unwrap().disruption = Some(disruption);
+        model.happen(Happening::StopCompletes);
+        model.happen(Happening::WatchCatchesUp);
+        model.step(Outcome::Answered);
+        assert_eq!(model.status()["phase"], phase);
+        assert_eq!(status::disrupted_since(model.api.as_ref().unwrap()).is_some(), before);
+    }
+}
+
+#[test]
 fn a_pod_that_only_the_cache_lacks_is_left_running() {
     let mut model = Model::new("Always", true);
     model.settle();

@@ -75,8 +75,12 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
         Report::Ended(notice) => (None, true, notice),
     };
     let from_provider = observed.filter(|seen| !seen.reason.is_empty() && (seen.stopped || !ended));
-    let disruption =
-        observed.and_then(|seen| seen.disruption.as_ref()).map(|why| Notice::new(&why.reason, &why.message));
+    // A pod that was deleted first ends for that reason. A restarted provider may take its own stop for a disruption.
+    let disruptable = pod.metadata.deletion_timestamp.is_none() || disrupted_since(pod).is_some();
+    let disruption = observed
+        .and_then(|seen| seen.disruption.as_ref())
+        .filter(|_| disruptable)
+        .map(|why| Notice::new(&why.reason, &why.message));
     let notice =
         given.cloned().or(disruption.clone()).or(from_provider.map(|seen| Notice::new(&seen.reason, &seen.message)));
 
