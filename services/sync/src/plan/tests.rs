@@ -210,7 +210,8 @@ impl Model {
             }
             Step::Stop(grace) => {
                 let wanted = self.api.as_ref().is_some_and(|pod| stop_grace(pod).is_none());
-                assert!(!(wanted && self.held.is_some() && self.starts == 1), "stopped a healthy pod");
+                let healthy = self.observed.is_some() || (self.held.is_some() && self.starts == 1);
+                assert!(!(wanted && healthy), "stopped a healthy pod");
                 (self.tombstone, self.stopping) = (self.tombstone || lands, self.stopping || lands);
                 self.memory.note_stop(grace, self.session, answer.map(|()| self.held.is_none()), now);
                 "stop"
