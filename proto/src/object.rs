@@ -14,8 +14,13 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 5] =
-        [Self::ConfigMap, Self::Secret, Self::Service, Self::EndpointSlice, Self::PersistentVolumeClaim];
+    pub const ALL: [Self; 5] = [
+        Self::ConfigMap,
+        Self::Secret,
+        Self::Service,
+        Self::EndpointSlice,
+        Self::PersistentVolumeClaim,
+    ];
 
     pub fn capability(self) -> Capability {
         match self {
@@ -27,14 +32,28 @@ impl Kind {
     }
 
     pub fn api_version(self) -> &'static str {
-        if self == Self::EndpointSlice { "discovery.k8s.io/v1" } else { "v1" }
+        if self == Self::EndpointSlice {
+            "discovery.k8s.io/v1"
+        } else {
+            "v1"
+        }
     }
 
     /// The path of its collection, in one namespace or in all.
     pub fn path(self, namespace: Option<&str>) -> String {
-        let root = if self == Self::EndpointSlice { "apis" } else { "api" };
-        let scope = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
-        format!("/{root}/{}/{scope}{}s", self.api_version(), self.to_string().to_lowercase())
+        let root = if self == Self::EndpointSlice {
+            "apis"
+        } else {
+            "api"
+        };
+        let scope = namespace
+            .map(|namespace| format!("namespaces/{namespace}/"))
+            .unwrap_or_default();
+        format!(
+            "/{root}/{}/{scope}{}s",
+            self.api_version(),
+            self.to_string().to_lowercase()
+        )
     }
 }
 
@@ -55,18 +74,35 @@ pub struct Key {
 
 impl Key {
     pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
-        Self { kind, namespace: namespace.to_owned(), name: name.to_owned(), uid: String::new() }
+        Self {
+            kind,
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+            uid: String::new(),
+        }
     }
 
     pub fn claim(namespace: &str, name: &str, uid: &str) -> Self {
-        Self { uid: uid.to_owned(), ..Self::new(Kind::PersistentVolumeClaim, namespace, name) }
+        Self {
+            uid: uid.to_owned(),
+            ..Self::new(Kind::PersistentVolumeClaim, namespace, name)
+        }
     }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, namespace, name, uid } = self;
-        write!(f, "{kind}/{namespace}/{name}{}{uid}", if uid.is_empty() { "" } else { "/" })
+        let Self {
+            kind,
+            namespace,
+            name,
+            uid,
+        } = self;
+        write!(
+            f,
+            "{kind}/{namespace}/{name}{}{uid}",
+            if uid.is_empty() { "" } else { "/" }
+        )
     }
 }
 
@@ -78,12 +114,18 @@ impl FromStr for Key {
         let plain = |part: &&str| {
             part.starts_with(|c: char| c.is_ascii_alphanumeric())
                 && part.len() <= 253
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
+                && part
+                    .chars()
+                    .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
         };
         let parts: Vec<_> = text.split('/').collect();
-        let kind = Kind::ALL.into_iter().find(|kind| parts[0] == kind.to_string() && parts.iter().all(plain));
+        let kind = Kind::ALL
+            .into_iter()
+            .find(|kind| parts[0] == kind.to_string() && parts.iter().all(plain));
         match (kind, &parts[1..]) {
-            (Some(Kind::PersistentVolumeClaim), [namespace, name, uid]) => Ok(Self::claim(namespace, name, uid)),
+            (Some(Kind::PersistentVolumeClaim), [namespace, name, uid]) => {
+                Ok(Self::claim(namespace, name, uid))
+            }
             (Some(kind), [namespace, name]) if kind != Kind::PersistentVolumeClaim => {
                 Ok(Self::new(kind, namespace, name))
             }
@@ -98,12 +140,21 @@ mod tests {
 
     #[test]
     fn keys_round_trip_and_cannot_leave_their_path() {
-        for key in [Key::new(Kind::Secret, "a", "b.c"), Key::claim("a", "b", "1-2")] {
+        for key in [
+            Key::new(Kind::Secret, "a", "b.c"),
+            Key::claim("a", "b", "1-2"),
+        ] {
             assert_eq!(key.to_string().parse(), Ok(key));
         }
-        for bad in
-            ["", "Pod/a/b", "Secret/a", "Secret/a/b/c", "PersistentVolumeClaim/a/b", "Secret/../b", "Secret/a/b?c"]
-        {
+        for bad in [
+            "",
+            "Pod/a/b",
+            "Secret/a",
+            "Secret/a/b/c",
+            "PersistentVolumeClaim/a/b",
+            "Secret/../b",
+            "Secret/a/b?c",
+        ] {
             assert!(bad.parse::<Key>().is_err(), "{bad}");
         }
     }

@@ -1,9 +1,9 @@
 //! Rules of the provider contract that both of its sides apply.
 
 use crate::provider::{
-    Capability, Container, ContainerRunning, ContainerStatus, ContainerTerminated, ContainerWaiting, GetInfoResponse,
-    Pod, PodEvent, PodStatus, ProcessInput, ProcessOutput, RestartPolicy, container_status::State, process_input,
-    process_output,
+    Capability, Container, ContainerRunning, ContainerStatus, ContainerTerminated,
+    ContainerWaiting, GetInfoResponse, Pod, PodEvent, PodStatus, ProcessInput, ProcessOutput,
+    RestartPolicy, container_status::State, process_input, process_output,
 };
 use crate::time;
 
@@ -14,16 +14,24 @@ impl GetInfoResponse {
 
     /// Whether it serves ObjectProvider.
     pub fn takes_objects(&self) -> bool {
-        [Capability::ConfigMaps, Capability::Secrets, Capability::Services, Capability::Claims]
-            .into_iter()
-            .any(|kind| self.can(kind))
+        [
+            Capability::ConfigMaps,
+            Capability::Secrets,
+            Capability::Services,
+            Capability::Claims,
+        ]
+        .into_iter()
+        .any(|kind| self.can(kind))
     }
 }
 
 impl Capability {
     /// The name that people see, such as `init-containers`.
     pub fn label(self) -> String {
-        self.as_str_name().trim_start_matches("CAPABILITY_").to_lowercase().replace('_', "-")
+        self.as_str_name()
+            .trim_start_matches("CAPABILITY_")
+            .to_lowercase()
+            .replace('_', "-")
     }
 }
 
@@ -36,11 +44,18 @@ impl Pod {
     /// The text, with the pod's addresses in place of their placeholders.
     pub fn complete(&self, text: &str, ips: &[String]) -> String {
         let values = [
-            (&self.pod_ip_placeholder, ips.first().cloned().unwrap_or_default()),
+            (
+                &self.pod_ip_placeholder,
+                ips.first().cloned().unwrap_or_default(),
+            ),
             (&self.pod_ips_placeholder, ips.join(",")),
         ];
-        let known = values.iter().filter(|(placeholder, _)| !placeholder.is_empty());
-        known.fold(text.to_owned(), |text, (placeholder, value)| text.replace(*placeholder, value))
+        let known = values
+            .iter()
+            .filter(|(placeholder, _)| !placeholder.is_empty());
+        known.fold(text.to_owned(), |text, (placeholder, value)| {
+            text.replace(*placeholder, value)
+        })
     }
 
     /// Takes whatever this revision leaves unresolved from the one before.
@@ -53,12 +68,23 @@ impl Pod {
                 .into_iter()
                 .for_each(|old| volume.clone_from(old));
         }
-        for container in
-            self.init_containers.iter_mut().chain(&mut self.containers).filter(|container| container.unresolved)
+        for container in self
+            .init_containers
+            .iter_mut()
+            .chain(&mut self.containers)
+            .filter(|container| container.unresolved)
         {
-            if let Some(old) = earlier.all_containers().find(|old| old.name == container.name).cloned() {
-                (container.command, container.args, container.env, container.mounts) =
-                    (old.command, old.args, old.env, old.mounts);
+            if let Some(old) = earlier
+                .all_containers()
+                .find(|old| old.name == container.name)
+                .cloned()
+            {
+                (
+                    container.command,
+                    container.args,
+                    container.env,
+                    container.mounts,
+                ) = (old.command, old.args, old.env, old.mounts);
                 container.unresolved = false;
             }
         }
@@ -70,7 +96,12 @@ impl PodStatus {
     pub fn add_event(&mut self, warning: bool, reason: &str, message: String) {
         let sequence = self.events.last().map_or(1, |last| last.sequence + 1);
         self.events.drain(..self.events.len().saturating_sub(15));
-        self.events.push(PodEvent { sequence, reason: reason.to_owned(), message, warning });
+        self.events.push(PodEvent {
+            sequence,
+            reason: reason.to_owned(),
+            message,
+            warning,
+        });
     }
 }
 
@@ -100,7 +131,10 @@ impl RestartPolicy {
 impl ContainerStatus {
     /// A container that waits to be created.
     pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), ..Self::default() }
+        Self {
+            name: name.to_owned(),
+            ..Self::default()
+        }
     }
 
     pub fn running(&self) -> Option<&ContainerRunning> {
@@ -119,12 +153,18 @@ impl ContainerStatus {
 
     /// Waits, keeping the end of the run before as the last termination.
     pub fn wait(&mut self, reason: &str, message: String) {
-        self.enter(State::Waiting(ContainerWaiting { reason: reason.to_owned(), message }));
+        self.enter(State::Waiting(ContainerWaiting {
+            reason: reason.to_owned(),
+            message,
+        }));
     }
 
     /// Begins a run now. Any run but the first counts as a restart.
     pub fn start(&mut self) {
-        self.enter(State::Running(ContainerRunning { started_at: Some(time::now()), ..Default::default() }));
+        self.enter(State::Running(ContainerRunning {
+            started_at: Some(time::now()),
+            ..Default::default()
+        }));
         self.restart_count += u32::from(self.last_termination.is_some());
     }
 

@@ -42,12 +42,23 @@ mod tests {
             name: "app".into(),
             command: vec![secret()],
             args: vec![secret()],
-            env: vec![EnvVar { name: "PASSWORD".into(), value: secret() }],
+            env: vec![EnvVar {
+                name: "PASSWORD".into(),
+                value: secret(),
+            }],
             ..Default::default()
         };
-        let volumes =
-            vec![Volume { files: vec![File { content: vec![231], ..Default::default() }], ..Default::default() }];
-        let image_pull_secrets = vec![ImagePullSecret { name: "registry".into(), docker_config_json: secret() }];
+        let volumes = vec![Volume {
+            files: vec![File {
+                content: vec![231],
+                ..Default::default()
+            }],
+            ..Default::default()
+        }];
+        let image_pull_secrets = vec![ImagePullSecret {
+            name: "registry".into(),
+            docker_config_json: secret(),
+        }];
         let pod = Pod {
             containers: vec![container],
             manifest_json: secret(),
@@ -55,7 +66,16 @@ mod tests {
             image_pull_secrets,
             ..Default::default()
         };
-        let shown = format!("{:?}", ApplyPodRequest { pod: Some(pod), ..Default::default() });
-        assert!(shown.contains("PASSWORD") && !shown.contains("hunter2") && !shown.contains("231"), "{shown}");
+        let shown = format!(
+            "{:?}",
+            ApplyPodRequest {
+                pod: Some(pod),
+                ..Default::default()
+            }
+        );
+        assert!(
+            shown.contains("PASSWORD") && !shown.contains("hunter2") && !shown.contains("231"),
+            "{shown}"
+        );
     }
 }

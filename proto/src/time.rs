@@ -10,7 +10,10 @@ pub fn now() -> ProtoTimestamp {
 }
 
 pub fn from_timestamp(time: jiff::Timestamp) -> ProtoTimestamp {
-    ProtoTimestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() }
+    ProtoTimestamp {
+        seconds: time.as_second(),
+        nanos: time.subsec_nanosecond(),
+    }
 }
 
 /// `None` for a time that is unset, out of range, or not after 1970.
@@ -20,11 +23,17 @@ pub fn to_timestamp(time: Option<ProtoTimestamp>) -> Option<jiff::Timestamp> {
 }
 
 pub fn from_duration(duration: Duration) -> ProtoDuration {
-    duration.try_into().unwrap_or(ProtoDuration { seconds: i64::MAX, nanos: 0 })
+    duration.try_into().unwrap_or(ProtoDuration {
+        seconds: i64::MAX,
+        nanos: 0,
+    })
 }
 
 /// Zero when unset or negative, and at most ten years, so that it can be added to any clock.
 pub fn to_duration(duration: Option<ProtoDuration>) -> Duration {
     const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-    duration.and_then(|duration| Duration::try_from(duration).ok()).unwrap_or_default().min(LONGEST)
+    duration
+        .and_then(|duration| Duration::try_from(duration).ok())
+        .unwrap_or_default()
+        .min(LONGEST)
 }

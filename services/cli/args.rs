@@ -1,13 +1,23 @@
 //! The command line.
 
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind};
+use clap::{
+    Arg, ArgAction, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind,
+};
 
-const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("FARNODE_BUILD_COMMIT"), ")");
+const VERSION: &str = concat!(
+    env!("CARGO_PKG_VERSION"),
+    " (",
+    env!("FARNODE_BUILD_COMMIT"),
+    ")"
+);
 
 /// Virtual Kubernetes nodes: compute outside a cluster appears inside it as nodes
 #[derive(clap::Parser)]
 #[command(name = "farnode", version = VERSION, propagate_version = true)]
-#[allow(clippy::large_enum_variant, reason = "there is one, for the life of the process")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is one, for the life of the process"
+)]
 pub enum Command {
     /// Run a local cluster with a node whose pods are processes on this machine
     Dev(farnode_dev::Args),
@@ -55,16 +65,22 @@ pub enum Provider {
 
 /// Parses the process's arguments, or exits with one line that says what is wrong with them.
 pub fn parse() -> Command {
-    let parsed =
-        with_variables(Command::command()).try_get_matches().and_then(|matches| Command::from_arg_matches(&matches));
+    let parsed = with_variables(Command::command())
+        .try_get_matches()
+        .and_then(|matches| Command::from_arg_matches(&matches));
     parsed.unwrap_or_else(|error| {
-        if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        if !error.use_stderr()
+            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+        {
             error.exit();
         }
         let text = error.render().to_string();
-        let paragraphs =
-            text.split("\n\n").take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-        let paragraphs: Vec<_> = paragraphs.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+        let paragraphs = text
+            .split("\n\n")
+            .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+        let paragraphs: Vec<_> = paragraphs
+            .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+            .collect();
         eprintln!("{}", farnode_server::text::one_line(&paragraphs.join("; ")));
         std::process::exit(error.exit_code())
     })
@@ -72,7 +88,12 @@ pub fn parse() -> Command {
 
 pub fn completions(shell: clap_complete::Shell) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut with_variables(Command::command()), "farnode", &mut script);
+    clap_complete::generate(
+        shell,
+        &mut with_variables(Command::command()),
+        "farnode",
+        &mut script,
+    );
     String::from_utf8_lossy(&script).into_owned()
 }
 
@@ -85,11 +106,15 @@ fn with_variables(command: clap::Command) -> clap::Command {
         Some("kubeconfig") if name == "dev" => arg,
         Some(long) => {
             let variable = format!("FARNODE_{}", long.to_uppercase().replace('-', "_"));
-            as_switch(arg, has_positionals).env(variable).hide_env_values(true)
+            as_switch(arg, has_positionals)
+                .env(variable)
+                .hide_env_values(true)
         }
         None => arg,
     };
-    command.mut_args(with_variable).mut_subcommands(with_variables)
+    command
+        .mut_args(with_variable)
+        .mut_subcommands(with_variables)
 }
 
 /// A `bool` flag is false unless it has a default of its own. Its value needs the `=` only where a word after it
@@ -98,14 +123,19 @@ fn as_switch(arg: Arg, has_positionals: bool) -> Arg {
     if !matches!(arg.get_action(), ArgAction::SetTrue) {
         return arg;
     }
-    let arg =
-        if arg.get_default_values().is_empty() { arg.default_value("false").hide_default_value(true) } else { arg };
+    let arg = if arg.get_default_values().is_empty() {
+        arg.default_value("false").hide_default_value(true)
+    } else {
+        arg
+    };
     let arg = arg
         .action(ArgAction::Set)
         .value_parser(BoolishValueParser::new())
         .value_name("BOOL")
         .hide_possible_values(true);
-    arg.num_args(0..=1).require_equals(has_positionals).default_missing_value("true")
+    arg.num_args(0..=1)
+        .require_equals(has_positionals)
+        .default_missing_value("true")
 }
 
 #[cfg(test)]
@@ -114,17 +144,27 @@ mod tests {
 
     fn flags(command: &clap::Command) -> Vec<(String, Option<String>)> {
         let own = command.get_arguments().filter_map(|arg| {
-            let variable = arg.get_env().map(|name| name.to_string_lossy().into_owned());
-            Some((format!("{} --{}", command.get_name(), arg.get_long()?), variable))
+            let variable = arg
+                .get_env()
+                .map(|name| name.to_string_lossy().into_owned());
+            Some((
+                format!("{} --{}", command.get_name(), arg.get_long()?),
+                variable,
+            ))
         });
-        own.chain(command.get_subcommands().flat_map(flags)).collect()
+        own.chain(command.get_subcommands().flat_map(flags))
+            .collect()
     }
 
     #[test]
     fn every_flag_but_one_has_a_variable_that_no_service_link_sets() {
         let command = with_variables(Command::command());
         let flags = flags(&command);
-        let without: Vec<_> = flags.iter().filter(|(_, variable)| variable.is_none()).map(|(flag, _)| flag).collect();
+        let without: Vec<_> = flags
+            .iter()
+            .filter(|(_, variable)| variable.is_none())
+            .map(|(flag, _)| flag)
+            .collect();
         assert_eq!(without, ["dev --kubeconfig"]);
         assert!(flags.iter().all(|(flag, _)| !flag.ends_with("-port")));
         command.debug_assert();

@@ -18,7 +18,13 @@ pub async fn list<K>(client: &Client, labels: &str, fields: &str) -> Result<Vec<
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
 {
-    let (mut params, mut all) = (ListParams::default().labels(labels).fields(fields).limit(500), Vec::new());
+    let (mut params, mut all) = (
+        ListParams::default()
+            .labels(labels)
+            .fields(fields)
+            .limit(500),
+        Vec::new(),
+    );
     loop {
         let page = Api::<K>::all(client.clone()).list(&params).await?;
         all.extend(page.items);
@@ -34,11 +40,21 @@ pub fn provider_of(node: &Node) -> &str {
 }
 
 pub fn full_name(object: &impl ResourceExt) -> String {
-    format!("{}/{}", object.namespace().unwrap_or_default(), object.name_any())
+    format!(
+        "{}/{}",
+        object.namespace().unwrap_or_default(),
+        object.name_any()
+    )
 }
 
 pub fn since(time: Timestamp) -> Duration {
-    Duration::from_secs(Timestamp::now().duration_since(time).as_secs().try_into().unwrap_or_default())
+    Duration::from_secs(
+        Timestamp::now()
+            .duration_since(time)
+            .as_secs()
+            .try_into()
+            .unwrap_or_default(),
+    )
 }
 
 pub fn age(lease: &Lease) -> Option<Duration> {
@@ -46,7 +62,8 @@ pub fn age(lease: &Lease) -> Option<Duration> {
 }
 
 pub fn is_live(lease: &Lease) -> bool {
-    election::holder(lease).is_some() && age(lease).is_some_and(|age| age <= election::duration(lease))
+    election::holder(lease).is_some()
+        && age(lease).is_some_and(|age| age <= election::duration(lease))
 }
 
 /// The Lease of one service's election.
@@ -57,7 +74,14 @@ pub struct Leader {
 }
 
 pub async fn leaders(client: &Client) -> Result<Vec<Leader>, ApiError> {
-    let leader =
-        |lease: Lease| Leader { service: lease.labels()[keys::SERVICE].clone(), report: Report::on(&lease), lease };
-    Ok(list(client, keys::SERVICE, "").await?.into_iter().map(leader).collect())
+    let leader = |lease: Lease| Leader {
+        service: lease.labels()[keys::SERVICE].clone(),
+        report: Report::on(&lease),
+        lease,
+    };
+    Ok(list(client, keys::SERVICE, "")
+        .await?
+        .into_iter()
+        .map(leader)
+        .collect())
 }

@@ -49,8 +49,12 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Completions { shell } => farnode_server::text::say(args::completions(shell)),
             Command::Conformance(args) => farnode_conformance::run(args).await?,
             Command::Nodes(args) => nodes::run(args).await?,
-            Command::Provider(Provider::Process(args)) => farnode_provider_process::run(args).await?,
-            Command::Provider(Provider::Cluster(args)) => farnode_provider_cluster::run(args).await?,
+            Command::Provider(Provider::Process(args)) => {
+                farnode_provider_process::run(args).await?
+            }
+            Command::Provider(Provider::Cluster(args)) => {
+                farnode_provider_cluster::run(args).await?
+            }
             Command::Provider(Provider::Sim(args)) => farnode_provider_sim::run(args).await?,
             Command::Supervisor(args) => supervisor::run(args).await?,
             Command::Init => farnode_provider_process::init::run().await?,

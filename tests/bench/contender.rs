@@ -32,11 +32,16 @@ impl Kind {
 }
 
 static VIRTUAL_KUBELET: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (program, mut go) =
-        (PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/virtual-kubelet")), Command::new("go"));
+    let (program, mut go) = (
+        PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/virtual-kubelet")),
+        Command::new("go"),
+    );
     go.args(["build", "-ldflags=-s -w", "-o"])
         .arg(&program)
-        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/bench/virtual-kubelet"));
+        .current_dir(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/bench/virtual-kubelet"
+        ));
     assert!(go.status().expect("the benchmark needs Go").success());
     program
 });
@@ -50,12 +55,20 @@ const ELECTED: [&str; 3] = [
 
 fn spawn(program: &std::path::Path, line: &str, stage: &Stage) -> Process {
     let mut command = Command::new(program);
-    command.args(line.split(' ')).current_dir(&stage.dir).env_clear().env("KUBECONFIG", &stage.plane.kubeconfig);
+    command
+        .args(line.split(' '))
+        .current_dir(&stage.dir)
+        .env_clear()
+        .env("KUBECONFIG", &stage.plane.kubeconfig);
     Process::start("contender", command, &stage.dir, &stage.janitor).unwrap()
 }
 
 pub fn signal_to(process: &Process, signal: Signal) {
-    kill_process(Pid::from_raw(process.pid().unwrap() as i32).unwrap(), signal).unwrap();
+    kill_process(
+        Pid::from_raw(process.pid().unwrap() as i32).unwrap(),
+        signal,
+    )
+    .unwrap();
 }
 
 /// It serves the nodes `sim-0` and so on.
@@ -69,9 +82,16 @@ impl Contender {
         }
         let contender = Self::spawn(kind, nodes, stage);
         let ready = |tally: &Tally| {
-            tally.objects.iter().filter(|(name, (_, ready))| name.starts_with("sim") && ready.is_some()).count()
+            tally
+                .objects
+                .iter()
+                .filter(|(name, (_, ready))| name.starts_with("sim") && ready.is_some())
+                .count()
         };
-        stage.view("/api/v1/nodes", None).until(|tally| ready(tally) == nodes).await;
+        stage
+            .view("/api/v1/nodes", None)
+            .until(|tally| ready(tally) == nodes)
+            .await;
         contender
     }
 
@@ -79,24 +99,43 @@ impl Contender {
         let mut commands = Vec::new();
         match kind {
             Kind::Farnode => {
-                let lines =
-                    [&format!("provider sim --nodes {nodes} --listen unix:sim"), "informer-cache --listen unix:cache"];
-                commands.extend(lines.iter().chain(&ELECTED).map(|line| (PathBuf::from(FARNODE), line.to_string())));
-            }
-            Kind::Floor => commands.push((std::env::current_exe().unwrap(), "--floor sim-0".to_owned())),
-            _ => {
-                let limiter = format!("{kind:?}").to_lowercase().replace("vk", "");
+                let lines = [
+                    &format!("provider sim --nodes {nodes} --listen unix:sim"),
+                    "informer-cache --listen unix:cache",
+                ];
                 commands.extend(
-                    (0..nodes).map(|node| (VIRTUAL_KUBELET.clone(), format!("-node sim-{node} -limiter {limiter}"))),
+                    lines
+                        .iter()
+                        .chain(&ELECTED)
+                        .map(|line| (PathBuf::from(FARNODE), line.to_string())),
                 );
             }
+            Kind::Floor => {
+                commands.push((std::env::current_exe().unwrap(), "--floor sim-0".to_owned()))
+            }
+            _ => {
+                let limiter = format!("{kind:?}").to_lowercase().replace("vk", "");
+                commands.extend((0..nodes).map(|node| {
+                    (
+                        VIRTUAL_KUBELET.clone(),
+                        format!("-node sim-{node} -limiter {limiter}"),
+                    )
+                }));
+            }
         }
-        Self(commands.iter().map(|(program, line)| spawn(program, line, stage)).collect())
+        Self(
+            commands
+                .iter()
+                .map(|(program, line)| spawn(program, line, stage))
+                .collect(),
+        )
     }
 
     /// Cleanly, so that leaders give up their Leases.
     pub async fn stop(mut self) {
-        self.0.iter().for_each(|process| signal_to(process, Signal::TERM));
+        self.0
+            .iter()
+            .for_each(|process| signal_to(process, Signal::TERM));
         while !self.0.is_empty() {
             self.0.retain_mut(|process| process.exited().is_none());
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -105,21 +144,40 @@ impl Contender {
 
     /// Returns the replicas that were there before.
     pub fn add_standbys(&mut self, stage: &Stage) -> Vec<Process> {
-        self.0.splice(2.., ELECTED.map(|line| spawn(FARNODE.as_ref(), line, stage))).collect()
+        self.0
+            .splice(
+                2..,
+                ELECTED.map(|line| spawn(FARNODE.as_ref(), line, stage)),
+            )
+            .collect()
     }
 
     fn sum(&mut self, file: &str, read: impl Fn(&str) -> f64) -> f64 {
-        self.0.iter_mut().for_each(|process| process.check().unwrap());
+        self.0
+            .iter_mut()
+            .for_each(|process| process.check().unwrap());
         self.0
             .iter()
-            .map(|process| read(&fs::read_to_string(format!("/proc/{}/{file}", process.pid().unwrap())).unwrap()))
+            .map(|process| {
+                read(
+                    &fs::read_to_string(format!("/proc/{}/{file}", process.pid().unwrap()))
+                        .unwrap(),
+                )
+            })
             .sum()
     }
 
     /// PSS, in MiB.
     pub fn memory(&mut self) -> f64 {
         self.sum("smaps_rollup", |text| {
-            text.split("\nPss:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+            text.split("\nPss:")
+                .nth(1)
+                .unwrap()
+                .split_whitespace()
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
         }) / 1024.0
     }
 

@@ -13,10 +13,18 @@ use tokio::sync::Semaphore;
 use crate::stage::{Seen, send};
 
 pub async fn run(node: &str) {
-    let cluster = Cluster::from_file(std::env::var("KUBECONFIG").unwrap().as_ref()).await.unwrap();
-    let (client, workers) = (cluster.client(Bucket::per_second(500, 1000)).unwrap(), Arc::new(Semaphore::new(50)));
-    let target =
-        Target { path: "/api/v1/pods".to_owned(), labels: None, fields: Some(format!("spec.nodeName={node}")) };
+    let cluster = Cluster::from_file(std::env::var("KUBECONFIG").unwrap().as_ref())
+        .await
+        .unwrap();
+    let (client, workers) = (
+        cluster.client(Bucket::per_second(500, 1000)).unwrap(),
+        Arc::new(Semaphore::new(50)),
+    );
+    let target = Target {
+        path: "/api/v1/pods".to_owned(),
+        labels: None,
+        fields: Some(format!("spec.nodeName={node}")),
+    };
     let mut done = HashSet::new();
     watch::follow(&client, &target, |event: Event<Seen>| {
         let Event::Applied(Seen { metadata, .. }) = event else { return };

@@ -46,7 +46,12 @@ struct Args {
 }
 
 fn or_all<T: clap::ValueEnum>(chosen: &[T]) -> Vec<T> {
-    if chosen.is_empty() { T::value_variants() } else { chosen }.to_vec()
+    if chosen.is_empty() {
+        T::value_variants()
+    } else {
+        chosen
+    }
+    .to_vec()
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -56,7 +61,11 @@ async fn main() {
     if let Some(node) = args.floor {
         return floor::run(&node).await;
     }
-    let mut results = if args.add { Results::read(&args.json) } else { Results::default() };
+    let mut results = if args.add {
+        Results::read(&args.json)
+    } else {
+        Results::default()
+    };
     for round in 0..args.rounds {
         for scenario in or_all(&args.scenarios) {
             let mut kinds = or_all(&args.contenders);
@@ -75,5 +84,9 @@ async fn main() {
         }
     }
     results.write(&args.json);
-    println!("{}\nThe samples are in {}", results.tables(), args.json.display());
+    println!(
+        "{}\nThe samples are in {}",
+        results.tables(),
+        args.json.display()
+    );
 }

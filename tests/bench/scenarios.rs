@@ -118,7 +118,9 @@ async fn pods(kind: Kind) -> Samples {
     let (after, memory, began) = (stage.writes().await, contender.memory(), Instant::now());
     stage.delete_pods(0..PODS).await;
     view.until(|tally| tally.objects.is_empty()).await;
-    let each = |what: &str| (after.get(what).unwrap_or(&0.0) - before.get(what).unwrap_or(&0.0)) / PODS as f64;
+    let each = |what: &str| {
+        (after.get(what).unwrap_or(&0.0) - before.get(what).unwrap_or(&0.0)) / PODS as f64
+    };
     vec![
         (READY, ready.as_secs_f64()),
         (DELETED, began.elapsed().as_secs_f64()),
@@ -155,14 +157,25 @@ async fn fleet(kind: Kind) -> Samples {
 /// The larger of what they add as they arrive, and what they add to services that start after them.
 async fn unrelated() -> Samples {
     let mut stage = Stage::new().await;
-    let (view, mut running) = (stage.pods(), Contender::start(Kind::Farnode, 1, &mut stage).await);
+    let (view, mut running) = (
+        stage.pods(),
+        Contender::start(Kind::Farnode, 1, &mut stage).await,
+    );
     stage.create_pods(0..100, "sim", 1).await;
     view.until(|tally| tally.ready == 100).await;
     let before = running.memory();
 
     let data = json!({"data": "x".repeat(100 << 10)});
     let secret = |number| json!({"metadata": {"name": format!("s-{number}")}, "stringData": data});
-    stage.each(0..2000, |number| ("POST", "/api/v1/namespaces/default/secrets".to_owned(), secret(number))).await;
+    stage
+        .each(0..2000, |number| {
+            (
+                "POST",
+                "/api/v1/namespaces/default/secrets".to_owned(),
+                secret(number),
+            )
+        })
+        .await;
     for number in 0..10 {
         stage.bare_node(&format!("other-{number}")).await;
     }
@@ -178,7 +191,10 @@ async fn unrelated() -> Samples {
 
 async fn churn() -> Samples {
     let mut stage = Stage::new().await;
-    let (view, mut contender) = (stage.pods(), Contender::start(Kind::Farnode, 1, &mut stage).await);
+    let (view, mut contender) = (
+        stage.pods(),
+        Contender::start(Kind::Farnode, 1, &mut stage).await,
+    );
     let work = async {
         for generation in 0..4 {
             let pods = generation * CHURNED_PODS..(generation + 1) * CHURNED_PODS;
@@ -186,7 +202,11 @@ async fn churn() -> Samples {
             view.until(|tally| tally.ready == CHURNED_PODS).await;
             // A new node of ours has the cache list every pod again, and send sync a new snapshot.
             let node = |number| json!({"metadata": {"name": format!("more-{number}"), "labels": {"farnode.dev/provider": "sim"}}});
-            stage.each(generation..generation + 1, |number| ("POST", "/api/v1/nodes".to_owned(), node(number))).await;
+            stage
+                .each(generation..generation + 1, |number| {
+                    ("POST", "/api/v1/nodes".to_owned(), node(number))
+                })
+                .await;
             sleep(SETTLE).await;
             if generation < 3 {
                 stage.delete_pods(pods).await;
@@ -224,58 +244,106 @@ async fn quiet(stage: &Stage) {
 async fn at_size(nodes: usize, pods: usize) -> (f64, f64, Samples) {
     let mut stage = Stage::new().await;
     let (node_view, pod_view) = (stage.view("/api/v1/nodes", None), stage.pods());
-    let (began, mut contender) = (Instant::now(), Contender::start(Kind::Farnode, nodes, &mut stage).await);
+    let (began, mut contender) = (
+        Instant::now(),
+        Contender::start(Kind::Farnode, nodes, &mut stage).await,
+    );
     stage.create_pods(0..pods, "sim", nodes).await;
     pod_view.until(|tally| tally.ready == pods).await;
     let cpu = contender.cpu();
     quiet(&stage).await;
 
     let (before, rest_began) = (stage.writes().await, contender.cpu());
-    let leases = stage.view("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", None);
+    let leases = stage.view(
+        "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
+        None,
+    );
     sleep(REST).await;
     let gap = {
         let tally = leases.0.lock().unwrap();
         assert_eq!(tally.renewed.len(), nodes);
-        tally.renewed.values().map(Instant::elapsed).max().unwrap().max(tally.longest_gap)
+        tally
+            .renewed
+            .values()
+            .map(Instant::elapsed)
+            .max()
+            .unwrap()
+            .max(tally.longest_gap)
     };
     let mut writes = stage.writes().await;
-    writes.iter_mut().for_each(|(what, count)| *count -= before.get(what).unwrap_or(&0.0));
-    let refreshes =
-        if began.elapsed() < STATUS_REFRESH { 0.0 } else { nodes as f64 * REST.div_duration_f64(STATUS_REFRESH) * 1.1 };
-    writes.entry("nodes/status".to_owned()).and_modify(|count| *count -= refreshes);
+    writes
+        .iter_mut()
+        .for_each(|(what, count)| *count -= before.get(what).unwrap_or(&0.0));
+    let refreshes = if began.elapsed() < STATUS_REFRESH {
+        0.0
+    } else {
+        nodes as f64 * REST.div_duration_f64(STATUS_REFRESH) * 1.1
+    };
+    writes
+        .entry("nodes/status".to_owned())
+        .and_modify(|count| *count -= refreshes);
     writes.retain(|what, count| what != "leases/" && *count > 0.0);
     eprintln!("  writes at rest: {writes:?}");
     let idle = writes.values().fold(0.0, |sum, count| sum + count);
     let relapses = node_view.0.lock().unwrap().relapses as f64;
-    let samples =
-        vec![(NOT_READY, relapses), (LATENESS, gap.saturating_sub(HEARTBEAT).as_secs_f64()), (IDLE_WRITES, idle)];
-    (cpu + contender.cpu() - rest_began, contender.memory(), samples)
+    let samples = vec![
+        (NOT_READY, relapses),
+        (LATENESS, gap.saturating_sub(HEARTBEAT).as_secs_f64()),
+        (IDLE_WRITES, idle),
+    ];
+    (
+        cpu + contender.cpu() - rest_began,
+        contender.memory(),
+        samples,
+    )
 }
 
 async fn scale() -> Samples {
-    let (small, wide, large) = (at_size(100, 1000).await, at_size(1000, 1000).await, at_size(1000, 10_000).await);
+    let (small, wide, large) = (
+        at_size(100, 1000).await,
+        at_size(1000, 1000).await,
+        at_size(1000, 10_000).await,
+    );
     let steps = [(&wide, &small), (&large, &wide), (&large, &small)];
-    let growth = GROWTH.into_iter().zip(steps.map(|(after, before)| [after.0 / before.0, after.1 / before.1]).concat());
-    let sizes = SIZES.into_iter().zip([small.0, small.1, wide.0, wide.1, large.0]);
-    [(LARGE, large.1)].into_iter().chain(sizes).chain(large.2).chain(growth).collect()
+    let growth = GROWTH.into_iter().zip(
+        steps
+            .map(|(after, before)| [after.0 / before.0, after.1 / before.1])
+            .concat(),
+    );
+    let sizes = SIZES
+        .into_iter()
+        .zip([small.0, small.1, wide.0, wide.1, large.0]);
+    [(LARGE, large.1)]
+        .into_iter()
+        .chain(sizes)
+        .chain(large.2)
+        .chain(growth)
+        .collect()
 }
 
 /// Until the last of the three services has its new leader.
 async fn failover() -> Samples {
     let mut stage = Stage::new().await;
-    let (mut contender, mut samples) = (Contender::start(Kind::Farnode, 1, &mut stage).await, Vec::new());
-    let holders = async || {
-        let leases =
-            send(&stage.client, "GET", "/apis/coordination.k8s.io/v1/namespaces/default/leases", Value::Null).await;
-        let leases = serde_json::from_str::<Value>(&leases).unwrap()["items"].take();
-        Vec::from_iter(
-            leases
-                .as_array()
-                .unwrap()
-                .iter()
-                .filter_map(|lease| lease["spec"]["holderIdentity"].as_str().map(str::to_owned)),
-        )
-    };
+    let (mut contender, mut samples) = (
+        Contender::start(Kind::Farnode, 1, &mut stage).await,
+        Vec::new(),
+    );
+    let holders =
+        async || {
+            let leases = send(
+                &stage.client,
+                "GET",
+                "/apis/coordination.k8s.io/v1/namespaces/default/leases",
+                Value::Null,
+            )
+            .await;
+            let leases = serde_json::from_str::<Value>(&leases).unwrap()["items"].take();
+            Vec::from_iter(
+                leases.as_array().unwrap().iter().filter_map(|lease| {
+                    lease["spec"]["holderIdentity"].as_str().map(str::to_owned)
+                }),
+            )
+        };
     for (measure, signal) in [(HANDOVER, Signal::TERM), (TAKEOVER, Signal::KILL)] {
         sleep(SETTLE).await;
         let leaders = contender.add_standbys(&stage);
@@ -283,7 +351,13 @@ async fn failover() -> Samples {
         let (old, began) = (holders().await, Instant::now());
         assert_eq!(old.len(), 3);
         leaders.iter().for_each(|leader| signal_to(leader, signal));
-        while holders().await.iter().filter(|holder| !old.contains(holder)).count() < 3 {
+        while holders()
+            .await
+            .iter()
+            .filter(|holder| !old.contains(holder))
+            .count()
+            < 3
+        {
             sleep(Duration::from_millis(10)).await;
         }
         samples.push((measure, began.elapsed().as_secs_f64()));

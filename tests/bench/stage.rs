@@ -78,13 +78,24 @@ impl Tally {
     fn take(&mut self, event: Event<Seen>) {
         let now = Instant::now();
         match event {
-            Event::Applied(Seen { metadata, spec, status }) => {
+            Event::Applied(Seen {
+                metadata,
+                spec,
+                status,
+            }) => {
                 self.unlisted.remove(&metadata.name);
                 if spec.renew_time.is_some() {
-                    self.longest_gap =
-                        self.longest_gap.max(now - self.renewed.insert(metadata.name.clone(), now).unwrap_or(now));
+                    self.longest_gap = self.longest_gap.max(
+                        now - self
+                            .renewed
+                            .insert(metadata.name.clone(), now)
+                            .unwrap_or(now),
+                    );
                 }
-                let is_ready = status.conditions.iter().any(|held| held["type"] == "Ready" && held["status"] == "True");
+                let is_ready = status
+                    .conditions
+                    .iter()
+                    .any(|held| held["type"] == "Ready" && held["status"] == "True");
                 let (_, ready_at) = self.objects.entry(metadata.name).or_insert((now, None));
                 self.relapses += usize::from(ready_at.is_some() && !is_ready);
                 if is_ready && ready_at.is_none() {
@@ -94,16 +105,26 @@ impl Tally {
             Event::Deleted(seen) => self.remove(&seen.metadata.name),
             // A watch of few pods among many can outlive its version.
             Event::Listing => {
-                assert!(self.renewed.is_empty(), "the benchmark's own watch of Leases fell behind");
+                assert!(
+                    self.renewed.is_empty(),
+                    "the benchmark's own watch of Leases fell behind"
+                );
                 self.unlisted = self.objects.keys().cloned().collect();
             }
-            Event::Listed => std::mem::take(&mut self.unlisted).iter().for_each(|name| self.remove(name)),
+            Event::Listed => std::mem::take(&mut self.unlisted)
+                .iter()
+                .for_each(|name| self.remove(name)),
             Event::Watching | Event::Failed(_) => {}
         }
     }
 
     fn remove(&mut self, name: &str) {
-        self.ready -= self.objects.remove(name).and_then(|(_, ready)| ready).iter().count();
+        self.ready -= self
+            .objects
+            .remove(name)
+            .and_then(|(_, ready)| ready)
+            .iter()
+            .count();
     }
 }
 
@@ -113,7 +134,10 @@ impl View {
     pub async fn until(&self, holds: impl Fn(&Tally) -> bool) {
         let began = Instant::now();
         while !holds(&self.0.lock().unwrap()) {
-            assert!(began.elapsed() < Duration::from_secs(1800), "gave up waiting");
+            assert!(
+                began.elapsed() < Duration::from_secs(1800),
+                "gave up waiting"
+            );
             sleep(Duration::from_millis(5)).await;
         }
     }
@@ -128,32 +152,76 @@ pub struct Stage {
 }
 
 pub async fn send(client: &Client, method: &str, path: &str, body: Value) -> String {
-    let media = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
-    let request = http::Request::builder().method(method).uri(path).header("content-type", media);
-    let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
-    client.request_text(request.body(body).unwrap()).await.map_err(ApiError::from).unwrap()
+    let media = if method == "PATCH" {
+        "application/merge-patch+json"
+    } else {
+        "application/json"
+    };
+    let request = http::Request::builder()
+        .method(method)
+        .uri(path)
+        .header("content-type", media);
+    let body = if body.is_null() {
+        Vec::new()
+    } else {
+        body.to_string().into()
+    };
+    client
+        .request_text(request.body(body).unwrap())
+        .await
+        .map_err(ApiError::from)
+        .unwrap()
 }
 
 impl Stage {
     pub async fn new() -> Self {
-        let (janitor, progress) = (Arc::new(Janitor::start(Path::new(FARNODE)).unwrap()), Progress::default());
-        let dir = tempfile::Builder::new().prefix("fn-").tempdir_in("/tmp").unwrap().keep();
+        let (janitor, progress) = (
+            Arc::new(Janitor::start(Path::new(FARNODE)).unwrap()),
+            Progress::default(),
+        );
+        let dir = tempfile::Builder::new()
+            .prefix("fn-")
+            .tempdir_in("/tmp")
+            .unwrap()
+            .keep();
         janitor.add(Chore::Delete(dir.clone()));
-        let programs =
-            Programs::find(&Sources::from_environment(None).unwrap(), programs::CONTROL_PLANE, &progress).await;
-        let plane = ControlPlane::start(&dir, &programs.unwrap(), &janitor, &progress).await.unwrap();
+        let programs = Programs::find(
+            &Sources::from_environment(None).unwrap(),
+            programs::CONTROL_PLANE,
+            &progress,
+        )
+        .await;
+        let plane = ControlPlane::start(&dir, &programs.unwrap(), &janitor, &progress)
+            .await
+            .unwrap();
         progress.finish();
-        let client =
-            Cluster::from_file(&plane.kubeconfig).await.unwrap().client(Bucket::per_second(u32::MAX, 1)).unwrap();
-        Self { plane, dir, client, tasks: JoinSet::new(), janitor }
+        let client = Cluster::from_file(&plane.kubeconfig)
+            .await
+            .unwrap()
+            .client(Bucket::per_second(u32::MAX, 1))
+            .unwrap();
+        Self {
+            plane,
+            dir,
+            client,
+            tasks: JoinSet::new(),
+            janitor,
+        }
     }
 
     pub fn view(&mut self, path: &str, labels: Option<&str>) -> View {
         let (client, tally) = (self.client.clone(), Arc::new(Mutex::new(Tally::default())));
-        let (target, view) =
-            (Target { path: path.to_owned(), labels: labels.map(str::to_owned), fields: None }, View(tally.clone()));
-        self.tasks
-            .spawn(async move { watch::follow(&client, &target, |event| tally.lock().unwrap().take(event)).await });
+        let (target, view) = (
+            Target {
+                path: path.to_owned(),
+                labels: labels.map(str::to_owned),
+                fields: None,
+            },
+            View(tally.clone()),
+        );
+        self.tasks.spawn(async move {
+            watch::follow(&client, &target, |event| tally.lock().unwrap().take(event)).await
+        });
         view
     }
 
@@ -165,7 +233,13 @@ impl Stage {
     /// A Node that is Ready, with nothing behind it.
     pub async fn bare_node(&mut self, name: &str) {
         let status = || json!({"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": farnode_kube::api_time(Timestamp::now())}]});
-        send(&self.client, "POST", "/api/v1/nodes", json!({"metadata": {"name": name}, "status": status()})).await;
+        send(
+            &self.client,
+            "POST",
+            "/api/v1/nodes",
+            json!({"metadata": {"name": name}, "status": status()}),
+        )
+        .await;
         let (client, path) = (self.client.clone(), format!("/api/v1/nodes/{name}/status"));
         self.tasks.spawn(async move {
             loop {
@@ -175,7 +249,11 @@ impl Stage {
         });
     }
 
-    pub async fn each(&self, numbers: Range<usize>, request: impl Fn(usize) -> (&'static str, String, Value)) {
+    pub async fn each(
+        &self,
+        numbers: Range<usize>,
+        request: impl Fn(usize) -> (&'static str, String, Value),
+    ) {
         let requests = stream::iter(numbers.map(request));
         requests
             .for_each_concurrent(IN_FLIGHT, async |(method, path, body)| {
@@ -197,8 +275,14 @@ impl Stage {
     }
 
     pub async fn delete_pods(&self, numbers: Range<usize>) {
-        self.each(numbers, |number| ("DELETE", format!("/api/v1/namespaces/default/pods/sim-{number}"), Value::Null))
-            .await;
+        self.each(numbers, |number| {
+            (
+                "DELETE",
+                format!("/api/v1/namespaces/default/pods/sim-{number}"),
+                Value::Null,
+            )
+        })
+        .await;
     }
 
     /// The API server's own count of writes, by `resource/subresource`.
@@ -209,10 +293,19 @@ impl Stage {
             .lines()
             .filter(|line| line.starts_with("apiserver_request_total{"))
         {
-            let label = |name: &str| line.split(&format!(",{name}=\"")).nth(1).unwrap().split('"').next().unwrap();
+            let label = |name: &str| {
+                line.split(&format!(",{name}=\""))
+                    .nth(1)
+                    .unwrap()
+                    .split('"')
+                    .next()
+                    .unwrap()
+            };
             if ["POST", "PUT", "PATCH", "APPLY", "DELETE"].contains(&label("verb")) {
                 let count: f64 = line.rsplit(' ').next().unwrap().parse().unwrap();
-                *counts.entry(format!("{}/{}", label("resource"), label("subresource"))).or_default() += count;
+                *counts
+                    .entry(format!("{}/{}", label("resource"), label("subresource")))
+                    .or_default() += count;
             }
         }
         counts

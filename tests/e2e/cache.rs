@@ -10,16 +10,23 @@ use crate::harness::*;
 async fn next(updates: &mut BoxStream<'static, Update>) -> String {
     let mut described = updates.filter_map(|update| {
         std::future::ready(match update {
-            Update::Snapshot(objects) => {
-                Some(format!("snapshot {:?}", objects.iter().map(|object| &object.name).collect::<Vec<_>>()))
-            }
+            Update::Snapshot(objects) => Some(format!(
+                "snapshot {:?}",
+                objects
+                    .iter()
+                    .map(|object| &object.name)
+                    .collect::<Vec<_>>()
+            )),
             Update::Applied(object) => Some(format!("applied {}", object.name)),
             Update::Deleted(object) => Some(format!("deleted {}", object.name)),
             Update::Left(object) => Some(format!("left {}", object.name)),
             Update::Current(_) => None,
         })
     });
-    tokio::time::timeout(PATIENCE, described.next()).await.unwrap().unwrap()
+    tokio::time::timeout(PATIENCE, described.next())
+        .await
+        .unwrap()
+        .unwrap()
 }
 
 async fn service(rig: &Rig, name: &str) {
@@ -34,13 +41,20 @@ async fn service(rig: &Rig, name: &str) {
 async fn grpcurl_reads_the_cache_and_is_told_what_it_got_wrong() {
     let rig = Rig::new("read").await;
     for node in ["read-a", "read-b"] {
-        rig.create("nodes", json!({"metadata": {"name": node}})).await;
+        rig.create("nodes", json!({"metadata": {"name": node}}))
+            .await;
         rig.pod(node, json!({"spec": {"nodeName": node}})).await;
     }
     rig.start("cache", "informer-cache");
     rig.serving("cache").await;
     let call = async |method: &str, request, seconds| {
-        rig.grpcurl("cache", &format!("farnode.cache.v1.InformerCache/{method}"), request, seconds).await
+        rig.grpcurl(
+            "cache",
+            &format!("farnode.cache.v1.InformerCache/{method}"),
+            request,
+            seconds,
+        )
+        .await
     };
     let loaded = async |method, request: Value, seconds| {
         eventually(async || {
@@ -58,17 +72,42 @@ async fn grpcurl_reads_the_cache_and_is_told_what_it_got_wrong() {
     let listed = loaded("List", on_a.clone(), 60).await;
     assert_eq!(items(&listed["objects"]).len(), 1);
     let pod: Value = serde_json::from_str(text(&listed["objects"][0]["json"])).unwrap();
-    assert!(pod["kind"] == "Pod" && pod["spec"]["nodeName"] == "read-a" && pod["metadata"]["managedFields"].is_null());
+    assert!(
+        pod["kind"] == "Pod"
+            && pod["spec"]["nodeName"] == "read-a"
+            && pod["metadata"]["managedFields"].is_null()
+    );
     assert_eq!(loaded("Watch", on_a, 1).await["snapshot"]["complete"], true);
-    let get = json!({"kind": "Pod", "namespace": "read", "name": "read-b", "node_names": ["read-b"]});
+    let get =
+        json!({"kind": "Pod", "namespace": "read", "name": "read-b", "node_names": ["read-b"]});
     assert_eq!(loaded("Get", get, 60).await["object"]["name"], "read-b");
 
     for (method, request, words) in [
-        ("Get", json!({"kind": "Pod", "namespace": "read", "name": "read-b", "node_names": ["read-a"]}), "NotFound"),
-        ("Get", json!({"kind": "secrets", "namespace": "read", "name": "x"}), "never holds Secrets"),
-        ("List", json!({"selector": {"kind": "Widget"}}), "use one of Pod, Node"),
-        ("List", json!({"selector": {"kind": "Pod"}}), "set node_names"),
-        ("List", json!({"selector": {"kind": "Node", "label_selector": "a b"}}), "\"a b\" is not a label requirement"),
+        (
+            "Get",
+            json!({"kind": "Pod", "namespace": "read", "name": "read-b", "node_names": ["read-a"]}),
+            "NotFound",
+        ),
+        (
+            "Get",
+            json!({"kind": "secrets", "namespace": "read", "name": "x"}),
+            "never holds Secrets",
+        ),
+        (
+            "List",
+            json!({"selector": {"kind": "Widget"}}),
+            "use one of Pod, Node",
+        ),
+        (
+            "List",
+            json!({"selector": {"kind": "Pod"}}),
+            "set node_names",
+        ),
+        (
+            "List",
+            json!({"selector": {"kind": "Node", "label_selector": "a b"}}),
+            "\"a b\" is not a label requirement",
+        ),
     ] {
         call(method, request, 60).await.fails_with(words);
     }
@@ -81,40 +120,71 @@ async fn readers_share_one_watch_that_survives_every_fault() {
     proxy.set_rule(|_| Verdict::Fail(500));
     rig.start("cache", "informer-cache");
     rig.serving("cache").await;
-    let list =
-        rig.grpcurl("cache", "farnode.cache.v1.InformerCache/List", json!({"selector": {"kind": "Service"}}), 60).await;
-    list.fails_with("Unavailable").fails_with("the proxy says no");
+    let list = rig
+        .grpcurl(
+            "cache",
+            "farnode.cache.v1.InformerCache/List",
+            json!({"selector": {"kind": "Service"}}),
+            60,
+        )
+        .await;
+    list.fails_with("Unavailable")
+        .fails_with("the proxy says no");
 
     for name in ["goes", "leaves", "replaced"] {
         service(&rig, name).await;
     }
     proxy.set_rule(|_| Verdict::Pass);
-    let selector = Selector { namespace: "relist".into(), ..cache::select("Service", "tier=web") };
-    let (mut updates, mut other) =
-        (cache::follow(&rig.socket("cache"), selector.clone()), cache::follow(&rig.socket("cache"), selector));
-    assert_eq!(next(&mut updates).await, r#"snapshot ["goes", "leaves", "replaced"]"#);
+    let selector = Selector {
+        namespace: "relist".into(),
+        ..cache::select("Service", "tier=web")
+    };
+    let (mut updates, mut other) = (
+        cache::follow(&rig.socket("cache"), selector.clone()),
+        cache::follow(&rig.socket("cache"), selector),
+    );
+    assert_eq!(
+        next(&mut updates).await,
+        r#"snapshot ["goes", "leaves", "replaced"]"#
+    );
     let lists = proxy.requests(&["/services?", "limit="]).len();
     next(&mut other).await;
     assert_eq!(proxy.requests(&["/services?", "limit="]).len(), lists);
-    rig.patch("services", "leaves", json!({"metadata": {"labels": {"tier": "db"}}})).await;
+    rig.patch(
+        "services",
+        "leaves",
+        json!({"metadata": {"labels": {"tier": "db"}}}),
+    )
+    .await;
     assert_eq!(next(&mut updates).await, "left leaves");
 
     proxy.set_rule(|_| Verdict::Fail(500));
     proxy.cut();
-    let unhealthy = other.by_ref().any(|update| std::future::ready(matches!(update, Update::Current(false))));
+    let unhealthy = other
+        .by_ref()
+        .any(|update| std::future::ready(matches!(update, Update::Current(false))));
     tokio::time::timeout(PATIENCE, unhealthy).await.unwrap();
     for name in ["goes", "replaced"] {
         rig.delete("services", name, None).await;
     }
     service(&rig, "replaced").await;
     let mut expired = false;
-    proxy.set_rule(move |_| if std::mem::replace(&mut expired, true) { Verdict::Pass } else { Verdict::Fail(410) });
+    proxy.set_rule(move |_| {
+        if std::mem::replace(&mut expired, true) {
+            Verdict::Pass
+        } else {
+            Verdict::Fail(410)
+        }
+    });
     for expected in ["deleted replaced", "applied replaced", "deleted goes"] {
         assert_eq!(next(&mut updates).await, expected);
     }
     assert!(
         proxy.requests(&["resourceVersion=0"]).is_empty()
-            && proxy.requests(&[]).iter().all(|line| line.starts_with("GET /api/v1/services?"))
+            && proxy
+                .requests(&[])
+                .iter()
+                .all(|line| line.starts_with("GET /api/v1/services?"))
     );
 }
 
@@ -123,8 +193,14 @@ async fn a_kind_is_dropped_after_its_last_reader_and_loaded_again_for_the_next()
     let mut rig = Rig::new("idle").await;
     let proxy = Proxy::before(&mut rig).await;
     rig.start("cache", "informer-cache --linger 100ms");
-    let selector = Selector { namespace: "idle".into(), ..cache::select("Service", "") };
-    assert_eq!(next(&mut cache::follow(&rig.socket("cache"), selector.clone())).await, "snapshot []");
+    let selector = Selector {
+        namespace: "idle".into(),
+        ..cache::select("Service", "")
+    };
+    assert_eq!(
+        next(&mut cache::follow(&rig.socket("cache"), selector.clone())).await,
+        "snapshot []"
+    );
     service(&rig, "new").await;
     until("a reader to cause a second list", async || {
         tokio::time::sleep(std::time::Duration::from_millis(300)).await;

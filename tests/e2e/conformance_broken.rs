@@ -41,7 +41,10 @@ fn wrong_codes() -> Twist {
 }
 
 fn hides(capability: Capability) -> Twist {
-    on(move |info: &mut GetInfoResponse| info.capabilities.retain(|declared| *declared != capability as i32))
+    on(move |info: &mut GetInfoResponse| {
+        info.capabilities
+            .retain(|declared| *declared != capability as i32)
+    })
 }
 
 fn claims(capability: Capability) -> Twist {
@@ -55,8 +58,14 @@ fn policy(policy: RestartPolicy) -> Twist {
 /// Every call is taken for a newer revision with another image.
 fn forgets_revisions() -> Twist {
     on(|request: &mut ApplyPodRequest| {
-        request.revision.iter_mut().for_each(|revision| revision.number = next());
-        request.pod.iter_mut().for_each(|pod| pod.containers[0].image = next().to_string());
+        request
+            .revision
+            .iter_mut()
+            .for_each(|revision| revision.number = next());
+        request
+            .pod
+            .iter_mut()
+            .for_each(|pod| pod.containers[0].image = next().to_string());
     })
 }
 
@@ -65,7 +74,12 @@ fn ignores_stops() -> Twist {
 }
 
 fn grace(seconds: i64) -> Twist {
-    on(move |request: &mut StopPodRequest| request.grace_period.iter_mut().for_each(|grace| grace.seconds = seconds))
+    on(move |request: &mut StopPodRequest| {
+        request
+            .grace_period
+            .iter_mut()
+            .for_each(|grace| grace.seconds = seconds)
+    })
 }
 
 fn keeps_listing() -> Twist {
@@ -211,7 +225,13 @@ async fn each_broken_rule_fails_its_check() {
     let pair = Pair::new("broken").await;
     let rig = &pair.home;
     rig.process_provider("");
-    rig.start("keeper", &format!("provider cluster --node broken --client-kubeconfig {}", pair.credentials.display()));
+    rig.start(
+        "keeper",
+        &format!(
+            "provider cluster --node broken --client-kubeconfig {}",
+            pair.credentials.display()
+        ),
+    );
     futures::future::join(rig.serving("broken"), rig.serving("keeper")).await;
     let tried = stream::iter(faults()).map(async |(check, words, twist)| {
         let honest = if check.starts_with("objects") || check == "fencing-objects" { "keeper" } else { "broken" };
@@ -232,14 +252,22 @@ async fn each_broken_rule_fails_its_check() {
         let told = ["sent: ", "got:  ", "rule: ", words, &format!("{verdict} {check}\n")].iter().all(|part| output.stdout.contains(part));
         (!told).then(|| format!("{check}: {output:?}"))
     });
-    let missed: Vec<_> = tried.buffer_unordered(10).filter_map(async |missed| missed).collect().await;
+    let missed: Vec<_> = tried
+        .buffer_unordered(10)
+        .filter_map(async |missed| missed)
+        .collect()
+        .await;
     assert!(missed.is_empty(), "{}", missed.join("\n"));
 
     let all = farnode("conformance --list").await.ok();
     let names = all.lines().filter_map(|line| line.split(' ').next());
-    let untried: Vec<_> = names.filter(|name| faults().iter().all(|(check, ..)| check != name)).collect();
+    let untried: Vec<_> = names
+        .filter(|name| faults().iter().all(|(check, ..)| check != name))
+        .collect();
     assert!(
-        untried.iter().all(|name| name.starts_with("restart-") || ["health", "reflection"].contains(name)),
+        untried
+            .iter()
+            .all(|name| name.starts_with("restart-") || ["health", "reflection"].contains(name)),
         "{untried:?}"
     );
 }
@@ -252,23 +280,53 @@ async fn a_forgetful_restart_fails_its_check() {
     rig.serving("amnesia").await;
     let removed = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
     let (noted, brought_back) = (removed.clone(), removed);
-    let note = on(move |page: &mut WatchPodsResponse| noted.lock().unwrap().extend(page.pods.clone()));
+    let note =
+        on(move |page: &mut WatchPodsResponse| noted.lock().unwrap().extend(page.pods.clone()));
     for (check, words, fault) in [
-        ("restart-keeps-nodes", "without the node", on(|page: &mut WatchNodesResponse| page.nodes.clear())),
-        ("restart-keeps-pods", "not listed", on(|page: &mut WatchPodsResponse| page.pods.clear())),
-        ("restart-keeps-ends", "not created", status(|pod| pod.containers[0].state = None::<State>)),
-        ("restart-runs-once", "one run", status(|pod| pod.containers[0].start())),
+        (
+            "restart-keeps-nodes",
+            "without the node",
+            on(|page: &mut WatchNodesResponse| page.nodes.clear()),
+        ),
+        (
+            "restart-keeps-pods",
+            "not listed",
+            on(|page: &mut WatchPodsResponse| page.pods.clear()),
+        ),
+        (
+            "restart-keeps-ends",
+            "not created",
+            status(|pod| pod.containers[0].state = None::<State>),
+        ),
+        (
+            "restart-runs-once",
+            "one run",
+            status(|pod| pod.containers[0].start()),
+        ),
         (
             "restart-forgets-removed",
             "unlisted",
-            on(move |page: &mut WatchPodsResponse| page.pods = brought_back.lock().unwrap().clone()),
+            on(move |page: &mut WatchPodsResponse| {
+                page.pods = brought_back.lock().unwrap().clone()
+            }),
         ),
     ] {
-        let (socket, honest, request) = (rig.socket(check), rig.socket("amnesia"), rig.dir.join(check));
+        let (socket, honest, request) = (
+            rig.socket(check),
+            rig.socket("amnesia"),
+            rig.dir.join(check),
+        );
         // A runtime of its own, so that its end cuts every connection.
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
         let first = (socket.clone(), honest.clone(), note.clone());
-        runtime.spawn(async move { drop(Twisted::serve(&first.0, &first.1, first.2).await) }).await.unwrap();
+        runtime
+            .spawn(async move { drop(Twisted::serve(&first.0, &first.1, first.2).await) })
+            .await
+            .unwrap();
         let restart = async {
             until("the restart command", async || request.exists()).await;
             std::thread::spawn(|| drop(runtime)).join().unwrap();
@@ -279,6 +337,9 @@ async fn a_forgetful_restart_fails_its_check() {
             request.display()
         );
         let (output, ()) = tokio::join!(farnode(&line), restart);
-        assert!(output.code == 1 && output.stdout.contains(words), "{check}: {output:?}");
+        assert!(
+            output.code == 1 && output.stdout.contains(words),
+            "{check}: {output:?}"
+        );
     }
 }

@@ -13,13 +13,22 @@ async fn start(rig: &Rig, flags: &str) -> Vec<String> {
     command
         .env("KUBECONFIG", &rig.kubeconfig)
         .env("FARNODE_KUBECONFIG", &rig.kubeconfig)
-        .env("FARNODE_DISABLE_TAINT", flags.contains("--kubeconfig").to_string());
+        .env(
+            "FARNODE_DISABLE_TAINT",
+            flags.contains("--kubeconfig").to_string(),
+        );
     rig.adopt("dev", command);
     until("dev to be ready", async || {
-        rig.process("dev", |dev| dev.check()).map(|()| rig.log("dev").contains("Ctrl-C stops")).unwrap()
+        rig.process("dev", |dev| dev.check())
+            .map(|()| rig.log("dev").contains("Ctrl-C stops"))
+            .unwrap()
     })
     .await;
-    rig.log("dev").lines().filter_map(|line| line.strip_prefix("  ")).map(str::to_owned).collect()
+    rig.log("dev")
+        .lines()
+        .filter_map(|line| line.strip_prefix("  "))
+        .map(str::to_owned)
+        .collect()
 }
 
 fn home(rig: &Rig) -> String {
@@ -27,22 +36,38 @@ fn home(rig: &Rig) -> String {
 }
 
 async fn paste(rig: &Rig, lines: &[&str]) -> String {
-    run(Command::new("sh").args(["-ec", &lines.join("\n")]).env("KUBECACHEDIR", rig.dir.join("kubectl"))).await.ok()
+    run(Command::new("sh")
+        .args(["-ec", &lines.join("\n")])
+        .env("KUBECACHEDIR", rig.dir.join("kubectl")))
+    .await
+    .ok()
 }
 
 /// Everything that `dev` started, directly or not, runs in its directory or names it.
 fn leftovers(rig: &Rig) -> Vec<i32> {
-    let inside =
-        |entry: &std::fs::DirEntry| entry.path().join("cwd").read_link().is_ok_and(|cwd| cwd.starts_with(home(rig)));
+    let inside = |entry: &std::fs::DirEntry| {
+        entry
+            .path()
+            .join("cwd")
+            .read_link()
+            .is_ok_and(|cwd| cwd.starts_with(home(rig)))
+    };
     let entries = std::fs::read_dir("/proc").unwrap().flatten().filter(inside);
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).chain(processes_with(&home(rig))).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .chain(processes_with(&home(rig)))
+        .collect()
 }
 
 #[tokio::test]
 async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     let rig = Rig::new("dev").await;
     let _mock = rig.mock("dev-own").await;
-    let lines = start(&rig, &format!("--remote {}", rig.provider_flags(&["dev-own"]))).await;
+    let lines = start(
+        &rig,
+        &format!("--remote {}", rig.provider_flags(&["dev-own"])),
+    )
+    .await;
     let output = paste(&rig, &lines.iter().map(String::as_str).collect::<Vec<_>>()).await;
     for words in [
         "local ",
@@ -63,12 +88,33 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
     };
     signal(sync, Signal::KILL);
     let placed = r#"--overrides='{"spec": {"nodeName": "local", "containers": [{"name": "s", "image": "none", "command": ["sleep", "600"], "env": [{"name": "TEST_POD", "value": "MARK"}]}]}}'"#;
-    let sleeper = format!("kubectl run s --image=none {}", placed.replace("MARK", &rig.mark("s")));
-    paste(&rig, &[&lines[0], &sleeper, "kubectl wait --for=condition=ready pod/s node/dev-own --timeout=100s"]).await;
-    assert!(rig.log("dev").contains("sync ended") && rig.pod_processes("s").len() == 1 && leftovers(&rig).len() >= 9);
+    let sleeper = format!(
+        "kubectl run s --image=none {}",
+        placed.replace("MARK", &rig.mark("s"))
+    );
+    paste(
+        &rig,
+        &[
+            &lines[0],
+            &sleeper,
+            "kubectl wait --for=condition=ready pod/s node/dev-own --timeout=100s",
+        ],
+    )
+    .await;
+    assert!(
+        rig.log("dev").contains("sync ended")
+            && rig.pod_processes("s").len() == 1
+            && leftovers(&rig).len() >= 9
+    );
 
     signal(rig.pid("dev"), Signal::INT);
-    assert!(eventually(async || rig.process("dev", |dev| dev.exited()).ok_or("dev to end".to_owned())).await.success());
+    assert!(
+        eventually(async || rig
+            .process("dev", |dev| dev.exited())
+            .ok_or("dev to end".to_owned()))
+        .await
+        .success()
+    );
     assert_eq!((leftovers(&rig), rig.pod_processes("s")), (vec![], vec![]));
 }
 
@@ -76,20 +122,40 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
 async fn dev_joins_a_cluster_only_by_its_flag_and_keeps_the_taint() {
     for (name, ending) in [("joined", Signal::TERM), ("joined-killed", Signal::KILL)] {
         let rig = Rig::new(name).await;
-        start(&rig, &format!("--kubeconfig {} --node {name}", rig.kubeconfig.display())).await;
-        assert!(rig.log("dev").contains("can now run commands on this machine"));
+        start(
+            &rig,
+            &format!("--kubeconfig {} --node {name}", rig.kubeconfig.display()),
+        )
+        .await;
+        assert!(
+            rig.log("dev")
+                .contains("can now run commands on this machine")
+        );
         let node = rig.get("nodes", name).await;
-        assert!(items(&node["spec"]["taints"]).iter().any(|taint| taint["key"] == "virtual-kubelet.io/provider"));
-        rig.script("s", "exec sleep 600", json!({}), json!({})).await;
+        assert!(
+            items(&node["spec"]["taints"])
+                .iter()
+                .any(|taint| taint["key"] == "virtual-kubelet.io/provider")
+        );
+        rig.script("s", "exec sleep 600", json!({}), json!({}))
+            .await;
         rig.wait("pods", "s", is_ready).await;
-        farnode(&format!("dev --dir '{}'", home(&rig))).await.fails_with("another farnode dev is using");
+        farnode(&format!("dev --dir '{}'", home(&rig)))
+            .await
+            .fails_with("another farnode dev is using");
         if ending == Signal::TERM {
-            farnode(&format!("dev --kubeconfig {} --node {name}", rig.kubeconfig.display()))
-                .await
-                .fails_with("already has a node");
+            farnode(&format!(
+                "dev --kubeconfig {} --node {name}",
+                rig.kubeconfig.display()
+            ))
+            .await
+            .fails_with("already has a node");
         }
 
         signal(rig.pid("dev"), ending);
-        until("nothing to be left", async || leftovers(&rig).is_empty() && rig.pod_processes("s").is_empty()).await;
+        until("nothing to be left", async || {
+            leftovers(&rig).is_empty() && rig.pod_processes("s").is_empty()
+        })
+        .await;
     }
 }

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use prost::Message;
 use prost_types::{
-    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet, field_descriptor_proto::Label,
+    DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
+    field_descriptor_proto::Label,
 };
 
 use crate::harness::*;
@@ -12,36 +13,66 @@ use crate::harness::*;
 /// The comment of the element at this path, less the blank that follows `//`.
 fn comment(file: &FileDescriptorProto, path: &[usize]) -> String {
     let locations = &file.source_code_info.as_ref().unwrap().location;
-    let location =
-        locations.iter().find(|location| location.path.iter().map(|step| *step as usize).eq(path.iter().copied()));
-    let lines = location.unwrap().leading_comments().lines().map(|line| line.strip_prefix(' ').unwrap_or(line));
+    let location = locations.iter().find(|location| {
+        location
+            .path
+            .iter()
+            .map(|step| *step as usize)
+            .eq(path.iter().copied())
+    });
+    let lines = location
+        .unwrap()
+        .leading_comments()
+        .lines()
+        .map(|line| line.strip_prefix(' ').unwrap_or(line));
     lines.collect::<Vec<_>>().join("\n")
 }
 
 fn cell(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|")
+    text.split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .replace('|', "\\|")
 }
 
 fn link(name: &str) -> String {
     match name.strip_prefix(".farnode.") {
-        Some(own) => format!("[{}](#{})", own.rsplit('.').next().unwrap(), own.replace('.', "").to_lowercase()),
+        Some(own) => format!(
+            "[{}](#{})",
+            own.rsplit('.').next().unwrap(),
+            own.replace('.', "").to_lowercase()
+        ),
         None => name.trim_start_matches('.').to_owned(),
     }
 }
 
 fn type_of(field: &FieldDescriptorProto, message: &DescriptorProto) -> String {
-    let entry = message.nested_type.iter().find(|nested| field.type_name().ends_with(&format!(".{}", nested.name())));
+    let entry = message
+        .nested_type
+        .iter()
+        .find(|nested| field.type_name().ends_with(&format!(".{}", nested.name())));
     let plain = match field.type_name() {
-        "" => field.r#type().as_str_name().trim_start_matches("TYPE_").to_lowercase(),
+        "" => field
+            .r#type()
+            .as_str_name()
+            .trim_start_matches("TYPE_")
+            .to_lowercase(),
         name => link(name),
     };
     match (entry, field.oneof_index) {
         (Some(entry), _) => {
-            format!("map of {} to {}", type_of(&entry.field[0], entry), type_of(&entry.field[1], entry))
+            format!(
+                "map of {} to {}",
+                type_of(&entry.field[0], entry),
+                type_of(&entry.field[1], entry)
+            )
         }
         _ if field.label() == Label::Repeated => format!("repeated {plain}"),
         _ if field.proto3_optional() => format!("optional {plain}"),
-        (_, Some(index)) => format!("{plain}, one of `{}`", message.oneof_decl[index as usize].name()),
+        (_, Some(index)) => format!(
+            "{plain}, one of `{}`",
+            message.oneof_decl[index as usize].name()
+        ),
         _ => plain,
     }
 }
@@ -50,20 +81,41 @@ fn describe(file: &FileDescriptorProto, page: &mut String) -> std::fmt::Result {
     let package = file.package().trim_start_matches("farnode.");
     writeln!(page, "\n## {}", file.name())?;
     for (at, service) in file.service.iter().enumerate() {
-        writeln!(page, "\n### service {}\n\n{}", service.name(), comment(file, &[6, at]))?;
+        writeln!(
+            page,
+            "\n### service {}\n\n{}",
+            service.name(),
+            comment(file, &[6, at])
+        )?;
         for (index, method) in service.method.iter().enumerate() {
-            let side = |streams, name| format!("{}{}", if streams { "stream of " } else { "" }, link(name));
+            let side = |streams, name| {
+                format!("{}{}", if streams { "stream of " } else { "" }, link(name))
+            };
             let (request, reply) = (
                 side(method.client_streaming(), method.input_type()),
                 side(method.server_streaming(), method.output_type()),
             );
-            writeln!(page, "\n#### {}\n\n{request} → {reply}\n\n{}", method.name(), comment(file, &[6, at, 2, index]))?;
+            writeln!(
+                page,
+                "\n#### {}\n\n{request} → {reply}\n\n{}",
+                method.name(),
+                comment(file, &[6, at, 2, index])
+            )?;
         }
     }
     for (at, message) in file.message_type.iter().enumerate() {
-        writeln!(page, "\n### {package}.{}\n\n{}", message.name(), comment(file, &[4, at]))?;
+        writeln!(
+            page,
+            "\n### {package}.{}\n\n{}",
+            message.name(),
+            comment(file, &[4, at])
+        )?;
         for (index, field) in message.field.iter().enumerate() {
-            let head = if index == 0 { "\n| field | type | meaning |\n| --- | --- | --- |\n" } else { "" };
+            let head = if index == 0 {
+                "\n| field | type | meaning |\n| --- | --- | --- |\n"
+            } else {
+                ""
+            };
             writeln!(
                 page,
                 "{head}| `{}` | {} | {} |",
@@ -81,7 +133,12 @@ fn describe(file: &FileDescriptorProto, page: &mut String) -> std::fmt::Result {
             comment(file, &[5, at])
         )?;
         for (index, value) in choice.value.iter().enumerate() {
-            writeln!(page, "| `{}` | {} |", value.name(), cell(&comment(file, &[5, at, 2, index])))?;
+            writeln!(
+                page,
+                "| `{}` | {} |",
+                value.name(),
+                cell(&comment(file, &[5, at, 2, index]))
+            )?;
         }
     }
     Ok(())
@@ -89,30 +146,52 @@ fn describe(file: &FileDescriptorProto, page: &mut String) -> std::fmt::Result {
 
 #[test]
 fn the_api_reference_is_fresh() {
-    let mut files = FileDescriptorSet::decode(farnode_proto::DESCRIPTORS).unwrap().file;
+    let mut files = FileDescriptorSet::decode(farnode_proto::DESCRIPTORS)
+        .unwrap()
+        .file;
     files.retain(|file| file.package().starts_with("farnode."));
     files.sort_by_key(|file| {
-        (!file.package().contains("provider"), file.name().contains("object"), file.name().to_owned())
+        (
+            !file.package().contains("provider"),
+            file.name().contains("object"),
+            file.name().to_owned(),
+        )
     });
     let command = "FARNODE_WRITE_DOCS=1 cargo test api_reference";
-    let mut page = format!("# API reference\n\nGenerated from [the protos](../proto/farnode) by `{command}`.\n");
-    files.iter().for_each(|file| describe(file, &mut page).unwrap());
+    let mut page = format!(
+        "# API reference\n\nGenerated from [the protos](../proto/farnode) by `{command}`.\n"
+    );
+    files
+        .iter()
+        .for_each(|file| describe(file, &mut page).unwrap());
     if std::env::var_os("FARNODE_WRITE_DOCS").is_some() {
         std::fs::write(source("docs/api.md"), &page).unwrap();
     }
-    assert!(std::fs::read_to_string(source("docs/api.md")).unwrap() == page, "run: {command}");
+    assert!(
+        std::fs::read_to_string(source("docs/api.md")).unwrap() == page,
+        "run: {command}"
+    );
 }
 
 /// The commands of a page that are followed by `# shows: WORDS`, with those words.
 pub fn commands(page: &str) -> Vec<(String, String)> {
-    let text = std::fs::read_to_string(source(page)).unwrap().replace("\\\n", "");
+    let text = std::fs::read_to_string(source(page))
+        .unwrap()
+        .replace("\\\n", "");
     let lines: Vec<_> = text.lines().collect();
-    let shown =
-        lines.windows(2).filter_map(|pair| Some((pair[0].to_owned(), pair[1].strip_prefix("# shows: ")?.to_owned())));
+    let shown = lines.windows(2).filter_map(|pair| {
+        Some((
+            pair[0].to_owned(),
+            pair[1].strip_prefix("# shows: ")?.to_owned(),
+        ))
+    });
     let shown: Vec<_> = shown.collect();
     assert_eq!(
         shown.len(),
-        lines.iter().filter(|line| line.starts_with("grpcurl ")).count(),
+        lines
+            .iter()
+            .filter(|line| line.starts_with("grpcurl "))
+            .count(),
         "a command says nothing of its output"
     );
     shown
@@ -125,19 +204,43 @@ async fn the_grpcurl_page_shows_what_it_says() {
     rig.start("spare", "provider sim --node-prefix manual");
     rig.services(&["manual"], "", "");
     rig.taint("").await;
-    rig.pod("hello", json!({"spec": {"nodeName": "manual-0"}})).await;
+    rig.pod("hello", json!({"spec": {"nodeName": "manual-0"}}))
+        .await;
     rig.wait("pods", "hello", is_ready).await;
     for (command, expected) in commands("docs/grpcurl.md") {
-        let servers = [("7450", "manual"), ("7460", "spare"), ("7440", "cache"), ("7441", "taint")];
-        let local =
-            |line: String, (port, name)| line.replace(&format!("127.0.0.1:{port}"), &rig.socket(name).grpcurl_target());
-        let line = servers.into_iter().fold(command.replace("sim-0", "manual-0"), local);
-        let (grpcurl, expected) =
-            (SHARED.programs.path(&farnode_dev::programs::GRPCURL).unwrap(), expected.replace("sim-0", "manual-0"));
+        let servers = [
+            ("7450", "manual"),
+            ("7460", "spare"),
+            ("7440", "cache"),
+            ("7441", "taint"),
+        ];
+        let local = |line: String, (port, name)| {
+            line.replace(
+                &format!("127.0.0.1:{port}"),
+                &rig.socket(name).grpcurl_target(),
+            )
+        };
+        let line = servers
+            .into_iter()
+            .fold(command.replace("sim-0", "manual-0"), local);
+        let (grpcurl, expected) = (
+            SHARED
+                .programs
+                .path(&farnode_dev::programs::GRPCURL)
+                .unwrap(),
+            expected.replace("sim-0", "manual-0"),
+        );
         // A watch is read for two seconds, which a busy machine can use up before its first message.
-        eventually(async || match run(tokio::process::Command::new(&grpcurl).args(&words(&line)[1..])).await {
-            output if (output.code == 0 || line.contains("-max-time")) && output.stdout.contains(&expected) => Ok(()),
-            output => Err(format!("{command} gave {output:?}")),
+        eventually(async || {
+            match run(tokio::process::Command::new(&grpcurl).args(&words(&line)[1..])).await {
+                output
+                    if (output.code == 0 || line.contains("-max-time"))
+                        && output.stdout.contains(&expected) =>
+                {
+                    Ok(())
+                }
+                output => Err(format!("{command} gave {output:?}")),
+            }
         })
         .await;
     }

@@ -7,11 +7,17 @@ use crate::harness::*;
 const SERVICES: [&str; 3] = ["node-controller", "sync", "taint"];
 
 fn replica(rig: &Rig, service: &str, suffix: &str, flags: &str) {
-    let (name, cache, provider) = (&rig.name, rig.socket("cache"), rig.provider_flags(&[&rig.name]));
+    let (name, cache, provider) = (
+        &rig.name,
+        rig.socket("cache"),
+        rig.provider_flags(&[&rig.name]),
+    );
     let own = match service {
         "node-controller" => format!("{provider} {}", kubelet_flags()),
         "sync" => format!("{provider} --cache {cache}"),
-        _ => format!("--cache {cache} --drain-selector farnode.dev/provider={name} --pin-daemonsets=false"),
+        _ => format!(
+            "--cache {cache} --drain-selector farnode.dev/provider={name} --pin-daemonsets=false"
+        ),
     };
     rig.start(
         &format!("{service}-{suffix}"),
@@ -20,7 +26,9 @@ fn replica(rig: &Rig, service: &str, suffix: &str, flags: &str) {
 }
 
 async fn lead(rig: &Rig, suffix: &str, flags: &str) {
-    SERVICES.iter().for_each(|service| replica(rig, service, suffix, flags));
+    SERVICES
+        .iter()
+        .for_each(|service| replica(rig, service, suffix, flags));
     taken_over(rig, suffix).await;
 }
 
@@ -34,34 +42,59 @@ async fn stand_by(rig: &Rig, suffix: &str, flags: &str) {
 
 async fn taken_over(rig: &Rig, suffix: &str) {
     for service in SERVICES {
-        rig.wait_for_log(&format!("{service}-{suffix}"), "INFO leading").await;
+        rig.wait_for_log(&format!("{service}-{suffix}"), "INFO leading")
+            .await;
     }
 }
 
 fn leases(rig: &Rig) -> String {
-    format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", rig.name)
+    format!(
+        "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+        rig.name
+    )
 }
 
 async fn token(rig: &Rig) -> u64 {
-    let lease = rig.wait(&leases(rig), "farnode-sync", Value::is_object).await;
-    serde_json::from_str::<Value>(text(&lease["metadata"]["annotations"]["farnode.dev/leader"])).unwrap()["fencingToken"].as_u64().unwrap()
+    let lease = rig
+        .wait(&leases(rig), "farnode-sync", Value::is_object)
+        .await;
+    serde_json::from_str::<Value>(text(
+        &lease["metadata"]["annotations"]["farnode.dev/leader"],
+    ))
+    .unwrap()["fencingToken"]
+        .as_u64()
+        .unwrap()
 }
 
 /// With a Lease of an hour, only the hand-over can explain a new leader.
 #[tokio::test]
 async fn a_clean_stop_hands_over_at_once_and_logs_follow() {
-    let (rig, hour) = (Rig::new("handover").await, "--leader-elect-lease-duration 1h");
+    let (rig, hour) = (
+        Rig::new("handover").await,
+        "--leader-elect-lease-duration 1h",
+    );
     rig.process_provider("");
     rig.start("cache", "informer-cache");
     lead(&rig, "a", hour).await;
     stand_by(&rig, "b", hour).await;
-    rig.script("p", "echo hi; exec sleep 600", json!({}), json!({})).await;
+    rig.script("p", "echo hi; exec sleep 600", json!({}), json!({}))
+        .await;
     rig.wait("pods", "p", is_ready).await;
     let port = |node: &Value| node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"].clone();
     let (node, first) = (rig.get("nodes", "handover").await, token(&rig).await);
     let standby = format!("nodes --server {}", rig.socket("taint-b"));
-    assert_eq!(farnode(&format!("{standby} taint handover a:NoSchedule")).await.ok(), "node/handover tainted\n");
-    assert!(farnode(&format!("{standby} drain handover --dry-run --force")).await.ok().contains("handover/p"));
+    assert_eq!(
+        farnode(&format!("{standby} taint handover a:NoSchedule"))
+            .await
+            .ok(),
+        "node/handover tainted\n"
+    );
+    assert!(
+        farnode(&format!("{standby} drain handover --dry-run --force"))
+            .await
+            .ok()
+            .contains("handover/p")
+    );
 
     // A deleted Lease is its leader's still.
     rig.delete(&leases(&rig), "farnode-sync", None).await;
@@ -71,18 +104,30 @@ async fn a_clean_stop_hands_over_at_once_and_logs_follow() {
     }
     taken_over(&rig, "b").await;
     let second = token(&rig).await;
-    rig.wait("nodes", "handover", |now| port(now) != port(&node)).await;
+    rig.wait("nodes", "handover", |now| port(now) != port(&node))
+        .await;
     assert_eq!(rig.kubectl("logs p").await.ok(), "hi\n");
     assert_eq!(rig.kubectl("exec p -- echo there").await.ok(), "there\n");
 
-    rig.wait(&leases(&rig), "farnode-sync", |lease| lease["metadata"]["annotations"].to_string().contains("handover"))
-        .await;
+    rig.wait(&leases(&rig), "farnode-sync", |lease| {
+        lease["metadata"]["annotations"]
+            .to_string()
+            .contains("handover")
+    })
+    .await;
     rig.terminate("sync-b").await;
     rig.script("q", "true", json!({}), json!({})).await;
-    assert!(rig.tool("status pod handover/q").await.ok().contains("Held by:  sync\nWhy:      sync has no live leader"));
+    assert!(
+        rig.tool("status pod handover/q")
+            .await
+            .ok()
+            .contains("Held by:  sync\nWhy:      sync has no live leader")
+    );
     let status = rig.tool("status").await.ok();
     assert!(
-        status.lines().any(|line| line.contains("NO LIVE LEADER") && line.contains("handover/farnode-sync")),
+        status
+            .lines()
+            .any(|line| line.contains("NO LIVE LEADER") && line.contains("handover/farnode-sync")),
         "{status}"
     );
 
@@ -108,40 +153,84 @@ async fn a_killed_leader_is_replaced_and_a_frozen_one_wakes_to_do_nothing() {
         json!({"metadata": {"name": "web"}, "spec": {"selector": {"app": "web"}, "ports": [{"port": 80}]}}),
     )
     .await;
-    rig.workload("deployments", "web", rig.template("web", ""), json!({"replicas": 50})).await;
+    rig.workload(
+        "deployments",
+        "web",
+        rig.template("web", ""),
+        json!({"replicas": 50}),
+    )
+    .await;
     let serving = |slice: &Value| {
-        items(&slice["endpoints"]).iter().filter(|endpoint| endpoint["conditions"]["ready"] == true).count()
+        items(&slice["endpoints"])
+            .iter()
+            .filter(|endpoint| endpoint["conditions"]["ready"] == true)
+            .count()
     };
-    rig.wait_all("endpointslices", "", |slices| slices.len() == 1 && serving(&slices[0]) == 50).await;
-    let (slices, nodes) =
-        (rig.history("endpointslices", "").await, rig.history("nodes", "metadata.name=frozen-0").await);
+    rig.wait_all("endpointslices", "", |slices| {
+        slices.len() == 1 && serving(&slices[0]) == 50
+    })
+    .await;
+    let (slices, nodes) = (
+        rig.history("endpointslices", "").await,
+        rig.history("nodes", "metadata.name=frozen-0").await,
+    );
 
-    let (old_token, frozen) = (token(&rig).await, SERVICES.map(|service| rig.pid(&format!("{service}-a"))));
+    let (old_token, frozen) = (
+        token(&rig).await,
+        SERVICES.map(|service| rig.pid(&format!("{service}-a"))),
+    );
     frozen.iter().for_each(|pid| signal(*pid, Signal::STOP));
     taken_over(&rig, "b").await;
     // Work for the sleepers: a pod to start and to stop, and a Node whose port is no longer theirs.
-    rig.pod("late", json!({"spec": {"nodeName": "frozen-0"}})).await;
+    rig.pod("late", json!({"spec": {"nodeName": "frozen-0"}}))
+        .await;
     rig.wait("pods", "late", is_ready).await;
     rig.delete("pods", "late", None).await;
     rig.wait("pods", "late", Value::is_null).await;
-    let writes = || ["POST", "PUT", "PATCH", "DELETE"].map(|verb| proxy.requests(&[verb])).concat();
+    let writes = || {
+        ["POST", "PUT", "PATCH", "DELETE"]
+            .map(|verb| proxy.requests(&[verb]))
+            .concat()
+    };
     let before = writes();
     frozen.iter().for_each(|pid| signal(*pid, Signal::CONT));
     for service in SERVICES.map(|service| format!("{service}-a")) {
-        until("a restart", async || rig.log(&service).matches("listening").count() == 2).await;
+        until("a restart", async || {
+            rig.log(&service).matches("listening").count() == 2
+        })
+        .await;
         rig.serving(&service).await;
     }
     assert_eq!(writes(), before);
     let stale = json!({"uid": "any", "fencing_token": old_token.to_string()});
-    rig.grpcurl("frozen", "farnode.provider.v1.PodProvider/RemovePod", stale, 60).await.fails_with("Aborted");
+    rig.grpcurl(
+        "frozen",
+        "farnode.provider.v1.PodProvider/RemovePod",
+        stale,
+        60,
+    )
+    .await
+    .fails_with("Aborted");
 
-    SERVICES.iter().for_each(|service| rig.kill(&format!("{service}-b")));
+    SERVICES
+        .iter()
+        .for_each(|service| rig.kill(&format!("{service}-b")));
     for service in SERVICES {
-        until("a second term", async || rig.log(&format!("{service}-a")).matches("INFO leading").count() == 2).await;
+        until("a second term", async || {
+            rig.log(&format!("{service}-a"))
+                .matches("INFO leading")
+                .count()
+                == 2
+        })
+        .await;
     }
-    rig.pod("last", json!({"spec": {"nodeName": "frozen-0"}})).await;
+    rig.pod("last", json!({"spec": {"nodeName": "frozen-0"}}))
+        .await;
     rig.wait("pods", "last", is_ready).await;
-    assert!(slices.states().iter().all(|slice| serving(slice) == 50) && nodes.states().iter().all(is_ready));
+    assert!(
+        slices.states().iter().all(|slice| serving(slice) == 50)
+            && nodes.states().iter().all(is_ready)
+    );
     rig.delete("deployments", "web", None).await;
 }
 
@@ -160,8 +249,13 @@ async fn a_stop_that_comes_with_the_end_of_the_term_is_not_lost_in_the_restart()
         rig.wait_for_log(&name, "INFO leading").await;
         signal(rig.pid(&name), Signal::STOP);
         tokio::time::sleep(std::time::Duration::from_secs(4)).await;
-        [Signal::TERM, Signal::CONT].into_iter().for_each(|sent| signal(rig.pid(&name), sent));
-        until("an exit", async || rig.process(&name, |process| process.exited().is_some())).await;
+        [Signal::TERM, Signal::CONT]
+            .into_iter()
+            .for_each(|sent| signal(rig.pid(&name), sent));
+        until("an exit", async || {
+            rig.process(&name, |process| process.exited().is_some())
+        })
+        .await;
     });
     futures::future::join_all(replicas).await;
 }

@@ -10,19 +10,32 @@ use crate::harness::*;
 async fn rig_with(name: &str, capabilities: &[Capability], sync_flags: &str) -> (Rig, Mock, Proxy) {
     let mut rig = Rig::new(name).await;
     let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock(name).await);
-    mock.script().info.capabilities.extend(capabilities.iter().map(|capability| *capability as i32));
+    mock.script()
+        .info
+        .capabilities
+        .extend(capabilities.iter().map(|capability| *capability as i32));
     rig.services(&[name], "", sync_flags);
     rig.wait("nodes", name, is_ready).await;
     (rig, mock, proxy)
 }
 
 fn file(pod: &Pod, volume: &str, path: &str) -> Option<String> {
-    let files = &pod.volumes.iter().find(|held| held.name.starts_with(volume))?.files;
-    Some(String::from_utf8_lossy(&files.iter().find(|file| file.path == path)?.content).into_owned())
+    let files = &pod
+        .volumes
+        .iter()
+        .find(|held| held.name.starts_with(volume))?
+        .files;
+    Some(
+        String::from_utf8_lossy(&files.iter().find(|file| file.path == path)?.content).into_owned(),
+    )
 }
 
 fn variable<'a>(pod: &'a Pod, name: &str) -> &'a str {
-    pod.containers[0].env.iter().find(|variable| variable.name == name).map_or("unset", |variable| &variable.value)
+    pod.containers[0]
+        .env
+        .iter()
+        .find(|variable| variable.name == name)
+        .map_or("unset", |variable| &variable.value)
 }
 
 fn with_token(seconds: u32) -> Value {
@@ -31,15 +44,20 @@ fn with_token(seconds: u32) -> Value {
 }
 
 async fn review(rig: &Rig, token: &str) -> Value {
-    rig.create("/apis/authentication.k8s.io/v1/tokenreviews", json!({"spec": {"token": token, "audiences": ["vault"]}}))
-        .await["status"]
+    rig.create(
+        "/apis/authentication.k8s.io/v1/tokenreviews",
+        json!({"spec": {"token": token, "audiences": ["vault"]}}),
+    )
+    .await["status"]
         .take()
 }
 
 #[tokio::test]
 async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
     let (rig, mock, proxy) = rig_with("missing", &[Capability::VolumeFiles], "").await;
-    rig.kubectl("create secret generic unrelated --from-literal=k=v").await.ok();
+    rig.kubectl("create secret generic unrelated --from-literal=k=v")
+        .await
+        .ok();
     let env = json!({"env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "late", "key": "k"}}}]});
     let uid = rig
         .script(
@@ -55,27 +73,65 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
             waiting["reason"] == reason && text(&waiting["message"]).contains(words)
         }
     };
-    rig.wait("pods", "a", waits("ContainerCreating", "configmap \"settings\" not found")).await;
-    assert!(rig.event("a", "FailedMount").await.starts_with("MountVolume.SetUp failed for volume \"v\""));
-    rig.kubectl("create configmap settings --from-literal=file=1").await.ok();
-    rig.wait("pods", "a", waits("CreateContainerConfigError", "secret \"late\" not found")).await;
+    rig.wait(
+        "pods",
+        "a",
+        waits("ContainerCreating", "configmap \"settings\" not found"),
+    )
+    .await;
+    assert!(
+        rig.event("a", "FailedMount")
+            .await
+            .starts_with("MountVolume.SetUp failed for volume \"v\"")
+    );
+    rig.kubectl("create configmap settings --from-literal=file=1")
+        .await
+        .ok();
+    rig.wait(
+        "pods",
+        "a",
+        waits("CreateContainerConfigError", "secret \"late\" not found"),
+    )
+    .await;
     assert!(rig.event("a", "Failed").await.contains("late"));
-    rig.kubectl("create secret generic late --from-literal=other=1").await.ok();
-    rig.wait("pods", "a", waits("CreateContainerConfigError", "couldn't find key k in Secret missing/late")).await;
+    rig.kubectl("create secret generic late --from-literal=other=1")
+        .await
+        .ok();
+    rig.wait(
+        "pods",
+        "a",
+        waits(
+            "CreateContainerConfigError",
+            "couldn't find key k in Secret missing/late",
+        ),
+    )
+    .await;
     assert!(mock.calls("start").is_empty());
-    rig.patch("secrets", "late", json!({"stringData": {"k": "opened"}})).await;
+    rig.patch("secrets", "late", json!({"stringData": {"k": "opened"}}))
+        .await;
     assert!(rig.wait("pods", "a", is_ready).await["status"]["reason"].is_null());
-    assert_eq!(variable(&mock.received(&uid, |_| true).await, "KEY"), "opened");
+    assert_eq!(
+        variable(&mock.received(&uid, |_| true).await, "KEY"),
+        "opened"
+    );
     assert_eq!(rig.event("a", "Started").await, "Started container main");
 
     // A running pod keeps what it has of a part whose source has gone, and gets the rest.
     rig.delete("secrets", "late", None).await;
-    mock.received(&uid, |pod| pod.containers[0].unresolved).await;
-    rig.patch("configmaps", "settings", json!({"data": {"file": "2"}})).await;
-    mock.received(&uid, |pod| file(pod, "v", "file").as_deref() == Some("2")).await;
+    mock.received(&uid, |pod| pod.containers[0].unresolved)
+        .await;
+    rig.patch("configmaps", "settings", json!({"data": {"file": "2"}}))
+        .await;
+    mock.received(&uid, |pod| file(pod, "v", "file").as_deref() == Some("2"))
+        .await;
     assert!(is_ready(&rig.get("pods", "a").await));
 
-    assert!(proxy.requests(&["/secrets"]).iter().all(|line| line.contains("metadata.name%3Dlate")));
+    assert!(
+        proxy
+            .requests(&["/secrets"])
+            .iter()
+            .all(|line| line.contains("metadata.name%3Dlate"))
+    );
     assert!(proxy.requests(&["/token"]).is_empty() && proxy.requests(&["kube-root-ca"]).is_empty());
     mock.exit(&uid, 0, "", false);
     rig.wait("pods", "a", |pod| phase(pod) == "Succeeded").await;
@@ -84,55 +140,111 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
     let count = |words| proxy.requests(&[words, "watch=true"]).len();
     let before = [count("/secrets"), count("/configmaps"), count("/nodes")];
     proxy.cut();
-    until("the other watches to be back", async || count("/nodes") >= before[2] + 2).await;
+    until("the other watches to be back", async || {
+        count("/nodes") >= before[2] + 2
+    })
+    .await;
     rig.round_trip().await;
     assert_eq!([count("/secrets"), count("/configmaps")], before[..2]);
 }
 
 #[tokio::test]
 async fn a_token_is_bound_to_its_pod_and_due_at_four_fifths_of_its_life() {
-    let (rig, mock, proxy) = rig_with("token", &[Capability::VolumeFiles, Capability::Tokens], "").await;
+    let (rig, mock, proxy) =
+        rig_with("token", &[Capability::VolumeFiles, Capability::Tokens], "").await;
     let before = jiff::Timestamp::now();
     let uid = rig.pod("a", with_token(600)).await;
     rig.wait("pods", "a", is_ready).await;
     let (pod, after) = (mock.received(&uid, |_| true).await, jiff::Timestamp::now());
-    let due = to_timestamp(mock.ledger.pod(&uid).unwrap().status().revision.unwrap().tokens_renew_at).unwrap();
+    let due = to_timestamp(
+        mock.ledger
+            .pod(&uid)
+            .unwrap()
+            .status()
+            .revision
+            .unwrap()
+            .tokens_renew_at,
+    )
+    .unwrap();
     assert!((before..=after).contains(&(due - std::time::Duration::from_secs(480))));
-    assert!(file(&pod, "kube-api-access", "ca.crt").unwrap().contains("CERTIFICATE"));
+    assert!(
+        file(&pod, "kube-api-access", "ca.crt")
+            .unwrap()
+            .contains("CERTIFICATE")
+    );
     assert_eq!(file(&pod, "kube-api-access", "namespace").unwrap(), "token");
 
     let token = file(&pod, "identity", "token").unwrap();
     let status = review(&rig, &token).await;
     assert_eq!(
-        (&status["audiences"], &status["user"]["extra"]["authentication.kubernetes.io/pod-uid"]),
+        (
+            &status["audiences"],
+            &status["user"]["extra"]["authentication.kubernetes.io/pod-uid"]
+        ),
         (&json!(["vault"]), &json!([uid]))
     );
     rig.restart("sync");
-    rig.pod("b", json!({"spec": {"automountServiceAccountToken": false}})).await;
+    rig.pod(
+        "b",
+        json!({"spec": {"automountServiceAccountToken": false}}),
+    )
+    .await;
     rig.wait("pods", "b", is_ready).await;
-    assert_eq!((proxy.requests(&["/default/token?"]).len(), mock.calls("update").len()), (2, 0));
+    assert_eq!(
+        (
+            proxy.requests(&["/default/token?"]).len(),
+            mock.calls("update").len()
+        ),
+        (2, 0)
+    );
     rig.delete("pods", "a", None).await;
-    until("the token to stop working", async || review(&rig, &token).await["authenticated"] != true).await;
+    until("the token to stop working", async || {
+        review(&rig, &token).await["authenticated"] != true
+    })
+    .await;
 
     rig.sync(&["token"], "--enable-serviceaccount=false");
     let without = rig.pod("c", with_token(600)).await;
     let pod = mock.received(&without, |_| true).await;
     assert!(
-        pod.volumes.len() == 1 && pod.volumes[0].files.is_empty() && proxy.requests(&["/default/token?"]).len() == 2
+        pod.volumes.len() == 1
+            && pod.volumes[0].files.is_empty()
+            && proxy.requests(&["/default/token?"]).len() == 2
     );
     rig.event("c", "TokenNotSent").await;
 }
 
 #[tokio::test]
 async fn tokens_are_renewed_across_a_restart_and_while_terminating() {
-    let (rig, mock, _proxy) =
-        rig_with("renew", &[Capability::VolumeFiles, Capability::Tokens], "--token-renewal 0.3").await;
+    let (rig, mock, _proxy) = rig_with(
+        "renew",
+        &[Capability::VolumeFiles, Capability::Tokens],
+        "--token-renewal 0.3",
+    )
+    .await;
     mock.script().slow_stops = true;
-    let uid = rig.pod("a", merged(with_token(600), json!({"spec": {"terminationGracePeriodSeconds": 3000}}))).await;
+    let uid = rig
+        .pod(
+            "a",
+            merged(
+                with_token(600),
+                json!({"spec": {"terminationGracePeriodSeconds": 3000}}),
+            ),
+        )
+        .await;
     let mut token = None;
     for round in 0..4 {
-        token = file(&mock.received(&uid, |pod| file(pod, "identity", "token") != token).await, "identity", "token");
-        assert_eq!(review(&rig, token.as_ref().unwrap()).await["authenticated"], true);
+        token = file(
+            &mock
+                .received(&uid, |pod| file(pod, "identity", "token") != token)
+                .await,
+            "identity",
+            "token",
+        );
+        assert_eq!(
+            review(&rig, token.as_ref().unwrap()).await["authenticated"],
+            true
+        );
         match round {
             1 => rig.restart("sync"),
             2 => {
@@ -149,14 +261,23 @@ async fn tokens_are_renewed_across_a_restart_and_while_terminating() {
 #[tokio::test]
 async fn dns_pull_secrets_and_late_values_reach_a_provider_that_asks() {
     let flags = "--cluster-dns '10.96.0.10, 10.96.0.11' --cluster-domain Example.Test --home-api-server https://home.example.test:6443";
-    let (rig, mock, _proxy) = rig_with("extras", &[Capability::Dns, Capability::ImagePullSecrets], flags).await;
+    let (rig, mock, _proxy) = rig_with(
+        "extras",
+        &[Capability::Dns, Capability::ImagePullSecrets],
+        flags,
+    )
+    .await;
     rig.kubectl(
         "create secret docker-registry pull --docker-server=registry.test --docker-username=u --docker-password=p",
     )
     .await
     .ok();
-    let service =
-        rig.create("services", json!({"metadata": {"name": "my-db"}, "spec": {"ports": [{"port": 5432}]}})).await;
+    let service = rig
+        .create(
+            "services",
+            json!({"metadata": {"name": "my-db"}, "spec": {"ports": [{"port": 5432}]}}),
+        )
+        .await;
     let env = json!([{"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}, {"name": "URL", "value": "http://$(IP)"}]);
     let uid = rig
         .script(
@@ -167,20 +288,40 @@ async fn dns_pull_secrets_and_late_values_reach_a_provider_that_asks() {
         )
         .await;
 
-    let pod = mock.received(&uid, |pod| variable(pod, "MY_DB_SERVICE_HOST") == service["spec"]["clusterIP"]).await;
-    assert_eq!(variable(&pod, "URL"), format!("http://{}", pod.pod_ip_placeholder));
+    let pod = mock
+        .received(&uid, |pod| {
+            variable(pod, "MY_DB_SERVICE_HOST") == service["spec"]["clusterIP"]
+        })
+        .await;
     assert_eq!(
-        [variable(&pod, "KUBERNETES_SERVICE_HOST"), variable(&pod, "KUBERNETES_SERVICE_PORT")],
+        variable(&pod, "URL"),
+        format!("http://{}", pod.pod_ip_placeholder)
+    );
+    assert_eq!(
+        [
+            variable(&pod, "KUBERNETES_SERVICE_HOST"),
+            variable(&pod, "KUBERNETES_SERVICE_PORT")
+        ],
         ["home.example.test", "6443"]
     );
     assert!(
-        pod.image_pull_secrets.len() == 1 && pod.image_pull_secrets[0].docker_config_json.contains("registry.test")
+        pod.image_pull_secrets.len() == 1
+            && pod.image_pull_secrets[0]
+                .docker_config_json
+                .contains("registry.test")
     );
-    assert!(rig.event("a", "FailedToRetrieveImagePullSecret").await.contains("absent"));
+    assert!(
+        rig.event("a", "FailedToRetrieveImagePullSecret")
+            .await
+            .contains("absent")
+    );
     let dns = pod.dns.unwrap();
     assert_eq!(
         (&dns.nameservers[..], &*dns.searches[0]),
-        (&["10.96.0.10".to_owned(), "10.96.0.11".to_owned()][..], "extras.svc.example.test")
+        (
+            &["10.96.0.10".to_owned(), "10.96.0.11".to_owned()][..],
+            "extras.svc.example.test"
+        )
     );
     for (policy, extends_host) in [("Default", true), ("None", false)] {
         let uid = rig
@@ -191,7 +332,9 @@ async fn dns_pull_secrets_and_late_values_reach_a_provider_that_asks() {
             .await;
         let dns = mock.received(&uid, |_| true).await.dns.unwrap();
         assert!(
-            dns.nameservers == ["192.0.2.53"] && dns.searches.is_empty() && dns.extends_host == extends_host,
+            dns.nameservers == ["192.0.2.53"]
+                && dns.searches.is_empty()
+                && dns.extends_host == extends_host,
             "{dns:?}"
         );
     }
@@ -204,7 +347,11 @@ async fn what_a_provider_lacks_is_named_and_what_it_has_shows_on_the_node() {
         rig.get("nodes", "lacks").await["metadata"]["annotations"]["farnode.dev/capabilities"],
         "durable,environment,pods,volume:emptyDir"
     );
-    rig.pod("init", json!({"spec": {"initContainers": [{"name": "i", "image": "x"}]}})).await;
+    rig.pod(
+        "init",
+        json!({"spec": {"initContainers": [{"name": "i", "image": "x"}]}}),
+    )
+    .await;
     let probed = json!({"livenessProbe": {"tcpSocket": {"port": 1}}});
     rig.script(
         "job",
@@ -213,10 +360,15 @@ async fn what_a_provider_lacks_is_named_and_what_it_has_shows_on_the_node() {
         json!({"spec": {"restartPolicy": "Never", "volumes": [{"name": "v", "hostPath": {"path": "/x"}}]}}),
     )
     .await;
-    for (name, expected, words) in
-        [("init", "Pending", "init containers"), ("job", "Failed", "probes, hostPath volumes (v)")]
-    {
-        let pod = rig.wait("pods", name, |pod| pod["status"]["reason"] == "ProviderUnsupported").await;
+    for (name, expected, words) in [
+        ("init", "Pending", "init containers"),
+        ("job", "Failed", "probes, hostPath volumes (v)"),
+    ] {
+        let pod = rig
+            .wait("pods", name, |pod| {
+                pod["status"]["reason"] == "ProviderUnsupported"
+            })
+            .await;
         assert_eq!(
             (phase(&pod), rig.event(name, "ProviderUnsupported").await),
             (expected, format!("provider lacks does not support {words}"))
@@ -227,37 +379,68 @@ async fn what_a_provider_lacks_is_named_and_what_it_has_shows_on_the_node() {
     let uid = rig.pod("talks", json!({})).await;
     rig.wait("pods", "talks", is_ready).await;
     for _ in 0..3 {
-        mock.report(&uid, |status| status.add_event(true, "Preempting", "the queue wants\nthis slot".into()));
+        mock.report(&uid, |status| {
+            status.add_event(true, "Preempting", "the queue wants\nthis slot".into())
+        });
     }
     let events = rig
-        .wait_all("events", "fieldSelector=reason=Preempting", |events| events.iter().any(|event| event["count"] == 3))
+        .wait_all("events", "fieldSelector=reason=Preempting", |events| {
+            events.iter().any(|event| event["count"] == 3)
+        })
         .await;
-    assert!(events.len() == 1 && events[0]["message"] == "the queue wants this slot" && events[0]["type"] == "Warning");
+    assert!(
+        events.len() == 1
+            && events[0]["message"] == "the queue wants this slot"
+            && events[0]["type"] == "Warning"
+    );
 }
 
 #[tokio::test]
 async fn a_pod_that_does_not_fit_is_refused_and_one_that_started_never_is() {
     let (rig, mock) = Rig::with_mock("fit").await;
     let cpu = |amount: &str| json!({"resources": {"requests": {"cpu": amount}}});
-    let big =
-        rig.script("big", "true", cpu("60"), json!({"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}})).await;
+    let big = rig
+        .script(
+            "big",
+            "true",
+            cpu("60"),
+            json!({"spec": {"nodeSelector": {"kubernetes.io/os": "linux"}}}),
+        )
+        .await;
     rig.wait("pods", "big", is_ready).await;
     rig.restart("sync");
     rig.script("too-much", "true", cpu("5"), json!({})).await;
-    rig.pod("elsewhere", json!({"spec": {"nodeSelector": {"zone": "b"}}})).await;
+    rig.pod(
+        "elsewhere",
+        json!({"spec": {"nodeSelector": {"zone": "b"}}}),
+    )
+    .await;
     for (name, reason) in [("too-much", "OutOfcpu"), ("elsewhere", "NodeAffinity")] {
-        assert_eq!(rig.wait("pods", name, |pod| phase(pod) == "Failed").await["status"]["reason"], reason);
+        assert_eq!(
+            rig.wait("pods", name, |pod| phase(pod) == "Failed").await["status"]["reason"],
+            reason
+        );
     }
-    assert!(rig.event("too-much", "OutOfcpu").await.ends_with("requested: 5000, used: 60000, capacity: 64000"));
+    assert!(
+        rig.event("too-much", "OutOfcpu")
+            .await
+            .ends_with("requested: 5000, used: 60000, capacity: 64000")
+    );
 
-    mock.ledger
-        .offer(farnode_proto::provider::Node { allocatable: [("cpu".into(), "5".into())].into(), ..node("fit") });
-    rig.wait("nodes", "fit", |node| node["status"]["allocatable"]["cpu"] == "5").await;
+    mock.ledger.offer(farnode_proto::provider::Node {
+        allocatable: [("cpu".into(), "5".into())].into(),
+        ..node("fit")
+    });
+    rig.wait("nodes", "fit", |node| {
+        node["status"]["allocatable"]["cpu"] == "5"
+    })
+    .await;
     rig.restart("sync");
     rig.round_trip().await;
     assert!(is_ready(&rig.get("pods", "big").await));
     mock.exit(&big, 0, "", true);
-    rig.wait("pods", "big", |pod| phase(pod) == "Succeeded").await;
+    rig.wait("pods", "big", |pod| phase(pod) == "Succeeded")
+        .await;
     rig.script("fits", "true", cpu("5"), json!({})).await;
     rig.wait("pods", "fits", is_ready).await;
 }
@@ -267,7 +450,12 @@ async fn an_active_deadline_fails_a_pod_whether_it_runs_or_waits() {
     let (rig, mock) = Rig::with_mock("deadline").await;
     let uid = rig.pod("runs", json!({})).await;
     rig.wait("pods", "runs", is_ready).await;
-    rig.patch("pods", "runs", json!({"spec": {"activeDeadlineSeconds": 2}})).await;
+    rig.patch(
+        "pods",
+        "runs",
+        json!({"spec": {"activeDeadlineSeconds": 2}}),
+    )
+    .await;
     rig.script(
         "waits",
         "true",
@@ -276,7 +464,10 @@ async fn an_active_deadline_fails_a_pod_whether_it_runs_or_waits() {
     )
     .await;
     for name in ["runs", "waits"] {
-        assert_eq!(rig.wait("pods", name, |pod| phase(pod) == "Failed").await["status"]["reason"], "DeadlineExceeded");
+        assert_eq!(
+            rig.wait("pods", name, |pod| phase(pod) == "Failed").await["status"]["reason"],
+            "DeadlineExceeded"
+        );
         rig.event(name, "DeadlineExceeded").await;
     }
     assert_eq!(mock.calls("stop"), [format!("stop {uid} 30")]);

@@ -10,33 +10,55 @@ use tonic::Status;
 use crate::harness::*;
 
 fn taints(node: &Value) -> Vec<String> {
-    let all =
-        items(&node["spec"]["taints"]).iter().filter(|taint| !text(&taint["key"]).starts_with("node.kubernetes.io/"));
-    all.map(|taint| format!("{}={}:{}", text(&taint["key"]), text(&taint["value"]), text(&taint["effect"]))).collect()
+    let all = items(&node["spec"]["taints"])
+        .iter()
+        .filter(|taint| !text(&taint["key"]).starts_with("node.kubernetes.io/"));
+    all.map(|taint| {
+        format!(
+            "{}={}:{}",
+            text(&taint["key"]),
+            text(&taint["value"]),
+            text(&taint["effect"])
+        )
+    })
+    .collect()
 }
 
 /// Waits for so many more heartbeats, which gives anything that should not happen the time to.
 async fn beats(rig: &Rig, node: &str, count: usize) {
     for _ in 0..count {
         let last = rig.wait("leases", node, Value::is_object).await;
-        rig.wait("leases", node, |lease| lease["spec"]["renewTime"] != last["spec"]["renewTime"]).await;
+        rig.wait("leases", node, |lease| {
+            lease["spec"]["renewTime"] != last["spec"]["renewTime"]
+        })
+        .await;
     }
 }
 
 #[tokio::test]
 async fn a_node_is_created_whole_with_its_lease() {
     let rig = Rig::new("whole").await;
-    let (history, mock) = (rig.history("nodes", "metadata.name=whole").await, rig.mock("whole").await);
+    let (history, mock) = (
+        rig.history("nodes", "metadata.name=whole").await,
+        rig.mock("whole").await,
+    );
     mock.ledger.offer(proto::Node {
         provider_id: "mock:///zone/i-1".into(),
         allocatable: [("cpu".into(), "3500m".into())].into(),
-        labels: [("own".into(), "1".into()), ("node-role.kubernetes.io/control-plane".into(), "".into())].into(),
+        labels: [
+            ("own".into(), "1".into()),
+            ("node-role.kubernetes.io/control-plane".into(), "".into()),
+        ]
+        .into(),
         conditions: vec![proto::NodeCondition {
             r#type: "Cooled".into(),
             status: ConditionStatus::True.into(),
             ..Default::default()
         }],
-        addresses: vec![proto::NodeAddress { r#type: "InternalIP".into(), address: "127.0.0.1".into() }],
+        addresses: vec![proto::NodeAddress {
+            r#type: "InternalIP".into(),
+            address: "127.0.0.1".into(),
+        }],
         kubelet_port: 10251,
         system_info: Some(proto::SystemInfo {
             operating_system: "Linux".into(),
@@ -63,23 +85,53 @@ async fn a_node_is_created_whole_with_its_lease() {
         "own": "1",
     });
     assert_eq!(first["metadata"]["labels"], labels);
-    assert_eq!(taints(&first), ["virtual-kubelet.io/provider=whole:NoSchedule"]);
+    assert_eq!(
+        taints(&first),
+        ["virtual-kubelet.io/provider=whole:NoSchedule"]
+    );
     assert_eq!(first["spec"]["providerID"], "mock:///zone/i-1");
     let status = &first["status"];
     assert_eq!(
-        [&status["capacity"]["cpu"], &status["allocatable"]["cpu"], &status["allocatable"]["memory"]],
+        [
+            &status["capacity"]["cpu"],
+            &status["allocatable"]["cpu"],
+            &status["allocatable"]["memory"]
+        ],
         ["64", "3500m", "64Gi"]
     );
-    assert_eq!(status["addresses"], json!([{"type": "InternalIP", "address": "127.0.0.1"}]));
+    assert_eq!(
+        status["addresses"],
+        json!([{"type": "InternalIP", "address": "127.0.0.1"}])
+    );
     assert_eq!(status["daemonEndpoints"]["kubeletEndpoint"]["Port"], 10251);
     assert!(is_ready(&first) && condition(&first, "Cooled")["status"] == "True");
     let server = rig.client.apiserver_version().await.unwrap().git_version;
-    let version = format!("{}-farnode-{}", server.split(['-', '+']).next().unwrap(), env!("CARGO_PKG_VERSION"));
-    assert_eq!([&status["nodeInfo"]["kubeletVersion"], &status["nodeInfo"]["kernelVersion"]], [&version, "k"]);
-    assert!(rig.event("whole", "NodeSyncFailed").await.contains("node-role.kubernetes.io/control-plane"));
+    let version = format!(
+        "{}-farnode-{}",
+        server.split(['-', '+']).next().unwrap(),
+        env!("CARGO_PKG_VERSION")
+    );
+    assert_eq!(
+        [
+            &status["nodeInfo"]["kubeletVersion"],
+            &status["nodeInfo"]["kernelVersion"]
+        ],
+        [&version, "k"]
+    );
+    assert!(
+        rig.event("whole", "NodeSyncFailed")
+            .await
+            .contains("node-role.kubernetes.io/control-plane")
+    );
 
     let lease = rig.wait("leases", "whole", Value::is_object).await;
-    assert_eq!((&lease["spec"]["leaseDurationSeconds"], text(&lease["spec"]["holderIdentity"])), (&json!(40), "whole"));
+    assert_eq!(
+        (
+            &lease["spec"]["leaseDurationSeconds"],
+            text(&lease["spec"]["holderIdentity"])
+        ),
+        (&json!(40), "whole")
+    );
     assert_eq!(
         lease["metadata"]["ownerReferences"],
         json!([{"apiVersion": "v1", "kind": "Node", "name": "whole", "uid": first["metadata"]["uid"]}])
@@ -99,51 +151,102 @@ async fn changes_show_and_other_writers_entries_survive() {
     };
     offer("first", "1Gi");
     rig.controller(&["shared"], "--taint=mine=1:NoExecute");
-    assert_eq!(taints(&rig.wait("nodes", "shared", is_ready).await), ["mine=1:NoExecute"]);
-    for line in ["label node shared theirs=1", "taint node shared theirs=1:NoSchedule", "cordon shared"] {
+    assert_eq!(
+        taints(&rig.wait("nodes", "shared", is_ready).await),
+        ["mine=1:NoExecute"]
+    );
+    for line in [
+        "label node shared theirs=1",
+        "taint node shared theirs=1:NoSchedule",
+        "cordon shared",
+    ] {
         rig.kubectl(line).await.ok();
     }
     // Renewing the Lease would never undo this Unknown.
-    let conditions = json!([{"type": "Theirs", "status": "True"}, {"type": "Ready", "status": "Unknown"}]);
-    rig.patch("nodes", "shared/status", json!({"status": {"conditions": conditions}})).await;
+    let conditions =
+        json!([{"type": "Theirs", "status": "True"}, {"type": "Ready", "status": "Unknown"}]);
+    rig.patch(
+        "nodes",
+        "shared/status",
+        json!({"status": {"conditions": conditions}}),
+    )
+    .await;
     rig.wait("nodes", "shared", is_ready).await;
 
     offer("second", "2048Mi");
-    let node = rig.wait("nodes", "shared", |node| node["metadata"]["labels"]["second"] == "1").await;
+    let node = rig
+        .wait("nodes", "shared", |node| {
+            node["metadata"]["labels"]["second"] == "1"
+        })
+        .await;
     assert!(node["metadata"]["labels"]["first"].is_null());
     assert_eq!(node["status"]["capacity"], json!({"memory": "2Gi"}));
 
     rig.controller(&["shared"], "--disable-taint --heartbeat-interval 1s");
-    let node = rig.wait("nodes", "shared", |node| taints(node) == ["theirs=1:NoSchedule"]).await;
+    let node = rig
+        .wait("nodes", "shared", |node| {
+            taints(node) == ["theirs=1:NoSchedule"]
+        })
+        .await;
     assert!(node["spec"]["unschedulable"] == true && node["metadata"]["labels"]["theirs"] == "1");
     assert_eq!(condition(&node, "Theirs")["status"], "True");
 
     let writes = proxy.requests(&["PATCH", "/nodes/"]).len();
     rig.restart("node-controller");
     beats(&rig, "shared", 3).await;
-    assert_eq!(proxy.requests(&["PATCH", "/nodes/"]).len(), writes, "wrote to a Node that was as it should be");
+    assert_eq!(
+        proxy.requests(&["PATCH", "/nodes/"]).len(),
+        writes,
+        "wrote to a Node that was as it should be"
+    );
 }
 
 #[tokio::test]
 async fn without_leases_heartbeats_go_through_the_status() {
     let mut rig = Rig::new("no-leases").await;
     let _mock = rig.mock("no-leases").await;
-    rig.kubectl("create clusterrole no-leases --verb=* --resource=nodes,nodes/status").await.ok();
-    rig.kubectl("create clusterrolebinding no-leases --clusterrole=no-leases --user=no-leases").await.ok();
-    let forbidden = rig.kubeconfig_with("forbidden", |config| config["users"][0]["user"]["as"] = json!("no-leases"));
+    rig.kubectl("create clusterrole no-leases --verb=* --resource=nodes,nodes/status")
+        .await
+        .ok();
+    rig.kubectl("create clusterrolebinding no-leases --clusterrole=no-leases --user=no-leases")
+        .await
+        .ok();
+    let forbidden = rig.kubeconfig_with("forbidden", |config| {
+        config["users"][0]["user"]["as"] = json!("no-leases")
+    });
     let proxy = Proxy::before(&mut rig).await;
-    proxy.set_rule(|line| if line.contains("/leases") { Verdict::Fail(404) } else { Verdict::Pass });
+    proxy.set_rule(|line| {
+        if line.contains("/leases") {
+            Verdict::Fail(404)
+        } else {
+            Verdict::Pass
+        }
+    });
 
-    for (index, flags) in
-        ["--node-leases=false", &format!("--kubeconfig {}", forbidden.display()), ""].into_iter().enumerate()
+    for (index, flags) in [
+        "--node-leases=false",
+        &format!("--kubeconfig {}", forbidden.display()),
+        "",
+    ]
+    .into_iter()
+    .enumerate()
     {
-        rig.controller(&["no-leases"], &format!("--heartbeat-interval 500ms {flags}"));
+        rig.controller(
+            &["no-leases"],
+            &format!("--heartbeat-interval 500ms {flags}"),
+        );
         for _ in 0..4 {
             let last = rig.wait("nodes", "no-leases", is_ready).await;
             let beat = |node: &Value| condition(node, "Ready")["lastHeartbeatTime"].clone();
-            rig.wait("nodes", "no-leases", |node| beat(node) != beat(&last)).await;
+            rig.wait("nodes", "no-leases", |node| beat(node) != beat(&last))
+                .await;
         }
-        assert_eq!(rig.log("node-controller").matches("heartbeats go through node status").count(), index + 1);
+        assert_eq!(
+            rig.log("node-controller")
+                .matches("heartbeats go through node status")
+                .count(),
+            index + 1
+        );
         assert!(rig.get("leases", "no-leases").await.is_null());
     }
     proxy.set_rule(|_| Verdict::Pass);
@@ -157,25 +260,42 @@ async fn a_deleted_node_or_lease_comes_back_without_waiting_for_a_heartbeat() {
     rig.services(&["back"], "--heartbeat-interval 100h", "");
     let uid = rig.pod("a", json!({})).await;
     rig.wait("pods", "a", is_ready).await;
-    for line in ["taint node back theirs=1:NoSchedule", "cordon back", "annotate node back note=kept"] {
+    for line in [
+        "taint node back theirs=1:NoSchedule",
+        "cordon back",
+        "annotate node back note=kept",
+    ] {
         rig.kubectl(line).await.ok();
     }
     let old = rig.get("nodes", "back").await;
     rig.delete("nodes", "back", None).await;
-    let new =
-        rig.wait("nodes", "back", |node| is_ready(node) && node["metadata"]["uid"] != old["metadata"]["uid"]).await;
-    assert_eq!((taints(&new), &new["spec"]["unschedulable"]), (taints(&old), &json!(true)));
+    let new = rig
+        .wait("nodes", "back", |node| {
+            is_ready(node) && node["metadata"]["uid"] != old["metadata"]["uid"]
+        })
+        .await;
+    assert_eq!(
+        (taints(&new), &new["spec"]["unschedulable"]),
+        (taints(&old), &json!(true))
+    );
     assert_eq!(new["metadata"]["annotations"]["note"], "kept");
 
-    let owned = |lease: &Value| lease["metadata"]["ownerReferences"][0]["uid"] == new["metadata"]["uid"];
+    let owned =
+        |lease: &Value| lease["metadata"]["ownerReferences"][0]["uid"] == new["metadata"]["uid"];
     let lease = rig.wait("leases", "back", owned).await;
     rig.delete("leases", "back", None).await;
-    rig.wait("leases", "back", |again| owned(again) && again["metadata"]["uid"] != lease["metadata"]["uid"]).await;
+    rig.wait("leases", "back", |again| {
+        owned(again) && again["metadata"]["uid"] != lease["metadata"]["uid"]
+    })
+    .await;
     rig.round_trip().await;
     assert!(is_ready(&rig.get("pods", "a").await) && mock.calls(&format!("stop {uid}")).is_empty());
 
     mock.ledger.offer(node("back-witness"));
-    rig.controller(&["back"], "--recreate-node=false --heartbeat-interval 500ms");
+    rig.controller(
+        &["back"],
+        "--recreate-node=false --heartbeat-interval 500ms",
+    );
     beats(&rig, "back-witness", 2).await;
     rig.delete("nodes", "back", None).await;
     beats(&rig, "back-witness", 4).await;
@@ -186,19 +306,30 @@ async fn a_deleted_node_or_lease_comes_back_without_waiting_for_a_heartbeat() {
 async fn a_silent_provider_makes_its_node_and_pods_unready_until_it_is_back() {
     let rig = Rig::new("silent").await;
     rig.services(&["silent"], "--provider-grace 3s", "");
-    rig.wait_for_log("node-controller", "the provider is silent").await;
+    rig.wait_for_log("node-controller", "the provider is silent")
+        .await;
     let mut mock = rig.mock("silent").await;
     rig.pod("a", json!({})).await;
     rig.wait("pods", "a", is_ready).await;
 
-    for (cause, words) in [("gone", "cannot connect"), ("failing", "the back end is on fire")] {
+    for (cause, words) in [
+        ("gone", "cannot connect"),
+        ("failing", "the back end is on fire"),
+    ] {
         match cause {
             "gone" => mock.stop(),
             _ => mock.script().ping_error = Some(Status::unavailable(words)),
         }
-        let node = rig.wait("nodes", "silent", |node| condition(node, "Ready")["status"] == "False").await;
+        let node = rig
+            .wait("nodes", "silent", |node| {
+                condition(node, "Ready")["status"] == "False"
+            })
+            .await;
         assert_eq!(condition(&node, "Ready")["reason"], "ProviderUnavailable");
-        assert!(text(&condition(&node, "Ready")["message"]).contains(words), "{node}");
+        assert!(
+            text(&condition(&node, "Ready")["message"]).contains(words),
+            "{node}"
+        );
         let pod = rig.wait("pods", "a", |pod| !is_ready(pod)).await;
         assert_eq!(phase(&pod), "Running");
         // As a cloud controller would, on seeing it NotReady.
@@ -220,7 +351,11 @@ async fn a_silent_provider_makes_its_node_and_pods_unready_until_it_is_back() {
 async fn a_restart_within_the_grace_changes_nothing() {
     let rig = Rig::new("brief").await;
     let mut mock = rig.mock("brief").await;
-    rig.services(&["brief"], "--provider-grace 10m --heartbeat-interval 1s", "");
+    rig.services(
+        &["brief"],
+        "--provider-grace 10m --heartbeat-interval 1s",
+        "",
+    );
     rig.pod("a", json!({})).await;
     let pod = rig.wait("pods", "a", is_ready).await;
     let history = rig.history("nodes", "metadata.name=brief").await;
@@ -236,7 +371,9 @@ async fn a_restart_within_the_grace_changes_nothing() {
 async fn a_withdrawn_node_goes_and_a_missing_one_waits() {
     let rig = Rig::new("going").await;
     let mut mock = rig.mock("going").await;
-    ["going-withdrawn", "going-missing", "going-returns"].into_iter().for_each(|name| mock.ledger.offer(node(name)));
+    ["going-withdrawn", "going-missing", "going-returns"]
+        .into_iter()
+        .for_each(|name| mock.ledger.offer(node(name)));
     rig.controller(&["going"], "");
     let ours = "labelSelector=farnode.dev/provider=going";
     rig.wait_all("nodes", ours, |nodes| nodes.len() == 4).await;
@@ -246,11 +383,15 @@ async fn a_withdrawn_node_goes_and_a_missing_one_waits() {
     mock.ledger = Ledger::default();
     mock.ledger.offer(node("going"));
     mock.serve().await;
-    let missing = |node: &Value| condition(node, "Ready")["reason"] == "MissingAtProvider" && !is_ready(node);
+    let missing =
+        |node: &Value| condition(node, "Ready")["reason"] == "MissingAtProvider" && !is_ready(node);
     rig.wait("nodes", "going-missing", missing).await;
     let returns = rig.wait("nodes", "going-returns", missing).await;
     mock.ledger.offer(node("going-returns"));
-    assert_eq!(rig.wait("nodes", "going-returns", is_ready).await["metadata"]["uid"], returns["metadata"]["uid"]);
+    assert_eq!(
+        rig.wait("nodes", "going-returns", is_ready).await["metadata"]["uid"],
+        returns["metadata"]["uid"]
+    );
 
     rig.controller(&["going"], "--node-retention 2s");
     rig.wait("nodes", "going-missing", Value::is_null).await;
@@ -260,12 +401,21 @@ async fn a_withdrawn_node_goes_and_a_missing_one_waits() {
 #[tokio::test]
 async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
     let rig = Rig::new("clash").await;
-    rig.create("nodes", json!({"metadata": {"name": "clash-real"}})).await;
-    rig.create("nodes", json!({"metadata": {"name": "clash-other", "labels": {"farnode.dev/provider": "other"}}}))
+    rig.create("nodes", json!({"metadata": {"name": "clash-real"}}))
         .await;
+    rig.create(
+        "nodes",
+        json!({"metadata": {"name": "clash-other", "labels": {"farnode.dev/provider": "other"}}}),
+    )
+    .await;
     let mock = rig.mock("clash").await;
-    ["clash-real", "clash-other", "Clash_Bad"].into_iter().for_each(|name| mock.ledger.offer(node(name)));
-    mock.ledger.offer(proto::Node { capacity: [("memory".into(), "8GB".into())].into(), ..node("clash-quantity") });
+    ["clash-real", "clash-other", "Clash_Bad"]
+        .into_iter()
+        .for_each(|name| mock.ledger.offer(node(name)));
+    mock.ledger.offer(proto::Node {
+        capacity: [("memory".into(), "8GB".into())].into(),
+        ..node("clash-quantity")
+    });
     rig.services(&["clash"], "", "");
     for words in [
         "a Node clash-real exists and is not farnode's",
@@ -275,7 +425,9 @@ async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
     ] {
         rig.wait_for_log("node-controller", words).await;
     }
-    let foreign = rig.pod("foreign", json!({"spec": {"nodeName": "clash-other"}})).await;
+    let foreign = rig
+        .pod("foreign", json!({"spec": {"nodeName": "clash-other"}}))
+        .await;
     mock.ledger.withdraw("clash-other");
     rig.round_trip().await;
     for name in ["clash-real", "clash-other"] {
@@ -286,13 +438,20 @@ async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
                     .iter()
                     .all(|entry| entry["subresource"] != "status" || entry["manager"] != "farnode")
         );
-        assert!(node["metadata"]["labels"]["type"].is_null() && rig.get("leases", name).await.is_null());
+        assert!(
+            node["metadata"]["labels"]["type"].is_null() && rig.get("leases", name).await.is_null()
+        );
     }
     assert!(mock.calls(&format!("start {foreign}")).is_empty());
 
     // The label is how a virtual-kubelet node is handed over.
-    rig.kubectl("label node clash-real farnode.dev/provider=clash").await.ok();
-    rig.wait("nodes", "clash-real", |node| is_ready(node) && taints(node).len() == 1).await;
+    rig.kubectl("label node clash-real farnode.dev/provider=clash")
+        .await
+        .ok();
+    rig.wait("nodes", "clash-real", |node| {
+        is_ready(node) && taints(node).len() == 1
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -306,29 +465,65 @@ async fn fifty_nodes_beat_in_turn_and_a_hung_provider_hurts_only_its_own() {
         });
     }
     rig.start("many-hung", "provider sim --node-prefix many-hung");
-    rig.services(&["many", "many-hung"], "--provider-grace 5s", "--pod-sync-workers 2");
+    rig.services(
+        &["many", "many-hung"],
+        "--provider-grace 5s",
+        "--pod-sync-workers 2",
+    );
     let ours = "labelSelector=farnode.dev/provider=many";
-    let nodes = rig.wait_all("nodes", ours, |nodes| nodes.len() == 50 && nodes.iter().all(is_ready)).await;
-    assert_eq!(nodes.iter().map(|node| text(&node["metadata"]["labels"]["index"])).collect::<BTreeSet<_>>().len(), 50);
-    let first = rig.wait_all("leases", ours, |leases| leases.len() == 50).await;
+    let nodes = rig
+        .wait_all("nodes", ours, |nodes| {
+            nodes.len() == 50 && nodes.iter().all(is_ready)
+        })
+        .await;
+    assert_eq!(
+        nodes
+            .iter()
+            .map(|node| text(&node["metadata"]["labels"]["index"]))
+            .collect::<BTreeSet<_>>()
+            .len(),
+        50
+    );
+    let first = rig
+        .wait_all("leases", ours, |leases| leases.len() == 50)
+        .await;
 
-    rig.pod("early", json!({"spec": {"nodeName": "many-hung-0"}})).await;
+    rig.pod("early", json!({"spec": {"nodeName": "many-hung-0"}}))
+        .await;
     rig.wait("pods", "early", is_ready).await;
     signal(rig.pid("many-hung"), Signal::STOP);
     for index in 0..3 {
-        rig.pod(&format!("stuck-{index}"), json!({"spec": {"nodeName": "many-hung-0"}})).await;
+        rig.pod(
+            &format!("stuck-{index}"),
+            json!({"spec": {"nodeName": "many-hung-0"}}),
+        )
+        .await;
     }
     rig.round_trip().await;
-    rig.wait("nodes", "many-hung-0", |node| !is_ready(node)).await;
+    rig.wait("nodes", "many-hung-0", |node| !is_ready(node))
+        .await;
     assert!(rig.list("nodes", ours).await.iter().all(is_ready));
 
     // Created in a burst, the Leases are renewed all over the ten seconds.
-    let time = |lease: &Value| text(&lease["spec"]["renewTime"]).parse::<jiff::Timestamp>().unwrap().as_second();
+    let time = |lease: &Value| {
+        text(&lease["spec"]["renewTime"])
+            .parse::<jiff::Timestamp>()
+            .unwrap()
+            .as_second()
+    };
     let renewed = rig
-        .wait_all("leases", ours, |leases| leases.iter().zip(&first).all(|(new, old)| new["spec"] != old["spec"]))
+        .wait_all("leases", ours, |leases| {
+            leases
+                .iter()
+                .zip(&first)
+                .all(|(new, old)| new["spec"] != old["spec"])
+        })
         .await;
     assert!(renewed.iter().map(time).collect::<BTreeSet<_>>().len() >= 6);
 
     signal(rig.pid("many-hung"), Signal::CONT);
-    rig.wait_all("pods", "", |pods| pods.len() == 4 && pods.iter().all(is_ready)).await;
+    rig.wait_all("pods", "", |pods| {
+        pods.len() == 4 && pods.iter().all(is_ready)
+    })
+    .await;
 }

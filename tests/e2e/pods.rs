@@ -18,9 +18,21 @@ async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
     rig.services(&["life"], "", "");
     rig.round_trip().await;
     let env = json!({"env": [{"name": "A", "value": "1"}], "args": ["x"], "resources": {"requests": {"cpu": "100m"}}});
-    let uid = rig.script("a", "true", env, json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
+    let uid = rig
+        .script(
+            "a",
+            "true",
+            env,
+            json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+        )
+        .await;
     let pod = rig.wait("pods", "a", is_ready).await;
-    for kind in ["PodScheduled", "PodReadyToStartContainers", "Initialized", "ContainersReady"] {
+    for kind in [
+        "PodScheduled",
+        "PodReadyToStartContainers",
+        "Initialized",
+        "ContainersReady",
+    ] {
         assert_eq!(condition(&pod, kind)["status"], "True", "{kind}");
     }
     let container = &pod["status"]["containerStatuses"][0];
@@ -30,27 +42,52 @@ async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
             && pod["status"]["startTime"].is_string()
     );
     let sent = mock.received(&uid, |_| true).await;
-    assert_eq!((&sent.containers[0].args[0][..], &sent.containers[0].requests["cpu"][..]), ("x", "100m"));
-    assert!(sent.containers[0].env.iter().any(|variable| (&*variable.name, &*variable.value) == ("A", "1")));
-    assert_eq!(serde_json::from_str::<Value>(&sent.manifest_json).unwrap()["spec"], pod["spec"]);
+    assert_eq!(
+        (
+            &sent.containers[0].args[0][..],
+            &sent.containers[0].requests["cpu"][..]
+        ),
+        ("x", "100m")
+    );
+    assert!(
+        sent.containers[0]
+            .env
+            .iter()
+            .any(|variable| (&*variable.name, &*variable.value) == ("A", "1"))
+    );
+    assert_eq!(
+        serde_json::from_str::<Value>(&sent.manifest_json).unwrap()["spec"],
+        pod["spec"]
+    );
 
     mock.report(&uid, |status| status.ips = vec!["198.18.0.7".into()]);
-    rig.wait("pods", "a", |pod| pod["status"]["podIP"] == "198.18.0.7").await;
+    rig.wait("pods", "a", |pod| pod["status"]["podIP"] == "198.18.0.7")
+        .await;
     rig.kubectl("set image pod/a main=other").await.ok();
-    mock.received(&uid, |pod| pod.containers[0].image == "other").await;
-    rig.wait("pods", "a", |pod| pod["status"]["observedGeneration"] == 2).await;
+    mock.received(&uid, |pod| pod.containers[0].image == "other")
+        .await;
+    rig.wait("pods", "a", |pod| pod["status"]["observedGeneration"] == 2)
+        .await;
 
     let writes = proxy.requests(&["/pods/a/"]).len();
     rig.restart("sync");
     rig.round_trip().await;
-    assert_eq!(proxy.requests(&["/pods/a/"]).len(), writes, "a restart wrote to a pod that had not changed");
+    assert_eq!(
+        proxy.requests(&["/pods/a/"]).len(),
+        writes,
+        "a restart wrote to a pod that had not changed"
+    );
 
     // The pod is not removed while a finalizer keeps it, and its logs, in the cluster.
     rig.delete("pods", "a", None).await;
-    rig.wait("pods", "a", |pod| phase(pod) == "Succeeded" && pod["metadata"]["deletionGracePeriodSeconds"] == 0).await;
+    rig.wait("pods", "a", |pod| {
+        phase(pod) == "Succeeded" && pod["metadata"]["deletionGracePeriodSeconds"] == 0
+    })
+    .await;
     rig.round_trip().await;
     assert!(mock.calls(&format!("remove {uid}")).is_empty());
-    rig.patch("pods", "a", json!({"metadata": {"finalizers": null}})).await;
+    rig.patch("pods", "a", json!({"metadata": {"finalizers": null}}))
+        .await;
     mock.wait_for_call(&format!("remove {uid}")).await;
     let calls: Vec<_> = mock
         .calls("")
@@ -92,7 +129,12 @@ async fn the_exit_code_arrives_with_the_phase_and_fires_a_job_rule() {
     let (rig, mock) = Rig::with_mock("oom").await;
     let history = rig.history("pods", "").await;
     let rule = json!({"action": "FailJob", "onExitCodes": {"operator": "In", "values": [137]}});
-    rig.job("j", rig.template("j", "true"), json!({"podFailurePolicy": {"rules": [rule]}})).await;
+    rig.job(
+        "j",
+        rig.template("j", "true"),
+        json!({"podFailurePolicy": {"rules": [rule]}}),
+    )
+    .await;
     let running = history.wait(is_ready).await;
     mock.exit(text(&running["metadata"]["uid"]), 137, "OOMKilled", false);
 
@@ -104,14 +146,22 @@ async fn the_exit_code_arrives_with_the_phase_and_fires_a_job_rule() {
             && ended["startedAt"].is_string()
             && ended["finishedAt"].is_string()
     );
-    rig.wait("jobs", "j", |job| condition(job, "Failed")["reason"] == "PodFailurePolicy").await;
+    rig.wait("jobs", "j", |job| {
+        condition(job, "Failed")["reason"] == "PodFailurePolicy"
+    })
+    .await;
     assert_eq!(mock.calls("start").len(), 1);
 }
 
 #[tokio::test]
 async fn the_provider_gets_the_real_grace_and_the_pod_goes_when_it_has_stopped() {
     let (rig, mock) = Rig::with_mock("grace").await;
-    let uid = rig.pod("a", json!({"spec": {"terminationGracePeriodSeconds": 3000}})).await;
+    let uid = rig
+        .pod(
+            "a",
+            json!({"spec": {"terminationGracePeriodSeconds": 3000}}),
+        )
+        .await;
     rig.wait("pods", "a", is_ready).await;
     let history = rig.history("pods", "metadata.name=a").await;
     mock.script().slow_stops = true;
@@ -126,7 +176,10 @@ async fn the_provider_gets_the_real_grace_and_the_pod_goes_when_it_has_stopped()
     mock.exit(&uid, 143, "", true);
     let last = history.wait(|pod| pod["deleted"] == true).await;
     assert_eq!(
-        (phase(&last), &last["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"]),
+        (
+            phase(&last),
+            &last["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"]
+        ),
         ("Failed", &json!(143))
     );
 }
@@ -135,14 +188,23 @@ async fn the_provider_gets_the_real_grace_and_the_pod_goes_when_it_has_stopped()
 async fn passing_errors_are_retried_without_limit_and_shown_meanwhile() {
     let (rig, mut mock) = Rig::with_mock("retry").await;
     mock.script().refusal = Some(Status::unavailable("the queue is down"));
-    let uids = [rig.pod("always", json!({})).await, rig.pod("never", never()).await];
+    let uids = [
+        rig.pod("always", json!({})).await,
+        rig.pod("never", never()).await,
+    ];
     // Each connection allows an attempt at once, which gets past 25 without sitting out the back-off.
-    while let Some(fewest) =
-        uids.iter().map(|uid| mock.calls(&format!("refuse {uid}")).len()).min().filter(|fewest| *fewest < 25)
+    while let Some(fewest) = uids
+        .iter()
+        .map(|uid| mock.calls(&format!("refuse {uid}")).len())
+        .min()
+        .filter(|fewest| *fewest < 25)
     {
         mock.serve().await;
-        until("another attempt", async || uids.iter().all(|uid| mock.calls(&format!("refuse {uid}")).len() > fewest))
-            .await;
+        until("another attempt", async || {
+            uids.iter()
+                .all(|uid| mock.calls(&format!("refuse {uid}")).len() > fewest)
+        })
+        .await;
     }
     for (refusal, reason) in [
         (Status::unavailable("the queue is down"), "ProviderFailed"),
@@ -151,15 +213,32 @@ async fn passing_errors_are_retried_without_limit_and_shown_meanwhile() {
         mock.script().refusal = Some(refusal.clone());
         mock.serve().await;
         for name in ["always", "never"] {
-            let pod = rig.wait("pods", name, |pod| pod["status"]["message"] == refusal.message()).await;
-            assert_eq!((phase(&pod), text(&pod["status"]["reason"])), ("Pending", reason));
+            let pod = rig
+                .wait("pods", name, |pod| {
+                    pod["status"]["message"] == refusal.message()
+                })
+                .await;
+            assert_eq!(
+                (phase(&pod), text(&pod["status"]["reason"])),
+                ("Pending", reason)
+            );
         }
         let query = format!("fieldSelector=reason={reason}");
-        rig.wait_all("events", &query, |events| events.iter().any(|event| event["message"] == refusal.message())).await;
+        rig.wait_all("events", &query, |events| {
+            events
+                .iter()
+                .any(|event| event["message"] == refusal.message())
+        })
+        .await;
     }
     mock.script().refusal = None;
-    let pods = rig.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
-    assert!(pods.iter().all(|pod| pod["status"]["reason"].is_null() && pod["status"]["message"].is_null()));
+    let pods = rig
+        .wait_all("pods", "", |pods| pods.iter().all(is_ready))
+        .await;
+    assert!(
+        pods.iter()
+            .all(|pod| pod["status"]["reason"].is_null() && pod["status"]["message"].is_null())
+    );
 }
 
 #[tokio::test]
@@ -167,14 +246,26 @@ async fn refused_pods_do_not_pile_up() {
     let (rig, mock) = Rig::with_mock("refuse").await;
     mock.script().refusal = Some(Status::invalid_argument("no such image"));
     let history = rig.history("pods", "").await;
-    rig.workload("deployments", "web", rig.template("web", "true"), json!({"replicas": 3})).await;
+    rig.workload(
+        "deployments",
+        "web",
+        rig.template("web", "true"),
+        json!({"replicas": 3}),
+    )
+    .await;
     rig.wait_all("pods", "", |pods| {
-        pods.len() == 3 && pods.iter().all(|pod| pod["status"]["message"] == "no such image")
+        pods.len() == 3
+            && pods
+                .iter()
+                .all(|pod| pod["status"]["message"] == "no such image")
     })
     .await;
     rig.pod("once", never()).await;
     let once = rig.wait("pods", "once", |pod| phase(pod) == "Failed").await;
-    assert_eq!([&once["status"]["reason"], &once["status"]["message"]], ["ProviderRefused", "no such image"]);
+    assert_eq!(
+        [&once["status"]["reason"], &once["status"]["message"]],
+        ["ProviderRefused", "no such image"]
+    );
     assert_eq!(rig.event("once", "ProviderRefused").await, "no such image");
 
     mock.script().refusal = None;
@@ -186,17 +277,32 @@ async fn refused_pods_do_not_pile_up() {
             .filter(|pod| pod["metadata"]["labels"]["app"] == "web")
             .all(|pod| phase(pod) == "Pending")
     );
-    assert_eq!((rig.list("pods", "labelSelector=app=web").await.len(), mock.calls("refuse").len()), (3, 4));
+    assert_eq!(
+        (
+            rig.list("pods", "labelSelector=app=web").await.len(),
+            mock.calls("refuse").len()
+        ),
+        (3, 4)
+    );
     rig.delete("deployments", "web", None).await;
-    rig.wait_all("pods", "labelSelector=app=web", <[Value]>::is_empty).await;
+    rig.wait_all("pods", "labelSelector=app=web", <[Value]>::is_empty)
+        .await;
 }
 
 #[tokio::test]
 async fn other_writers_survive_a_stream_of_statuses() {
     let (rig, mock) = Rig::with_mock("gates").await;
-    let uid = rig.pod("a", json!({"spec": {"readinessGates": [{"conditionType": "example.com/gate"}]}})).await;
+    let uid = rig
+        .pod(
+            "a",
+            json!({"spec": {"readinessGates": [{"conditionType": "example.com/gate"}]}}),
+        )
+        .await;
     let gated = rig.wait("pods", "a", |pod| phase(pod) == "Running").await;
-    assert_eq!(condition(&gated, "Ready")["reason"], "ReadinessGatesNotReady");
+    assert_eq!(
+        condition(&gated, "Ready")["reason"],
+        "ReadinessGatesNotReady"
+    );
 
     let reporter = mock.ledger.pod(&uid).unwrap();
     let stream = tokio::spawn(async move {
@@ -206,13 +312,28 @@ async fn other_writers_survive_a_stream_of_statuses() {
         }
     });
     for index in 0..10 {
-        rig.patch("pods", "a", json!({"metadata": {"labels": {format!("edit-{index}"): "1"}}})).await;
-    }
-    rig.patch("pods", "a/status", json!({"status": {"conditions": [{"type": "example.com/gate", "status": "True"}]}}))
+        rig.patch(
+            "pods",
+            "a",
+            json!({"metadata": {"labels": {format!("edit-{index}"): "1"}}}),
+        )
         .await;
-    let restarts = |pod: &Value| pod["status"]["containerStatuses"][0]["restartCount"].as_u64().unwrap();
+    }
+    rig.patch(
+        "pods",
+        "a/status",
+        json!({"status": {"conditions": [{"type": "example.com/gate", "status": "True"}]}}),
+    )
+    .await;
+    let restarts = |pod: &Value| {
+        pod["status"]["containerStatuses"][0]["restartCount"]
+            .as_u64()
+            .unwrap()
+    };
     let opened = rig.wait("pods", "a", is_ready).await;
-    let later = rig.wait("pods", "a", |pod| restarts(pod) > restarts(&opened) + 10).await;
+    let later = rig
+        .wait("pods", "a", |pod| restarts(pod) > restarts(&opened) + 10)
+        .await;
     stream.abort();
     assert!(is_ready(&later) && condition(&later, "example.com/gate")["status"] == "True");
     assert_eq!(later["metadata"]["labels"].as_object().unwrap().len(), 11);
@@ -233,19 +354,28 @@ async fn stuck_pods_hold_only_their_own_workers() {
         rig.pod(name, json!({})).await;
     }
     // The probe's start is among them. By a few pings later, a fifty-first worker would have shown itself.
-    until("fifty calls at once", async || mock.calls("start").len() == 51).await;
+    until("fifty calls at once", async || {
+        mock.calls("start").len() == 51
+    })
+    .await;
     let pings = mock.calls("ping").len();
     until("more pings", async || mock.calls("ping").len() > pings + 2).await;
     assert_eq!(mock.calls("start").len(), 51);
     mock.script().hanging.clear();
-    rig.wait_all("pods", "", |pods| pods.len() == 51 && pods.iter().all(is_ready)).await;
+    rig.wait_all("pods", "", |pods| {
+        pods.len() == 51 && pods.iter().all(is_ready)
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn orphans_go_at_every_connection_and_only_from_our_own_nodes() {
     let (rig, mut mock) = Rig::with_mock("orphans").await;
-    rig.create("nodes", json!({"metadata": {"name": "orphans-real"}})).await;
-    let victim = rig.pod("victim", json!({"spec": {"nodeName": "orphans-real"}})).await;
+    rig.create("nodes", json!({"metadata": {"name": "orphans-real"}}))
+        .await;
+    let victim = rig
+        .pod("victim", json!({"spec": {"nodeName": "orphans-real"}}))
+        .await;
     rig.round_trip().await;
     let plant = |mock: &Mock, uid: &str, name: &str, node: &str| {
         let pod = Pod {
@@ -266,47 +396,78 @@ async fn orphans_go_at_every_connection_and_only_from_our_own_nodes() {
         mock.wait_for_call(&format!("remove {uid}")).await;
     }
     rig.round_trip().await;
-    assert!(mock.ledger.pod("elsewhere").is_some() && mock.calls(&format!("stop {victim}")).is_empty());
+    assert!(
+        mock.ledger.pod("elsewhere").is_some() && mock.calls(&format!("stop {victim}")).is_empty()
+    );
     assert!(rig.get("pods", "victim").await["status"]["containerStatuses"].is_null());
 }
 
 #[tokio::test]
 async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
     let (rig, mock) = Rig::with_mock("lost").await;
-    let (once, again) = (rig.pod("once", never()).await, rig.pod("again", json!({})).await);
-    rig.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
+    let (once, again) = (
+        rig.pod("once", never()).await,
+        rig.pod("again", json!({})).await,
+    );
+    rig.wait_all("pods", "", |pods| pods.iter().all(is_ready))
+        .await;
     rig.kill("sync");
-    [&once, &again].into_iter().for_each(|uid| mock.ledger.forget(uid));
+    [&once, &again]
+        .into_iter()
+        .for_each(|uid| mock.ledger.forget(uid));
     rig.restart("sync");
 
-    assert_eq!(rig.wait("pods", "once", |pod| phase(pod) == "Failed").await["status"]["reason"], "ProviderLostPod");
-    assert!(rig.event("once", "ProviderLostPod").await.contains("must not run twice"));
-    let restarts =
-        |count: u32| move |pod: &Value| is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] == count;
+    assert_eq!(
+        rig.wait("pods", "once", |pod| phase(pod) == "Failed").await["status"]["reason"],
+        "ProviderLostPod"
+    );
+    assert!(
+        rig.event("once", "ProviderLostPod")
+            .await
+            .contains("must not run twice")
+    );
+    let restarts = |count: u32| {
+        move |pod: &Value| {
+            is_ready(pod) && pod["status"]["containerStatuses"][0]["restartCount"] == count
+        }
+    };
     let pod = rig.wait("pods", "again", restarts(1)).await;
-    assert_eq!(pod["status"]["containerStatuses"][0]["lastState"]["terminated"]["reason"], "ContainerStatusUnknown");
+    assert_eq!(
+        pod["status"]["containerStatuses"][0]["lastState"]["terminated"]["reason"],
+        "ContainerStatusUnknown"
+    );
     // Also while sync looks on.
     mock.ledger.forget(&again);
     rig.wait("pods", "again", restarts(2)).await;
-    assert_eq!([&once, &again].map(|uid| mock.calls(&format!("start {uid}")).len()), [1, 3]);
+    assert_eq!(
+        [&once, &again].map(|uid| mock.calls(&format!("start {uid}")).len()),
+        [1, 3]
+    );
 }
 
 #[tokio::test]
 async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
     let rig = Rig::new("forgetful").await;
     let mut mock = rig.mock("forgetful").await;
-    mock.script().info.capabilities = vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
+    mock.script().info.capabilities =
+        vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
     rig.services(&["forgetful"], "", "");
     let uid = rig.pod("a", never()).await;
     mock.wait_for_call("start").await;
-    assert_eq!(condition(&rig.get("pods", "a").await, "farnode.dev/Dispatched")["status"], "True");
+    assert_eq!(
+        condition(&rig.get("pods", "a").await, "farnode.dev/Dispatched")["status"],
+        "True"
+    );
 
     // Both die before the answer, so nothing but the mark says that the pod ran.
     rig.kill("sync");
     mock.serve().await;
     rig.restart("sync");
-    assert_eq!(rig.wait("pods", "a", |pod| phase(pod) == "Failed").await["status"]["reason"], "ProviderLostPod");
+    assert_eq!(
+        rig.wait("pods", "a", |pod| phase(pod) == "Failed").await["status"]["reason"],
+        "ProviderLostPod"
+    );
     assert_eq!(mock.calls("start"), [format!("start {uid}")]);
 }
 
@@ -314,7 +475,8 @@ async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
 async fn a_run_once_pod_that_is_still_starting_when_sync_restarts_runs_on() {
     let rig = Rig::new("starting").await;
     let mock = rig.mock("starting").await;
-    mock.script().info.capabilities = vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
+    mock.script().info.capabilities =
+        vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
     rig.services(&["starting"], "", "");
     rig.pod("a", never()).await;
@@ -323,7 +485,10 @@ async fn a_run_once_pod_that_is_still_starting_when_sync_restarts_runs_on() {
     // The new snapshot lacks the pod, so sync is about to fail it as lost.
     rig.kill("sync");
     rig.restart("sync");
-    until("the tombstone", async || rig.log("sync").contains("leaving a tombstone")).await;
+    until("the tombstone", async || {
+        rig.log("sync").contains("leaving a tombstone")
+    })
+    .await;
     mock.script().hanging.clear();
     let pod = rig.wait("pods", "a", |pod| phase(pod) != "Pending").await;
     assert!(is_ready(&pod) && mock.calls("stop").is_empty(), "{pod}");

@@ -6,13 +6,24 @@ use crate::harness::*;
 async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() {
     let mut pair = Pair::new("far-step").await;
     let _mock = pair.mock().await;
-    let (at_home, afar) = (Proxy::before(&mut pair.home).await, Proxy::before(&mut pair.remote).await);
+    let (at_home, afar) = (
+        Proxy::before(&mut pair.home).await,
+        Proxy::before(&mut pair.remote).await,
+    );
     pair.credentials = pair.remote.kubeconfig.clone();
-    pair.join("", "", "--object-resync 1s --enable-controllers 'servicecontrollers, ,Typo'").await;
+    pair.join(
+        "",
+        "",
+        "--object-resync 1s --enable-controllers 'servicecontrollers, ,Typo'",
+    )
+    .await;
     let (home, remote) = (&pair.home, &pair.remote);
     home.wait_for_log("sync", "Typo").await;
     let map = home
-        .create("configmaps", json!({"metadata": {"name": "map"}, "data": {"k": "1"}, "binaryData": {"b": "/w=="}}))
+        .create(
+            "configmaps",
+            json!({"metadata": {"name": "map"}, "data": {"k": "1"}, "binaryData": {"b": "/w=="}}),
+        )
         .await;
     let sealed = |kind: &str, value: &str| json!({"metadata": {"name": "sealed"}, "immutable": true, "type": kind, "data": {"k": value}});
     home.create("secrets", sealed("Opaque", "MQ==")).await;
@@ -25,36 +36,75 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
     let sources = json!([{"configMap": {"name": "map"}}, {"secret": {"name": "sealed"}}, {"secret": {"name": "later", "optional": true}}]);
     let spec = json!({"spec": {"imagePullSecrets": [{"name": "pull"}], "volumes": [{"name": "v", "projected": {"sources": sources}}]}});
     let (a, b) = (home.pod("a", spec.clone()).await, home.pod("b", spec).await);
-    home.wait_all("pods", "", |pods| pods.iter().all(is_ready)).await;
+    home.wait_all("pods", "", |pods| pods.iter().all(is_ready))
+        .await;
     let creations = afar.requests(&["POST", "/far-step/"]);
-    let first_pod = creations.iter().position(|line| line.ends_with("/pods")).unwrap();
-    let before_it = |kinds| creations[..first_pod].iter().filter(|line| line.ends_with(kinds)).count();
-    assert!(before_it("/configmaps") >= 2 && before_it("/secrets") >= 3, "{creations:?}");
-    let value =
-        async |uid: &str, kinds: &str, wanted: &str| pair.copy(kinds, uid, |copy| copy["data"]["k"] == wanted).await;
+    let first_pod = creations
+        .iter()
+        .position(|line| line.ends_with("/pods"))
+        .unwrap();
+    let before_it = |kinds| {
+        creations[..first_pod]
+            .iter()
+            .filter(|line| line.ends_with(kinds))
+            .count()
+    };
+    assert!(
+        before_it("/configmaps") >= 2 && before_it("/secrets") >= 3,
+        "{creations:?}"
+    );
+    let value = async |uid: &str, kinds: &str, wanted: &str| {
+        pair.copy(kinds, uid, |copy| copy["data"]["k"] == wanted)
+            .await
+    };
     let copy = value(uid_of(&map), "configmaps", "1").await;
     assert!(name_of(&copy).starts_with("map-") && copy["binaryData"] == map["binaryData"]);
-    assert_eq!(pair.copy("secrets", uid_of(&pull), Value::is_object).await["type"], pull["type"]);
+    assert_eq!(
+        pair.copy("secrets", uid_of(&pull), Value::is_object).await["type"],
+        pull["type"]
+    );
 
-    home.patch("configmaps", "map", json!({"data": {"k": "2"}})).await;
+    home.patch("configmaps", "map", json!({"data": {"k": "2"}}))
+        .await;
     value(uid_of(&map), "configmaps", "2").await;
-    remote.patch("configmaps", name_of(&copy), json!({"data": {"k": "vandal"}, "immutable": true})).await;
+    remote
+        .patch(
+            "configmaps",
+            name_of(&copy),
+            json!({"data": {"k": "vandal"}, "immutable": true}),
+        )
+        .await;
     value(uid_of(&map), "configmaps", "2").await;
     let unmarked = json!({"data": {"k": "vandal"}, "metadata": {"annotations": null}});
     remote.patch("configmaps", name_of(&copy), unmarked).await;
     value(uid_of(&map), "configmaps", "2").await;
     remote.delete("configmaps", name_of(&copy), None).await;
     value(uid_of(&map), "configmaps", "2").await;
-    let later = home.create("secrets", json!({"metadata": {"name": "later"}, "data": {"k": "Mw=="}})).await;
+    let later = home
+        .create(
+            "secrets",
+            json!({"metadata": {"name": "later"}, "data": {"k": "Mw=="}}),
+        )
+        .await;
     value(uid_of(&later), "secrets", "Mw==").await;
 
     // What changes while either is down is caught up.
-    for (down, edit, kind) in [("sync", "3", "example.com/a"), ("far-step", "4", "example.com/b")] {
+    for (down, edit, kind) in [
+        ("sync", "3", "example.com/a"),
+        ("far-step", "4", "example.com/b"),
+    ] {
         home.kill(down);
-        home.patch("configmaps", "map", json!({"data": {"k": edit}})).await;
+        home.patch("configmaps", "map", json!({"data": {"k": edit}}))
+            .await;
         home.delete("secrets", "sealed", None).await;
         let again = home.create("secrets", sealed(kind, "Mg==")).await;
-        remote.delete("secrets", name_of(&pair.copy("secrets", &a, Value::is_object).await), None).await;
+        remote
+            .delete(
+                "secrets",
+                name_of(&pair.copy("secrets", &a, Value::is_object).await),
+                None,
+            )
+            .await;
         home.restart(down);
         value(uid_of(&map), "configmaps", edit).await;
         assert_eq!(value(uid_of(&again), "secrets", "Mg==").await["type"], kind);
@@ -63,27 +113,48 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
 
     // Neither a restart nor a few comparisons write anything.
     home.round_trip().await;
-    remote.wait_all("secrets", "", |secrets| secrets.len() == 5).await;
+    remote
+        .wait_all("secrets", "", |secrets| secrets.len() == 5)
+        .await;
     remote.wait_all("pods", "", |pods| pods.len() == 2).await;
     let writes = || {
-        let all = [&at_home, &afar]
-            .map(|proxy| ["POST", "PUT", "PATCH", "DELETE"].map(|verb| proxy.requests(&[verb])).concat());
-        Vec::from_iter(all.concat().into_iter().filter(|line| !line.contains("/leases") && !line.contains("probe-")))
+        let all = [&at_home, &afar].map(|proxy| {
+            ["POST", "PUT", "PATCH", "DELETE"]
+                .map(|verb| proxy.requests(&[verb]))
+                .concat()
+        });
+        Vec::from_iter(
+            all.concat()
+                .into_iter()
+                .filter(|line| !line.contains("/leases") && !line.contains("probe-")),
+        )
     };
     let settle = async || {
         let earlier = home.log("sync").matches("comparing").count();
-        until("three comparisons", async || home.log("sync").matches("comparing").count() > earlier + 3).await;
+        until("three comparisons", async || {
+            home.log("sync").matches("comparing").count() > earlier + 3
+        })
+        .await;
     };
     settle().await;
     let before = writes();
-    ["sync", "far-step"].into_iter().for_each(|name| home.restart(name));
+    ["sync", "far-step"]
+        .into_iter()
+        .for_each(|name| home.restart(name));
     settle().await;
     assert_eq!(writes(), before);
 
     // With PVControllers off, a pod with a claim says so at once.
-    home.pod("claims", json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]}}))
-        .await;
-    assert!(home.event("claims", "ProviderUnsupported").await.contains("PVControllers"));
+    home.pod(
+        "claims",
+        json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "c"}}]}}),
+    )
+    .await;
+    assert!(
+        home.event("claims", "ProviderUnsupported")
+            .await
+            .contains("PVControllers")
+    );
 
     home.delete("pods", "a", None).await;
     pair.copy("secrets", &a, Value::is_null).await;
@@ -98,13 +169,37 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
     pair.wait_until_clean().await;
 
     // Somebody else's object under our name is neither changed nor mounted.
-    let theirs =
-        remote.create("configmaps", json!({"metadata": {"name": name_of(&copy)}, "data": {"k": "theirs"}})).await;
-    home.script("c", "", json!({"envFrom": [{"configMapRef": {"name": "map", "optional": true}}]}), json!({})).await;
-    assert!(home.event("c", "FailedMirror").await.contains("is not ours"));
+    let theirs = remote
+        .create(
+            "configmaps",
+            json!({"metadata": {"name": name_of(&copy)}, "data": {"k": "theirs"}}),
+        )
+        .await;
+    home.script(
+        "c",
+        "",
+        json!({"envFrom": [{"configMapRef": {"name": "map", "optional": true}}]}),
+        json!({}),
+    )
+    .await;
+    assert!(
+        home.event("c", "FailedMirror")
+            .await
+            .contains("is not ours")
+    );
     home.delete("configmaps", "map", None).await;
-    assert!(home.event("c", "ProviderNotReady").await.contains("is not ours"));
-    assert_eq!((remote.get("configmaps", name_of(&copy)).await, remote.list("pods", "").await), (theirs, vec![]));
+    assert!(
+        home.event("c", "ProviderNotReady")
+            .await
+            .contains("is not ours")
+    );
+    assert_eq!(
+        (
+            remote.get("configmaps", name_of(&copy)).await,
+            remote.list("pods", "").await
+        ),
+        (theirs, vec![])
+    );
 }
 
 #[tokio::test]
@@ -122,10 +217,18 @@ async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_cla
         json!({"metadata": {"annotations": {"farnode.dev/mirror": "false"}}}),
         service("b", json!({"type": "LoadBalancer"})),
     );
-    home.create("services", merged(service("a", json!({})), unshared.clone())).await;
+    home.create(
+        "services",
+        merged(service("a", json!({})), unshared.clone()),
+    )
+    .await;
     let b = home.create("services", shared.clone()).await;
     home.create("services", service("clash", json!({}))).await;
-    home.create("services", service("headless", json!({"clusterIP": "None"}))).await;
+    home.create(
+        "services",
+        service("headless", json!({"clusterIP": "None"})),
+    )
+    .await;
     for name in ["a", "b", "clash", "headless"] {
         let endpoints = json!([{"addresses": ["192.0.2.7"], "nodeName": "real", "hostname": "h"}, {"addresses": ["192.0.2.8"], "nodeName": "far-svc"}]);
         let metadata = json!({"name": name, "labels": {"kubernetes.io/service-name": name}});
@@ -136,26 +239,41 @@ async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_cla
         .await;
     }
     pair.join("", "", "").await;
-    let copy = pair.copy("pods", &home.pod("x", json!({})).await, is_ready).await;
+    let copy = pair
+        .copy("pods", &home.pod("x", json!({})).await, is_ready)
+        .await;
     let slices = async |expected: &[&str]| {
         let services = |slices: &[Value]| {
-            Vec::from_iter(
-                slices.iter().map(|slice| text(&slice["metadata"]["labels"]["kubernetes.io/service-name"]).to_owned()),
-            )
+            Vec::from_iter(slices.iter().map(|slice| {
+                text(&slice["metadata"]["labels"]["kubernetes.io/service-name"]).to_owned()
+            }))
         };
         remote
-            .wait_all("endpointslices", "labelSelector=endpointslice.kubernetes.io/managed-by=farnode.dev", |slices| {
-                services(slices) == expected
-            })
+            .wait_all(
+                "endpointslices",
+                "labelSelector=endpointslice.kubernetes.io/managed-by=farnode.dev",
+                |slices| services(slices) == expected,
+            )
             .await
     };
-    assert!(home.event("clash", "FailedMirror").await.contains("is not ours"));
-    assert!(home.event("x", "RemoteServiceClash").await.contains("a, clash"));
+    assert!(
+        home.event("clash", "FailedMirror")
+            .await
+            .contains("is not ours")
+    );
+    assert!(
+        home.event("x", "RemoteServiceClash")
+            .await
+            .contains("a, clash")
+    );
     assert_eq!(
         slices(&["b", "headless"]).await[1]["endpoints"],
         json!([{"addresses": ["192.0.2.7"], "conditions": {}, "hostname": "h"}])
     );
-    assert_eq!(remote.get("services", "headless").await["spec"]["clusterIP"], "None");
+    assert_eq!(
+        remote.get("services", "headless").await["spec"]["clusterIP"],
+        "None"
+    );
     let spec = remote.get("services", "b").await["spec"].take();
     assert!(
         spec["type"] == "ClusterIP"
@@ -166,34 +284,61 @@ async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_cla
                 .all(|(key, value)| copy["metadata"]["labels"][key] == *value)
     );
 
-    home.patch("services", "b", json!({"spec": {"ports": [{"$patch": "replace"}, {"port": 81}]}})).await;
+    home.patch(
+        "services",
+        "b",
+        json!({"spec": {"ports": [{"$patch": "replace"}, {"port": 81}]}}),
+    )
+    .await;
     assert_eq!(
-        remote.wait("services", "b", |copy| copy["spec"]["ports"][0]["port"] == 81).await["spec"]["clusterIP"],
+        remote
+            .wait("services", "b", |copy| copy["spec"]["ports"][0]["port"]
+                == 81)
+            .await["spec"]["clusterIP"],
         spec["clusterIP"]
     );
     remote.delete("services", "headless", None).await;
     remote.wait("services", "headless", Value::is_object).await;
     home.kill("sync");
     home.kubectl("delete service headless").await.ok();
-    home.create("services", service("headless", json!({}))).await;
+    home.create("services", service("headless", json!({})))
+        .await;
     home.restart("sync");
-    remote.wait("services", "headless", |copy| copy.is_object() && copy["spec"]["clusterIP"] != "None").await;
-    assert_eq!(home.patch("services", "b", unshared).await["spec"]["selector"], b["spec"]["selector"]);
+    remote
+        .wait("services", "headless", |copy| {
+            copy.is_object() && copy["spec"]["clusterIP"] != "None"
+        })
+        .await;
+    assert_eq!(
+        home.patch("services", "b", unshared).await["spec"]["selector"],
+        b["spec"]["selector"]
+    );
     remote.wait("services", "b", Value::is_null).await;
     slices(&["headless"]).await;
 
     home.delete("pods", "x", None).await;
     pair.wait_until_clean().await;
-    assert_eq!([remote.get("services", "a").await, remote.get("services", "clash").await], theirs);
+    assert_eq!(
+        [
+            remote.get("services", "a").await,
+            remote.get("services", "clash").await
+        ],
+        theirs
+    );
 }
 
 #[tokio::test]
 async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
-    let (pair, _mock) =
-        Pair::with_mock("far-disk", "--storage-class farnode=far-disk-fast,far-disk=far-disk-slow", "").await;
+    let (pair, _mock) = Pair::with_mock(
+        "far-disk",
+        "--storage-class farnode=far-disk-fast,far-disk=far-disk-slow",
+        "",
+    )
+    .await;
     let (home, remote, claims) = (&pair.home, &pair.remote, "persistentvolumeclaims");
     let class = json!({"metadata": {"name": "far-disk"}, "provisioner": "farnode.dev/provider", "volumeBindingMode": "WaitForFirstConsumer"});
-    home.create("/apis/storage.k8s.io/v1/storageclasses", class).await;
+    home.create("/apis/storage.k8s.io/v1/storageclasses", class)
+        .await;
     let volume = |name: &str| {
         let spec = json!({"storageClassName": name, "accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, "hostPath": {"path": "/none"}});
         json!({"metadata": {"name": name}, "spec": spec})
@@ -212,25 +357,50 @@ async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
     };
     let mounting = |names: &[&str]| json!({"spec": {"volumes": Vec::from_iter(names.iter().map(|name| json!({"name": name, "persistentVolumeClaim": {"claimName": name}})))}});
     let state = async |name: &str, wanted: &str| {
-        home.wait(claims, name, |claim| claim["metadata"]["annotations"]["farnode.dev/claim-state"] == wanted).await
+        home.wait(claims, name, |claim| {
+            claim["metadata"]["annotations"]["farnode.dev/claim-state"] == wanted
+        })
+        .await
     };
-    let (one, two) = (claim("one", "farnode").await, claim("two", "far-disk").await);
-    let pod = merged(merged(home.template("p", ""), mounting(&["one", "two"])), json!({"metadata": {"name": "p"}}));
+    let (one, two) = (
+        claim("one", "farnode").await,
+        claim("two", "far-disk").await,
+    );
+    let pod = merged(
+        merged(home.template("p", ""), mounting(&["one", "two"])),
+        json!({"metadata": {"name": "p"}}),
+    );
     home.create("pods", pod.clone()).await;
     state("one", "Pending").await;
     for class in ["far-disk-fast", "far-disk-slow"] {
         remote.create("persistentvolumes", volume(class)).await;
     }
     home.wait("pods", "p", is_ready).await;
-    let placeholder = home.get("persistentvolumes", text(&state("one", "Bound").await["spec"]["volumeName"])).await;
+    let placeholder = home
+        .get(
+            "persistentvolumes",
+            text(&state("one", "Bound").await["spec"]["volumeName"]),
+        )
+        .await;
     assert!(
         placeholder["spec"]["hostPath"].is_null()
-            && placeholder["spec"]["nodeAffinity"].to_string().contains("\"far-disk\"")
+            && placeholder["spec"]["nodeAffinity"]
+                .to_string()
+                .contains("\"far-disk\"")
     );
-    let copies = [pair.copy(claims, &one, Value::is_object).await, pair.copy(claims, &two, Value::is_object).await];
-    for (copy, expected) in copies.iter().zip([["far-disk-fast", "one"], ["far-disk-slow", "two"]]) {
+    let copies = [
+        pair.copy(claims, &one, Value::is_object).await,
+        pair.copy(claims, &two, Value::is_object).await,
+    ];
+    for (copy, expected) in copies
+        .iter()
+        .zip([["far-disk-fast", "one"], ["far-disk-slow", "two"]])
+    {
         assert_eq!(
-            [&copy["spec"]["storageClassName"], &copy["metadata"]["annotations"]["example.com/backup"]],
+            [
+                &copy["spec"]["storageClassName"],
+                &copy["metadata"]["annotations"]["example.com/backup"]
+            ],
             expected
         );
     }
@@ -239,40 +409,71 @@ async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
     home.wait("pods", "p", Value::is_null).await;
     home.create("pods", pod).await;
     home.wait("pods", "p", is_ready).await;
-    assert_eq!(uid_of(&pair.copy(claims, &one, Value::is_object).await), uid_of(&copies[0]));
+    assert_eq!(
+        uid_of(&pair.copy(claims, &one, Value::is_object).await),
+        uid_of(&copies[0])
+    );
 
     // One is deleted while sync is down, and the other vanishes without our seeing its deletion.
     home.delete("pods", "p", None).await;
     home.wait("pods", "p", Value::is_null).await;
     home.kill("sync");
     home.delete(claims, "one", None).await;
-    home.patch(claims, "two", json!({"metadata": {"$deleteFromPrimitiveList/finalizers": ["farnode.dev/claim"]}}))
-        .await;
+    home.patch(
+        claims,
+        "two",
+        json!({"metadata": {"$deleteFromPrimitiveList/finalizers": ["farnode.dev/claim"]}}),
+    )
+    .await;
     home.delete(claims, "two", None).await;
     home.wait(claims, "two", Value::is_null).await;
     home.restart("sync");
     home.wait(claims, "one", Value::is_null).await;
     pair.copy(claims, &one, Value::is_null).await;
-    home.wait("persistentvolumes", name_of(&placeholder), Value::is_null).await;
+    home.wait("persistentvolumes", name_of(&placeholder), Value::is_null)
+        .await;
 
     // A new claim of the old name gets storage of its own, which is never made twice.
     let new = claim("two", "far-disk").await;
-    home.create("pods", merged(merged(home.template("q", ""), mounting(&["two"])), json!({"metadata": {"name": "q"}})))
-        .await;
+    home.create(
+        "pods",
+        merged(
+            merged(home.template("q", ""), mounting(&["two"])),
+            json!({"metadata": {"name": "q"}}),
+        ),
+    )
+    .await;
     state("two", "Pending").await;
     home.delete("pods", "q", None).await;
-    remote.delete(claims, name_of(&pair.copy(claims, &new, Value::is_object).await), None).await;
+    remote
+        .delete(
+            claims,
+            name_of(&pair.copy(claims, &new, Value::is_object).await),
+            None,
+        )
+        .await;
     state("two", "Lost").await;
     home.pod("r", mounting(&["two"])).await;
-    assert!(home.event("r", "FailedMirror").await.contains("its storage is gone"));
+    assert!(
+        home.event("r", "FailedMirror")
+            .await
+            .contains("its storage is gone")
+    );
 
-    home.create("persistentvolumes", volume("far-disk-local")).await;
+    home.create("persistentvolumes", volume("far-disk-local"))
+        .await;
     claim("local", "far-disk-local").await;
     home.pod("s", mounting(&["local"])).await;
-    assert!(home.event("s", "ProviderUnsupported").await.contains("bound to the volume far-disk-local"));
+    assert!(
+        home.event("s", "ProviderUnsupported")
+            .await
+            .contains("bound to the volume far-disk-local")
+    );
     let left = remote.list(claims, "").await;
     assert!(
-        left.len() == 1 && uid_of(&left[0]) == uid_of(&copies[1]) && left[0]["metadata"]["deletionTimestamp"].is_null(),
+        left.len() == 1
+            && uid_of(&left[0]) == uid_of(&copies[1])
+            && left[0]["metadata"]["deletionTimestamp"].is_null(),
         "{left:?}"
     );
 }

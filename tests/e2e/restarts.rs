@@ -15,16 +15,29 @@ async fn sync_killed_in_the_middle_of_a_create_starts_nothing_twice() {
         )
         .await;
     }
-    until("every pod to reach the mock", async || mock.calls("start").len() == 20).await;
+    until("every pod to reach the mock", async || {
+        mock.calls("start").len() == 20
+    })
+    .await;
     rig.restart("sync");
     rig.wait("pods", "p0", is_ready).await;
     rig.round_trip().await;
     mock.script().hanging.clear();
-    rig.wait_all("pods", "", |pods| pods.len() == 20 && pods.iter().all(is_ready)).await;
+    rig.wait_all("pods", "", |pods| {
+        pods.len() == 20 && pods.iter().all(is_ready)
+    })
+    .await;
     rig.restart("sync");
     rig.round_trip().await;
     // The two probes are among them.
-    assert_eq!((mock.calls("start").len(), mock.calls("update").len(), mock.calls("stop").len()), (22, 0, 2));
+    assert_eq!(
+        (
+            mock.calls("start").len(),
+            mock.calls("update").len(),
+            mock.calls("stop").len()
+        ),
+        (22, 0, 2)
+    );
 }
 
 #[tokio::test]
@@ -37,30 +50,63 @@ async fn restarts_with_slow_lists_disturb_no_pod() {
         let namespace = format!("slow-{space}");
         rig.namespace(&namespace).await;
         for index in 0..10 {
-            let (metadata, node) =
-                (json!({"namespace": namespace, "labels": {"test": "slow"}}), ["slow", "slow-b"][index % 2]);
-            rig.pod(&format!("p{index}"), json!({"metadata": metadata, "spec": {"nodeName": node}})).await;
+            let (metadata, node) = (
+                json!({"namespace": namespace, "labels": {"test": "slow"}}),
+                ["slow", "slow-b"][index % 2],
+            );
+            rig.pod(
+                &format!("p{index}"),
+                json!({"metadata": metadata, "spec": {"nodeName": node}}),
+            )
+            .await;
         }
     }))
     .await;
     let all = "labelSelector=test=slow";
-    let before = rig.wait_all("/api/v1/pods", all, |pods| pods.len() == 200 && pods.iter().all(is_ready)).await;
+    let before = rig
+        .wait_all("/api/v1/pods", all, |pods| {
+            pods.len() == 200 && pods.iter().all(is_ready)
+        })
+        .await;
 
-    let is_list = |line: &str| line.starts_with("GET /api/v1/pods?") && !line.contains("watch=true");
-    proxy.set_rule(move |line| if is_list(line) { Verdict::Delay(Duration::from_secs(3)) } else { Verdict::Pass });
+    let is_list =
+        |line: &str| line.starts_with("GET /api/v1/pods?") && !line.contains("watch=true");
+    proxy.set_rule(move |line| {
+        if is_list(line) {
+            Verdict::Delay(Duration::from_secs(3))
+        } else {
+            Verdict::Pass
+        }
+    });
     for round in 1..=10 {
         if round % 3 == 1 {
             rig.restart("cache");
         }
         // It has the provider's 200 pods at once, and for a while none of the cluster's.
-        let listings = rig.log("sync").matches("listed the provider's pods").count();
+        let listings = rig
+            .log("sync")
+            .matches("listed the provider's pods")
+            .count();
         rig.restart("sync");
-        until("sync to list", async || rig.log("sync").matches("listed the provider's pods").count() > listings).await;
+        until("sync to list", async || {
+            rig.log("sync")
+                .matches("listed the provider's pods")
+                .count()
+                > listings
+        })
+        .await;
         rig.serving("sync").await;
     }
     rig.round_trip().await;
     assert_eq!(rig.list("/api/v1/pods", all).await, before);
-    assert_eq!((mock.calls("start").len(), mock.calls("update").len(), mock.calls("stop").len()), (201, 0, 1));
+    assert_eq!(
+        (
+            mock.calls("start").len(),
+            mock.calls("update").len(),
+            mock.calls("stop").len()
+        ),
+        (201, 0, 1)
+    );
 }
 
 #[tokio::test]
@@ -72,7 +118,13 @@ async fn killing_each_service_in_turn_leaves_every_pod_running_once() {
         for policy in ["Always", "Never", "OnFailure"] {
             pods += 1;
             let script = "echo started; exec sleep 600";
-            rig.script(&format!("p{pods}"), script, json!({}), json!({"spec": {"restartPolicy": policy}})).await;
+            rig.script(
+                &format!("p{pods}"),
+                script,
+                json!({}),
+                json!({"spec": {"restartPolicy": policy}}),
+            )
+            .await;
             if !service.is_empty() && policy == "Never" {
                 rig.kill(service);
             }
@@ -80,13 +132,19 @@ async fn killing_each_service_in_turn_leaves_every_pod_running_once() {
         if !service.is_empty() {
             rig.restart(service);
         }
-        rig.wait_all("pods", "", |all| all.len() == pods && all.iter().all(is_ready)).await;
+        rig.wait_all("pods", "", |all| {
+            all.len() == pods && all.iter().all(is_ready)
+        })
+        .await;
     }
     rig.round_trip().await;
 
     let mut pids = BTreeSet::new();
     for pod in rig.list("pods", "").await {
-        assert_eq!(rig.output(text(&pod["metadata"]["uid"]), "main", 0), "started\n");
+        assert_eq!(
+            rig.output(text(&pod["metadata"]["uid"]), "main", 0),
+            "started\n"
+        );
         assert_eq!(pod["status"]["containerStatuses"][0]["restartCount"], 0);
         pids.extend(rig.pod_processes(text(&pod["metadata"]["name"])));
     }

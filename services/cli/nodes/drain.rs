@@ -77,9 +77,19 @@ pub async fn run(server: &Address, mut client: Client, args: Args) -> Result<(),
         if args.dry_run {
             return Err(Status::invalid_argument("--cancel has no dry run"));
         }
-        let answer = within(DEADLINE, CancelDrainRequest { node }, |request| client.cancel_drain(request)).await?;
-        let outcome = if answer.changed { "drain cancelled" } else { "has no drain" };
-        say(format_args!("node/{} {outcome}", one_line(&answer.node.unwrap_or_default().name)));
+        let answer = within(DEADLINE, CancelDrainRequest { node }, |request| {
+            client.cancel_drain(request)
+        })
+        .await?;
+        let outcome = if answer.changed {
+            "drain cancelled"
+        } else {
+            "has no drain"
+        };
+        say(format_args!(
+            "node/{} {outcome}",
+            one_line(&answer.node.unwrap_or_default().name)
+        ));
         return Ok(());
     }
     let mut request = DrainRequest {
@@ -102,7 +112,8 @@ pub async fn run(server: &Address, mut client: Client, args: Args) -> Result<(),
                 match progress.message().await {
                     Ok(Some(response)) => {
                         // From here on, a new connection must not start the drain over.
-                        (request.follow_only, request.node) = (!request.dry_run, response.node.clone());
+                        (request.follow_only, request.node) =
+                            (!request.dry_run, response.node.clone());
                         display.show(&response);
                     }
                     ended => break ended.map(drop),
@@ -111,8 +122,13 @@ pub async fn run(server: &Address, mut client: Client, args: Args) -> Result<(),
             heard_at = Instant::now();
             ended
         };
-        let Err(status) = followed.await else { return Ok(()) };
-        let cut_off = matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled);
+        let Err(status) = followed.await else {
+            return Ok(());
+        };
+        let cut_off = matches!(
+            status.code(),
+            Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled
+        );
         if !(cut_off && request.follow_only) {
             // The pods have been listed, each on its line.
             return Err(display.failure.take().map_or(status, Status::unknown));
@@ -141,7 +157,11 @@ impl Display {
         let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len} {wide_msg}");
         let bar = ProgressBar::with_draw_target(Some(0), ProgressDrawTarget::stdout());
         Self {
-            bar: bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> ")),
+            bar: bar.with_style(
+                style
+                    .unwrap_or_else(|_| ProgressStyle::default_bar())
+                    .progress_chars("=> "),
+            ),
             said: HashSet::new(),
             failure: None,
         }
@@ -157,13 +177,20 @@ impl Display {
         let running = matches!(response.phase(), DrainPhase::Queued | DrainPhase::Draining);
         if running && !self.bar.is_hidden() {
             self.bar.set_prefix(one_line(&response.node));
-            self.bar.set_length(u64::from(response.gone) + u64::from(response.left));
+            self.bar
+                .set_length(u64::from(response.gone) + u64::from(response.left));
             self.bar.set_position(response.gone.into());
-            return self.bar.set_message(pods.first().cloned().unwrap_or_else(|| one_line(&response.message)));
+            return self.bar.set_message(
+                pods.first()
+                    .cloned()
+                    .unwrap_or_else(|| one_line(&response.message)),
+            );
         }
         self.bar.finish_and_clear();
         if response.phase() == DrainPhase::Failed {
-            let unnamed = (response.left as usize).checked_sub(pods.len()).filter(|more| *more > 0);
+            let unnamed = (response.left as usize)
+                .checked_sub(pods.len())
+                .filter(|more| *more > 0);
             pods.into_iter()
                 .chain(unnamed.map(|more| format!("and {more} more")))
                 .for_each(|line| eprintln!("  {line}"));
@@ -175,7 +202,10 @@ impl Display {
             .into_iter()
             .chain(pods.iter().map(|pod| format!("  {pod}")))
             .collect();
-        lines.iter().filter(|line| !self.said.contains(*line)).for_each(say);
+        lines
+            .iter()
+            .filter(|line| !self.said.contains(*line))
+            .for_each(say);
         self.said = lines.into_iter().collect();
     }
 }

@@ -25,20 +25,35 @@ enum Format {
 impl Args {
     pub fn print(&self, nodes: &[Node]) {
         match self.output {
-            Format::Json => say(format_args!("{:#}", nodes.iter().map(as_json).collect::<Value>())),
-            Format::Table => say(table(["NAME", "INSTANCE ID", "STATUS", "DRAIN", "TAINTS"], nodes.iter().map(as_row))),
+            Format::Json => say(format_args!(
+                "{:#}",
+                nodes.iter().map(as_json).collect::<Value>()
+            )),
+            Format::Table => say(table(
+                ["NAME", "INSTANCE ID", "STATUS", "DRAIN", "TAINTS"],
+                nodes.iter().map(as_row),
+            )),
         }
     }
 }
 
 fn drain(node: &Node) -> Option<String> {
-    Some(node.drain_phase()).filter(|phase| *phase != DrainPhase::Unspecified).map(|phase| format!("{phase:?}"))
+    Some(node.drain_phase())
+        .filter(|phase| *phase != DrainPhase::Unspecified)
+        .map(|phase| format!("{phase:?}"))
 }
 
 fn as_json(node: &Node) -> Value {
-    let taint = |NodeTaint { key, value, effect, time_added }: &NodeTaint| {
+    let taint = |NodeTaint {
+                     key,
+                     value,
+                     effect,
+                     time_added,
+                 }: &NodeTaint| {
         let mut taint = json!({"key": key, "value": value, "effect": effect});
-        to_timestamp(*time_added).into_iter().for_each(|added| taint["timeAdded"] = json!(added.to_string()));
+        to_timestamp(*time_added)
+            .into_iter()
+            .for_each(|added| taint["timeAdded"] = json!(added.to_string()));
         taint
     };
     json!({
@@ -55,12 +70,33 @@ fn as_row(node: &Node) -> [String; 5] {
     let status = format!(
         "{}{}",
         if node.ready { "Ready" } else { "NotReady" },
-        if node.unschedulable { ",SchedulingDisabled" } else { "" }
+        if node.unschedulable {
+            ",SchedulingDisabled"
+        } else {
+            ""
+        }
     );
-    let taint = |NodeTaint { key, value, effect, .. }: &NodeTaint| {
-        format!("{key}{}{value}:{effect}", if value.is_empty() { "" } else { "=" })
+    let taint = |NodeTaint {
+                     key, value, effect, ..
+                 }: &NodeTaint| {
+        format!(
+            "{key}{}{value}:{effect}",
+            if value.is_empty() { "" } else { "=" }
+        )
     };
     let taints = node.taints.iter().map(taint).collect::<Vec<_>>().join(",");
-    [node.name.clone(), node.instance_id.clone(), status, drain(node).unwrap_or_default(), taints]
-        .map(|cell| if cell.is_empty() { "<none>".to_owned() } else { farnode_server::text::one_line(&cell) })
+    [
+        node.name.clone(),
+        node.instance_id.clone(),
+        status,
+        drain(node).unwrap_or_default(),
+        taints,
+    ]
+    .map(|cell| {
+        if cell.is_empty() {
+            "<none>".to_owned()
+        } else {
+            farnode_server::text::one_line(&cell)
+        }
+    })
 }

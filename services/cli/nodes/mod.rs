@@ -26,7 +26,12 @@ type Client = TaintServiceClient<Channel>;
 #[derive(clap::Args)]
 pub struct Args {
     /// The taint service
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7441", global = true)]
+    #[arg(
+        long,
+        value_name = "ADDR",
+        default_value = "127.0.0.1:7441",
+        global = true
+    )]
     server: Address,
 
     /// Dial without TLS beyond loopback and Unix sockets
@@ -74,7 +79,10 @@ enum Action {
 }
 
 async fn connect(server: &Address) -> Result<Client, Status> {
-    Ok(Client::new(farnode_clients::connect(server, tls::TAINT).await?).max_decoding_message_size(MAX_RESPONSE_BYTES))
+    Ok(
+        Client::new(farnode_clients::connect(server, tls::TAINT).await?)
+            .max_decoding_message_size(MAX_RESPONSE_BYTES),
+    )
 }
 
 fn say_changed(node: Option<Node>, changed: bool, what: &str) {
@@ -93,39 +101,69 @@ fn split(taint: &str) -> [String; 3] {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    args.server.check_private(args.insecure || args.tls.is_on())?;
+    args.server
+        .check_private(args.insecure || args.tls.is_on())?;
     args.tls.install()?;
-    act(&args.server, args.action).await.map_err(|status| anyhow!(text::status(&status)))
+    act(&args.server, args.action)
+        .await
+        .map_err(|status| anyhow!(text::status(&status)))
 }
 
 async fn act(server: &Address, action: Action) -> Result<(), Status> {
     let mut client = connect(server).await?;
     match action {
-        Action::List(args) => {
-            args.print(&within(DEADLINE, ListNodesRequest {}, |request| client.list_nodes(request)).await?.nodes)
-        }
+        Action::List(args) => args.print(
+            &within(DEADLINE, ListNodesRequest {}, |request| {
+                client.list_nodes(request)
+            })
+            .await?
+            .nodes,
+        ),
         Action::Taint { taint, .. } if !taint.contains(':') => {
             return Err(Status::invalid_argument(TaintError::Syntax.to_string()));
         }
-        Action::Taint { target: Target { node }, taint } => {
+        Action::Taint {
+            target: Target { node },
+            taint,
+        } => {
             let [key, value, effect] = split(&taint);
-            let answer =
-                within(DEADLINE, TaintRequest { node, key, value, effect }, |request| client.taint(request)).await?;
+            let answer = within(
+                DEADLINE,
+                TaintRequest {
+                    node,
+                    key,
+                    value,
+                    effect,
+                },
+                |request| client.taint(request),
+            )
+            .await?;
             say_changed(answer.node, answer.changed, "tainted");
         }
-        Action::Untaint { target: Target { node }, taint } => {
+        Action::Untaint {
+            target: Target { node },
+            taint,
+        } => {
             // kubectl's users end it with a dash.
             let [key, _, effect] = split(taint.trim().trim_end_matches('-'));
-            let answer =
-                within(DEADLINE, UntaintRequest { node, key, effect }, |request| client.untaint(request)).await?;
+            let answer = within(DEADLINE, UntaintRequest { node, key, effect }, |request| {
+                client.untaint(request)
+            })
+            .await?;
             say_changed(answer.node, answer.changed, "untainted");
         }
         Action::Cordon(Target { node }) => {
-            let answer = within(DEADLINE, CordonRequest { node }, |request| client.cordon(request)).await?;
+            let answer = within(DEADLINE, CordonRequest { node }, |request| {
+                client.cordon(request)
+            })
+            .await?;
             say_changed(answer.node, answer.changed, "cordoned");
         }
         Action::Uncordon(Target { node }) => {
-            let answer = within(DEADLINE, UncordonRequest { node }, |request| client.uncordon(request)).await?;
+            let answer = within(DEADLINE, UncordonRequest { node }, |request| {
+                client.uncordon(request)
+            })
+            .await?;
             say_changed(answer.node, answer.changed, "uncordoned");
         }
         Action::Drain(args) => drain::run(server, client, args).await?,

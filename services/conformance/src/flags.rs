@@ -47,7 +47,12 @@ pub struct Args {
     pub(crate) insecure: bool,
 
     /// With TLS, the provider's identity, such as farnode-provider-gpu [default: ADDR's host]
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
     pub(crate) tls_server_name: String,
 
     #[command(flatten)]
@@ -109,6 +114,8 @@ impl FromStr for Words {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        shlex::split(text).map(Self).ok_or("a quotation mark is not closed")
+        shlex::split(text)
+            .map(Self)
+            .ok_or("a quotation mark is not closed")
     }
 }

@@ -50,21 +50,26 @@ pub enum Error {
 pub async fn run(args: Args) -> Result<(), Error> {
     let chosen = checks::select(&args.only).map_err(Error::NoSuchCheck)?;
     let Some(address) = args.address.clone().filter(|_| !args.list) else {
-        chosen.iter().for_each(|check| say(format_args!("{:28} {}", check.name(), check.rule)));
+        chosen
+            .iter()
+            .for_each(|check| say(format_args!("{:28} {}", check.name(), check.rule)));
         return Ok(());
     };
     address.check_private(args.insecure || args.tls.is_on())?;
     args.tls.install()?;
     let junit = args.junit.clone();
     let write_junit = |xml: &str| {
-        junit.iter().try_for_each(|file| std::fs::write(file, xml).map_err(|error| Error::Junit(file.clone(), error)))
+        junit.iter().try_for_each(|file| {
+            std::fs::write(file, xml).map_err(|error| Error::Junit(file.clone(), error))
+        })
     };
     // A bad path shows now, and an earlier run's results cannot pass for this one's.
     write_junit("")?;
 
     let began = Instant::now();
     let target = Target::meet(address.clone(), args).await;
-    let target = Rc::new(target.map_err(|status| Error::Unreachable(address, text::status(&status)))?);
+    let target =
+        Rc::new(target.map_err(|status| Error::Unreachable(address, text::status(&status)))?);
     let interrupt = farnode_server::shutdown_signal().map_err(Error::Signals)?;
     say(target.introduction());
     let findings = tokio::select! {
@@ -85,11 +90,21 @@ pub async fn run(args: Args) -> Result<(), Error> {
 /// First whether a pod starts at all, so that a provider that starts none fails once, not after fifty timeouts.
 /// Restarts come last and alone, since they cut every connection.
 async fn run_all(target: &Rc<Target>, chosen: Vec<&'static Check>) -> Vec<Finding> {
-    let (gate, rest): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|check| check.needs.contains(&Need::Gate));
-    let (restarts, rest): (Vec<_>, Vec<_>) = rest.into_iter().partition(|check| check.needs.contains(&Need::Restart));
+    let (gate, rest): (Vec<_>, Vec<_>) = chosen
+        .into_iter()
+        .partition(|check| check.needs.contains(&Need::Gate));
+    let (restarts, rest): (Vec<_>, Vec<_>) = rest
+        .into_iter()
+        .partition(|check| check.needs.contains(&Need::Restart));
     let mut findings = Vec::new();
-    for (checks, at_once) in [(gate, 1), (rest, target.args.parallel.into()), (restarts, 1)] {
-        let mut running = stream::iter(checks).map(|check| run_one(target, check)).buffer_unordered(at_once);
+    for (checks, at_once) in [
+        (gate, 1),
+        (rest, target.args.parallel.into()),
+        (restarts, 1),
+    ] {
+        let mut running = stream::iter(checks)
+            .map(|check| run_one(target, check))
+            .buffer_unordered(at_once);
         while let Some(finding) = running.next().await {
             if finding.failed() && finding.check.needs.contains(&Need::Gate) {
                 target.starts_pods.set(false);
@@ -110,9 +125,16 @@ async fn run_one(target: &Rc<Target>, check: &'static Check) -> Finding {
     let outcome = match verdict {
         Ok(()) => Outcome::Passed,
         Err(Stop::Skip(reason)) => Outcome::Skipped(reason),
-        Err(Stop::Got(got)) => Outcome::Broken { sent: probe.transcript(), got },
+        Err(Stop::Got(got)) => Outcome::Broken {
+            sent: probe.transcript(),
+            got,
+        },
     };
     let took = began.elapsed();
     probe.tidy().await;
-    Finding { check, outcome, took }
+    Finding {
+        check,
+        outcome,
+        took,
+    }
 }

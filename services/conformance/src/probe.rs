@@ -35,19 +35,32 @@ pub type Verdict<T = ()> = Result<T, Stop>;
 /// A code as the contract spells it, such as NOT_FOUND.
 fn spell(code: Code) -> String {
     let letters = format!("{code:?}");
-    let words =
-        letters.char_indices().map(|(at, c)| if at > 0 && c.is_uppercase() { format!("_{c}") } else { c.into() });
+    let words = letters.char_indices().map(|(at, c)| {
+        if at > 0 && c.is_uppercase() {
+            format!("_{c}")
+        } else {
+            c.into()
+        }
+    });
     words.collect::<String>().to_uppercase()
 }
 
 impl From<Status> for Stop {
     fn from(status: Status) -> Self {
-        Self::Got(format!("{}: {}", spell(status.code()), text::status(&status)))
+        Self::Got(format!(
+            "{}: {}",
+            spell(status.code()),
+            text::status(&status)
+        ))
     }
 }
 
 pub fn require(holds: bool, got: impl Display) -> Verdict {
-    if holds { Ok(()) } else { Err(Stop::Got(got.to_string())) }
+    if holds {
+        Ok(())
+    } else {
+        Err(Stop::Got(got.to_string()))
+    }
 }
 
 pub fn refused<T>(answer: Result<T, Status>, code: Code) -> Verdict {
@@ -72,12 +85,21 @@ impl Probe {
     pub fn new(target: Rc<Target>, name: String) -> Self {
         // It is never used: `connect` replaces it.
         let unconnected = Endpoint::from_static("http://localhost").connect_lazy();
-        Self { target, name, channel: RefCell::new(unconnected), sent: RefCell::default(), made: RefCell::default() }
+        Self {
+            target,
+            name,
+            channel: RefCell::new(unconnected),
+            sent: RefCell::default(),
+            made: RefCell::default(),
+        }
     }
 
     /// Opens a new connection, and calls GetInfo first, as farnode does.
     pub async fn connect(&self) -> Verdict {
-        self.channel.replace(farnode_clients::connect(&self.target.address, &self.target.args.tls_server_name).await?);
+        self.channel.replace(
+            farnode_clients::connect(&self.target.address, &self.target.args.tls_server_name)
+                .await?,
+        );
         self.info(&self.target.args.cluster_id).await?;
         self.sent.borrow_mut().pop();
         Ok(())
@@ -106,7 +128,11 @@ impl Probe {
 
     pub fn transcript(&self) -> Vec<String> {
         let sent = self.sent.borrow();
-        if sent.is_empty() { vec!["GetInfo".to_owned()] } else { sent[sent.len().saturating_sub(8)..].to_vec() }
+        if sent.is_empty() {
+            vec!["GetInfo".to_owned()]
+        } else {
+            sent[sent.len().saturating_sub(8)..].to_vec()
+        }
     }
 
     pub fn made(&self, made: Made) {
@@ -150,44 +176,95 @@ impl Probe {
     }
 
     /// Waits for something that has no deadline of its own.
-    pub async fn in_time<T>(&self, work: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
-        let late = |_| Status::deadline_exceeded(format!("no answer within {}", flags::show(self.patience())));
-        tokio::time::timeout(self.patience(), work).await.map_err(late).flatten()
+    pub async fn in_time<T>(
+        &self,
+        work: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        let late = |_| {
+            Status::deadline_exceeded(format!("no answer within {}", flags::show(self.patience())))
+        };
+        tokio::time::timeout(self.patience(), work)
+            .await
+            .map_err(late)
+            .flatten()
     }
 
     pub async fn info(&self, cluster_id: &str) -> Result<GetInfoResponse, Status> {
-        let request = GetInfoRequest { cluster_id: cluster_id.to_owned() };
-        self.call(format!("GetInfo cluster_id={cluster_id:?}"), request, async |r| self.nodes().get_info(r).await).await
+        let request = GetInfoRequest {
+            cluster_id: cluster_id.to_owned(),
+        };
+        self.call(
+            format!("GetInfo cluster_id={cluster_id:?}"),
+            request,
+            async |r| self.nodes().get_info(r).await,
+        )
+        .await
     }
 
     pub async fn ping(&self) -> Result<(), Status> {
-        self.call("Ping", PingRequest {}, async |request| self.nodes().ping(request).await).await.map(drop)
+        self.call("Ping", PingRequest {}, async |request| {
+            self.nodes().ping(request).await
+        })
+        .await
+        .map(drop)
     }
 
     pub async fn send(&self, request: ApplyPodRequest) -> Result<(), Status> {
-        let ApplyPodRequest { pod, revision, fencing_token } = &request;
+        let ApplyPodRequest {
+            pod,
+            revision,
+            fencing_token,
+        } = &request;
         let which = pod.as_ref().map_or("no pod".to_owned(), sample::describe);
         let revision = revision.as_ref().map_or(0, |revision| revision.number);
         let sent = format!("ApplyPod {which} revision={revision} fencing_token={fencing_token}");
-        pod.iter().filter(|pod| !pod.uid.is_empty()).for_each(|pod| self.made(Made::Pod(pod.uid.clone())));
-        self.call(sent, request, async |request| self.pods().apply_pod(request).await).await.map(drop)
+        pod.iter()
+            .filter(|pod| !pod.uid.is_empty())
+            .for_each(|pod| self.made(Made::Pod(pod.uid.clone())));
+        self.call(sent, request, async |request| {
+            self.pods().apply_pod(request).await
+        })
+        .await
+        .map(drop)
     }
 
     /// Sends it again while the provider asks for that, as farnode does.
     pub async fn insist(&self, request: ApplyPodRequest) -> Result<(), Status> {
-        let later = [Code::ResourceExhausted, Code::FailedPrecondition, Code::Unavailable, Code::DeadlineExceeded];
-        persist(self.target.args.start_timeout, &later, async || self.send(request.clone()).await).await
+        let later = [
+            Code::ResourceExhausted,
+            Code::FailedPrecondition,
+            Code::Unavailable,
+            Code::DeadlineExceeded,
+        ];
+        persist(self.target.args.start_timeout, &later, async || {
+            self.send(request.clone()).await
+        })
+        .await
     }
 
     pub async fn apply(&self, pod: &Pod, revision: u64) -> Result<(), Status> {
         self.insist(self.request(pod, revision)).await
     }
 
-    pub async fn stop_with(&self, uid: &str, grace: u64, fencing_token: u64) -> Result<StopPodResponse, Status> {
-        let sent = format!("StopPod uid={uid:?} grace_period={grace}s fencing_token={fencing_token}");
+    pub async fn stop_with(
+        &self,
+        uid: &str,
+        grace: u64,
+        fencing_token: u64,
+    ) -> Result<StopPodResponse, Status> {
+        let sent =
+            format!("StopPod uid={uid:?} grace_period={grace}s fencing_token={fencing_token}");
         let grace_period = Some(from_duration(Duration::from_secs(grace)));
-        let request = StopPodRequest { uid: uid.to_owned(), grace_period, fencing_token, tombstone_only: false };
-        self.call(sent, request, async |request| self.pods().stop_pod(request).await).await
+        let request = StopPodRequest {
+            uid: uid.to_owned(),
+            grace_period,
+            fencing_token,
+            tombstone_only: false,
+        };
+        self.call(sent, request, async |request| {
+            self.pods().stop_pod(request).await
+        })
+        .await
     }
 
     pub async fn stop(&self, pod: &Pod, grace: u64) -> Result<StopPodResponse, Status> {
@@ -196,18 +273,35 @@ impl Probe {
 
     pub async fn bury(&self, pod: &Pod) -> Result<StopPodResponse, Status> {
         let sent = format!("StopPod uid={:?} tombstone_only=true", pod.uid);
-        let request = StopPodRequest { uid: pod.uid.clone(), tombstone_only: true, ..Default::default() };
-        self.call(sent, request, async |request| self.pods().stop_pod(request).await).await
+        let request = StopPodRequest {
+            uid: pod.uid.clone(),
+            tombstone_only: true,
+            ..Default::default()
+        };
+        self.call(sent, request, async |request| {
+            self.pods().stop_pod(request).await
+        })
+        .await
     }
 
     pub async fn remove_with(&self, uid: &str, fencing_token: u64) -> Result<(), Status> {
         let sent = format!("RemovePod uid={uid:?} fencing_token={fencing_token}");
-        let request = RemovePodRequest { uid: uid.to_owned(), fencing_token };
-        self.call(sent, request, async |request| self.pods().remove_pod(request).await).await.map(drop)
+        let request = RemovePodRequest {
+            uid: uid.to_owned(),
+            fencing_token,
+        };
+        self.call(sent, request, async |request| {
+            self.pods().remove_pod(request).await
+        })
+        .await
+        .map(drop)
     }
 
     pub async fn remove(&self, pod: &Pod) -> Result<(), Status> {
-        persist(self.patience(), &[Code::Unavailable], async || self.remove_with(&pod.uid, 0).await).await
+        persist(self.patience(), &[Code::Unavailable], async || {
+            self.remove_with(&pod.uid, 0).await
+        })
+        .await
     }
 
     /// Opens a stream, which has no deadline.
@@ -221,17 +315,26 @@ impl Probe {
     }
 
     pub async fn watch_nodes(&self) -> Verdict<Watcher<WatchNodesResponse>> {
-        let stream = self.open("WatchNodes", self.nodes().watch_nodes(WatchNodesRequest {})).await?;
+        let stream = self
+            .open("WatchNodes", self.nodes().watch_nodes(WatchNodesRequest {}))
+            .await?;
         Watcher::after_snapshot(stream, &self.target.args).await
     }
 
     pub async fn watch(&self) -> Verdict<Watcher<WatchPodsResponse>> {
-        let stream = self.open("WatchPods", self.pods().watch_pods(WatchPodsRequest {})).await?;
+        let stream = self
+            .open("WatchPods", self.pods().watch_pods(WatchPodsRequest {}))
+            .await?;
         Watcher::after_snapshot(stream, &self.target.args).await
     }
 
     pub async fn watch_objects(&self) -> Verdict<Watcher<WatchObjectsResponse>> {
-        let stream = self.open("WatchObjects", self.objects().watch_objects(WatchObjectsRequest {})).await?;
+        let stream = self
+            .open(
+                "WatchObjects",
+                self.objects().watch_objects(WatchObjectsRequest {}),
+            )
+            .await?;
         Watcher::after_snapshot(stream, &self.target.args).await
     }
 

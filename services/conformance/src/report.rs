@@ -37,8 +37,15 @@ impl Finding {
             Outcome::Passed => String::new(),
             Outcome::Skipped(reason) => format!(": {}", one_line(reason)),
             Outcome::Broken { sent, got } => {
-                let sent: String = sent.iter().map(|call| format!("\n     sent: {}", one_line(call))).collect();
-                format!("{sent}\n     got:  {}\n     rule: {}", one_line(got), self.check.rule)
+                let sent: String = sent
+                    .iter()
+                    .map(|call| format!("\n     sent: {}", one_line(call)))
+                    .collect();
+                format!(
+                    "{sent}\n     got:  {}\n     rule: {}",
+                    one_line(got),
+                    self.check.rule
+                )
             }
         }
     }
@@ -46,28 +53,48 @@ impl Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:4} {}{}", self.word(), self.check.name(), self.details())
+        write!(
+            f,
+            "{:4} {}{}",
+            self.word(),
+            self.check.name(),
+            self.details()
+        )
     }
 }
 
 fn count(findings: &[Finding], word: &str) -> usize {
-    findings.iter().filter(|finding| finding.word() == word).count()
+    findings
+        .iter()
+        .filter(|finding| finding.word() == word)
+        .count()
 }
 
 pub fn summary(findings: &[Finding], took: Duration) -> String {
-    let [passed, failed, warned, skipped] = ["ok", "FAIL", "warn", "skip"].map(|word| count(findings, word));
-    format!("{passed} passed, {failed} failed, {warned} warned, {skipped} skipped, in {:.1} s", took.as_secs_f32())
+    let [passed, failed, warned, skipped] =
+        ["ok", "FAIL", "warn", "skip"].map(|word| count(findings, word));
+    format!(
+        "{passed} passed, {failed} failed, {warned} warned, {skipped} skipped, in {:.1} s",
+        took.as_secs_f32()
+    )
 }
 
 fn escape(text: &str) -> String {
-    let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
+    let escaped = text
+        .replace('&', "&amp;")
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;");
     // XML has no way to write these.
     escaped.replace(['\u{fffe}', '\u{ffff}'], " ")
 }
 
 pub fn junit(provider: &str, findings: &[Finding]) -> String {
     let case = |finding: &Finding| {
-        let (rule, details) = (escape(finding.check.rule), escape(finding.details().trim_start_matches(": ")));
+        let (rule, details) = (
+            escape(finding.check.rule),
+            escape(finding.details().trim_start_matches(": ")),
+        );
         let inside = match finding.word() {
             "FAIL" => format!("<failure message=\"{rule}\">{details}</failure>"),
             "skip" => format!("<skipped message=\"{details}\"/>"),
@@ -75,7 +102,9 @@ pub fn junit(provider: &str, findings: &[Finding]) -> String {
             _ => String::new(),
         };
         let (name, time) = (finding.check.name(), finding.took.as_secs_f32());
-        format!("  <testcase classname=\"conformance\" name=\"{name}\" time=\"{time:.3}\">{inside}</testcase>\n")
+        format!(
+            "  <testcase classname=\"conformance\" name=\"{name}\" time=\"{time:.3}\">{inside}</testcase>\n"
+        )
     };
     format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n\
@@ -94,9 +123,22 @@ mod tests {
 
     #[test]
     fn a_providers_words_stay_text_in_the_xml() {
-        let outcome = Outcome::Broken { sent: vec!["Ping".into()], got: "</failure>\u{1b}&".into() };
+        let outcome = Outcome::Broken {
+            sent: vec!["Ping".into()],
+            got: "</failure>\u{1b}&".into(),
+        };
         let check = crate::checks::select(&["ping".into()]).unwrap()[0];
-        let xml = junit("a\"b", &[Finding { check, outcome, took: Duration::ZERO }]);
-        assert!(xml.contains("name=\"a&quot;b\" tests=\"1\" failures=\"1\"") && xml.contains("&lt;/failure&gt; &amp;"));
+        let xml = junit(
+            "a\"b",
+            &[Finding {
+                check,
+                outcome,
+                took: Duration::ZERO,
+            }],
+        );
+        assert!(
+            xml.contains("name=\"a&quot;b\" tests=\"1\" failures=\"1\"")
+                && xml.contains("&lt;/failure&gt; &amp;")
+        );
     }
 }

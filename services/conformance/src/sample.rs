@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use farnode_proto::{
     provider::{
-        self as proto, Action, ApplyPodRequest, Capability, Container, Pod, RestartPolicy, Revision, action::Kind,
+        self as proto, Action, ApplyPodRequest, Capability, Container, Pod, RestartPolicy,
+        Revision, action::Kind,
     },
     time::{from_duration, to_duration},
 };
@@ -19,12 +20,28 @@ pub const WAIT: &str = "for i in $(seq 3000); do sleep 0.2; done";
 
 pub fn new_uid() -> String {
     let hex = format!("{:032x}", fastrand::u128(..));
-    [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+    [
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..16],
+        &hex[16..20],
+        &hex[20..],
+    ]
+    .join("-")
 }
 
 pub fn describe(pod: &Pod) -> String {
-    let command = pod.containers.first().map(|main| main.command.join(" ")).unwrap_or_default();
-    format!("uid={:?} name={:?} {} command={command:?}", pod.uid, pod.name, pod.restart_policy().as_str_name())
+    let command = pod
+        .containers
+        .first()
+        .map(|main| main.command.join(" "))
+        .unwrap_or_default();
+    format!(
+        "uid={:?} name={:?} {} command={command:?}",
+        pod.uid,
+        pod.name,
+        pod.restart_policy().as_str_name()
+    )
 }
 
 impl Probe {
@@ -49,7 +66,12 @@ impl Probe {
 
     pub fn container(&self, name: &str, command: &[String]) -> Container {
         let image = self.target.args.pods.image.clone();
-        Container { name: name.to_owned(), image, command: command.to_vec(), ..Default::default() }
+        Container {
+            name: name.to_owned(),
+            image,
+            command: command.to_vec(),
+            ..Default::default()
+        }
     }
 
     /// One that runs until it is stopped.
@@ -66,7 +88,15 @@ impl Probe {
     }
 
     pub fn shell(&self, script: &str) -> Vec<String> {
-        self.target.args.pods.shell.0.iter().cloned().chain([script.to_owned()]).collect()
+        self.target
+            .args
+            .pods
+            .shell
+            .0
+            .iter()
+            .cloned()
+            .chain([script.to_owned()])
+            .collect()
     }
 
     pub fn script(&self, script: &str) -> Pod {
@@ -74,21 +104,41 @@ impl Probe {
     }
 
     pub fn action(&self, script: &str) -> Option<Action> {
-        Some(Action { kind: Some(Kind::Exec(proto::ExecAction { command: self.shell(script) })) })
+        Some(Action {
+            kind: Some(Kind::Exec(proto::ExecAction {
+                command: self.shell(script),
+            })),
+        })
     }
 
     pub fn request(&self, pod: &Pod, number: u64) -> ApplyPodRequest {
-        let mut pod = Pod { manifest_json: manifest(pod).to_string(), ..pod.clone() };
+        let mut pod = Pod {
+            manifest_json: manifest(pod).to_string(),
+            ..pod.clone()
+        };
         if !self.can(Capability::Environment) {
-            pod.containers.iter_mut().for_each(|container| container.env.clear());
+            pod.containers
+                .iter_mut()
+                .for_each(|container| container.env.clear());
         }
-        let revision = Revision { number, digest: format!("digest-{number}"), ..Default::default() };
-        ApplyPodRequest { pod: Some(pod), revision: Some(revision), fencing_token: 0 }
+        let revision = Revision {
+            number,
+            digest: format!("digest-{number}"),
+            ..Default::default()
+        };
+        ApplyPodRequest {
+            pod: Some(pod),
+            revision: Some(revision),
+            fencing_token: 0,
+        }
     }
 }
 
 pub fn with_policy(pod: Pod, policy: RestartPolicy) -> Pod {
-    Pod { restart_policy: policy.into(), ..pod }
+    Pod {
+        restart_policy: policy.into(),
+        ..pod
+    }
 }
 
 fn manifest(pod: &Pod) -> Value {
@@ -105,9 +155,15 @@ fn manifest(pod: &Pod) -> Value {
         };
         json!({"name": volume.name, &volume.r#type: source})
     };
-    let Pod { uid, namespace, name, labels, annotations, .. } = pod;
-    let metadata =
-        json!({"uid": uid, "namespace": namespace, "name": name, "labels": labels, "annotations": annotations});
+    let Pod {
+        uid,
+        namespace,
+        name,
+        labels,
+        annotations,
+        ..
+    } = pod;
+    let metadata = json!({"uid": uid, "namespace": namespace, "name": name, "labels": labels, "annotations": annotations});
     let spec = json!({
         "nodeName": pod.node_name,
         "restartPolicy": policy,
@@ -155,6 +211,9 @@ fn container(container: &Container) -> Value {
         "livenessProbe": probe(&container.liveness_probe),
         "lifecycle": hooks.then(|| json!({"postStart": action(&container.post_start), "preStop": action(&container.pre_stop)})),
     });
-    fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    fields
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
     fields
 }

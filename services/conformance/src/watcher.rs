@@ -43,18 +43,46 @@ impl Shown for PodStatus {
                 None => "not created".to_owned(),
                 Some(State::Waiting(why)) => format!("waiting ({} {})", why.reason, why.message),
                 Some(State::Running(run)) => {
-                    let since = run.started_at.map(|time| format!(" since {time}")).unwrap_or_default();
-                    format!("running{since}{}", if run.unready || run.starting { ", unready" } else { "" })
+                    let since = run
+                        .started_at
+                        .map(|time| format!(" since {time}"))
+                        .unwrap_or_default();
+                    format!(
+                        "running{since}{}",
+                        if run.unready || run.starting {
+                            ", unready"
+                        } else {
+                            ""
+                        }
+                    )
                 }
                 Some(State::Terminated(end)) => {
-                    format!("exited with {} ({} {})", end.exit_code, end.reason, end.message)
+                    format!(
+                        "exited with {} ({} {})",
+                        end.exit_code, end.reason, end.message
+                    )
                 }
             };
-            format!("{} {state}, {} restarts", container.name, container.restart_count)
+            format!(
+                "{} {state}, {} restarts",
+                container.name, container.restart_count
+            )
         };
         let containers: Vec<_> = self.containers.iter().map(container).collect();
-        let (revision, Self { stopped, reason, message, .. }) = (self.revision.clone().unwrap_or_default(), self);
-        let why = if reason.is_empty() { String::new() } else { format!(" ({reason}: {message})") };
+        let (
+            revision,
+            Self {
+                stopped,
+                reason,
+                message,
+                ..
+            },
+        ) = (self.revision.clone().unwrap_or_default(), self);
+        let why = if reason.is_empty() {
+            String::new()
+        } else {
+            format!(" ({reason}: {message})")
+        };
         format!(
             "revision={} digest={:?} stopped={stopped}{why} [{}]",
             revision.number,
@@ -75,12 +103,21 @@ pub struct Watcher<P: Page> {
 impl<P: Page<Item: Shown>> Watcher<P> {
     pub async fn after_snapshot(stream: Streaming<P>, args: &Args) -> Verdict<Self> {
         let (timeout, start_timeout) = (args.timeout, args.start_timeout);
-        let mut watcher = Self { stream, items: HashMap::new(), markers: 0, timeout, start_timeout };
+        let mut watcher = Self {
+            stream,
+            items: HashMap::new(),
+            markers: 0,
+            timeout,
+            start_timeout,
+        };
         let deadline = Instant::now() + timeout;
         while watcher.markers == 0 {
             let more = watcher.read(deadline).await?;
             let (count, time) = (watcher.items.len(), flags::show(timeout));
-            require(more, format_args!("{count} items, but no snapshot_complete within {time}"))?;
+            require(
+                more,
+                format_args!("{count} items, but no snapshot_complete within {time}"),
+            )?;
         }
         Ok(watcher)
     }
@@ -88,16 +125,29 @@ impl<P: Page<Item: Shown>> Watcher<P> {
     /// Takes in one message, unless the deadline comes first.
     async fn read(&mut self, deadline: Instant) -> Verdict<bool> {
         let message = timeout_at(deadline, self.stream.message()).await;
-        let Some(page) = message.ok().filter(|_| Instant::now() < deadline + self.timeout) else { return Ok(false) };
-        let (items, removed, complete) = page?.ok_or(Stop::Got("the end of the stream".to_owned()))?.into_parts();
-        self.items.extend(items.into_iter().map(|item| (P::key(&item).to_owned(), item)));
+        let Some(page) = message
+            .ok()
+            .filter(|_| Instant::now() < deadline + self.timeout)
+        else {
+            return Ok(false);
+        };
+        let (items, removed, complete) = page?
+            .ok_or(Stop::Got("the end of the stream".to_owned()))?
+            .into_parts();
+        self.items.extend(
+            items
+                .into_iter()
+                .map(|item| (P::key(&item).to_owned(), item)),
+        );
         removed.iter().for_each(|key| drop(self.items.remove(key)));
         self.markers += u32::from(complete);
         require(self.markers < 2, "a second snapshot_complete on one stream").map(|()| true)
     }
 
     pub fn show(&self, key: &str) -> String {
-        self.items.get(key).map_or("not listed".to_owned(), Shown::show)
+        self.items
+            .get(key)
+            .map_or("not listed".to_owned(), Shown::show)
     }
 
     async fn wait(
@@ -110,7 +160,10 @@ impl<P: Page<Item: Shown>> Watcher<P> {
         let deadline = Instant::now() + time;
         while !done(self.items.get(key)) {
             let more = self.read(deadline).await?;
-            require(more, format_args!("not {what} after {}: {}", flags::show(time), self.show(key)))?;
+            require(
+                more,
+                format_args!("not {what} after {}: {}", flags::show(time), self.show(key)),
+            )?;
         }
         Ok(())
     }
@@ -122,28 +175,48 @@ impl<P: Page<Item: Shown>> Watcher<P> {
         time: Duration,
         done: impl Fn(&P::Item) -> bool,
     ) -> Verdict<P::Item> {
-        self.wait(key, what, time, |item| item.is_some_and(&done)).await?;
+        self.wait(key, what, time, |item| item.is_some_and(&done))
+            .await?;
         Ok(self.items[key].clone())
     }
 
-    pub async fn until(&mut self, key: &str, what: &str, done: impl Fn(&P::Item) -> bool) -> Verdict<P::Item> {
+    pub async fn until(
+        &mut self,
+        key: &str,
+        what: &str,
+        done: impl Fn(&P::Item) -> bool,
+    ) -> Verdict<P::Item> {
         self.item(key, what, self.timeout, done).await
     }
 
     /// The same, for something that includes the start of a container.
-    pub async fn in_the_end(&mut self, key: &str, what: &str, done: impl Fn(&P::Item) -> bool) -> Verdict<P::Item> {
+    pub async fn in_the_end(
+        &mut self,
+        key: &str,
+        what: &str,
+        done: impl Fn(&P::Item) -> bool,
+    ) -> Verdict<P::Item> {
         self.item(key, what, self.start_timeout, done).await
     }
 
     pub async fn gone(&mut self, key: &str) -> Verdict {
-        self.wait(key, "removed", self.timeout, |item| item.is_none()).await
+        self.wait(key, "removed", self.timeout, |item| item.is_none())
+            .await
     }
 
     /// Requires it of every state for a while.
-    pub async fn stays(&mut self, key: &str, what: &str, holds: impl Fn(Option<&P::Item>) -> bool) -> Verdict {
+    pub async fn stays(
+        &mut self,
+        key: &str,
+        what: &str,
+        holds: impl Fn(Option<&P::Item>) -> bool,
+    ) -> Verdict {
         let deadline = Instant::now() + QUIET;
         loop {
-            require(holds(self.items.get(key)), format_args!("it should stay {what}, but is now: {}", self.show(key)))?;
+            require(
+                holds(self.items.get(key)),
+                format_args!("it should stay {what}, but is now: {}", self.show(key)),
+            )?;
             if !self.read(deadline).await? {
                 return Ok(());
             }
@@ -167,7 +240,11 @@ impl<P: Page<Item: Shown>> Watcher<P> {
 }
 
 pub fn container(pod: &PodStatus, name: &str) -> ContainerStatus {
-    pod.containers.iter().find(|container| container.name == name).cloned().unwrap_or_default()
+    pod.containers
+        .iter()
+        .find(|container| container.name == name)
+        .cloned()
+        .unwrap_or_default()
 }
 
 pub fn main(pod: &PodStatus) -> ContainerStatus {
@@ -191,8 +268,16 @@ pub fn is_same_run(before: &PodStatus, now: &PodStatus) -> bool {
 
 impl Watcher<WatchPodsResponse> {
     pub async fn running(&mut self, pod: &Pod) -> Verdict<PodStatus> {
-        let status = self.in_the_end(&pod.uid, "running", |pod| main(pod).running().is_some() || pod.stopped).await?;
-        require(!status.stopped, format_args!("it ended instead of running: {}", status.show())).map(|()| status)
+        let status = self
+            .in_the_end(&pod.uid, "running", |pod| {
+                main(pod).running().is_some() || pod.stopped
+            })
+            .await?;
+        require(
+            !status.stopped,
+            format_args!("it ended instead of running: {}", status.show()),
+        )
+        .map(|()| status)
     }
 
     pub async fn stopped(&mut self, pod: &Pod) -> Verdict<PodStatus> {
@@ -200,20 +285,31 @@ impl Watcher<WatchPodsResponse> {
     }
 
     pub async fn exits_with(&mut self, pod: &Pod, code: i32) -> Verdict<PodStatus> {
-        let status = self.in_the_end(&pod.uid, "ended", |pod| exit_code(pod).is_some() || pod.stopped).await?;
-        require(exit_code(&status) == Some(code), format_args!("no exit code {code}: {}", status.show()))?;
+        let status = self
+            .in_the_end(&pod.uid, "ended", |pod| {
+                exit_code(pod).is_some() || pod.stopped
+            })
+            .await?;
+        require(
+            exit_code(&status) == Some(code),
+            format_args!("no exit code {code}: {}", status.show()),
+        )?;
         Ok(status)
     }
 
     pub async fn keeps_running(&mut self, before: &PodStatus) -> Verdict {
         let what = format!("as it was ({})", before.show());
-        self.stays(&before.uid, &what, |now| now.is_some_and(|now| is_same_run(before, now) && !now.stopped)).await
+        self.stays(&before.uid, &what, |now| {
+            now.is_some_and(|now| is_same_run(before, now) && !now.stopped)
+        })
+        .await
     }
 
     /// Requires that the main container is not started again.
     pub async fn stays_ended(&mut self, before: &PodStatus) -> Verdict {
-        let ended =
-            |now: &PodStatus| main(now).running().is_none() && main(now).restart_count == main(before).restart_count;
+        let ended = |now: &PodStatus| {
+            main(now).running().is_none() && main(now).restart_count == main(before).restart_count
+        };
         self.stays(&before.uid, "ended and listed", |now| {
             now.is_some_and(|now| ended(now) && now.stopped >= before.stopped)
         })

@@ -34,8 +34,9 @@ pub struct ControlPlane {
 /// A loopback port that is free now. It is below the range that the kernel hands to outgoing connections, so it
 /// stays free while its server starts, and between its restarts.
 pub fn free_port() -> Result<u16, Error> {
-    let free =
-        (0..1000).map(|_| fastrand::u16(15_000..32_000)).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    let free = (0..1000)
+        .map(|_| fastrand::u16(15_000..32_000))
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
     free.ok_or_else(|| Error("cannot find a free port on 127.0.0.1".to_owned()))
 }
 
@@ -50,7 +51,11 @@ pub fn check_platform(os: &str, arch: &str) -> Result<(), Error> {
 }
 
 pub async fn client(kubeconfig: &Path) -> Result<Client, Error> {
-    let client = async { Cluster::from_file(kubeconfig).await?.client(Bucket::per_second(1000, 1000)) };
+    let client = async {
+        Cluster::from_file(kubeconfig)
+            .await?
+            .client(Bucket::per_second(1000, 1000))
+    };
     client.await.map_err(|error| Error(error.to_string()))
 }
 
@@ -64,8 +69,13 @@ pub async fn wait_until(
     while !done().await {
         processes.iter_mut().try_for_each(Process::check)?;
         if Instant::now() > deadline {
-            let last = processes.last().map(|last| format!("; {} last said: {}", last.name, last.last_words()));
-            return Err(Error(format!("gave up waiting for {what}{}", last.unwrap_or_default())));
+            let last = processes
+                .last()
+                .map(|last| format!("; {} last said: {}", last.name, last.last_words()));
+            return Err(Error(format!(
+                "gave up waiting for {what}{}",
+                last.unwrap_or_default()
+            )));
         }
         sleep(Duration::from_millis(100)).await;
     }
@@ -81,15 +91,22 @@ impl ControlPlane {
         progress: &Progress,
     ) -> Result<Self, Error> {
         progress.step("Starting etcd and the API server");
-        let (keys, logs, kubeconfig) =
-            (private_dir(&dir.join("pki"))?, private_dir(&dir.join("logs"))?, dir.join("kubeconfig"));
+        let (keys, logs, kubeconfig) = (
+            private_dir(&dir.join("pki"))?,
+            private_dir(&dir.join("logs"))?,
+            dir.join("kubeconfig"),
+        );
         // Scripts wait for this file, so one from an earlier run must not be taken for it.
         let _ = std::fs::remove_file(&kubeconfig);
         pki::ensure(&keys)?;
         let start = |program: &programs::Program, flags: &str| {
             let mut command = Command::new(programs.path(program)?);
             // Paths are relative to the keys, so that no flag has to carry a name with a comma or a space in it.
-            command.args(flags.split_whitespace()).current_dir(&keys).env_clear().env("ETCD_UNSUPPORTED_ARCH", "arm64");
+            command
+                .args(flags.split_whitespace())
+                .current_dir(&keys)
+                .env_clear()
+                .env("ETCD_UNSUPPORTED_ARCH", "arm64");
             Process::start(program.name, command, &logs, janitor)
         };
 
@@ -122,24 +139,40 @@ impl ControlPlane {
                 ),
             )?,
         ];
-        let config = format!("{:#}\n", pki::kubeconfig(&keys, &format!("https://127.0.0.1:{port}"))?);
+        let config = format!(
+            "{:#}\n",
+            pki::kubeconfig(&keys, &format!("https://127.0.0.1:{port}"))?
+        );
         write_private(&keys.join("kubeconfig"), &config)?;
         let client = client(&keys.join("kubeconfig")).await?;
-        let probe = http::Request::get("/readyz").body(Vec::new()).explain("cannot build a request")?;
-        wait_until("the API server", &mut processes, async || client.request_text(probe.clone()).await.is_ok()).await?;
+        let probe = http::Request::get("/readyz")
+            .body(Vec::new())
+            .explain("cannot build a request")?;
+        wait_until("the API server", &mut processes, async || {
+            client.request_text(probe.clone()).await.is_ok()
+        })
+        .await?;
 
         progress.step("Starting the controller manager and the scheduler");
-        let shared =
-            "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=200 --kube-api-burst=400";
+        let shared = "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=200 --kube-api-burst=400";
         let signing = "--root-ca-file=ca.crt --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key
                        --service-account-private-key-file=service-accounts.key --flex-volume-plugin-dir=plugins";
         processes.push(start(&programs::SCHEDULER, shared)?);
-        processes.push(start(&programs::CONTROLLER_MANAGER, &format!("{shared} {signing}"))?);
+        processes.push(start(
+            &programs::CONTROLLER_MANAGER,
+            &format!("{shared} {signing}"),
+        )?);
         // No pod can be created before this exists.
         let accounts = Api::<ServiceAccount>::namespaced(client, "default");
-        wait_until("the controller manager", &mut processes, async || accounts.get("default").await.is_ok()).await?;
+        wait_until("the controller manager", &mut processes, async || {
+            accounts.get("default").await.is_ok()
+        })
+        .await?;
         write_private(&kubeconfig, &config)?;
-        Ok(Self { kubeconfig, processes })
+        Ok(Self {
+            kubeconfig,
+            processes,
+        })
     }
 }
 
@@ -150,6 +183,11 @@ mod tests {
     #[test]
     fn other_platforms_are_pointed_to_an_existing_cluster() {
         assert!(check_platform("linux", "aarch64").is_ok());
-        assert!(check_platform("macos", "aarch64").unwrap_err().to_string().contains("--kubeconfig"));
+        assert!(
+            check_platform("macos", "aarch64")
+                .unwrap_err()
+                .to_string()
+                .contains("--kubeconfig")
+        );
     }
 }

@@ -36,14 +36,21 @@ impl Janitor {
     pub fn start(farnode: &Path) -> Result<Self, Error> {
         let mut command = Command::new(farnode);
         // In a group of its own, so that it outlives a Ctrl-C.
-        command.arg(SUBCOMMAND).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null());
-        Ok(Self(Mutex::new(command.spawn().explain("cannot start the janitor")?)))
+        command
+            .arg(SUBCOMMAND)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
+        Ok(Self(Mutex::new(
+            command.spawn().explain("cannot start the janitor")?,
+        )))
     }
 
     pub fn add(&self, chore: Chore) {
-        if let (Some(pipe), Ok(line)) =
-            (&mut self.0.lock().unwrap_or_else(PoisonError::into_inner).stdin, serde_json::to_string(&chore))
-        {
+        if let (Some(pipe), Ok(line)) = (
+            &mut self.0.lock().unwrap_or_else(PoisonError::into_inner).stdin,
+            serde_json::to_string(&chore),
+        ) {
             let _ = pipe.write_all(format!("{line}\n").as_bytes());
         }
     }
@@ -52,7 +59,11 @@ impl Janitor {
 impl Drop for Janitor {
     /// Closes the pipe, and waits for the chores to be done.
     fn drop(&mut self) {
-        let _ = self.0.get_mut().unwrap_or_else(PoisonError::into_inner).wait();
+        let _ = self
+            .0
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner)
+            .wait();
     }
 }
 
@@ -60,7 +71,12 @@ impl Drop for Janitor {
 pub fn run() -> io::Result<()> {
     let farnode = std::env::current_exe()?;
     let (mut doomed, mut states, mut dirs) = (HashSet::new(), HashSet::new(), Vec::new());
-    for chore in io::stdin().lock().lines().map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok()) {
+    for chore in io::stdin()
+        .lock()
+        .lines()
+        .map_while(Result::ok)
+        .filter_map(|line| serde_json::from_str(&line).ok())
+    {
         match chore {
             Chore::Kill(pid) => drop(doomed.insert(pid)),
             Chore::Spare(pid) => drop(doomed.remove(&pid)),
@@ -68,7 +84,10 @@ pub fn run() -> io::Result<()> {
             Chore::Delete(dir) => dirs.push(dir),
         }
     }
-    for pid in doomed.into_iter().filter_map(|pid| Pid::from_raw(pid.try_into().ok()?)) {
+    for pid in doomed
+        .into_iter()
+        .filter_map(|pid| Pid::from_raw(pid.try_into().ok()?))
+    {
         let _ = kill_process(pid, Signal::KILL);
     }
     // A killed process lets go of its locks and files a moment later.
@@ -82,7 +101,11 @@ pub fn run() -> io::Result<()> {
     };
     for dir in states.iter().filter(|dir| dir.join("version").exists()) {
         let halt = || {
-            Command::new(&farnode).args(["provider", "process", "--halt", "--state-dir"]).arg(dir).env_clear().output()
+            Command::new(&farnode)
+                .args(["provider", "process", "--halt", "--state-dir"])
+                .arg(dir)
+                .env_clear()
+                .output()
         };
         if !persistently(&|| halt().is_ok_and(|output| output.status.success())) {
             eprintln!("farnode: could not end the pods in {}", dir.display());

@@ -4,8 +4,8 @@ use std::{fs, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose,
 };
 use serde_json::{Value, json};
 
@@ -17,14 +17,23 @@ pub fn ensure(dir: &Path) -> Result<(), Error> {
         return Ok(());
     }
     let files = generate().explain("cannot make certificates")?;
-    files.iter().try_for_each(|(name, pem)| write_private(&dir.join(name), pem))
+    files
+        .iter()
+        .try_for_each(|(name, pem)| write_private(&dir.join(name), pem))
 }
 
 fn generate() -> Result<Vec<(String, String)>, rcgen::Error> {
     let mut files = Vec::new();
     // etcd has an authority of its own, or every certificate that the cluster signs would open it.
     let authorities = [
-        ("ca", &[("apiserver", None), ("kubelet", None), ("admin", Some("system:masters"))][..]),
+        (
+            "ca",
+            &[
+                ("apiserver", None),
+                ("kubelet", None),
+                ("admin", Some("system:masters")),
+            ][..],
+        ),
         ("etcd-ca", &[("etcd", None)]),
     ];
     for (authority, holders) in authorities {
@@ -36,9 +45,15 @@ fn generate() -> Result<Vec<(String, String)>, rcgen::Error> {
         let issuer = Issuer::new(params, key);
         for (holder, group) in holders {
             let (mut params, key) = (named(holder, *group)?, KeyPair::generate()?);
-            params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+            params.extended_key_usages = vec![
+                ExtendedKeyUsagePurpose::ServerAuth,
+                ExtendedKeyUsagePurpose::ClientAuth,
+            ];
             params.use_authority_key_identifier_extension = true;
-            files.push((format!("{holder}.crt"), params.signed_by(&key, &issuer)?.pem()));
+            files.push((
+                format!("{holder}.crt"),
+                params.signed_by(&key, &issuer)?.pem(),
+            ));
             files.push((format!("{holder}.key"), key.serialize_pem()));
         }
     }
@@ -49,10 +64,18 @@ fn generate() -> Result<Vec<(String, String)>, rcgen::Error> {
 }
 
 fn named(name: &str, group: Option<&str>) -> Result<CertificateParams, rcgen::Error> {
-    let mut params = CertificateParams::new(["127.0.0.1", "localhost", "kubernetes.default.svc"].map(String::from))?;
+    let mut params = CertificateParams::new(
+        ["127.0.0.1", "localhost", "kubernetes.default.svc"].map(String::from),
+    )?;
     params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, format!("farnode-dev-{name}"));
-    group.into_iter().for_each(|group| params.distinguished_name.push(DnType::OrganizationName, group));
+    params
+        .distinguished_name
+        .push(DnType::CommonName, format!("farnode-dev-{name}"));
+    group.into_iter().for_each(|group| {
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, group)
+    });
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     Ok(params)
 }
@@ -60,7 +83,9 @@ fn named(name: &str, group: Option<&str>) -> Result<CertificateParams, rcgen::Er
 /// The administrator's kubeconfig, complete in itself.
 pub fn kubeconfig(dir: &Path, server: &str) -> Result<Value, Error> {
     let data = |name| {
-        fs::read(dir.join(name)).map(|pem| BASE64_STANDARD.encode(pem)).explain(format_args!("cannot read {name}"))
+        fs::read(dir.join(name))
+            .map(|pem| BASE64_STANDARD.encode(pem))
+            .explain(format_args!("cannot read {name}"))
     };
     let name = "farnode-dev";
     Ok(json!({

@@ -25,14 +25,33 @@ pub struct Process {
 
 impl Process {
     /// Starts the command, with its output appended to `NAME.log` in `logs`.
-    pub fn start(name: &str, mut command: Command, logs: &Path, janitor: &Arc<Janitor>) -> Result<Self, Error> {
+    pub fn start(
+        name: &str,
+        mut command: Command,
+        logs: &Path,
+        janitor: &Arc<Janitor>,
+    ) -> Result<Self, Error> {
         let log = logs.join(format!("{name}.log"));
         let open = || {
-            File::options().create(true).append(true).open(&log).explain(format_args!("cannot open {}", log.display()))
+            File::options()
+                .create(true)
+                .append(true)
+                .open(&log)
+                .explain(format_args!("cannot open {}", log.display()))
         };
         // In a group of its own, so that a Ctrl-C reaches only the owner.
-        command.process_group(0).stdin(Stdio::null()).stdout(open()?).stderr(open()?);
-        let mut process = Self { name: name.to_owned(), log, command, child: None, janitor: janitor.clone() };
+        command
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(open()?)
+            .stderr(open()?);
+        let mut process = Self {
+            name: name.to_owned(),
+            log,
+            command,
+            child: None,
+            janitor: janitor.clone(),
+        };
         process.restart()?;
         Ok(process)
     }
@@ -40,7 +59,10 @@ impl Process {
     /// Kills the process if it runs, and starts it again.
     pub fn restart(&mut self) -> Result<(), Error> {
         self.kill();
-        let child = self.command.spawn().explain(format_args!("cannot start {}", self.name))?;
+        let child = self
+            .command
+            .spawn()
+            .explain(format_args!("cannot start {}", self.name))?;
         self.janitor.add(Chore::Kill(child.id()));
         self.child = Some(child);
         Ok(())
@@ -59,12 +81,24 @@ impl Process {
 
     /// An error if the process has ended.
     pub fn check(&mut self) -> Result<(), Error> {
-        self.exited().map_or(Ok(()), |exit| Err(Error(format!("{} ended ({exit}): {}", self.name, self.last_words()))))
+        self.exited().map_or(Ok(()), |exit| {
+            Err(Error(format!(
+                "{} ended ({exit}): {}",
+                self.name,
+                self.last_words()
+            )))
+        })
     }
 
     pub fn last_words(&self) -> String {
         let log = fs::read(&self.log).unwrap_or_default();
-        one_line(String::from_utf8_lossy(&log).trim_end().lines().next_back().unwrap_or("it logged nothing"))
+        one_line(
+            String::from_utf8_lossy(&log)
+                .trim_end()
+                .lines()
+                .next_back()
+                .unwrap_or("it logged nothing"),
+        )
     }
 
     /// SIGKILL. Everything that is run this way is built to survive it, and the API server can take a minute

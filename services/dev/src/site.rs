@@ -41,27 +41,56 @@ pub fn flag(name: &str, value: &dyn Display) -> String {
 
 impl Site<'_> {
     fn socket(&self, service: &str) -> Address {
-        self.dev.workspace.socket(&format!("{}{service}", self.prefix))
+        self.dev
+            .workspace
+            .socket(&format!("{}{service}", self.prefix))
     }
 
     pub fn own_provider(&self) -> Provider {
-        Provider { name: self.node.into(), address: self.socket("provider") }
+        Provider {
+            name: self.node.into(),
+            address: self.socket("provider"),
+        }
     }
 
     /// Starts a subcommand of farnode on the socket of that name.
-    pub fn spawn(&self, name: &str, subcommand: &str, flags: Vec<String>) -> Result<Process, Error> {
+    pub fn spawn(
+        &self,
+        name: &str,
+        subcommand: &str,
+        flags: Vec<String>,
+    ) -> Result<Process, Error> {
         let mut command = Command::new(&self.dev.farnode);
-        command.arg(subcommand).args(flags).arg(flag("listen", &self.socket(name)));
+        command
+            .arg(subcommand)
+            .args(flags)
+            .arg(flag("listen", &self.socket(name)));
         // Other FARNODE_ variables reach the services, but they cannot all serve metrics on one port.
-        command.args(self.dev.args.insecure.then_some("--insecure")).env_remove("FARNODE_METRICS_LISTEN");
+        command
+            .args(self.dev.args.insecure.then_some("--insecure"))
+            .env_remove("FARNODE_METRICS_LISTEN");
         let tls = &self.dev.args.tls;
-        for (name, file) in [("cert", &tls.tls_cert_file), ("key", &tls.tls_key_file), ("ca", &tls.tls_ca_file)] {
-            command.args(file.iter().map(|file| flag(&format!("tls-{name}-file"), &file.display())));
+        for (name, file) in [
+            ("cert", &tls.tls_cert_file),
+            ("key", &tls.tls_key_file),
+            ("ca", &tls.tls_ca_file),
+        ] {
+            command.args(
+                file.iter()
+                    .map(|file| flag(&format!("tls-{name}-file"), &file.display())),
+            );
         }
         if self.joined {
-            command.env_remove("FARNODE_DISABLE_TAINT").env_remove("FARNODE_UNTAINTED_PROVIDER");
+            command
+                .env_remove("FARNODE_DISABLE_TAINT")
+                .env_remove("FARNODE_UNTAINTED_PROVIDER");
         }
-        Process::start(&format!("{}{name}", self.prefix), command, &self.dev.workspace.logs, &self.dev.janitor)
+        Process::start(
+            &format!("{}{name}", self.prefix),
+            command,
+            &self.dev.workspace.logs,
+            &self.dev.janitor,
+        )
     }
 
     /// Starts the services, with these providers besides its own, and waits for its node.
@@ -87,31 +116,70 @@ impl Site<'_> {
         let mut scope = Vec::new();
         if self.joined {
             scope = vec![
-                flag("drain-selector", &format_args!("{}={}", keys::PROVIDER, self.node)),
+                flag(
+                    "drain-selector",
+                    &format_args!("{}={}", keys::PROVIDER, self.node),
+                ),
                 flag("pin-daemonsets", &false),
             ];
         }
-        let mut process = vec!["process".to_owned(), flag("node", &self.node), flag("state-dir", &state.display())];
-        let private = [Some(&*workspace.root), Some(self.kubeconfig), self.dev.args.kubeconfig.as_deref()];
-        process.extend(private.into_iter().flatten().map(|private| flag("hide", &private.display())));
-        process.extend(programs.path(&programs::BUBBLEWRAP).map(|program| flag("bubblewrap", &program.display())));
+        let mut process = vec![
+            "process".to_owned(),
+            flag("node", &self.node),
+            flag("state-dir", &state.display()),
+        ];
+        let private = [
+            Some(&*workspace.root),
+            Some(self.kubeconfig),
+            self.dev.args.kubeconfig.as_deref(),
+        ];
+        process.extend(
+            private
+                .into_iter()
+                .flatten()
+                .map(|private| flag("hide", &private.display())),
+        );
+        process.extend(
+            programs
+                .path(&programs::BUBBLEWRAP)
+                .map(|program| flag("bubblewrap", &program.display())),
+        );
         // Processes have no route to the API server's Service.
-        let url = Cluster::from_file(self.kubeconfig).await.explain("--kubeconfig")?.url().clone();
-        let api_server = url.authority().filter(|_| url.scheme_str() == Some("https") && url.path().len() <= 1);
-        let api_server = Vec::from_iter(api_server.map(|address| flag("home-api-server", &address)));
+        let url = Cluster::from_file(self.kubeconfig)
+            .await
+            .explain("--kubeconfig")?
+            .url()
+            .clone();
+        let api_server = url
+            .authority()
+            .filter(|_| url.scheme_str() == Some("https") && url.path().len() <= 1);
+        let api_server =
+            Vec::from_iter(api_server.map(|address| flag("home-api-server", &address)));
         let mut kubelet = Vec::new();
         if env::var_os("FARNODE_KUBELET_LISTEN").is_none() || !self.prefix.is_empty() {
-            kubelet.push(flag("kubelet-listen", &Address::loopback(control_plane::free_port()?)));
+            kubelet.push(flag(
+                "kubelet-listen",
+                &Address::loopback(control_plane::free_port()?),
+            ));
         }
         if !self.joined {
-            let files = [("kubelet-cert-file", "pki/kubelet.crt"), ("kubelet-key-file", "pki/kubelet.key")];
+            let files = [
+                ("kubelet-cert-file", "pki/kubelet.crt"),
+                ("kubelet-key-file", "pki/kubelet.key"),
+            ];
             kubelet.extend(files.map(|(name, file)| flag(name, &self.root.join(file).display())));
         }
         let services = [
             ("provider", process),
             ("informer-cache", cluster.clone()),
-            ("node-controller", [&cluster[..], &providers, &taint, &kubelet].concat()),
-            ("sync", [&cluster[..], &providers, &cache, &api_server].concat()),
+            (
+                "node-controller",
+                [&cluster[..], &providers, &taint, &kubelet].concat(),
+            ),
+            (
+                "sync",
+                [&cluster[..], &providers, &cache, &api_server].concat(),
+            ),
             ("taint", [&cluster[..], &cache, &scope].concat()),
         ];
         let sockets = services.each_ref().map(|(name, _)| self.socket(name));
@@ -119,7 +187,10 @@ impl Site<'_> {
             processes.push(self.spawn(name, name, flags)?);
         }
         for socket in &sockets {
-            wait_until(&socket.to_string(), processes, async || farnode_clients::is_serving(socket).await).await?;
+            wait_until(&socket.to_string(), processes, async || {
+                farnode_clients::is_serving(socket).await
+            })
+            .await?;
         }
         self.wait_for_node(self.node, processes).await
     }
@@ -128,12 +199,17 @@ impl Site<'_> {
     pub async fn wait_for_node(&self, name: &str, processes: &mut [Process]) -> Result<(), Error> {
         let nodes = Api::<Node>::all(control_plane::client(self.kubeconfig).await?);
         let is_ready = |node: Node| {
-            let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
+            let mut taints = node
+                .spec
+                .iter()
+                .flat_map(|spec| spec.taints.iter().flatten());
             is_node_ready(&node) && taints.all(|taint| taint.key != "node.kubernetes.io/not-ready")
         };
-        wait_until(&format!("the node {name} to be Ready"), processes, async || {
-            nodes.get(name).await.is_ok_and(is_ready)
-        })
+        wait_until(
+            &format!("the node {name} to be Ready"),
+            processes,
+            async || nodes.get(name).await.is_ok_and(is_ready),
+        )
         .await
     }
 }

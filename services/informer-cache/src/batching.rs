@@ -22,7 +22,11 @@ pub struct Batching<T: Item> {
 
 impl<T: Item> Batching<T> {
     pub fn new(subscription: Subscription<T>) -> Self {
-        Self { subscription, prompt: Bucket::per_second(PROMPT_CHANGES, PROMPT_CHANGES), paused_until: None }
+        Self {
+            subscription,
+            prompt: Bucket::per_second(PROMPT_CHANGES, PROMPT_CHANGES),
+            paused_until: None,
+        }
     }
 
     /// Safe to cancel.
@@ -33,7 +37,8 @@ impl<T: Item> Batching<T> {
         let batch = self.subscription.next().await;
         let busy = matches!(&batch, Batch::Changes(changes) if !changes.iter().all(|_| self.prompt.try_take()));
         // A pause after a full batch would cap the reader's throughput.
-        self.paused_until = (busy && !self.subscription.has_changes()).then(|| Instant::now() + PAUSE);
+        self.paused_until =
+            (busy && !self.subscription.has_changes()).then(|| Instant::now() + PAUSE);
         batch
     }
 }
@@ -59,14 +64,23 @@ mod tests {
                 }
                 let (name, uid) = (number.to_string(), begun.elapsed().as_millis().to_string());
                 feed.put(Entry(
-                    RawObject { name, uid, json: " ".repeat(bytes), ..Default::default() },
+                    RawObject {
+                        name,
+                        uid,
+                        json: " ".repeat(bytes),
+                        ..Default::default()
+                    },
                     Arrival::default(),
                 ));
             }
         };
         let read = async {
-            while let Ok(Batch::Changes(changes)) = timeout(Duration::from_secs(60), reader.next()).await {
-                let made_at = changes.iter().map(|(_, entry)| entry.0.uid.parse::<u128>().unwrap());
+            while let Ok(Batch::Changes(changes)) =
+                timeout(Duration::from_secs(60), reader.next()).await
+            {
+                let made_at = changes
+                    .iter()
+                    .map(|(_, entry)| entry.0.uid.parse::<u128>().unwrap());
                 batches.push(made_at.map(|at| begun.elapsed().as_millis() - at).collect());
             }
         };
@@ -84,7 +98,10 @@ mod tests {
         let batches = waits([2; 1000].into_iter().chain([1000, 1, 1]), 1).await;
         let all = batches.concat();
         assert_eq!(all.len(), 1003);
-        assert!(batches.len() < 200 && all.iter().all(|wait| *wait <= 50), "{batches:?}");
+        assert!(
+            batches.len() < 200 && all.iter().all(|wait| *wait <= 50),
+            "{batches:?}"
+        );
         assert_eq!(all[1000..], [0, 0, 0]);
     }
 

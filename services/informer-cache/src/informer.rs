@@ -31,9 +31,14 @@ const DEBOUNCE: Duration = Duration::from_millis(100);
 /// A list that took longer has most likely been waiting for the API server.
 const LONGEST_REST: Duration = Duration::from_secs(10);
 
-static OBJECTS: LazyLock<metrics::Gauges> = LazyLock::new(|| metrics::gauges("cache_objects", "Objects in the cache"));
-static STALE: LazyLock<metrics::Gauges> =
-    LazyLock::new(|| metrics::gauges("cache_stale", "Whether the watch of the API server is failing"));
+static OBJECTS: LazyLock<metrics::Gauges> =
+    LazyLock::new(|| metrics::gauges("cache_objects", "Objects in the cache"));
+static STALE: LazyLock<metrics::Gauges> = LazyLock::new(|| {
+    metrics::gauges(
+        "cache_stale",
+        "Whether the watch of the API server is failing",
+    )
+});
 
 pub struct Informer {
     pub kind: &'static Kind,
@@ -64,16 +69,31 @@ pub struct Interest {
 
 impl Informer {
     pub fn new(kind: &'static Kind) -> Self {
-        Self { kind, state: Mutex::default(), changed: Notify::new(), gauges: OnceLock::new() }
+        Self {
+            kind,
+            state: Mutex::default(),
+            changed: Notify::new(),
+            gauges: OnceLock::new(),
+        }
     }
 
     pub fn want(self: &Arc<Self>, shards: BTreeSet<Shard>) -> Interest {
         let mut state = self.state.lock();
         for shard in &shards {
-            state.demand.entry(shard.clone()).or_insert(Demand { readers: 0, last_left: Instant::now() }).readers += 1;
+            state
+                .demand
+                .entry(shard.clone())
+                .or_insert(Demand {
+                    readers: 0,
+                    last_left: Instant::now(),
+                })
+                .readers += 1;
         }
         self.changed.notify_waiters();
-        Interest { informer: self.clone(), shards }
+        Interest {
+            informer: self.clone(),
+            shards,
+        }
     }
 
     pub fn read<R>(&self, read: impl FnOnce(&Store) -> R) -> R {
@@ -86,7 +106,11 @@ impl Informer {
 
     pub async fn run(&self, client: &Client, linger: Duration) {
         let fields = self.kind.is_by_node().then(|| "spec.nodeName!=".to_owned());
-        let target = Target { path: self.kind.path(), labels: None, fields };
+        let target = Target {
+            path: self.kind.path(),
+            labels: None,
+            fields,
+        };
         let mut outage = Outage::default();
         loop {
             self.until(|state| !state.demand.is_empty()).await;
@@ -100,8 +124,14 @@ impl Informer {
                 let began = Instant::now();
                 self.until(|state| !state.store.is_listing()).await;
                 let rested = Instant::now() + began.elapsed().min(LONGEST_REST);
-                let unloaded = |state: &State| state.demand.keys().any(|shard| !state.store.is_loaded(shard));
-                self.until(|state| unloaded(state) && !state.store.is_listing()).await;
+                let unloaded = |state: &State| {
+                    state
+                        .demand
+                        .keys()
+                        .any(|shard| !state.store.is_loaded(shard))
+                };
+                self.until(|state| unloaded(state) && !state.store.is_listing())
+                    .await;
                 sleep_until(rested.max(Instant::now() + DEBOUNCE)).await;
             };
             tokio::select! {
@@ -118,7 +148,12 @@ impl Informer {
     fn handle(&self, event: Event<&str>) {
         let parse = |json| {
             let mut object = RawObject::parse(json, self.kind.api_version, self.kind.name)
-                .inspect_err(|_| tracing::error!(kind = self.kind.name, "the API server sent an unreadable object"))
+                .inspect_err(|_| {
+                    tracing::error!(
+                        kind = self.kind.name,
+                        "the API server sent an unreadable object"
+                    )
+                })
                 .ok()?;
             if !self.kind.is_by_node() {
                 object.node_name.clear();
@@ -126,8 +161,12 @@ impl Informer {
             Some(object)
         };
         match event {
-            Event::Applied(json) => parse(json).into_iter().for_each(|object| self.apply(object)),
-            Event::Deleted(json) => parse(json).into_iter().for_each(|object| self.state.lock().store.delete(object)),
+            Event::Applied(json) => parse(json)
+                .into_iter()
+                .for_each(|object| self.apply(object)),
+            Event::Deleted(json) => parse(json)
+                .into_iter()
+                .for_each(|object| self.state.lock().store.delete(object)),
             Event::Listing => {
                 let State { store, demand, .. } = &mut *self.state.lock();
                 store.begin_list(demand.keys().cloned());
@@ -146,9 +185,18 @@ impl Informer {
 
     fn apply(&self, object: RawObject) {
         let store = &mut self.state.lock().store;
-        let mut arrival = Arrival { at: Some(std::time::Instant::now()), ..Default::default() };
+        let mut arrival = Arrival {
+            at: Some(std::time::Instant::now()),
+            ..Default::default()
+        };
         if self.kind.is_by_node() && store.keeps(&object.node_name) && !store.is_listing() {
-            let RawObject { namespace, name, node_name, resource_version, .. } = &object;
+            let RawObject {
+                namespace,
+                name,
+                node_name,
+                resource_version,
+                ..
+            } = &object;
             let span = tracing::info_span!(target: trace::TARGET, "cache", node = node_name, pod = %format_args!("{namespace}/{name}"), resource_version);
             arrival.traceparent = trace::header(&trace::in_pod(span, &object.uid, "")).into();
         }
@@ -157,7 +205,9 @@ impl Informer {
 
     fn measure(&self) {
         let (state, kind) = (self.state.lock(), [("kind", self.kind.name)]);
-        let (objects, stale) = self.gauges.get_or_init(|| (OBJECTS.with(&kind), STALE.with(&kind)));
+        let (objects, stale) = self
+            .gauges
+            .get_or_init(|| (OBJECTS.with(&kind), STALE.with(&kind)));
         objects.set(state.store.feed.count() as i64);
         stale.set((state.failure.is_some() && !state.demand.is_empty()).into());
     }
@@ -167,7 +217,9 @@ impl Informer {
         loop {
             sleep(linger / 4).await;
             let mut state = self.state.lock();
-            let idle = state.demand.extract_if(|_, demand| demand.readers == 0 && demand.last_left.elapsed() >= linger);
+            let idle = state.demand.extract_if(|_, demand| {
+                demand.readers == 0 && demand.last_left.elapsed() >= linger
+            });
             let idle: BTreeSet<Shard> = idle.map(|(shard, _)| shard).collect();
             if !idle.is_empty() {
                 state.store.release(&idle);
@@ -191,7 +243,9 @@ impl Informer {
 
 impl Interest {
     pub async fn loaded(&self) {
-        self.informer.until(|state| self.shards.iter().all(|shard| state.store.is_loaded(shard))).await;
+        self.informer
+            .until(|state| self.shards.iter().all(|shard| state.store.is_loaded(shard)))
+            .await;
     }
 }
 
@@ -200,7 +254,10 @@ impl Drop for Interest {
         let mut state = self.informer.state.lock();
         for shard in &self.shards {
             if let Some(demand) = state.demand.get_mut(shard) {
-                *demand = Demand { readers: demand.readers - 1, last_left: Instant::now() };
+                *demand = Demand {
+                    readers: demand.readers - 1,
+                    last_left: Instant::now(),
+                };
             }
         }
     }
@@ -225,7 +282,10 @@ mod tests {
                 Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list)))
             }
         });
-        let (client, informer) = (Client::new(server, "default"), Arc::new(Informer::new(&crate::kinds::ALL[0])));
+        let (client, informer) = (
+            Client::new(server, "default"),
+            Arc::new(Informer::new(&crate::kinds::ALL[0])),
+        );
         let add_nodes = async {
             for node in 0..100 {
                 informer.want([node.to_string()].into());
@@ -236,6 +296,9 @@ mod tests {
             () = informer.run(&client, Duration::from_secs(60)) => {}
             () = add_nodes => {}
         }
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| lists.try_recv().ok())), [0, 4, 8]);
+        assert_eq!(
+            Vec::from_iter(std::iter::from_fn(|| lists.try_recv().ok())),
+            [0, 4, 8]
+        );
     }
 }

@@ -7,8 +7,18 @@ pub struct Kind {
     pub namespaced: bool,
 }
 
-const fn kind(api_version: &'static str, name: &'static str, plural: &'static str, namespaced: bool) -> Kind {
-    Kind { name, plural, api_version, namespaced }
+const fn kind(
+    api_version: &'static str,
+    name: &'static str,
+    plural: &'static str,
+    namespaced: bool,
+) -> Kind {
+    Kind {
+        name,
+        plural,
+        api_version,
+        namespaced,
+    }
 }
 
 pub const ALL: &[Kind] = &[
@@ -16,15 +26,30 @@ pub const ALL: &[Kind] = &[
     kind("v1", "Node", "nodes", false),
     kind("v1", "Namespace", "namespaces", false),
     kind("v1", "Service", "services", true),
-    kind("discovery.k8s.io/v1", "EndpointSlice", "endpointslices", true),
+    kind(
+        "discovery.k8s.io/v1",
+        "EndpointSlice",
+        "endpointslices",
+        true,
+    ),
     kind("v1", "PersistentVolume", "persistentvolumes", false),
-    kind("v1", "PersistentVolumeClaim", "persistentvolumeclaims", true),
+    kind(
+        "v1",
+        "PersistentVolumeClaim",
+        "persistentvolumeclaims",
+        true,
+    ),
     kind("storage.k8s.io/v1", "StorageClass", "storageclasses", false),
     kind("apps/v1", "DaemonSet", "daemonsets", true),
     kind("apps/v1", "Deployment", "deployments", true),
     kind("apps/v1", "ReplicaSet", "replicasets", true),
     kind("apps/v1", "StatefulSet", "statefulsets", true),
-    kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets", true),
+    kind(
+        "policy/v1",
+        "PodDisruptionBudget",
+        "poddisruptionbudgets",
+        true,
+    ),
 ];
 
 impl Kind {
@@ -38,7 +63,11 @@ impl Kind {
     }
 
     pub fn path(&self) -> String {
-        let root = if self.api_version.contains('/') { "apis" } else { "api" };
+        let root = if self.api_version.contains('/') {
+            "apis"
+        } else {
+            "api"
+        };
         format!("/{root}/{}/{}", self.api_version, self.plural)
     }
 }

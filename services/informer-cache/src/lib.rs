@@ -36,10 +36,20 @@ pub enum Error {
 
 pub async fn run(args: Args) -> Result<(), Error> {
     let client = args.kube.client(&args.kube.cluster().await?)?;
-    let server =
-        Server::start(&args.server, tls::CACHE, Address::loopback(0), &[tls::SYNC, tls::TAINT, tls::ADMIN]).await?;
-    let informers: Vec<_> = kinds::ALL.iter().map(|kind| Arc::new(informer::Informer::new(kind))).collect();
-    let server = server.with(InformerCacheServer::new(grpc::Service::new(informers.clone())));
+    let server = Server::start(
+        &args.server,
+        tls::CACHE,
+        Address::loopback(0),
+        &[tls::SYNC, tls::TAINT, tls::ADMIN],
+    )
+    .await?;
+    let informers: Vec<_> = kinds::ALL
+        .iter()
+        .map(|kind| Arc::new(informer::Informer::new(kind)))
+        .collect();
+    let server = server.with(InformerCacheServer::new(grpc::Service::new(
+        informers.clone(),
+    )));
     // Kinds load on demand, so there is nothing to wait for.
     server.health().set(true);
     let run = |informer: Arc<informer::Informer>| {

@@ -31,7 +31,11 @@ impl Item for Entry {
     type Key = Key;
 
     fn key(&self) -> Key {
-        (self.0.namespace.clone(), self.0.name.clone(), self.0.uid.clone())
+        (
+            self.0.namespace.clone(),
+            self.0.name.clone(),
+            self.0.uid.clone(),
+        )
     }
 
     fn size(&self) -> usize {
@@ -61,7 +65,9 @@ impl Store {
 
     pub fn find(&self, namespace: &str, name: &str) -> Option<std::sync::Arc<Entry>> {
         let from = (namespace.to_owned(), name.to_owned(), String::new());
-        self.feed.first_in(from..).filter(|entry| entry.0.namespace == namespace && entry.0.name == name)
+        self.feed
+            .first_in(from..)
+            .filter(|entry| entry.0.namespace == namespace && entry.0.name == name)
     }
 
     /// A list begins, and keeps these shards too. One that was interrupted is forgotten, but not its objects:
@@ -76,7 +82,10 @@ impl Store {
     }
 
     pub fn apply(&mut self, object: RawObject, arrival: Arrival) {
-        if let Some(earlier) = self.find(&object.namespace, &object.name).filter(|held| held.0.uid != object.uid) {
+        if let Some(earlier) = self
+            .find(&object.namespace, &object.name)
+            .filter(|held| held.0.uid != object.uid)
+        {
             self.feed.remove(&earlier.key());
         }
         if self.keeps(&object.node_name) {
@@ -107,7 +116,10 @@ impl Store {
     }
 
     fn remove_where(&self, doomed: impl Fn(&Entry) -> bool) {
-        self.feed.select(doomed).iter().for_each(|entry| self.feed.remove(&entry.key()));
+        self.feed
+            .select(doomed)
+            .iter()
+            .for_each(|entry| self.feed.remove(&entry.key()));
     }
 }
 
@@ -173,26 +185,47 @@ mod tests {
                     Batch::Changes(changes) => changes,
                     Batch::Snapshot { first, items, .. } => {
                         self.seen.retain(|_, _| !first);
-                        items.into_iter().map(|item| (Change::Applied, item)).collect()
+                        items
+                            .into_iter()
+                            .map(|item| (Change::Applied, item))
+                            .collect()
                     }
                 };
                 for (change, entry) in changes {
-                    let RawObject { name, uid, resource_version, .. } = entry.0.clone();
+                    let RawObject {
+                        name,
+                        uid,
+                        resource_version,
+                        ..
+                    } = entry.0.clone();
                     if change != Change::Applied {
                         self.seen.remove(&name);
-                    } else if let Some((held, version)) =
-                        self.seen.insert(name, (uid.clone(), resource_version.clone()))
+                    } else if let Some((held, version)) = self
+                        .seen
+                        .insert(name, (uid.clone(), resource_version.clone()))
                     {
                         assert_eq!(held, uid, "a new UID came with no deletion before it");
-                        assert!(!farnode_kube::is_older(&resource_version, &version), "an object went back in time");
+                        assert!(
+                            !farnode_kube::is_older(&resource_version, &version),
+                            "an object went back in time"
+                        );
                     }
                 }
             }
         }
     }
 
-    fn versions<'a>(objects: impl Iterator<Item = &'a RawObject>) -> BTreeMap<String, (String, String)> {
-        objects.map(|object| (object.name.clone(), (object.uid.clone(), object.resource_version.clone()))).collect()
+    fn versions<'a>(
+        objects: impl Iterator<Item = &'a RawObject>,
+    ) -> BTreeMap<String, (String, String)> {
+        objects
+            .map(|object| {
+                (
+                    object.name.clone(),
+                    (object.uid.clone(), object.resource_version.clone()),
+                )
+            })
+            .collect()
     }
 
     proptest! {
@@ -249,12 +282,18 @@ mod tests {
 
     #[test]
     fn a_released_shard_is_neither_held_nor_loaded() {
-        let on = |node: &str| RawObject { name: node.into(), node_name: node.into(), ..Default::default() };
+        let on = |node: &str| RawObject {
+            name: node.into(),
+            node_name: node.into(),
+            ..Default::default()
+        };
         let mut store = Store::default();
         store.begin_list(["a".into(), "b".into()]);
         store.apply(on("a"), Arrival::default());
         store.release(&BTreeSet::from(["a".into()]));
-        [on("a"), on("b")].into_iter().for_each(|object| store.apply(object, Arrival::default()));
+        [on("a"), on("b")]
+            .into_iter()
+            .for_each(|object| store.apply(object, Arrival::default()));
         store.end_list();
         assert!(!store.is_loaded("a") && store.find("", "a").is_none());
         assert!(store.is_loaded("b") && store.find("", "b").is_some());

@@ -48,7 +48,10 @@ const STATUS_EVERY: u32 = 30;
 const LEASE_RETRY_EVERY: u32 = 6;
 
 static LATENESS: LazyLock<metrics::Timings> = LazyLock::new(|| {
-    metrics::timings("lease_lateness_seconds", "How long after its turn a node's heartbeat was stored")
+    metrics::timings(
+        "lease_lateness_seconds",
+        "How long after its turn a node's heartbeat was stored",
+    )
 });
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,15 +110,26 @@ impl Heartbeats {
         loop {
             {
                 let (wanted, mut nudges) = (beating.borrow_and_update(), self.nudges.lock());
-                for (name, (_, task)) in running.extract_if(|name, (subject, _)| wanted.get(name) != Some(subject)) {
+                for (name, (_, task)) in
+                    running.extract_if(|name, (subject, _)| wanted.get(name) != Some(subject))
+                {
                     task.abort();
                     nudges.remove(&name);
                 }
                 for (name, subject) in wanted.iter() {
                     running.entry(name.clone()).or_insert_with(|| {
                         started = started.wrapping_add(1);
-                        let (phase, nudge) = (phase(started, self.interval), nudges.entry(name.clone()).or_default());
-                        let beat = self.clone().beat(name.clone(), subject.clone(), epoch, phase, nudge.clone());
+                        let (phase, nudge) = (
+                            phase(started, self.interval),
+                            nudges.entry(name.clone()).or_default(),
+                        );
+                        let beat = self.clone().beat(
+                            name.clone(),
+                            subject.clone(),
+                            epoch,
+                            phase,
+                            nudge.clone(),
+                        );
                         (subject.clone(), tasks.spawn(beat))
                     });
                 }
@@ -131,10 +145,17 @@ impl Heartbeats {
     async fn follow_leases(&self) {
         self.leases_work.notified().await;
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let target = Target { path, labels: Some(keys::PROVIDER.to_owned()), fields: None };
+        let target = Target {
+            path,
+            labels: Some(keys::PROVIDER.to_owned()),
+            fields: None,
+        };
         watch::follow(&self.client, &target, |event: Event<PartialObjectMeta>| {
             if let Event::Deleted(lease) = event
-                && let Some(nudge) = self.nudges.lock().get(lease.metadata.name.as_deref().unwrap_or_default())
+                && let Some(nudge) = self
+                    .nudges
+                    .lock()
+                    .get(lease.metadata.name.as_deref().unwrap_or_default())
             {
                 nudge.notify_one();
             }
@@ -163,9 +184,15 @@ impl Heartbeats {
                 Ok(())
             };
             let permit = self.in_flight.acquire().await;
-            let result = timeout(WRITE_TIMEOUT, write).await.unwrap_or_else(|late| Err(ApiError::other(&late)));
+            let result = timeout(WRITE_TIMEOUT, write)
+                .await
+                .unwrap_or_else(|late| Err(ApiError::other(&late)));
             drop(permit);
-            failures = if result.is_ok() { 0 } else { failures.saturating_add(1) };
+            failures = if result.is_ok() {
+                0
+            } else {
+                failures.saturating_add(1)
+            };
             if failures == 0 {
                 LATENESS.observe(&[], owed_since.elapsed());
             }
@@ -176,7 +203,11 @@ impl Heartbeats {
             while turn <= now {
                 turn += self.interval;
             }
-            let due = if failures == 0 { turn } else { turn.min(now + RETRY.jittered(failures)) };
+            let due = if failures == 0 {
+                turn
+            } else {
+                turn.min(now + RETRY.jittered(failures))
+            };
             tokio::select! {
                 () = sleep_until(due) => {}
                 () = nudge.notified() => {}
@@ -189,18 +220,28 @@ impl Heartbeats {
 
     /// Returns whether the Lease carried this heartbeat.
     async fn renew_lease(&self, name: &NodeName, subject: &Subject) -> Result<bool, ApiError> {
-        let resting = self.refused.lock().is_some_and(|at| at.elapsed() < self.interval * LEASE_RETRY_EVERY);
+        let resting = self
+            .refused
+            .lock()
+            .is_some_and(|at| at.elapsed() < self.interval * LEASE_RETRY_EVERY);
         if !self.use_leases || resting {
             return Ok(false);
         }
-        let (leases, lease) = (Api::<Lease>::namespaced(self.client.clone(), NAMESPACE), self.lease(name, subject));
-        let written =
-            match leases.patch(name, &PatchParams::default(), &Patch::Merge(&lease)).await.map_err(ApiError::from) {
-                Err(error) if error.is(404) => {
-                    leases.create(&PostParams::default(), &lease).await.map_err(ApiError::from)
-                }
-                other => other,
-            };
+        let (leases, lease) = (
+            Api::<Lease>::namespaced(self.client.clone(), NAMESPACE),
+            self.lease(name, subject),
+        );
+        let written = match leases
+            .patch(name, &PatchParams::default(), &Patch::Merge(&lease))
+            .await
+            .map_err(ApiError::from)
+        {
+            Err(error) if error.is(404) => leases
+                .create(&PostParams::default(), &lease)
+                .await
+                .map_err(ApiError::from),
+            other => other,
+        };
         match written {
             Ok(_) => {
                 if self.refused.lock().take().is_some() {
@@ -240,15 +281,21 @@ impl Heartbeats {
                 ..Default::default()
             }),
         };
-        lease.labels_mut().insert(keys::PROVIDER.to_owned(), subject.provider.to_string());
+        lease
+            .labels_mut()
+            .insert(keys::PROVIDER.to_owned(), subject.provider.to_string());
         lease
     }
 
     /// Moves the Ready condition's heartbeat time, which is what Kubernetes looks at, and nothing else.
     async fn touch_status(&self, name: &NodeName, subject: &Subject) -> Result<(), ApiError> {
         let ready = json!({"type": "Ready", "lastHeartbeatTime": api_time(Timestamp::now())});
-        let patch = Patch::Strategic(json!({"metadata": {"uid": subject.uid}, "status": {"conditions": [ready]}}));
-        Api::<Node>::all(self.client.clone()).patch_status(name, &PatchParams::default(), &patch).await?;
+        let patch = Patch::Strategic(
+            json!({"metadata": {"uid": subject.uid}, "status": {"conditions": [ready]}}),
+        );
+        Api::<Node>::all(self.client.clone())
+            .patch_status(name, &PatchParams::default(), &patch)
+            .await?;
         Ok(())
     }
 }
@@ -261,8 +308,15 @@ mod tests {
     fn any_number_of_nodes_spreads_evenly_over_the_interval() {
         for nodes in [10, 50, 1000, 5000] {
             let mut per_second = [0u32; 10];
-            (1..=nodes).for_each(|index| per_second[phase(index, Duration::from_secs(10)).as_secs() as usize] += 1);
-            assert!(per_second.iter().all(|count| count.abs_diff(nodes / 10) <= 2), "{per_second:?}");
+            (1..=nodes).for_each(|index| {
+                per_second[phase(index, Duration::from_secs(10)).as_secs() as usize] += 1
+            });
+            assert!(
+                per_second
+                    .iter()
+                    .all(|count| count.abs_diff(nodes / 10) <= 2),
+                "{per_second:?}"
+            );
         }
     }
 }

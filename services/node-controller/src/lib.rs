@@ -102,9 +102,20 @@ pub enum Error {
 
 pub async fn run(args: Args) -> Result<(), Error> {
     provider::check(&args.providers, args.server.may_leave_machine())?;
-    let names = || args.providers.iter().map(|provider| provider.name.to_string());
-    let mut untainted: BTreeSet<_> = args.untainted_provider.iter().map(|name| name.trim().to_owned()).collect();
-    if let Some(unknown) = untainted.iter().find(|given| names().all(|name| name != **given)) {
+    let names = || {
+        args.providers
+            .iter()
+            .map(|provider| provider.name.to_string())
+    };
+    let mut untainted: BTreeSet<_> = args
+        .untainted_provider
+        .iter()
+        .map(|name| name.trim().to_owned())
+        .collect();
+    if let Some(unknown) = untainted
+        .iter()
+        .find(|given| names().all(|name| name != **given))
+    {
         return Err(Error::UnknownProvider(unknown.clone()));
     }
     untainted.extend(names().filter(|_| args.disable_taint));
@@ -117,7 +128,13 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let kubelet_client = args.kube.client(&cluster)?;
     let kubelet = KubeletApi::bind(&args.kubelet).await?;
     farnode_server::raise_file_limit();
-    let server = Server::start(&args.server, tls::NODE_CONTROLLER, Address::loopback(0), &[tls::ADMIN]).await?;
+    let server = Server::start(
+        &args.server,
+        tls::NODE_CONTROLLER,
+        Address::loopback(0),
+        &[tls::ADMIN],
+    )
+    .await?;
     let health = server.health();
 
     let lead = async {
@@ -129,7 +146,11 @@ pub async fn run(args: Args) -> Result<(), Error> {
             ((provider.name.clone(), events), send_events)
         };
         let (events, senders): (_, Vec<_>) = args.providers.iter().map(recorder).unzip();
-        let heartbeats = Arc::new(Heartbeats::new(heartbeat_client, args.heartbeat_interval, args.node_leases));
+        let heartbeats = Arc::new(Heartbeats::new(
+            heartbeat_client,
+            args.heartbeat_interval,
+            args.node_leases,
+        ));
         let settings = render::Settings {
             taint: args.taint.clone(),
             untainted,
@@ -138,19 +159,35 @@ pub async fn run(args: Args) -> Result<(), Error> {
             withdraw_timeout: args.withdraw_timeout,
             kubelet: kubelet.as_ref().map(|kubelet| kubelet.address),
         };
-        let reconciler = Arc::new(Reconciler::new(client.clone(), world.clone(), events, settings, api_version));
+        let reconciler = Arc::new(Reconciler::new(
+            client.clone(),
+            world.clone(),
+            events,
+            settings,
+            api_version,
+        ));
         let serve_kubelet = async {
             if let Some(kubelet) = kubelet {
-                let (trouble, nodes) =
-                    (kubelet.trouble(), world::Served { world: world.clone(), providers: args.providers.clone() });
-                tokio::join!(reconciler.follow_certificate(trouble), kubelet.run(kubelet_client, Arc::new(nodes)));
+                let (trouble, nodes) = (
+                    kubelet.trouble(),
+                    world::Served {
+                        world: world.clone(),
+                        providers: args.providers.clone(),
+                    },
+                );
+                tokio::join!(
+                    reconciler.follow_certificate(trouble),
+                    kubelet.run(kubelet_client, Arc::new(nodes))
+                );
             }
         };
         let providers = args.providers.iter().map(|provider| async {
             let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
             tokio::join!(
                 link::follow(provider, &cluster_id, &world, args.provider_grace),
-                world.queue(&provider.name).run("nodes", args.node_sync_workers.get(), work),
+                world
+                    .queue(&provider.name)
+                    .run("nodes", args.node_sync_workers.get(), work),
             )
         });
         tokio::join!(
@@ -162,7 +199,9 @@ pub async fn run(args: Args) -> Result<(), Error> {
             futures::future::join_all(senders),
         );
     };
-    let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;
+    let served = server
+        .run(election.lead(|| health.set(true), standing::all, lead))
+        .await;
     election.resign().await;
     Ok(served?)
 }

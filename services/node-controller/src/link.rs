@@ -35,26 +35,40 @@ struct Link<'a> {
 }
 
 pub async fn follow(provider: &Provider, cluster_id: &str, world: &World, grace: Duration) {
-    let link = Link { provider, world, grace, owed: watch::Sender::new(None) };
+    let link = Link {
+        provider,
+        world,
+        grace,
+        owed: watch::Sender::new(None),
+    };
     link.expect_answer();
     let lost = |status: &Status| {
         world.disconnect(&provider.name);
         link.failed(status);
     };
-    tokio::join!(provider.keep_connected(cluster_id, |session| link.serve(session), lost), link.judge());
+    tokio::join!(
+        provider.keep_connected(cluster_id, |session| link.serve(session), lost),
+        link.judge()
+    );
 }
 
 impl Link<'_> {
     fn expect_answer(&self) {
         self.owed.send_modify(|owed| {
-            owed.get_or_insert_with(|| Owed { since: Instant::now(), error: "no reply".to_owned() });
+            owed.get_or_insert_with(|| Owed {
+                since: Instant::now(),
+                error: "no reply".to_owned(),
+            });
         });
     }
 
     fn failed(&self, status: &Status) {
         self.owed.send_modify(|owed| {
             let since = owed.as_ref().map_or_else(Instant::now, |owed| owed.since);
-            *owed = Some(Owed { since, error: text::status(status) });
+            *owed = Some(Owed {
+                since,
+                error: text::status(status),
+            });
         });
     }
 
@@ -71,7 +85,8 @@ impl Link<'_> {
                 }
                 // A new error is passed on once a minute at most: each costs a write for every node.
                 Some(Owed { since, error })
-                    if since.elapsed() >= self.grace && reported.is_none_or(|at| at.elapsed().as_secs() >= 60) =>
+                    if since.elapsed() >= self.grace
+                        && reported.is_none_or(|at| at.elapsed().as_secs() >= 60) =>
                 {
                     if reported.replace(Instant::now()).is_none() {
                         tracing::error!(provider = %self.provider.name, error, "the provider is silent; its nodes turn NotReady");
@@ -91,11 +106,19 @@ impl Link<'_> {
         let served = async {
             let (mut watch, snapshot) = provider::snapshot(session.watch_nodes()).await?;
             tracing::info!(provider = %self.provider.name, nodes = snapshot.len(), "connected to the provider");
-            self.world.hear(&self.provider.name, words(snapshot, &session), true);
+            self.world
+                .hear(&self.provider.name, words(snapshot, &session), true);
             let changes = async {
                 loop {
-                    self.world.queue(&self.provider.name).room(WatchNodesResponse::LIMIT).await;
-                    self.world.hear(&self.provider.name, words(watch.changes().await?, &session), false);
+                    self.world
+                        .queue(&self.provider.name)
+                        .room(WatchNodesResponse::LIMIT)
+                        .await;
+                    self.world.hear(
+                        &self.provider.name,
+                        words(watch.changes().await?, &session),
+                        false,
+                    );
                 }
             };
             tokio::select! {
@@ -126,10 +149,17 @@ impl Link<'_> {
 fn words(entries: Entries<Node>, session: &Session) -> Vec<(NodeName, Word)> {
     let word = |node: Node| {
         let ready = offer::readiness(&node);
-        offer::check(node, &session.info)
-            .map_or_else(|problem| Word::Invalid(problem, ready), |offer| Word::Offered(offer.into()))
+        offer::check(node, &session.info).map_or_else(
+            |problem| Word::Invalid(problem, ready),
+            |offer| Word::Offered(offer.into()),
+        )
     };
     (entries.into_iter())
-        .map(|(name, node)| (text::one_line(&name).as_str().into(), node.map_or(Word::Withdrawn, word)))
+        .map(|(name, node)| {
+            (
+                text::one_line(&name).as_str().into(),
+                node.map_or(Word::Withdrawn, word),
+            )
+        })
         .collect()
 }

@@ -71,7 +71,9 @@ pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step
         (_, Found::Drained(live)) if ours(live) && is_leaving(word, live) => Step::Delete,
         (_, Found::Live(live)) if ours(live) => maintain(word, live, render),
         (Word::Offered(_), Found::Live(other)) => Step::Refuse(clash(other, render.provider)),
-        (Word::Offered(_), Found::Deleted(last)) if !ours(last) => Step::Refuse(clash(last, render.provider)),
+        (Word::Offered(_), Found::Deleted(last)) if !ours(last) => {
+            Step::Refuse(clash(last, render.provider))
+        }
         (_, Found::Deleted(last))
             if !render.settings.recreate
                 || last.annotations().contains_key(keys::UNINSTALL)
@@ -82,12 +84,28 @@ pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step
         }
         // Even with no word from the provider, or Kubernetes would delete the node's pods within a minute.
         (Word::Awaited | Word::Silent(_) | Word::Invalid(..), Found::Deleted(last)) => {
-            Step::Create(Node { status: last.status.clone(), ..successor(last) }.into())
+            Step::Create(
+                Node {
+                    status: last.status.clone(),
+                    ..successor(last)
+                }
+                .into(),
+            )
         }
         (Word::Offered(offer), Found::Deleted(last)) => create(successor(last), offer, render),
         (Word::Offered(offer), Found::Nothing) => {
-            let metadata = ObjectMeta { name: Some(name.to_owned()), ..Default::default() };
-            create(Node { metadata, ..Default::default() }, offer, render)
+            let metadata = ObjectMeta {
+                name: Some(name.to_owned()),
+                ..Default::default()
+            };
+            create(
+                Node {
+                    metadata,
+                    ..Default::default()
+                },
+                offer,
+                render,
+            )
         }
         _ => Step::Rest,
     }
@@ -96,7 +114,9 @@ pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step
 pub fn clash(other: &Node, provider: &str) -> String {
     let name = other.name_any();
     match owner(other) {
-        Some(owner) => format!("the Node {name} belongs to provider {owner}; rename one of the two nodes"),
+        Some(owner) => {
+            format!("the Node {name} belongs to provider {owner}; rename one of the two nodes")
+        }
         None => format!(
             "a Node {name} exists and is not farnode's; rename the provider's node, or hand this one over with \
              `kubectl label node {name} {}={provider}`",
@@ -112,11 +132,29 @@ fn create(mut node: Node, offer: &Offer, render: &Render) -> Step {
 
 /// A new Node with what people put on the deleted one.
 fn successor(last: &Node) -> Node {
-    let ObjectMeta { name, labels, annotations, .. } = last.metadata.clone();
-    let NodeSpec { unschedulable, taints, .. } = last.spec.clone().unwrap_or_default();
+    let ObjectMeta {
+        name,
+        labels,
+        annotations,
+        ..
+    } = last.metadata.clone();
+    let NodeSpec {
+        unschedulable,
+        taints,
+        ..
+    } = last.spec.clone().unwrap_or_default();
     Node {
-        metadata: ObjectMeta { name, labels, annotations, ..Default::default() },
-        spec: non_empty(NodeSpec { unschedulable, taints, ..Default::default() }),
+        metadata: ObjectMeta {
+            name,
+            labels,
+            annotations,
+            ..Default::default()
+        },
+        spec: non_empty(NodeSpec {
+            unschedulable,
+            taints,
+            ..Default::default()
+        }),
         status: None,
     }
 }
@@ -124,7 +162,12 @@ fn successor(last: &Node) -> Node {
 fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
     let mut node = Box::new(live.clone());
     let not_ready = |node: &mut Node, reason, message: String| {
-        set_condition(node, "Ready", &Condition::new(false, reason, &message), render.now);
+        set_condition(
+            node,
+            "Ready",
+            &Condition::new(false, reason, &message),
+            render.now,
+        );
     };
     match word {
         Word::Awaited => return Step::Rest,
@@ -140,33 +183,61 @@ fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
         Word::Missing if !is_leaving(word, live) => {
             // Kept on the Node, so that a restart of this service does not start the wait over.
             let since = time_annotation(&mut node, keys::MISSING_SINCE, render.now);
-            let Some(left) = time_left(since, render.settings.retention, render.now) else { return Step::Delete };
-            let message = format!("provider {} has not listed this node since {since}", render.provider);
+            let Some(left) = time_left(since, render.settings.retention, render.now) else {
+                return Step::Delete;
+            };
+            let message = format!(
+                "provider {} has not listed this node since {since}",
+                render.provider
+            );
             not_ready(&mut node, "MissingAtProvider", message);
             return Step::Update(node, Some(left));
         }
         Word::Missing | Word::Withdrawn => {}
     }
-    if is_leaving(word, live) { withdraw(node, render) } else { Step::Update(node, None) }
+    if is_leaving(word, live) {
+        withdraw(node, render)
+    } else {
+        Step::Update(node, None)
+    }
 }
 
 /// Asks for a drain that ends when the Node will be deleted regardless.
 fn withdraw(mut node: Box<Node>, render: &Render) -> Step {
-    let (since, timeout) =
-        (time_annotation(&mut node, keys::WITHDRAWN_AT, render.now), render.settings.withdraw_timeout);
-    let Some(left) = time_left(since, timeout, render.now) else { return Step::Delete };
-    let sooner = node.annotations().get(keys::DRAIN_DEADLINE).and_then(|text| text.parse::<Timestamp>().ok());
-    let deadline = sooner.into_iter().chain(since.checked_add(timeout).ok()).min().unwrap_or(since);
-    node.annotations_mut().entry(keys::DRAIN.to_owned()).or_insert_with(|| WITHDRAWN.to_owned());
+    let (since, timeout) = (
+        time_annotation(&mut node, keys::WITHDRAWN_AT, render.now),
+        render.settings.withdraw_timeout,
+    );
+    let Some(left) = time_left(since, timeout, render.now) else {
+        return Step::Delete;
+    };
+    let sooner = node
+        .annotations()
+        .get(keys::DRAIN_DEADLINE)
+        .and_then(|text| text.parse::<Timestamp>().ok());
+    let deadline = sooner
+        .into_iter()
+        .chain(since.checked_add(timeout).ok())
+        .min()
+        .unwrap_or(since);
+    node.annotations_mut()
+        .entry(keys::DRAIN.to_owned())
+        .or_insert_with(|| WITHDRAWN.to_owned());
     node.annotations_mut().remove(keys::DRAIN_TIMEOUT);
-    node.annotations_mut().insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
+    node.annotations_mut()
+        .insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
     Step::Update(node, Some(left.min(DRAIN_CHECK)))
 }
 
 /// The time in an annotation, which is set to now if it holds none.
 fn time_annotation(node: &mut Node, key: &str, now: Timestamp) -> Timestamp {
-    let time = node.annotations().get(key).and_then(|text| text.parse().ok()).unwrap_or(api_time(now).0);
-    node.annotations_mut().insert(key.to_owned(), time.to_string());
+    let time = node
+        .annotations()
+        .get(key)
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(api_time(now).0);
+    node.annotations_mut()
+        .insert(key.to_owned(), time.to_string());
     time
 }
 
@@ -204,7 +275,13 @@ mod tests {
             "n",
             word,
             found,
-            &Render { provider: "p", settings: &settings, kubelet_version: "v", certificate: None, now },
+            &Render {
+                provider: "p",
+                settings: &settings,
+                kubelet_version: "v",
+                certificate: None,
+                now,
+            },
         )
     }
 
@@ -214,10 +291,22 @@ mod tests {
 
     #[test]
     fn somebody_elses_node_is_never_written() {
-        let words = [offered(), Word::Awaited, Word::Silent("x".into()), Word::Missing, Word::Withdrawn];
+        let words = [
+            offered(),
+            Word::Awaited,
+            Word::Silent("x".into()),
+            Word::Missing,
+            Word::Withdrawn,
+        ];
         for other in [node(None), node(Some("q"))] {
             for word in &words {
-                assert!(matches!(step(word, Found::Live(&other), true, 0), Step::Rest | Step::Refuse(_)), "{word:?}");
+                assert!(
+                    matches!(
+                        step(word, Found::Live(&other), true, 0),
+                        Step::Rest | Step::Refuse(_)
+                    ),
+                    "{word:?}"
+                );
             }
         }
     }
@@ -225,37 +314,97 @@ mod tests {
     #[test]
     fn a_deleted_node_comes_back_with_what_people_put_on_it() {
         let last = node(Some("p"));
-        let Step::Create(new) = step(&offered(), Found::Deleted(&last), true, 0) else { panic!() };
-        assert_eq!((&new.metadata.uid, &new.metadata.resource_version, &*new.annotations()["a"]), (&None, &None, "b"));
+        let Step::Create(new) = step(&offered(), Found::Deleted(&last), true, 0) else {
+            panic!()
+        };
+        assert_eq!(
+            (
+                &new.metadata.uid,
+                &new.metadata.resource_version,
+                &*new.annotations()["a"]
+            ),
+            (&None, &None, "b")
+        );
         let spec = new.spec.unwrap();
-        assert_eq!((spec.unschedulable, spec.pod_cidr, spec.taints.unwrap().len()), (Some(true), None, 2));
-        assert!(matches!(step(&Word::Silent("x".into()), Found::Deleted(&last), true, 0), Step::Create(_)));
-        assert_eq!(step(&Word::Missing, Found::Deleted(&last), true, 0), Step::Rest);
-        assert_eq!(step(&offered(), Found::Deleted(&last), false, 0), Step::Rest);
+        assert_eq!(
+            (
+                spec.unschedulable,
+                spec.pod_cidr,
+                spec.taints.unwrap().len()
+            ),
+            (Some(true), None, 2)
+        );
+        assert!(matches!(
+            step(&Word::Silent("x".into()), Found::Deleted(&last), true, 0),
+            Step::Create(_)
+        ));
+        assert_eq!(
+            step(&Word::Missing, Found::Deleted(&last), true, 0),
+            Step::Rest
+        );
+        assert_eq!(
+            step(&offered(), Found::Deleted(&last), false, 0),
+            Step::Rest
+        );
     }
 
     #[test]
     fn a_withdrawn_node_is_drained_first_also_across_a_restart() {
-        let Step::Update(leaving, _) = step(&Word::Withdrawn, Found::Live(&node(Some("p"))), true, 1000) else {
+        let Step::Update(leaving, _) =
+            step(&Word::Withdrawn, Found::Live(&node(Some("p"))), true, 1000)
+        else {
             panic!()
         };
-        assert_eq!(leaving.annotations()[keys::DRAIN_DEADLINE], Timestamp::from_second(1060).unwrap().to_string());
+        assert_eq!(
+            leaving.annotations()[keys::DRAIN_DEADLINE],
+            Timestamp::from_second(1060).unwrap().to_string()
+        );
         assert!(
             matches!(step(&Word::Missing, Found::Live(&leaving), true, 1060), Step::Update(same, _) if same == leaving)
         );
-        assert_eq!(step(&Word::Missing, Found::Drained(&leaving), true, 1001), Step::Delete);
-        assert_eq!(step(&Word::Missing, Found::Live(&leaving), true, 1061), Step::Delete);
-        let Step::Update(back, None) = step(&offered(), Found::Live(&leaving), true, 1001) else { panic!() };
-        assert!(back.annotations().keys().all(|key| !key.contains("drain") && key != keys::WITHDRAWN_AT));
+        assert_eq!(
+            step(&Word::Missing, Found::Drained(&leaving), true, 1001),
+            Step::Delete
+        );
+        assert_eq!(
+            step(&Word::Missing, Found::Live(&leaving), true, 1061),
+            Step::Delete
+        );
+        let Step::Update(back, None) = step(&offered(), Found::Live(&leaving), true, 1001) else {
+            panic!()
+        };
+        assert!(
+            back.annotations()
+                .keys()
+                .all(|key| !key.contains("drain") && key != keys::WITHDRAWN_AT)
+        );
     }
 
     #[test]
     fn a_missing_node_is_deleted_only_after_an_unbroken_retention() {
-        let Step::Update(marked, _) = step(&Word::Missing, Found::Live(&node(Some("p"))), true, 1000) else { panic!() };
-        assert!(matches!(step(&Word::Missing, Found::Live(&marked), true, 1600), Step::Update(_, Some(_))));
-        assert!(matches!(step(&Word::Silent("x".into()), Found::Live(&marked), true, 9999), Step::Update(_, None)));
-        assert_eq!(step(&Word::Missing, Found::Live(&marked), true, 1601), Step::Delete);
-        let Step::Update(back, _) = step(&offered(), Found::Live(&marked), true, 1500) else { panic!() };
-        assert!(matches!(step(&Word::Missing, Found::Live(&back), true, 1601), Step::Update(..)));
+        let Step::Update(marked, _) =
+            step(&Word::Missing, Found::Live(&node(Some("p"))), true, 1000)
+        else {
+            panic!()
+        };
+        assert!(matches!(
+            step(&Word::Missing, Found::Live(&marked), true, 1600),
+            Step::Update(_, Some(_))
+        ));
+        assert!(matches!(
+            step(&Word::Silent("x".into()), Found::Live(&marked), true, 9999),
+            Step::Update(_, None)
+        ));
+        assert_eq!(
+            step(&Word::Missing, Found::Live(&marked), true, 1601),
+            Step::Delete
+        );
+        let Step::Update(back, _) = step(&offered(), Found::Live(&marked), true, 1500) else {
+            panic!()
+        };
+        assert!(matches!(
+            step(&Word::Missing, Found::Live(&back), true, 1601),
+            Step::Update(..)
+        ));
     }
 }

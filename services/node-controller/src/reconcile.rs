@@ -50,8 +50,17 @@ pub async fn api_version(client: &Client) -> String {
     let mut failures = 0u32;
     loop {
         match client.apiserver_version().await {
-            Ok(info) => return info.git_version.trim_start_matches('v').split(['-', '+']).take(1).collect(),
-            Err(error) if failures == 0 => tracing::warn!(error = %ApiError::from(error), "waiting for the API server"),
+            Ok(info) => {
+                return info
+                    .git_version
+                    .trim_start_matches('v')
+                    .split(['-', '+'])
+                    .take(1)
+                    .collect();
+            }
+            Err(error) if failures == 0 => {
+                tracing::warn!(error = %ApiError::from(error), "waiting for the API server")
+            }
             Err(_) => {}
         }
         failures = failures.saturating_add(1);
@@ -103,7 +112,9 @@ impl Reconciler {
     }
 
     pub async fn reconcile(self: Arc<Self>, provider: ProviderName, name: NodeName) -> Next {
-        let Some(view) = self.world.view(&provider, &name) else { return Next::Rest };
+        let Some(view) = self.world.view(&provider, &name) else {
+            return Next::Rest;
+        };
         let (next, complaint) = match self.perform(&provider, &name, &view).await {
             Ok(outcome) => outcome,
             // The Node changed under us, and the watch will bring the news.
@@ -113,9 +124,14 @@ impl Reconciler {
         let key = (provider.clone(), name.clone());
         match complaint {
             None => drop(self.complaints.lock().remove(&key)),
-            Some(text) if self.complaints.lock().insert(key, text.clone()).as_ref() != Some(&text) => {
+            Some(text)
+                if self.complaints.lock().insert(key, text.clone()).as_ref() != Some(&text) =>
+            {
                 tracing::error!(%provider, node = %name, "{text}");
-                if let Some(live) = view.live.filter(|live| plan::owner(live) == Some(&provider)) {
+                if let Some(live) = view
+                    .live
+                    .filter(|live| plan::owner(live) == Some(&provider))
+                {
                     self.events[&provider].warning(events::about(&*live), "NodeSyncFailed", &text);
                 }
             }
@@ -132,7 +148,9 @@ impl Reconciler {
         view: &View,
     ) -> Result<(Next, Option<String>), ApiError> {
         let found = match (&view.live, &view.deleted) {
-            (Some(live), _) if plan::is_leaving(&view.word, live) && self.is_drained(name).await => {
+            (Some(live), _)
+                if plan::is_leaving(&view.word, live) && self.is_drained(name).await =>
+            {
                 Found::Drained(live)
             }
             (Some(live), _) => Found::Live(live),
@@ -148,17 +166,28 @@ impl Reconciler {
             now: Timestamp::now(),
         };
         let mut next = Next::Rest;
-        match (plan::next_step(name, &view.word, found, &render), &view.live) {
+        match (
+            plan::next_step(name, &view.word, found, &render),
+            &view.live,
+        ) {
             (Step::Refuse(reason), _) => return Ok((Next::Rest, Some(reason))),
             (Step::Create(node), _) => {
-                match self.nodes.create(&PostParams::default(), &node).await.map_err(ApiError::from) {
+                match self
+                    .nodes
+                    .create(&PostParams::default(), &node)
+                    .await
+                    .map_err(ApiError::from)
+                {
                     Ok(created) => {
                         tracing::info!(%provider, node = %name, again = view.deleted.is_some(), "created the Node");
                         self.world.observe(created);
                     }
                     Err(error) if error.is(409) => match self.nodes.get(name).await? {
                         other if plan::owner(&other).is_none() => {
-                            return Ok((Next::After(CLASH_RECHECK), Some(plan::clash(&other, provider))));
+                            return Ok((
+                                Next::After(CLASH_RECHECK),
+                                Some(plan::clash(&other, provider)),
+                            ));
                         }
                         labelled => self.world.observe(labelled),
                     },
@@ -170,12 +199,16 @@ impl Reconciler {
                 next = again.map_or(Next::Rest, Next::After);
             }
             (Step::Delete, Some(live)) => self.delete(provider, live).await?,
-            _ if matches!(view.word, Word::Missing | Word::Withdrawn) => self.world.forget(provider, name),
+            _ if matches!(view.word, Word::Missing | Word::Withdrawn) => {
+                self.world.forget(provider, name)
+            }
             _ => {}
         }
         let complaint = match &view.word {
             Word::Offered(offer) => shortfall(offer, view.live.as_deref()),
-            Word::Invalid(problem, _) => Some(format!("the provider offers an invalid node: {problem}")),
+            Word::Invalid(problem, _) => {
+                Some(format!("the provider offers an invalid node: {problem}"))
+            }
             _ => None,
         };
         Ok((next, complaint))
@@ -184,22 +217,37 @@ impl Reconciler {
     /// Asks the API server, not the taint service, which may not be running at all. In doubt, it is not drained.
     async fn is_drained(&self, name: &str) -> bool {
         let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
-        let listed = Api::<Pod>::all(self.client.clone()).list_metadata(&params).await;
-        listed.is_ok_and(|listed| listed.iter().all(|pod| pods::stays_on_drain(&pod.metadata).is_some()))
+        let listed = Api::<Pod>::all(self.client.clone())
+            .list_metadata(&params)
+            .await;
+        listed.is_ok_and(|listed| {
+            listed
+                .iter()
+                .all(|pod| pods::stays_on_drain(&pod.metadata).is_some())
+        })
     }
 
     /// Status goes first: what it dropped is then still on record if the second write never happens.
     async fn update(&self, live: &Node, wanted: Node) -> Result<(), ApiError> {
         let (name, params) = (live.name_any(), PatchParams::default());
-        let new_status = Node { status: wanted.status.clone(), ..live.clone() };
+        let new_status = Node {
+            status: wanted.status.clone(),
+            ..live.clone()
+        };
         let mut written = None;
         if let Some(patch) = patch::between(&live.metadata, live, &new_status) {
             written = Some(self.nodes.patch_status(&name, &params, &patch).await?);
         }
-        if let Some(patch) = patch::between(&written.as_ref().unwrap_or(live).metadata, &new_status, &wanted) {
+        if let Some(patch) = patch::between(
+            &written.as_ref().unwrap_or(live).metadata,
+            &new_status,
+            &wanted,
+        ) {
             written = Some(self.nodes.patch(&name, &params, &patch).await?);
         }
-        written.into_iter().for_each(|node| self.world.observe(node));
+        written
+            .into_iter()
+            .for_each(|node| self.world.observe(node));
         Ok(())
     }
 
@@ -208,8 +256,20 @@ impl Reconciler {
             return Ok(());
         }
         // The version too, so that a Node that was just handed to somebody else survives.
-        let preconditions = Some(Preconditions { uid: live.uid(), resource_version: live.resource_version() });
-        let answer = self.nodes.delete(&live.name_any(), &DeleteParams { preconditions, ..Default::default() }).await?;
+        let preconditions = Some(Preconditions {
+            uid: live.uid(),
+            resource_version: live.resource_version(),
+        });
+        let answer = self
+            .nodes
+            .delete(
+                &live.name_any(),
+                &DeleteParams {
+                    preconditions,
+                    ..Default::default()
+                },
+            )
+            .await?;
         tracing::info!(%provider, node = live.name_any(), "deleted the Node");
         if answer.is_right() {
             self.world.observe_deletion(live.clone(), true);
@@ -220,13 +280,18 @@ impl Reconciler {
 
 /// What of an offer does not show on the Node.
 fn shortfall(offer: &Offer, live: Option<&Node>) -> Option<String> {
-    let held_id = live?.spec.as_ref().and_then(|spec| spec.provider_id.as_ref());
+    let held_id = live?
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.provider_id.as_ref());
     if !offer.dropped.is_empty() {
         Some(format!(
             "a provider may not set these labels or annotations, so they are left out: {}",
             offer.dropped.join(", ")
         ))
-    } else if held_id.is_some_and(|held| !offer.provider_id.is_empty() && *held != offer.provider_id) {
+    } else if held_id
+        .is_some_and(|held| !offer.provider_id.is_empty() && *held != offer.provider_id)
+    {
         Some("the provider ID has changed, but a Node's cannot; delete the Node to have it made anew".to_owned())
     } else {
         None

@@ -58,8 +58,15 @@ pub struct View {
 
 impl World {
     pub fn new(providers: &[Provider]) -> Self {
-        let queues = providers.iter().map(|provider| (provider.name.clone(), Queue::default())).collect();
-        Self { queues, state: Mutex::default(), beating: Sender::default() }
+        let queues = providers
+            .iter()
+            .map(|provider| (provider.name.clone(), Queue::default()))
+            .collect();
+        Self {
+            queues,
+            state: Mutex::default(),
+            beating: Sender::default(),
+        }
     }
 
     pub fn queue(&self, provider: &ProviderName) -> &Queue<NodeName> {
@@ -76,8 +83,15 @@ impl World {
     pub fn view(&self, provider: &ProviderName, name: &NodeName) -> Option<View> {
         let state = self.state.lock();
         let word = match state.providers.get(provider) {
-            Some(Heard { silent: Some(error), .. }) => Word::Silent(error.clone()),
-            Some(Heard { current: true, nodes, .. }) => nodes.get(name).cloned().unwrap_or(Word::Missing),
+            Some(Heard {
+                silent: Some(error),
+                ..
+            }) => Word::Silent(error.clone()),
+            Some(Heard {
+                current: true,
+                nodes,
+                ..
+            }) => nodes.get(name).cloned().unwrap_or(Word::Missing),
             _ => Word::Awaited,
         };
         state.listed.then(|| View {
@@ -93,7 +107,9 @@ impl World {
         let heard = state.providers.entry(provider.clone()).or_default();
         if snapshot {
             heard.current = true;
-            heard.nodes.retain(|_, word| matches!(word, Word::Withdrawn));
+            heard
+                .nodes
+                .retain(|_, word| matches!(word, Word::Withdrawn));
         }
         for (name, word) in words {
             heard.nodes.insert(name.clone(), word);
@@ -105,7 +121,12 @@ impl World {
     }
 
     pub fn disconnect(&self, provider: &ProviderName) {
-        self.state.lock().providers.entry(provider.clone()).or_default().current = false;
+        self.state
+            .lock()
+            .providers
+            .entry(provider.clone())
+            .or_default()
+            .current = false;
     }
 
     pub fn set_silent(&self, provider: &ProviderName, error: Option<String>) {
@@ -124,7 +145,11 @@ impl World {
         if matches!(nodes.get(name), Some(Word::Withdrawn)) {
             nodes.remove(name);
         }
-        if state.deleted.get(name).is_some_and(|last| owner(last) == Some(provider)) {
+        if state
+            .deleted
+            .get(name)
+            .is_some_and(|last| owner(last) == Some(provider))
+        {
             state.deleted.remove(name);
             self.queue_node(&state, name);
         }
@@ -135,7 +160,12 @@ impl World {
         let mut state = self.state.lock();
         let name = NodeName::from(node.name_any().as_str());
         let outdated = |known: &Arc<Node>| !is_older(version(known), version(&node));
-        if !state.live.get(&name).or(state.deleted.get(&name)).is_some_and(outdated) {
+        if !state
+            .live
+            .get(&name)
+            .or(state.deleted.get(&name))
+            .is_some_and(outdated)
+        {
             self.put(&mut state, name, node);
         }
     }
@@ -144,9 +174,14 @@ impl World {
     pub fn observe_deletion(&self, last: Node, by_us: bool) {
         let mut state = self.state.lock();
         let name = NodeName::from(last.name_any().as_str());
-        if state.live.get(&name).is_some_and(|live| live.metadata.uid == last.metadata.uid) {
+        if state
+            .live
+            .get(&name)
+            .is_some_and(|live| live.metadata.uid == last.metadata.uid)
+        {
             state.live.remove(&name);
-            self.beating.send_if_modified(|beating| beating.remove(&name).is_some());
+            self.beating
+                .send_if_modified(|beating| beating.remove(&name).is_some());
             if let Some(queue) = owner(&last).and_then(|owner| self.queues.get(owner)) {
                 queue.add(name.clone());
                 if !by_us {
@@ -159,7 +194,11 @@ impl World {
 
     /// Follows the Nodes that carry the provider label. This watch is our own, so heartbeats outlive the cache.
     pub async fn follow_nodes(&self, client: &Client, health: Health) {
-        let target = Target { path: "/api/v1/nodes".to_owned(), labels: Some(keys::PROVIDER.to_owned()), fields: None };
+        let target = Target {
+            path: "/api/v1/nodes".to_owned(),
+            labels: Some(keys::PROVIDER.to_owned()),
+            fields: None,
+        };
         // Nodes that were known when the list began, and have not been in it so far.
         let mut unlisted: Option<HashSet<NodeName>> = None;
         watch::follow(client, &target, |event: Event<Node>| match event {
@@ -177,7 +216,8 @@ impl World {
             Event::Listed => {
                 for name in unlisted.take().into_iter().flatten() {
                     let last = self.state.lock().live.get(&name).cloned();
-                    last.into_iter().for_each(|last| self.observe_deletion(Arc::unwrap_or_clone(last), false));
+                    last.into_iter()
+                        .for_each(|last| self.observe_deletion(Arc::unwrap_or_clone(last), false));
                 }
                 self.state.lock().listed = true;
                 self.queue_everything();
@@ -190,13 +230,20 @@ impl World {
 
     pub fn queue_everything(&self) {
         let state = self.state.lock();
-        self.queues.keys().for_each(|provider| self.queue_all(&state, provider));
+        self.queues
+            .keys()
+            .for_each(|provider| self.queue_all(&state, provider));
     }
 
     fn put(&self, state: &mut State, name: NodeName, mut node: Node) {
         node.metadata.managed_fields = None;
-        let provider = owner(&node).and_then(|owner| self.queues.get_key_value(owner)).map(|(name, _)| name.clone());
-        let subject = provider.map(|provider| Subject { uid: node.uid().unwrap_or_default(), provider });
+        let provider = owner(&node)
+            .and_then(|owner| self.queues.get_key_value(owner))
+            .map(|(name, _)| name.clone());
+        let subject = provider.map(|provider| Subject {
+            uid: node.uid().unwrap_or_default(),
+            provider,
+        });
         self.beating.send_if_modified(|beating| match subject {
             Some(subject) => beating.insert(name.clone(), subject.clone()) != Some(subject),
             None => beating.remove(&name).is_some(),
@@ -211,7 +258,10 @@ impl World {
         let owner = state.live.get(name).and_then(|node| owner(node));
         for (provider, queue) in &self.queues {
             if owner == Some(provider)
-                || state.providers.get(provider).is_some_and(|heard| heard.nodes.contains_key(name))
+                || state
+                    .providers
+                    .get(provider)
+                    .is_some_and(|heard| heard.nodes.contains_key(name))
             {
                 queue.add(name.clone());
             }
@@ -219,9 +269,20 @@ impl World {
     }
 
     fn queue_all(&self, state: &State, provider: &ProviderName) {
-        let owned = state.live.iter().chain(&state.deleted).filter(|(_, node)| owner(node) == Some(provider));
-        let offered = state.providers.get(provider).into_iter().flat_map(|heard| heard.nodes.keys());
-        owned.map(|(name, _)| name).chain(offered).for_each(|name| self.queue(provider).add(name.clone()));
+        let owned = state
+            .live
+            .iter()
+            .chain(&state.deleted)
+            .filter(|(_, node)| owner(node) == Some(provider));
+        let offered = state
+            .providers
+            .get(provider)
+            .into_iter()
+            .flat_map(|heard| heard.nodes.keys());
+        owned
+            .map(|(name, _)| name)
+            .chain(offered)
+            .for_each(|name| self.queue(provider).add(name.clone()));
     }
 }
 
@@ -234,11 +295,17 @@ pub struct Served {
 impl farnode_kubelet_api::Nodes for Served {
     fn provider_of(&self, node: &str) -> Option<Provider> {
         let name = self.world.beating.borrow().get(node)?.provider.clone();
-        self.providers.iter().find(|provider| provider.name == name).cloned()
+        self.providers
+            .iter()
+            .find(|provider| provider.name == name)
+            .cloned()
     }
 
     fn only(&self) -> Option<String> {
         let ours = self.world.beating.borrow();
-        ours.keys().next().filter(|_| ours.len() == 1).map(ToString::to_string)
+        ours.keys()
+            .next()
+            .filter(|_| ours.len() == 1)
+            .map(ToString::to_string)
     }
 }

@@ -15,9 +15,11 @@ pub struct Event {
 pub fn event_reason(reason: &str) -> &str {
     match reason {
         "CrashLoopBackOff" | "ImagePullBackOff" => "BackOff",
-        "CreateContainerConfigError" | "CreateContainerError" | "ErrImagePull" | "InvalidImageName" | "StartError" => {
-            "Failed"
-        }
+        "CreateContainerConfigError"
+        | "CreateContainerError"
+        | "ErrImagePull"
+        | "InvalidImageName"
+        | "StartError" => "Failed",
         other => other,
     }
 }
@@ -33,13 +35,22 @@ pub fn events(pod: &Pod, new: &PodStatus, said: Option<&Notice>) -> Vec<Event> {
         }
     };
     let mut events = Vec::new();
-    let unchanged = pod.status.as_ref().is_some_and(|old| (&old.reason, &old.message) == (&new.reason, &new.message));
-    if new.reason.is_some() && !unchanged && said.is_none_or(|said| Some(&said.reason) != new.reason.as_ref()) {
+    let unchanged = pod
+        .status
+        .as_ref()
+        .is_some_and(|old| (&old.reason, &old.message) == (&new.reason, &new.message));
+    if new.reason.is_some()
+        && !unchanged
+        && said.is_none_or(|said| Some(&said.reason) != new.reason.as_ref())
+    {
         events.push(warning(&new.reason, &new.message));
     }
 
     let (blank, nothing) = (ContainerStatus::default(), ContainerState::default());
-    let ephemeral = pod.status.iter().flat_map(|status| status.ephemeral_container_statuses.iter().flatten());
+    let ephemeral = pod
+        .status
+        .iter()
+        .flat_map(|status| status.ephemeral_container_statuses.iter().flatten());
     let old: Vec<_> = all_statuses(pod).chain(ephemeral).collect();
     for container in new
         .init_container_statuses
@@ -48,22 +59,37 @@ pub fn events(pod: &Pod, new: &PodStatus, said: Option<&Notice>) -> Vec<Event> {
         .chain(&new.ephemeral_container_statuses)
         .flatten()
     {
-        let before = old.iter().find(|old| old.name == container.name).copied().unwrap_or(&blank);
-        let (was, is) = (before.state.as_ref().unwrap_or(&nothing), container.state.as_ref().unwrap_or(&nothing));
+        let before = old
+            .iter()
+            .find(|old| old.name == container.name)
+            .copied()
+            .unwrap_or(&blank);
+        let (was, is) = (
+            before.state.as_ref().unwrap_or(&nothing),
+            container.state.as_ref().unwrap_or(&nothing),
+        );
         let new_run = container.restart_count > before.restart_count;
         let last = container
             .last_state
             .as_ref()
             .and_then(|last| last.terminated.as_ref())
             .filter(|_| container.last_state != before.last_state);
-        let ended = is.terminated.as_ref().filter(|_| is.terminated != was.terminated);
-        let could_not_start =
-            |reason: &Option<String>| matches!(reason.as_deref(), Some("StartError" | "ProviderUnsupported"));
+        let ended = is
+            .terminated
+            .as_ref()
+            .filter(|_| is.terminated != was.terminated);
+        let could_not_start = |reason: &Option<String>| {
+            matches!(
+                reason.as_deref(),
+                Some("StartError" | "ProviderUnsupported")
+            )
+        };
         match ended.or(last) {
             Some(ended) if could_not_start(&ended.reason) && ended.reason != new.reason => {
                 events.push(warning(&ended.reason, &ended.message))
             }
-            _ if (is.running.is_some() || ended.is_some_and(|ended| ended.started_at.is_some()))
+            _ if (is.running.is_some()
+                || ended.is_some_and(|ended| ended.started_at.is_some()))
                 && (new_run || was.running.is_none()) =>
             {
                 events.push(Event {
@@ -75,10 +101,16 @@ pub fn events(pod: &Pod, new: &PodStatus, said: Option<&Notice>) -> Vec<Event> {
             _ => {}
         }
         let routine = |reason: &Option<String>| {
-            *reason == new.reason || matches!(reason.as_deref(), Some("ContainerCreating" | "PodInitializing"))
+            *reason == new.reason
+                || matches!(
+                    reason.as_deref(),
+                    Some("ContainerCreating" | "PodInitializing")
+                )
         };
-        if let Some(waiting) =
-            is.waiting.as_ref().filter(|waiting| !routine(&waiting.reason) && (new_run || is.waiting != was.waiting))
+        if let Some(waiting) = is
+            .waiting
+            .as_ref()
+            .filter(|waiting| !routine(&waiting.reason) && (new_run || is.waiting != was.waiting))
         {
             events.push(warning(&waiting.reason, &waiting.message));
         }
@@ -103,13 +135,22 @@ mod tests {
 
     #[test]
     fn each_change_is_explained_once() {
-        let (creating, running) = (json!({"waiting": {"reason": "ContainerCreating"}}), json!({"running": {}}));
+        let (creating, running) = (
+            json!({"waiting": {"reason": "ContainerCreating"}}),
+            json!({"running": {}}),
+        );
         let looping = json!({"waiting": {"reason": "CrashLoopBackOff"}});
         assert_eq!(reasons(json!({}), creating.clone()), [""; 0]);
         assert_eq!(reasons(creating.clone(), running.clone()), ["Started"]);
         assert_eq!(reasons(running.clone(), running.clone()), [""; 0]);
         assert_eq!(reasons(running, looping.clone()), ["BackOff"]);
         assert_eq!(reasons(looping.clone(), looping), [""; 0]);
-        assert_eq!(reasons(creating, json!({"terminated": {"exitCode": 128, "reason": "StartError"}})), ["Failed"]);
+        assert_eq!(
+            reasons(
+                creating,
+                json!({"terminated": {"exitCode": 128, "reason": "StartError"}})
+            ),
+            ["Failed"]
+        );
     }
 }

@@ -53,18 +53,29 @@ impl<T: Bound> ByNode<T> {
     }
 
     pub fn insert(&mut self, pod: T) {
-        if let Some(held) = self.pods.get_mut(pod.uid()).filter(|held| held.node() == pod.node()) {
+        if let Some(held) = self
+            .pods
+            .get_mut(pod.uid())
+            .filter(|held| held.node() == pod.node())
+        {
             return *held = pod.into();
         }
         let uid = PodUid::from(pod.uid());
         self.remove(&uid);
-        self.nodes.entry(pod.node().into()).or_default().insert(uid.clone());
+        self.nodes
+            .entry(pod.node().into())
+            .or_default()
+            .insert(uid.clone());
         self.pods.insert(uid, pod.into());
     }
 
     pub fn remove(&mut self, uid: &str) -> Option<Arc<T>> {
         let pod = self.pods.remove(uid)?;
-        if self.nodes.get_mut(pod.node()).is_some_and(|uids| uids.remove(uid) && uids.is_empty()) {
+        if self
+            .nodes
+            .get_mut(pod.node())
+            .is_some_and(|uids| uids.remove(uid) && uids.is_empty())
+        {
             self.nodes.remove(pod.node());
         }
         Some(pod)
@@ -85,8 +96,13 @@ mod tests {
 
     #[test]
     fn the_index_follows_a_pod_that_its_provider_moves_and_keeps_nothing_afterwards() {
-        let pod = |uid: &str, node: &str| PodStatus { uid: uid.into(), node_name: node.into(), ..Default::default() };
-        let mut pods = ByNode::from_iter([pod("1", "a"), pod("2", "a"), pod("2", "a"), pod("1", "b")]);
+        let pod = |uid: &str, node: &str| PodStatus {
+            uid: uid.into(),
+            node_name: node.into(),
+            ..Default::default()
+        };
+        let mut pods =
+            ByNode::from_iter([pod("1", "a"), pod("2", "a"), pod("2", "a"), pod("1", "b")]);
         let on = |node| Vec::from_iter(pods.on(node).map(ToString::to_string));
         assert_eq!([on("a"), on("b")], [["2"], ["1"]]);
         assert!(["1", "2"].iter().all(|uid| pods.remove(uid).is_some()));

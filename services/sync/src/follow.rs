@@ -27,8 +27,19 @@ use crate::{
 const PRUNE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub async fn cluster(shared: Arc<Shared>, health: Health) {
-    let (Shared { cache: address, world, admission, .. }, nodes_changed) = (&*shared, Notify::new());
-    tokio::join!(nodes(address, world, &nodes_changed, health), pods(address, world, admission, &nodes_changed));
+    let (
+        Shared {
+            cache: address,
+            world,
+            admission,
+            ..
+        },
+        nodes_changed,
+    ) = (&*shared, Notify::new());
+    tokio::join!(
+        nodes(address, world, &nodes_changed, health),
+        pods(address, world, admission, &nodes_changed)
+    );
 }
 
 async fn nodes(address: &Address, world: &World, changed: &Notify, health: Health) {
@@ -36,7 +47,10 @@ async fn nodes(address: &Address, world: &World, changed: &Notify, health: Healt
     let set = |node: &Object| {
         world.set_node(
             node.name.as_str().into(),
-            serde_json::from_str(&node.json).ok().and_then(NodeFacts::of).filter(|facts| world.serves(&facts.provider)),
+            serde_json::from_str(&node.json)
+                .ok()
+                .and_then(NodeFacts::of)
+                .filter(|facts| world.serves(&facts.provider)),
         )
     };
     while let Some(update) = updates.next().await {
@@ -68,10 +82,18 @@ struct PodWatch {
 impl PodWatch {
     fn open(address: &Address, nodes: BTreeSet<NodeName>) -> Self {
         let updates = if nodes.is_empty() {
-            stream::iter([Update::Snapshot(Vec::new())]).chain(stream::pending()).boxed()
+            stream::iter([Update::Snapshot(Vec::new())])
+                .chain(stream::pending())
+                .boxed()
         } else {
             let node_names = nodes.iter().map(ToString::to_string).collect();
-            cache::follow(address, Selector { node_names, ..cache::select("Pod", "") })
+            cache::follow(
+                address,
+                Selector {
+                    node_names,
+                    ..cache::select("Pod", "")
+                },
+            )
         };
         Self { nodes, updates }
     }

@@ -80,7 +80,11 @@ pub struct Args {
     cluster_domain: String,
 
     /// What is kept in step with providers that take objects, besides ConfigMaps and Secrets. Separate by commas
-    #[arg(long, value_name = "NAMES", default_value = "PVControllers,ServiceControllers")]
+    #[arg(
+        long,
+        value_name = "NAMES",
+        default_value = "PVControllers,ServiceControllers"
+    )]
     enable_controllers: String,
 
     /// How many objects of one provider are worked on at once
@@ -108,8 +112,15 @@ pub struct Args {
 /// Whether claims are on, and whether Services are.
 fn controllers(names: &str) -> [bool; 2] {
     const KNOWN: [&str; 2] = ["PVControllers", "ServiceControllers"];
-    let names: Vec<_> = names.split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
-    for name in names.iter().filter(|name| !KNOWN.iter().any(|known| known.eq_ignore_ascii_case(name))) {
+    let names: Vec<_> = names
+        .split(',')
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .collect();
+    for name in names
+        .iter()
+        .filter(|name| !KNOWN.iter().any(|known| known.eq_ignore_ascii_case(name)))
+    {
         tracing::warn!(
             name = text::one_line(name),
             "--enable-controllers has an unknown name; the known ones are {}",
@@ -121,17 +132,21 @@ fn controllers(names: &str) -> [bool; 2] {
 
 fn percentage(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().trim_end_matches('%').parse().ok();
-    number.filter(|number| (0.1..=95.0).contains(number)).ok_or("use a number from 0.1 to 95")
+    number
+        .filter(|number| (0.1..=95.0).contains(number))
+        .ok_or("use a number from 0.1 to 95")
 }
 
 fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
-    let url = text
-        .trim()
-        .parse::<http::Uri>()
-        .ok()
-        .filter(|url| url.scheme_str().is_none_or(|scheme| scheme == "https") && url.path().len() <= 1);
-    let address =
-        url.and_then(|url| Some((url.host()?.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443))));
+    let url = text.trim().parse::<http::Uri>().ok().filter(|url| {
+        url.scheme_str().is_none_or(|scheme| scheme == "https") && url.path().len() <= 1
+    });
+    let address = url.and_then(|url| {
+        Some((
+            url.host()?.trim_matches(['[', ']']).to_owned(),
+            url.port_u16().unwrap_or(443),
+        ))
+    });
     address.ok_or("expected https://HOST[:PORT], with no path")
 }
 
@@ -160,14 +175,23 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let election = Election::new(&args.election, &cluster, "sync")?;
     let cluster = cluster.during(&election.term);
     let client = args.kube.client(&cluster)?;
-    let server = Server::start(&args.server, tls::SYNC, Address::loopback(0), &[tls::ADMIN]).await?;
+    let server =
+        Server::start(&args.server, tls::SYNC, Address::loopback(0), &[tls::ADMIN]).await?;
     // Each watched ConfigMap and Secret takes a connection.
     farnode_server::raise_file_limit();
     let health = server.health();
     let [bind_claims, mirror_services] = controllers(&args.enable_controllers);
-    let own_address = || cluster.url().authority().and_then(|address| host_and_port(address.as_str()).ok());
-    let outside_api_server =
-        args.home_api_server.clone().or_else(own_address).map(|(host, port)| Address::Tcp { host, port }.to_string());
+    let own_address = || {
+        cluster
+            .url()
+            .authority()
+            .and_then(|address| host_and_port(address.as_str()).ok())
+    };
+    let outside_api_server = args
+        .home_api_server
+        .clone()
+        .or_else(own_address)
+        .map(|(host, port)| Address::Tcp { host, port }.to_string());
 
     let lead = async {
         let cluster_id = farnode_kube::cluster_id(&client).await;
@@ -181,7 +205,10 @@ pub async fn run(args: Args) -> Result<(), Error> {
             sources: Arc::new(Sources::new(client.clone(), world.clone())),
             services: Default::default(),
             admission: Default::default(),
-            issuer: tokens::Issuer { client: client.clone(), renew_after: args.token_renewal / 100.0 },
+            issuer: tokens::Issuer {
+                client: client.clone(),
+                renew_after: args.token_renewal / 100.0,
+            },
             settings: inputs::Settings {
                 send_tokens: args.enable_serviceaccount,
                 api_server: args.home_api_server.clone(),
@@ -202,10 +229,25 @@ pub async fn run(args: Args) -> Result<(), Error> {
         let mut mirrors = Vec::new();
         for provider in &args.providers {
             let (events, send_events) = recorder();
-            let mirror = Arc::new(Mirror::new(shared.clone(), provider.name.clone(), events.clone()));
-            let reconciler = Reconciler::new(shared.clone(), provider.name.clone(), mirror.clone(), events);
+            let mirror = Arc::new(Mirror::new(
+                shared.clone(),
+                provider.name.clone(),
+                events.clone(),
+            ));
+            let reconciler = Reconciler::new(
+                shared.clone(),
+                provider.name.clone(),
+                mirror.clone(),
+                events,
+            );
             parts.extend([
-                apart(link::follow(provider.clone(), cluster_id.clone(), shared.clone(), mirror.clone())).boxed(),
+                apart(link::follow(
+                    provider.clone(),
+                    cluster_id.clone(),
+                    shared.clone(),
+                    mirror.clone(),
+                ))
+                .boxed(),
                 apart(reconciler.work(args.pod_sync_workers.get())).boxed(),
                 apart(send_events).boxed(),
             ]);
@@ -214,12 +256,18 @@ pub async fn run(args: Args) -> Result<(), Error> {
         tokio::join!(
             apart(follow::cluster(shared.clone(), health.clone())),
             join_all(parts),
-            join_all(mirrors.iter().map(|mirror| mirror.work(args.object_sync_workers.get()))),
+            join_all(
+                mirrors
+                    .iter()
+                    .map(|mirror| mirror.work(args.object_sync_workers.get()))
+            ),
             shared.services.follow(&args.cache, &world),
             claims::run(&shared, &mirrors),
         );
     };
-    let served = server.run(election.lead(|| health.set(true), standing::all, lead)).await;
+    let served = server
+        .run(election.lead(|| health.set(true), standing::all, lead))
+        .await;
     election.resign().await;
     Ok(served?)
 }

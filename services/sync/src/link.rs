@@ -18,7 +18,12 @@ const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// The shortest time between snapshots, however many pods ask for one.
 const SNAPSHOT_SPACING: Duration = Duration::from_secs(1);
 
-pub async fn follow(provider: Provider, cluster_id: String, shared: Arc<Shared>, mirror: Arc<Mirror>) {
+pub async fn follow(
+    provider: Provider,
+    cluster_id: String,
+    shared: Arc<Shared>,
+    mirror: Arc<Mirror>,
+) {
     let (provider, world, shared, mirror) = (&provider, &*shared.world, &*shared, &*mirror);
     let serve = async |session: Session| {
         if let Err(status) = raise_fence(&session, shared).await {
@@ -45,8 +50,16 @@ async fn raise_fence(session: &Session, shared: &Shared) -> Result<(), Status> {
         return Ok(());
     }
     // No pod has this UID, and stopping an unknown one succeeds.
-    let request = StopPodRequest { uid: "farnode-fence".to_owned(), fencing_token, ..Default::default() };
-    within(shared.deadline, request, |request| async { session.pods().stop_pod(request).await }).await.map(drop)
+    let request = StopPodRequest {
+        uid: "farnode-fence".to_owned(),
+        fencing_token,
+        ..Default::default()
+    };
+    within(shared.deadline, request, |request| async {
+        session.pods().stop_pod(request).await
+    })
+    .await
+    .map(drop)
 }
 
 /// Keeps the provider's standing current. `farnode uninstall` waits for it to hold nothing.
@@ -60,9 +73,18 @@ async fn count(provider: &Provider, world: &World, mirror: &Mirror) -> Infallibl
     }
 }
 
-async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<Infallible, Status> {
+async fn watch(
+    provider: &Provider,
+    world: &World,
+    session: &Session,
+) -> Result<Infallible, Status> {
     if !session.info.can(Capability::Pods) {
-        world.connect(&provider.name, session.clone(), Instant::now(), Default::default());
+        world.connect(
+            &provider.name,
+            session.clone(),
+            Instant::now(),
+            Default::default(),
+        );
         // Its watch of nodes is the only stream whose end shows that it has restarted.
         let mut nodes = session.watch_nodes().await?;
         loop {
@@ -80,7 +102,10 @@ async fn watch(provider: &Provider, world: &World, session: &Session) -> Result<
             world.snapshot_wanted(&provider.name).notified().await;
         });
         loop {
-            world.queue(&provider.name).room(WatchPodsResponse::LIMIT).await;
+            world
+                .queue(&provider.name)
+                .room(WatchPodsResponse::LIMIT)
+                .await;
             tokio::select! {
                 changes = watch.changes() => world.observe(&provider.name, changes?),
                 () = &mut wanted => break,

@@ -110,7 +110,8 @@ impl Memory {
         let call = Call::Apply(revision.digest.clone());
         self.sent = Some((revision, result.is_ok()));
         let Err(status) = result else {
-            (self.taken, self.accepted_at, self.setback, self.refusal) = (true, Some(now), None, None);
+            (self.taken, self.accepted_at, self.setback, self.refusal) =
+                (true, Some(now), None, None);
             return;
         };
         let (reason, backoff) = match status.code() {
@@ -123,7 +124,8 @@ impl Memory {
             }
         };
         let notice = Notice::new(reason, text::status(status));
-        self.refusal = (backoff.is_none() && policy != RestartPolicy::Always).then(|| notice.clone());
+        self.refusal =
+            (backoff.is_none() && policy != RestartPolicy::Always).then(|| notice.clone());
         self.set_back(call, session, notice, backoff, now);
     }
 
@@ -132,11 +134,30 @@ impl Memory {
         self.set_back(Call::Apply(digest), session, notice, Some(RETRY), now);
     }
 
-    pub fn note_stop(&mut self, grace: Duration, session: u64, result: Result<bool, &Status>, now: Instant) {
+    pub fn note_stop(
+        &mut self,
+        grace: Duration,
+        session: u64,
+        result: Result<bool, &Status>,
+        now: Instant,
+    ) {
         match result {
-            Ok(unknown) => (self.stop, self.setback) = (Some(Stop { session, grace, at: now, unknown }), None),
+            Ok(unknown) => {
+                (self.stop, self.setback) = (
+                    Some(Stop {
+                        session,
+                        grace,
+                        at: now,
+                        unknown,
+                    }),
+                    None,
+                )
+            }
             Err(status) => {
-                let notice = Notice::new("ProviderFailed", format!("cannot stop the pod: {}", text::status(status)));
+                let notice = Notice::new(
+                    "ProviderFailed",
+                    format!("cannot stop the pod: {}", text::status(status)),
+                );
                 self.set_back(Call::Stop, session, notice, Some(RETRY), now);
             }
         }
@@ -145,11 +166,28 @@ impl Memory {
     pub fn note_burial(&mut self, session: u64, result: Result<bool, &Status>, now: Instant) {
         match result {
             Ok(unknown) => {
-                (self.burial, self.setback) = (Some(Stop { session, grace: Duration::MAX, at: now, unknown }), None);
+                (self.burial, self.setback) = (
+                    Some(Stop {
+                        session,
+                        grace: Duration::MAX,
+                        at: now,
+                        unknown,
+                    }),
+                    None,
+                );
             }
             Err(status) => {
-                let message = format!("cannot make sure that the pod does not start: {}", text::status(status));
-                self.set_back(Call::Bury, session, Notice::new("ProviderFailed", message), Some(RETRY), now);
+                let message = format!(
+                    "cannot make sure that the pod does not start: {}",
+                    text::status(status)
+                );
+                self.set_back(
+                    Call::Bury,
+                    session,
+                    Notice::new("ProviderFailed", message),
+                    Some(RETRY),
+                    now,
+                );
             }
         }
     }
@@ -158,15 +196,35 @@ impl Memory {
         match result {
             Ok(()) => (self.removed_in, self.setback) = (Some(session), None),
             Err(status) => {
-                let notice = Notice::new("ProviderFailed", format!("cannot remove the pod: {}", text::status(status)));
+                let notice = Notice::new(
+                    "ProviderFailed",
+                    format!("cannot remove the pod: {}", text::status(status)),
+                );
                 self.set_back(Call::Remove, session, notice, Some(RETRY), now);
             }
         }
     }
 
-    fn set_back(&mut self, call: Call, session: u64, notice: Notice, backoff: Option<Backoff>, now: Instant) {
-        let failures = self.setback.as_ref().map_or(0, |last| last.failures).saturating_add(1);
+    fn set_back(
+        &mut self,
+        call: Call,
+        session: u64,
+        notice: Notice,
+        backoff: Option<Backoff>,
+        now: Instant,
+    ) {
+        let failures = self
+            .setback
+            .as_ref()
+            .map_or(0, |last| last.failures)
+            .saturating_add(1);
         let retry_at = backoff.map(|backoff| now + backoff.jittered(failures));
-        self.setback = Some(Setback { call, session, notice, retry_at, failures });
+        self.setback = Some(Setback {
+            call,
+            session,
+            notice,
+            retry_at,
+            failures,
+        });
     }
 }

@@ -48,11 +48,13 @@ impl Services {
         while let Some(update) = updates.next().await {
             let (service, object) = match update {
                 Update::Snapshot(objects) => {
-                    let entries = objects
-                        .into_iter()
-                        .filter_map(|object| parse(&object).map(|service| ((object.namespace, object.name), service)));
+                    let entries = objects.into_iter().filter_map(|object| {
+                        parse(&object).map(|service| ((object.namespace, object.name), service))
+                    });
                     let directory = Some(Arc::new(entries.collect()));
-                    if std::mem::replace(&mut *self.directory.lock(), directory.clone()) != directory {
+                    if std::mem::replace(&mut *self.directory.lock(), directory.clone())
+                        != directory
+                    {
                         world.queue_pods(|_| true);
                     }
                     continue;
@@ -62,8 +64,11 @@ impl Services {
                 Update::Current(_) => continue,
             };
             let key = (object.namespace, object.name);
-            if let Some(directory) =
-                self.directory.lock().as_mut().filter(|directory| directory.get(&key) != service.as_ref())
+            if let Some(directory) = self
+                .directory
+                .lock()
+                .as_mut()
+                .filter(|directory| directory.get(&key) != service.as_ref())
             {
                 match service {
                     Some(service) => Arc::make_mut(directory).insert(key.clone(), service),
@@ -77,12 +82,19 @@ impl Services {
 }
 
 fn parse(object: &Object) -> Option<Service> {
-    let spec = serde_json::from_str::<k8s::Service>(&object.json).ok()?.spec?;
+    let spec = serde_json::from_str::<k8s::Service>(&object.json)
+        .ok()?
+        .spec?;
     let port = |port: k8s::ServicePort| Port {
         name: port.name,
         number: port.port,
         protocol: port.protocol.unwrap_or_else(|| "TCP".to_owned()),
     };
-    let ip = spec.cluster_ip.filter(|ip| !ip.is_empty() && ip != "None")?;
-    Some(Service { ip, ports: spec.ports.into_iter().flatten().map(port).collect() })
+    let ip = spec
+        .cluster_ip
+        .filter(|ip| !ip.is_empty() && ip != "None")?;
+    Some(Service {
+        ip,
+        ports: spec.ports.into_iter().flatten().map(port).collect(),
+    })
 }

@@ -36,9 +36,19 @@ impl Content {
     /// The object, less its metadata.
     pub fn manifest(&self, kind: Kind) -> Value {
         let encoded = |entries: &BTreeMap<String, Vec<u8>>| {
-            json!(BTreeMap::from_iter(entries.iter().map(|(key, value)| (key, ByteString(value.clone())))))
+            json!(BTreeMap::from_iter(
+                entries
+                    .iter()
+                    .map(|(key, value)| (key, ByteString(value.clone())))
+            ))
         };
-        let text = || BTreeMap::from_iter(self.data.iter().map(|(key, value)| (key, String::from_utf8_lossy(value))));
+        let text = || {
+            BTreeMap::from_iter(
+                self.data
+                    .iter()
+                    .map(|(key, value)| (key, String::from_utf8_lossy(value))),
+            )
+        };
         match kind {
             Kind::Secret => json!({"type": self.r#type, "data": encoded(&self.data)}),
             _ => json!({"data": text(), "binaryData": encoded(&self.binary)}),
@@ -78,7 +88,11 @@ struct Watched {
 
 impl Sources {
     pub fn new(client: Client, world: Arc<World>) -> Self {
-        Self { client, world, state: Mutex::default() }
+        Self {
+            client,
+            world,
+            state: Mutex::default(),
+        }
     }
 
     /// The object as it is known now. From here on, the pod is queued whenever that changes.
@@ -87,7 +101,11 @@ impl Sources {
         named.entry(user.1.clone()).or_default().insert(key.clone());
         let watched = watched.entry(key.clone()).or_insert_with(|| {
             let task = tokio::spawn(self.clone().follow(key.clone())).abort_handle();
-            Watched { source: Source::Loading, users: HashSet::new(), task }
+            Watched {
+                source: Source::Loading,
+                users: HashSet::new(),
+                task,
+            }
         });
         watched.users.insert(user.clone());
         watched.source.clone()
@@ -95,14 +113,22 @@ impl Sources {
 
     /// The object, if a pod names it.
     pub fn peek(&self, key: &Key) -> Source {
-        self.state.lock().watched.get(key).map(|watched| watched.source.clone()).unwrap_or_default()
+        self.state
+            .lock()
+            .watched
+            .get(key)
+            .map(|watched| watched.source.clone())
+            .unwrap_or_default()
     }
 
     /// Lets go of every object that the pod named. A pod's references cannot change, so this is for its end.
     pub fn release(&self, user: &User) {
         let State { watched, named } = &mut *self.state.lock();
         for key in named.remove(&user.1).into_iter().flatten() {
-            if watched.get_mut(&key).is_some_and(|watched| watched.users.remove(user) && watched.users.is_empty()) {
+            if watched
+                .get_mut(&key)
+                .is_some_and(|watched| watched.users.remove(user) && watched.users.is_empty())
+            {
                 watched.remove(&key).inspect(|watched| watched.task.abort());
             }
         }
@@ -110,8 +136,16 @@ impl Sources {
 
     async fn follow(self: Arc<Self>, key: Key) {
         let path = key.kind.path(Some(&key.namespace));
-        let name = key.name.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
-        let target = Target { path, labels: None, fields: Some(format!("metadata.name={name}")) };
+        let name = key
+            .name
+            .replace('\\', "\\\\")
+            .replace(',', "\\,")
+            .replace('=', "\\=");
+        let target = Target {
+            path,
+            labels: None,
+            fields: Some(format!("metadata.name={name}")),
+        };
         let (mut listed, mut loaded) = (false, false);
         watch::follow_json(&self.client, &target, |event| {
             let source = match event {
@@ -126,7 +160,9 @@ impl Sources {
                 Event::Listed if !listed => Source::Missing,
                 Event::Deleted(_) => Source::Missing,
                 // Once loaded, the last known state serves until the watch is back.
-                Event::Failed(error) if !loaded => return self.set(&key, Source::Failed(error.message)),
+                Event::Failed(error) if !loaded => {
+                    return self.set(&key, Source::Failed(error.message));
+                }
                 Event::Listed | Event::Watching | Event::Failed(_) => return,
             };
             loaded = true;
@@ -136,9 +172,18 @@ impl Sources {
     }
 
     fn set(&self, key: &Key, source: Source) {
-        if let Some(watched) = self.state.lock().watched.get_mut(key).filter(|watched| watched.source != source) {
+        if let Some(watched) = self
+            .state
+            .lock()
+            .watched
+            .get_mut(key)
+            .filter(|watched| watched.source != source)
+        {
             watched.source = source;
-            watched.users.iter().for_each(|(provider, uid)| self.world.queue(provider).add(uid.clone()));
+            watched
+                .users
+                .iter()
+                .for_each(|(provider, uid)| self.world.queue(provider).add(uid.clone()));
         }
     }
 }
@@ -153,20 +198,46 @@ fn parse(kind: Kind, json: &str) -> Option<Content> {
         binary_data: Option<BTreeMap<String, Option<ByteString>>>,
     }
     let bytes = |entries: Option<BTreeMap<String, Option<ByteString>>>| {
-        entries.into_iter().flatten().map(|(key, value)| (key, value.unwrap_or_default().0)).collect()
+        entries
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key, value.unwrap_or_default().0))
+            .collect()
     };
     let (metadata, r#type, data, binary) = if kind == Kind::Secret {
-        let Entries { metadata, r#type, data, .. } = serde_json::from_str(json).ok()?;
+        let Entries {
+            metadata,
+            r#type,
+            data,
+            ..
+        } = serde_json::from_str(json).ok()?;
         (metadata, r#type, bytes(data), BTreeMap::new())
     } else {
-        let Entries::<String> { metadata, data, binary_data, .. } = serde_json::from_str(json).ok()?;
+        let Entries::<String> {
+            metadata,
+            data,
+            binary_data,
+            ..
+        } = serde_json::from_str(json).ok()?;
         (
             metadata,
             None,
-            data.into_iter().flatten().map(|(key, text)| (key, text.into_bytes())).collect(),
+            data.into_iter()
+                .flatten()
+                .map(|(key, text)| (key, text.into_bytes()))
+                .collect(),
             bytes(binary_data),
         )
     };
-    let content = Content { data, binary, uid: metadata.uid?, r#type, digest: String::new() };
-    Some(Content { digest: farnode_kube::digest(format!("{}{}", content.uid, content.manifest(kind))), ..content })
+    let content = Content {
+        data,
+        binary,
+        uid: metadata.uid?,
+        r#type,
+        digest: String::new(),
+    };
+    Some(Content {
+        digest: farnode_kube::digest(format!("{}{}", content.uid, content.manifest(kind))),
+        ..content
+    })
 }

@@ -39,7 +39,9 @@ pub struct Token {
 
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Token").field("renew_at", &self.renew_at).finish_non_exhaustive()
+        f.debug_struct("Token")
+            .field("renew_at", &self.renew_at)
+            .finish_non_exhaustive()
     }
 }
 
@@ -63,10 +65,14 @@ impl Issuer {
             if held.iter().all(|token| token.claim != slot.claim) {
                 held.push(self.request(source, &slot.claim).await?);
             }
-            let files =
-                pod.volumes.iter_mut().filter(|volume| volume.name == slot.volume).flat_map(|volume| &mut volume.files);
-            for (file, token) in
-                files.filter(|file| file.path == slot.path).zip(held.iter().find(|token| token.claim == slot.claim))
+            let files = pod
+                .volumes
+                .iter_mut()
+                .filter(|volume| volume.name == slot.volume)
+                .flat_map(|volume| &mut volume.files);
+            for (file, token) in files
+                .filter(|file| file.path == slot.path)
+                .zip(held.iter().find(|token| token.claim == slot.claim))
             {
                 file.content = token.text.clone().into_bytes();
             }
@@ -75,21 +81,38 @@ impl Issuer {
     }
 
     async fn request(&self, pod: &Pod, claim: &Claim) -> Result<Token, ApiError> {
-        let account = pod.spec.as_ref().and_then(|spec| spec.service_account_name.as_deref()).unwrap_or("default");
-        let bound = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name_any(), "uid": pod.uid()});
+        let account = pod
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.service_account_name.as_deref())
+            .unwrap_or("default");
+        let bound =
+            json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name_any(), "uid": pod.uid()});
         let request = json!({"spec": {"audiences": claim.audience.as_slice(), "expirationSeconds": claim.seconds, "boundObjectRef": bound}});
-        let accounts = Api::<ServiceAccount>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+        let accounts = Api::<ServiceAccount>::namespaced(
+            self.client.clone(),
+            &pod.namespace().unwrap_or_default(),
+        );
         let asked_at = Timestamp::now();
-        let answer: TokenRequest =
-            accounts.create_subresource("token", account, &PostParams::default(), &request).await?;
+        let answer: TokenRequest = accounts
+            .create_subresource("token", account, &PostParams::default(), &request)
+            .await?;
 
         // From the granted life, not from the expiry time, which is by another machine's clock.
-        let life = json!(answer.spec)["expirationSeconds"].as_u64().unwrap_or(claim.seconds.unsigned_abs());
-        let text = json!(answer.status)["token"].as_str().unwrap_or_default().to_owned();
+        let life = json!(answer.spec)["expirationSeconds"]
+            .as_u64()
+            .unwrap_or(claim.seconds.unsigned_abs());
+        let text = json!(answer.status)["token"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned();
         Ok(Token {
             claim: claim.clone(),
             text,
-            renew_at: asked_at + Duration::from_secs(life).mul_f64(self.renew_after).min(LONGEST_USE),
+            renew_at: asked_at
+                + Duration::from_secs(life)
+                    .mul_f64(self.renew_after)
+                    .min(LONGEST_USE),
         })
     }
 }

@@ -62,7 +62,11 @@ impl NodeFacts {
     pub fn of(node: Node) -> Option<Self> {
         let ready = is_node_ready(&node);
         let (labels, status) = (node.metadata.labels?, node.status.unwrap_or_default());
-        let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
+        let internal = status
+            .addresses
+            .iter()
+            .flatten()
+            .filter(|address| address.type_ == "InternalIP");
         let host_ips: Option<Vec<_>> = node
             .metadata
             .annotations
@@ -75,11 +79,16 @@ impl NodeFacts {
             exists: true,
             ready,
             ips: one_of_each_family(
-                host_ips.unwrap_or_else(|| internal.map(|address| address.address.clone()).collect()).iter(),
+                host_ips
+                    .unwrap_or_else(|| internal.map(|address| address.address.clone()).collect())
+                    .iter(),
             ),
             allocatable: amounts(status.allocatable.as_ref()),
             taint_keys: taints.iter().map(|taint| taint.key.clone()).collect(),
-            no_execute: taints.into_iter().filter(|taint| taint.effect == "NoExecute").collect(),
+            no_execute: taints
+                .into_iter()
+                .filter(|taint| taint.effect == "NoExecute")
+                .collect(),
             labels,
         })
     }
@@ -133,11 +142,27 @@ pub struct View {
 impl World {
     pub fn new(providers: &[Provider]) -> Self {
         let names = || providers.iter().map(|provider| provider.name.clone());
-        let down = || Connection::Down { since: Instant::now(), error: "not connected yet".to_owned() };
-        let providers = names().map(|name| (name, Remote { connection: down(), pods: ByNode::default() })).collect();
+        let down = || Connection::Down {
+            since: Instant::now(),
+            error: "not connected yet".to_owned(),
+        };
+        let providers = names()
+            .map(|name| {
+                (
+                    name,
+                    Remote {
+                        connection: down(),
+                        pods: ByNode::default(),
+                    },
+                )
+            })
+            .collect();
         Self {
             lanes: names().map(|name| (name, Lane::default())).collect(),
-            state: Mutex::new(State { providers, ..Default::default() }),
+            state: Mutex::new(State {
+                providers,
+                ..Default::default()
+            }),
         }
     }
 
@@ -162,9 +187,14 @@ impl World {
         let remote = &state.providers[provider];
         let (pod, observed) = (state.pods.get(uid).cloned(), remote.pods.get(uid).cloned());
         // The cluster's word comes first: a provider cannot claim a pod by naming one of its own nodes.
-        let name =
-            pod.as_ref().map(|pod| &*pod.node_name).or(last_node).or(observed.as_ref().map(|seen| &*seen.node_name));
-        let node = name.filter(|name| state.covered.contains(*name)).and_then(|name| state.nodes.get(name));
+        let name = pod
+            .as_ref()
+            .map(|pod| &*pod.node_name)
+            .or(last_node)
+            .or(observed.as_ref().map(|seen| &*seen.node_name));
+        let node = name
+            .filter(|name| state.covered.contains(*name))
+            .and_then(|name| state.nodes.get(name));
         let foreign = node.is_some_and(|node| node.provider != *provider);
         View {
             pod,
@@ -177,19 +207,35 @@ impl World {
     }
 
     pub fn provider_of(&self, node: &str) -> Option<ProviderName> {
-        self.state.lock().nodes.get(node).map(|node| node.provider.clone())
+        self.state
+            .lock()
+            .nodes
+            .get(node)
+            .map(|node| node.provider.clone())
     }
 
     /// Whether the provider may be running a pod in the namespace that is not among the `known`.
-    pub fn runs_other_pods(&self, provider: &ProviderName, namespace: &str, known: impl Fn(&PodUid) -> bool) -> bool {
+    pub fn runs_other_pods(
+        &self,
+        provider: &ProviderName,
+        namespace: &str,
+        known: impl Fn(&PodUid) -> bool,
+    ) -> bool {
         let remote = &self.state.lock().providers[provider];
         let ended = |pod: &PodStatus| {
             pod.stopped
                 || (!pod.containers.is_empty()
-                    && pod.containers.iter().all(|container| container.terminated().is_some()))
+                    && pod
+                        .containers
+                        .iter()
+                        .all(|container| container.terminated().is_some()))
         };
         matches!(remote.connection, Connection::Down { .. })
-            || remote.pods.all().iter().any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
+            || remote
+                .pods
+                .all()
+                .iter()
+                .any(|(uid, pod)| pod.namespace == namespace && !known(uid) && !ended(pod))
     }
 
     /// How many pods the provider lists, while it is connected.
@@ -223,8 +269,17 @@ impl World {
 
     /// Forgets deleted Nodes that have no pods left on either side.
     pub fn prune_nodes(&self) {
-        let State { nodes, pods, providers, .. } = &mut *self.state.lock();
-        let observed = |name: &str| providers.values().any(|remote| remote.pods.on(name).next().is_some());
+        let State {
+            nodes,
+            pods,
+            providers,
+            ..
+        } = &mut *self.state.lock();
+        let observed = |name: &str| {
+            providers
+                .values()
+                .any(|remote| remote.pods.on(name).next().is_some())
+        };
         nodes.retain(|name, node| node.exists || pods.on(name).next().is_some() || observed(name));
     }
 
@@ -233,17 +288,27 @@ impl World {
         let mut state = self.state.lock();
         let old = std::mem::replace(&mut state.pods, pods.into_iter().collect());
         for (side, other) in [(&old, &state.pods), (&state.pods, &old)] {
-            let differing = side.all().iter().filter(|(uid, pod)| other.get(uid) != Some(pod));
+            let differing = side
+                .all()
+                .iter()
+                .filter(|(uid, pod)| other.get(uid) != Some(pod));
             differing.for_each(|(uid, pod)| self.queue_pod(&state, uid, &pod.node_name));
         }
         let was_covered = std::mem::replace(&mut state.covered, covered);
-        state.covered.difference(&was_covered).for_each(|node| self.queue_node(&state, node));
+        state
+            .covered
+            .difference(&was_covered)
+            .for_each(|node| self.queue_node(&state, node));
     }
 
     /// Takes in a pod from the cache, unless the answer to one of our own requests was newer.
     pub fn put_pod(&self, pod: Object) {
         let (mut state, uid) = (self.state.lock(), PodUid::from(pod.uid.as_str()));
-        if state.pods.get(&uid).is_none_or(|held| is_older(&held.resource_version, &pod.resource_version)) {
+        if state
+            .pods
+            .get(&uid)
+            .is_none_or(|held| is_older(&held.resource_version, &pod.resource_version))
+        {
             self.nudge_pod(&state, &uid, &pod.node_name);
             state.pods.insert(pod);
         }
@@ -257,7 +322,10 @@ impl World {
             && (held.resource_version == known.resource_version
                 || is_older(&held.resource_version, &pod.resource_version))
         {
-            pods.insert(Object { traceparent: held.traceparent.clone(), ..pod });
+            pods.insert(Object {
+                traceparent: held.traceparent.clone(),
+                ..pod
+            });
         }
     }
 
@@ -281,16 +349,27 @@ impl World {
     ) {
         let pods = pods.into_values().flatten().collect();
         let mut state = self.state.lock();
-        let remote = Remote { connection: Connection::Up { session, snapshot_begun }, pods };
+        let remote = Remote {
+            connection: Connection::Up {
+                session,
+                snapshot_begun,
+            },
+            pods,
+        };
         if let Some(old) = state.providers.insert(provider.clone(), remote) {
-            old.pods.all().keys().for_each(|uid| self.queue(provider).add(uid.clone()));
+            old.pods
+                .all()
+                .keys()
+                .for_each(|uid| self.queue(provider).add(uid.clone()));
         }
         self.queue_provider(&state, provider);
     }
 
     pub fn observe(&self, provider: &ProviderName, changes: Entries<PodStatus>) {
         let mut state = self.state.lock();
-        let Some(remote) = state.providers.get_mut(provider) else { return };
+        let Some(remote) = state.providers.get_mut(provider) else {
+            return;
+        };
         for (uid, seen) in changes {
             let uid = PodUid::from(uid.as_str());
             match seen {
@@ -303,11 +382,16 @@ impl World {
 
     pub fn disconnect(&self, provider: &ProviderName, error: String) {
         let mut state = self.state.lock();
-        let Some(remote) = state.providers.get_mut(provider) else { return };
+        let Some(remote) = state.providers.get_mut(provider) else {
+            return;
+        };
         match &mut remote.connection {
             Connection::Down { error: last, .. } => *last = error,
             up => {
-                *up = Connection::Down { since: Instant::now(), error };
+                *up = Connection::Down {
+                    since: Instant::now(),
+                    error,
+                };
                 self.queue_provider(&state, provider);
             }
         }
@@ -337,13 +421,23 @@ impl World {
     }
 
     fn queue_provider(&self, state: &State, provider: &ProviderName) {
-        let own = state.nodes.iter().filter(|(_, node)| node.provider == *provider);
+        let own = state
+            .nodes
+            .iter()
+            .filter(|(_, node)| node.provider == *provider);
         own.for_each(|(name, _)| self.queue_node(state, name));
     }
 
     /// Queues every pod that either side has on the node.
     fn queue_node(&self, state: &State, node: &str) {
-        let observed = state.providers.values().flat_map(|remote| remote.pods.on(node));
-        state.pods.on(node).chain(observed).for_each(|uid| self.queue_pod(state, uid, node));
+        let observed = state
+            .providers
+            .values()
+            .flat_map(|remote| remote.pods.on(node));
+        state
+            .pods
+            .on(node)
+            .chain(observed)
+            .for_each(|uid| self.queue_pod(state, uid, node));
     }
 }

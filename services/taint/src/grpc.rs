@@ -47,19 +47,25 @@ pub fn api_status(error: ApiError) -> Status {
 
 impl Service {
     async fn current(&self) -> Result<(), Status> {
-        let waited =
-            tokio::time::timeout(CACHE_WAIT, async { self.nodes.changes().wait_for(|current| *current).await.is_ok() });
-        waited
-            .await
-            .map(drop)
-            .map_err(|_| Status::unavailable("the informer cache has no current list of nodes; try again"))
+        let waited = tokio::time::timeout(CACHE_WAIT, async {
+            self.nodes
+                .changes()
+                .wait_for(|current| *current)
+                .await
+                .is_ok()
+        });
+        waited.await.map(drop).map_err(|_| {
+            Status::unavailable("the informer cache has no current list of nodes; try again")
+        })
     }
 
     /// The live Node with this name or, failing that, this instance ID.
     async fn resolve(&self, given: &str) -> Result<k8s::Node, Status> {
         let given = given.trim();
         if given.is_empty() {
-            return Err(invalid("no node is named; give a node's name or its instance ID"));
+            return Err(invalid(
+                "no node is named; give a node's name or its instance ID",
+            ));
         }
         let live = async |name: &str| match self.nodes.live(name).await {
             Err(error) if error.is(404) => Ok(None),
@@ -71,25 +77,40 @@ impl Service {
             return Ok(node);
         }
         self.current().await?;
-        let mut names: Vec<_> =
-            self.nodes.all().iter().filter(|node| instance_id(node) == given).map(|node| node.name_any()).collect();
+        let mut names: Vec<_> = self
+            .nodes
+            .all()
+            .iter()
+            .filter(|node| instance_id(node) == given)
+            .map(|node| node.name_any())
+            .collect();
         names.sort();
         let found = match &names[..] {
             [] => None,
             // The cache may be behind, and the name may be another machine's by now.
             [name] => live(name).await?.filter(|node| instance_id(node) == given),
             _ => {
-                let message =
-                    format!("several nodes have the instance ID {given:?}; give the name of one: {}", names.join(", "));
+                let message = format!(
+                    "several nodes have the instance ID {given:?}; give the name of one: {}",
+                    names.join(", ")
+                );
                 return Err(Status::failed_precondition(one_line(&message)));
             }
         };
-        let unknown =
-            || format!("no node has the name or instance ID {:?}; list the nodes to see theirs", one_line(given));
+        let unknown = || {
+            format!(
+                "no node has the name or instance ID {:?}; list the nodes to see theirs",
+                one_line(given)
+            )
+        };
         found.ok_or_else(|| Status::not_found(unknown()))
     }
 
-    async fn edit(&self, given: &str, change: impl FnMut(&mut k8s::Node)) -> Result<(Option<Node>, bool), Status> {
+    async fn edit(
+        &self,
+        given: &str,
+        change: impl FnMut(&mut k8s::Node),
+    ) -> Result<(Option<Node>, bool), Status> {
         let name = self.resolve(given).await?.name_any();
         let (node, changed) = self.nodes.edit(&name, change).await.map_err(api_status)?;
         Ok((Some(summarize(&node)), changed))
@@ -103,44 +124,81 @@ impl TaintService for Service {
 
     async fn list_nodes(&self, _: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         self.current().await?;
-        let mut nodes: Vec<_> = self.nodes.summaries.select(|_| true).iter().map(|summary| summary.0.clone()).collect();
+        let mut nodes: Vec<_> = self
+            .nodes
+            .summaries
+            .select(|_| true)
+            .iter()
+            .map(|summary| summary.0.clone())
+            .collect();
         nodes.sort_by(|a, b| (&a.instance_id, &a.name).cmp(&(&b.instance_id, &b.name)));
         Ok(Response::new(ListNodesResponse { nodes }))
     }
 
     async fn watch_nodes(&self, _: Request<WatchNodesRequest>) -> Reply<Self::WatchNodesStream> {
         self.current().await?;
-        let responses = stream::unfold(self.nodes.summaries.subscribe(|_| true), async |mut subscription| {
-            let mut response = WatchNodesResponse::default();
-            match subscription.next().await {
-                Batch::Snapshot { first, items, complete } => {
-                    (response.snapshot_start, response.snapshot_complete) = (first, complete);
-                    response.nodes.extend(items.iter().map(|summary| summary.0.clone()));
+        let responses = stream::unfold(
+            self.nodes.summaries.subscribe(|_| true),
+            async |mut subscription| {
+                let mut response = WatchNodesResponse::default();
+                match subscription.next().await {
+                    Batch::Snapshot {
+                        first,
+                        items,
+                        complete,
+                    } => {
+                        (response.snapshot_start, response.snapshot_complete) = (first, complete);
+                        response
+                            .nodes
+                            .extend(items.iter().map(|summary| summary.0.clone()));
+                    }
+                    Batch::Changes(changes) => {
+                        changes
+                            .into_iter()
+                            .for_each(|(change, summary)| match change {
+                                Change::Applied => response.nodes.push(summary.0.clone()),
+                                Change::Removed | Change::Left => {
+                                    response.deleted.push(summary.0.name.clone())
+                                }
+                            })
+                    }
                 }
-                Batch::Changes(changes) => changes.into_iter().for_each(|(change, summary)| match change {
-                    Change::Applied => response.nodes.push(summary.0.clone()),
-                    Change::Removed | Change::Left => response.deleted.push(summary.0.name.clone()),
-                }),
-            }
-            Some((Ok(response), subscription))
-        });
+                Some((Ok(response), subscription))
+            },
+        );
         Ok(Response::new(responses.boxed()))
     }
 
     async fn taint(&self, request: Request<TaintRequest>) -> Reply<TaintResponse> {
-        let TaintRequest { node, key, value, effect } = request.into_inner();
-        let taint = taints::new(&key, non_empty(value.trim()).unwrap_or("Exists"), &effect).map_err(invalid)?;
-        let (node, changed) =
-            self.edit(&node, |node| taints::edit(node, |held| taints::set(held, &taint, Timestamp::now()))).await?;
+        let TaintRequest {
+            node,
+            key,
+            value,
+            effect,
+        } = request.into_inner();
+        let taint = taints::new(&key, non_empty(value.trim()).unwrap_or("Exists"), &effect)
+            .map_err(invalid)?;
+        let (node, changed) = self
+            .edit(&node, |node| {
+                taints::edit(node, |held| taints::set(held, &taint, Timestamp::now()))
+            })
+            .await?;
         Ok(Response::new(TaintResponse { node, changed }))
     }
 
     async fn untaint(&self, request: Request<UntaintRequest>) -> Reply<UntaintResponse> {
         let UntaintRequest { node, key, effect } = request.into_inner();
         let key = taints::key(&key).map_err(invalid)?;
-        let effect = non_empty(effect.trim()).map(taints::effect).transpose().map_err(invalid)?;
-        let stays = |taint: &k8s::Taint| taint.key != key || effect.is_some_and(|effect| taint.effect != effect);
-        let (node, changed) = self.edit(&node, |node| taints::edit(node, |held| held.retain(stays))).await?;
+        let effect = non_empty(effect.trim())
+            .map(taints::effect)
+            .transpose()
+            .map_err(invalid)?;
+        let stays = |taint: &k8s::Taint| {
+            taint.key != key || effect.is_some_and(|effect| taint.effect != effect)
+        };
+        let (node, changed) = self
+            .edit(&node, |node| taints::edit(node, |held| held.retain(stays)))
+            .await?;
         Ok(Response::new(UntaintResponse { node, changed }))
     }
 
@@ -165,7 +223,9 @@ impl TaintService for Service {
             )));
         }
         if request.dry_run {
-            return Ok(Response::new(drain::report::dry_run(&self.drainer, &node.name_any(), &order).await?));
+            return Ok(Response::new(
+                drain::report::dry_run(&self.drainer, &node.name_any(), &order).await?,
+            ));
         }
         if !request.follow_only {
             let name = node.name_any();
@@ -176,10 +236,16 @@ impl TaintService for Service {
                 .map_err(api_status)?
                 .0;
         }
-        Ok(Response::new(drain::report::follow(self.nodes.clone(), node)))
+        Ok(Response::new(drain::report::follow(
+            self.nodes.clone(),
+            node,
+        )))
     }
 
-    async fn cancel_drain(&self, request: Request<CancelDrainRequest>) -> Reply<CancelDrainResponse> {
+    async fn cancel_drain(
+        &self,
+        request: Request<CancelDrainRequest>,
+    ) -> Reply<CancelDrainResponse> {
         let (node, changed) = self.edit(&request.get_ref().node, state::cancel).await?;
         Ok(Response::new(CancelDrainResponse { node, changed }))
     }

@@ -64,7 +64,12 @@ pub struct Args {
 
 fn label_key(text: &str) -> Result<String, String> {
     let valid = names::is_label_key(text.trim()).then(|| text.trim().to_owned());
-    valid.ok_or_else(|| format!("a label's key has {}, after an optional DNS prefix and '/'", names::LABEL_SYNTAX))
+    valid.ok_or_else(|| {
+        format!(
+            "a label's key has {}, after an optional DNS prefix and '/'",
+            names::LABEL_SYNTAX
+        )
+    })
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,17 +87,36 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let cluster = args.kube.cluster().await?;
     let election = Election::new(&args.election, &cluster, "taint")?;
     // Edits of Nodes are compare-and-swap, so every replica makes them.
-    let (serving, client) = (args.kube.client(&cluster)?, args.kube.client(&cluster.during(&election.term))?);
+    let (serving, client) = (
+        args.kube.client(&cluster)?,
+        args.kube.client(&cluster.during(&election.term))?,
+    );
     // A disruption budget also answers 429, and that is news for the drain, not something to sit out.
     let evictions = args.kube.client(&cluster.without_retries())?;
-    let server = Server::start(&args.server, tls::TAINT, Address::loopback(0), &[tls::ADMIN]).await?;
+    let server = Server::start(
+        &args.server,
+        tls::TAINT,
+        Address::loopback(0),
+        &[tls::ADMIN],
+    )
+    .await?;
 
     let (events, send_events) = Recorder::new(client.clone(), "farnode-taint");
     let nodes = Arc::new(Nodes::new(serving.clone()));
-    let evictor = drain::Evictor::new(serving, evictions, election.term.clone(), args.cache.clone());
+    let evictor = drain::Evictor::new(
+        serving,
+        evictions,
+        election.term.clone(),
+        args.cache.clone(),
+    );
     let scope = args.drain_selector.unwrap_or_default();
-    let drainer =
-        Arc::new(Drainer::new(nodes.clone(), evictor, events.clone(), args.max_concurrent_drains.get(), scope));
+    let drainer = Arc::new(Drainer::new(
+        nodes.clone(),
+        evictor,
+        events.clone(),
+        args.max_concurrent_drains.get(),
+        scope,
+    ));
     let rules = daemonsets::Rules {
         node_label: args.daemonset_node_label,
         marker_label: args.daemonset_marker_label,
@@ -102,7 +126,10 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let placer = Arc::new(Placer::new(client, nodes.clone(), events, rules));
 
     let health = server.health();
-    let server = server.with(TaintServiceServer::new(grpc::Service { nodes: nodes.clone(), drainer: drainer.clone() }));
+    let server = server.with(TaintServiceServer::new(grpc::Service {
+        nodes: nodes.clone(),
+        drainer: drainer.clone(),
+    }));
     let lead = async {
         tokio::join!(drainer.run(), placer.run(&args.cache), send_events);
     };

@@ -55,36 +55,58 @@ pub struct Nodes {
 }
 
 pub fn instance_id(node: &Node) -> &str {
-    let provider_id = node.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default();
+    let provider_id = node
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.provider_id.as_deref())
+        .unwrap_or_default();
     provider_id.rsplit('/').next().unwrap_or_default()
 }
 
 fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    node.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+    node.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == "Ready")
 }
 
 pub fn summarize(node: &Node) -> proto::Node {
     let spec = node.spec.clone().unwrap_or_default();
-    let taints = spec.taints.into_iter().flatten().map(|taint| proto::NodeTaint {
-        key: taint.key,
-        value: taint.value.unwrap_or_default(),
-        effect: taint.effect,
-        time_added: taint.time_added.map(|added| time::from_timestamp(added.0)),
-    });
+    let taints = spec
+        .taints
+        .into_iter()
+        .flatten()
+        .map(|taint| proto::NodeTaint {
+            key: taint.key,
+            value: taint.value.unwrap_or_default(),
+            effect: taint.effect,
+            time_added: taint.time_added.map(|added| time::from_timestamp(added.0)),
+        });
     proto::Node {
         name: node.name_any(),
         instance_id: instance_id(node).to_owned(),
         unschedulable: spec.unschedulable.unwrap_or_default(),
         ready: is_node_ready(node),
         taints: taints.collect(),
-        drain_phase: Record::read(node).map_or(proto::DrainPhase::Unspecified, |record| record.phase.into()).into(),
+        drain_phase: Record::read(node)
+            .map_or(proto::DrainPhase::Unspecified, |record| record.phase.into())
+            .into(),
     }
 }
 
 impl Nodes {
     pub fn new(client: Client) -> Self {
         let (known, summaries, current, turns, turn_of) = Default::default();
-        Self { api: Api::all(client), known, summaries, current, turns, turn_of }
+        Self {
+            api: Api::all(client),
+            known,
+            summaries,
+            current,
+            turns,
+            turn_of,
+        }
     }
 
     pub fn get(&self, name: &str) -> Option<Arc<Node>> {
@@ -104,23 +126,30 @@ impl Nodes {
         let parse = |object: &Object| serde_json::from_str::<Node>(&object.json).ok();
         let set_current = |now: bool| {
             health.set(now);
-            self.current.send_if_modified(|current| std::mem::replace(current, now) != now);
+            self.current
+                .send_if_modified(|current| std::mem::replace(current, now) != now);
         };
         let (mut updates, mut synced) = (cache::follow(address, cache::select("Node", "")), false);
         while let Some(update) = updates.next().await {
             match update {
                 Update::Snapshot(objects) => {
-                    let listed: HashSet<&str> = objects.iter().map(|object| &*object.name).collect();
+                    let listed: HashSet<&str> =
+                        objects.iter().map(|object| &*object.name).collect();
                     self.all()
                         .iter()
                         .map(|node| node.name_any())
                         .filter(|name| !listed.contains(&**name))
                         .for_each(|name| self.remove(&name));
-                    objects.iter().filter_map(parse).for_each(|node| self.put(node, true));
+                    objects
+                        .iter()
+                        .filter_map(parse)
+                        .for_each(|node| self.put(node, true));
                     synced = true;
                     set_current(true);
                 }
-                Update::Applied(object) => parse(&object).into_iter().for_each(|node| self.put(node, false)),
+                Update::Applied(object) => parse(&object)
+                    .into_iter()
+                    .for_each(|node| self.put(node, false)),
                 Update::Deleted(object) | Update::Left(object) => self.remove(&object.name),
                 Update::Current(current) => set_current(current && synced),
             }
@@ -134,15 +163,29 @@ impl Nodes {
             status: ready.status.clone(),
             ..Default::default()
         });
-        node.status = Some(NodeStatus { conditions: Some(Vec::from_iter(ready)), ..Default::default() });
+        node.status = Some(NodeStatus {
+            conditions: Some(Vec::from_iter(ready)),
+            ..Default::default()
+        });
         node.metadata.managed_fields = None;
 
         let (mut known, name) = (self.known.lock(), node.name_any());
         let old = known.get(&name);
         if even_if_older || old.is_none_or(|old| !is_older(version(&node), version(old))) {
             let same = old.is_some_and(|old| {
-                (old.uid(), old.labels(), old.annotations(), &old.spec, &old.status)
-                    == (node.uid(), node.labels(), node.annotations(), &node.spec, &node.status)
+                (
+                    old.uid(),
+                    old.labels(),
+                    old.annotations(),
+                    &old.spec,
+                    &old.status,
+                ) == (
+                    node.uid(),
+                    node.labels(),
+                    node.annotations(),
+                    &node.spec,
+                    &node.status,
+                )
             });
             self.summaries.put(Summary(summarize(&node)));
             known.insert(name, node.into());
@@ -161,16 +204,31 @@ impl Nodes {
     }
 
     /// Changes the live Node, trying again on conflict. Returns it as it then is, and whether it changed.
-    pub async fn edit(&self, name: &str, mut change: impl FnMut(&mut Node)) -> Result<(Node, bool), ApiError> {
-        let _turn = self.turns[self.turn_of.hash_one(name) as usize % self.turns.len()].lock().await;
+    pub async fn edit(
+        &self,
+        name: &str,
+        mut change: impl FnMut(&mut Node),
+    ) -> Result<(Node, bool), ApiError> {
+        let _turn = self.turns[self.turn_of.hash_one(name) as usize % self.turns.len()]
+            .lock()
+            .await;
         let (began, mut conflicts) = (Instant::now(), 0);
         let (node, changed) = loop {
             let live = self.live(name).await?;
             let mut wanted = live.clone();
             change(&mut wanted);
-            let Some(patch) = patch::between(&live.metadata, &live, &wanted) else { break (live, false) };
-            match self.api.patch(name, &PatchParams::default(), &patch).await.map_err(ApiError::from) {
-                Err(error) if error.is(409) && began.elapsed() < CONFLICT_PATIENCE => conflicts += 1,
+            let Some(patch) = patch::between(&live.metadata, &live, &wanted) else {
+                break (live, false);
+            };
+            match self
+                .api
+                .patch(name, &PatchParams::default(), &patch)
+                .await
+                .map_err(ApiError::from)
+            {
+                Err(error) if error.is(409) && began.elapsed() < CONFLICT_PATIENCE => {
+                    conflicts += 1
+                }
                 written => break (written?, true),
             }
             sleep(CONFLICT_RETRY.jittered(conflicts)).await;
@@ -195,7 +253,9 @@ mod tests {
             (Some("x:///"), ""),
             (None, ""),
         ] {
-            let node = serde_json::from_value(serde_json::json!({"spec": {"providerID": provider_id}})).unwrap();
+            let node =
+                serde_json::from_value(serde_json::json!({"spec": {"providerID": provider_id}}))
+                    .unwrap();
             assert_eq!(instance_id(&node), expected);
         }
     }

@@ -13,12 +13,26 @@ fn template(rig: &Rig, witness: &Mutex<Witness>, app: &str, provider: &str, seco
 }
 
 pub async fn begin(rig: &Rig, witness: &Mutex<Witness>) {
-    rig.create("secrets", json!({"metadata": {"name": "shared"}, "stringData": {"A": "0"}})).await;
+    rig.create(
+        "secrets",
+        json!({"metadata": {"name": "shared"}, "stringData": {"A": "0"}}),
+    )
+    .await;
     for provider in PROVIDERS {
-        for (kinds, app) in [("deployments", "web"), ("statefulsets", "db"), ("deployments", "steady")] {
+        for (kinds, app) in [
+            ("deployments", "web"),
+            ("statefulsets", "db"),
+            ("deployments", "steady"),
+        ] {
             let name = format!("{app}-{provider}");
             let spec = json!({"replicas": 2, "revisionHistoryLimit": 1});
-            rig.workload(kinds, &name, template(rig, witness, &name, provider, 86_400), spec).await;
+            rig.workload(
+                kinds,
+                &name,
+                template(rig, witness, &name, provider, 86_400),
+                spec,
+            )
+            .await;
         }
     }
 }
@@ -26,16 +40,40 @@ pub async fn begin(rig: &Rig, witness: &Mutex<Witness>) {
 /// For ever. Requests may fail: the API server is among the victims.
 pub async fn run(rig: &Rig, witness: &Mutex<Witness>, mut random: fastrand::Rng) {
     let patch = async |kinds, name: String, patch| {
-        rig.request("PATCH", &format!("{}/{name}", rig.path(kinds)), "merge-patch+json", patch).await
+        rig.request(
+            "PATCH",
+            &format!("{}/{name}", rig.path(kinds)),
+            "merge-patch+json",
+            patch,
+        )
+        .await
     };
     let list = async |kinds, query| {
-        rig.request("GET", &format!("{}?{query}", rig.path(kinds)), "json", Value::Null).await.unwrap_or_default()["items"].take()
+        rig.request(
+            "GET",
+            &format!("{}?{query}", rig.path(kinds)),
+            "json",
+            Value::Null,
+        )
+        .await
+        .unwrap_or_default()["items"]
+            .take()
     };
     loop {
         tokio::time::sleep(Duration::from_millis(400)).await;
-        let (provider, stamp) = (random.choice(PROVIDERS).unwrap(), random.u32(..).to_string());
+        let (provider, stamp) = (
+            random.choice(PROVIDERS).unwrap(),
+            random.u32(..).to_string(),
+        );
         let _ = match random.u8(..12) {
-            0 => patch("deployments", format!("web-{provider}"), json!({"spec": {"replicas": random.u8(1..4)}})).await,
+            0 => {
+                patch(
+                    "deployments",
+                    format!("web-{provider}"),
+                    json!({"spec": {"replicas": random.u8(1..4)}}),
+                )
+                .await
+            }
             1 => {
                 patch(
                     "deployments",
@@ -44,15 +82,45 @@ pub async fn run(rig: &Rig, witness: &Mutex<Witness>, mut random: fastrand::Rng)
                 )
                 .await
             }
-            2 => patch("statefulsets", format!("db-{provider}"), json!({"spec": {"replicas": random.u8(1..4)}})).await,
-            3 => patch("secrets", "shared".to_owned(), json!({"stringData": {"A": stamp}})).await,
+            2 => {
+                patch(
+                    "statefulsets",
+                    format!("db-{provider}"),
+                    json!({"spec": {"replicas": random.u8(1..4)}}),
+                )
+                .await
+            }
+            3 => {
+                patch(
+                    "secrets",
+                    "shared".to_owned(),
+                    json!({"stringData": {"A": stamp}}),
+                )
+                .await
+            }
             4..=6 => {
-                let pods = list("pods", "labelSelector=app%20notin%20(steady-near,steady-far)").await;
-                let Some(pod) = random.choice(items(&pods)) else { continue };
+                let pods = list(
+                    "pods",
+                    "labelSelector=app%20notin%20(steady-near,steady-far)",
+                )
+                .await;
+                let Some(pod) = random.choice(items(&pods)) else {
+                    continue;
+                };
                 let force = random.u8(..4) == 0;
-                witness.lock().unwrap().forced.extend(force.then(|| uid_of(pod).to_owned()));
+                witness
+                    .lock()
+                    .unwrap()
+                    .forced
+                    .extend(force.then(|| uid_of(pod).to_owned()));
                 let options = json!({"gracePeriodSeconds": force.then_some(0), "preconditions": {"uid": uid_of(pod)}});
-                rig.request("DELETE", &format!("{}/{}", rig.path("pods"), name_of(pod)), "json", options).await
+                rig.request(
+                    "DELETE",
+                    &format!("{}/{}", rig.path("pods"), name_of(pod)),
+                    "json",
+                    options,
+                )
+                .await
             }
             _ if items(&list("jobs", "").await).len() >= MOST_JOBS => continue,
             _ => {
@@ -60,7 +128,8 @@ pub async fn run(rig: &Rig, witness: &Mutex<Witness>, mut random: fastrand::Rng)
                     template(rig, witness, "job", provider, random.u32(..4)),
                     json!({"spec": {"restartPolicy": "Never"}}),
                 );
-                let spec = json!({"template": pod, "ttlSecondsAfterFinished": 1, "backoffLimit": 0});
+                let spec =
+                    json!({"template": pod, "ttlSecondsAfterFinished": 1, "backoffLimit": 0});
                 rig.request(
                     "POST",
                     &rig.path("jobs"),

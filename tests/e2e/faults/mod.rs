@@ -49,19 +49,32 @@ struct Trial {
 
 #[tokio::test]
 async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
-    let number = |name| std::env::var(name).ok().map(|text| text.trim().parse::<u64>().expect(name));
-    let (count, seed) = (number("FARNODE_FAULTS"), number("FARNODE_FAULT_SEED").unwrap_or(1));
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.trim().parse::<u64>().expect(name))
+    };
+    let (count, seed) = (
+        number("FARNODE_FAULTS"),
+        number("FARNODE_FAULT_SEED").unwrap_or(1),
+    );
     let (cluster, _running) = own_cluster();
     let mut trial = Trial::begin(cluster, seed, count.is_some()).await;
     let everybody = [&SERVICES[..], &PROVIDERS].concat();
     let with_standby = [&everybody[..], &["standby"]].concat();
-    let Some(count) = count else { return trial.round(&schedule::deck(&with_standby, &with_standby), None).await };
+    let Some(count) = count else {
+        return trial
+            .round(&schedule::deck(&with_standby, &with_standby), None)
+            .await;
+    };
 
     // Growth shows only in a process that lives, so the later parts each spare some. They have no election, since a
     // deposed leader starts afresh.
     let each = Some((count as usize).div_ceil(3 + 2 * SPARING_ROUNDS));
     for _ in 0..3 {
-        trial.round(&schedule::deck(&with_standby, &with_standby), each).await;
+        trial
+            .round(&schedule::deck(&with_standby, &with_standby), each)
+            .await;
     }
     trial.home.kill("standby");
     trial.start_services("");
@@ -77,12 +90,25 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
 
 impl Trial {
     async fn begin(cluster: &'static Shared, seed: u64, long: bool) -> Self {
-        let (mut home, mut remote) = (Rig::bare(cluster, "near").await, Rig::bare(&REMOTE, "faults").await);
+        let (mut home, mut remote) = (
+            Rig::bare(cluster, "near").await,
+            Rig::bare(&REMOTE, "faults").await,
+        );
         home.namespace("near").await;
         remote.process_provider("");
-        remote.services(&["faults"], &format!("--disable-taint {}", kubelet_flags_in(&REMOTE)), "");
-        let proxies = [Proxy::before(&mut home).await, Proxy::before(&mut remote).await];
-        home.process_provider(&format!("--metrics-listen unix:{}/near.http", home.dir.display()));
+        remote.services(
+            &["faults"],
+            &format!("--disable-taint {}", kubelet_flags_in(&REMOTE)),
+            "",
+        );
+        let proxies = [
+            Proxy::before(&mut home).await,
+            Proxy::before(&mut remote).await,
+        ];
+        home.process_provider(&format!(
+            "--metrics-listen unix:{}/near.http",
+            home.dir.display()
+        ));
         let pool = "--remote-node-selector farnode.dev/provider=faults --namespace-template faults";
         let metrics = format!("--metrics-listen unix:{}/far.http", home.dir.display());
         home.start(
@@ -94,9 +120,17 @@ impl Trial {
         );
 
         let witness = Arc::new(Mutex::new(Witness::new()));
-        let (client, target, watcher) =
-            (home.client.clone(), Target { path: home.path("pods"), ..Default::default() }, witness.clone());
-        tokio::spawn(async move { watch::follow(&client, &target, |event| watcher.lock().unwrap().see(event)).await });
+        let (client, target, watcher) = (
+            home.client.clone(),
+            Target {
+                path: home.path("pods"),
+                ..Default::default()
+            },
+            witness.clone(),
+        );
+        tokio::spawn(async move {
+            watch::follow(&client, &target, |event| watcher.lock().unwrap().see(event)).await
+        });
         let listener = witness.clone();
         tokio::spawn(async move {
             loop {
@@ -104,14 +138,35 @@ impl Trial {
                 listener.lock().unwrap().listen();
             }
         });
-        let (mut random, mut hangs) =
-            (fastrand::Rng::with_seed(seed), [&SERVICES[..], &PROVIDERS, &PROVIDERS, &[schedule::API_SERVER]].concat());
+        let (mut random, mut hangs) = (
+            fastrand::Rng::with_seed(seed),
+            [
+                &SERVICES[..],
+                &PROVIDERS,
+                &PROVIDERS,
+                &[schedule::API_SERVER],
+            ]
+            .concat(),
+        );
         random.shuffle(&mut hangs);
         hangs.retain(|_| long);
-        let trial = Self { home, remote, proxies, witness, random, long, hangs };
+        let trial = Self {
+            home,
+            remote,
+            proxies,
+            witness,
+            random,
+            long,
+            hangs,
+        };
         trial.start_services("--leader-elect --leader-elect-lease-duration 5s");
         churn::begin(&trial.home, &trial.witness).await;
-        trial.home.wait_all("pods", "", |pods| pods.len() == 12 && pods.iter().all(is_ready)).await;
+        trial
+            .home
+            .wait_all("pods", "", |pods| {
+                pods.len() == 12 && pods.iter().all(is_ready)
+            })
+            .await;
         trial
     }
 
@@ -125,9 +180,18 @@ impl Trial {
             &sync,
             &format!("taint {cache} {election}"),
         ];
-        for (name, line) in SERVICES.into_iter().zip(lines).chain((!election.is_empty()).then_some(("standby", &*sync)))
+        for (name, line) in SERVICES
+            .into_iter()
+            .zip(lines)
+            .chain((!election.is_empty()).then_some(("standby", &*sync)))
         {
-            rig.start(name, &format!("{line} --metrics-listen unix:{}/{name}.http", rig.dir.display()));
+            rig.start(
+                name,
+                &format!(
+                    "{line} --metrics-listen unix:{}/{name}.http",
+                    rig.dir.display()
+                ),
+            );
         }
     }
 
@@ -142,12 +206,22 @@ impl Trial {
         if let Some(name) = self.hangs.pop() {
             faults[self.random.usize(..count)] = schedule::Fault::Hang(name);
         }
-        let saboteur = Saboteur { rig: &self.home, proxies: [&self.proxies[0], &self.proxies[1]] };
+        let saboteur = Saboteur {
+            rig: &self.home,
+            proxies: [&self.proxies[0], &self.proxies[1]],
+        };
         tokio::select! {
             () = churn::run(&self.home, &self.witness, self.random.fork()) => {}
             () = saboteur.play(&faults[..count], &mut self.random) => {}
         }
-        let (calm, limit) = (Instant::now(), if self.long { Duration::from_secs(30) } else { PATIENCE });
+        let (calm, limit) = (
+            Instant::now(),
+            if self.long {
+                Duration::from_secs(30)
+            } else {
+                PATIENCE
+            },
+        );
         let mut disagreement = self.disagreement().await;
         while disagreement.is_some() && calm.elapsed() < limit {
             tokio::time::sleep(Duration::from_millis(250)).await;
@@ -156,7 +230,11 @@ impl Trial {
         let took = calm.elapsed();
         self.let_witness_catch_up().await;
         let mut witness = self.witness.lock().unwrap();
-        let violations: Vec<_> = witness.violations().into_iter().chain(disagreement).collect();
+        let violations: Vec<_> = witness
+            .violations()
+            .into_iter()
+            .chain(disagreement)
+            .collect();
         eprintln!(
             "{count} faults: agreed after {took:.1?}; so far {} runs, and {} pods failed unrun",
             witness.run_count(),
@@ -173,7 +251,10 @@ impl Trial {
     async fn let_witness_catch_up(&self) {
         let gated = json!({"spec": {"nodeName": null, "schedulingGates": [{"name": "marker"}]}});
         let uid = self.home.pod("marker", gated).await;
-        until("the witness's watch", async || self.witness.lock().unwrap().knows(&uid)).await;
+        until("the witness's watch", async || {
+            self.witness.lock().unwrap().knows(&uid)
+        })
+        .await;
         self.home.delete("pods", "marker", None).await;
     }
 
@@ -183,32 +264,57 @@ impl Trial {
             .find(|word| word.len() == 36)
             .unwrap_or("no UID");
         for name in ["sync", "standby", "near", "far"] {
-            self.home.log(name).lines().filter(|line| line.contains(uid)).for_each(|line| eprintln!("{name}: {line}"));
+            self.home
+                .log(name)
+                .lines()
+                .filter(|line| line.contains(uid))
+                .for_each(|line| eprintln!("{name}: {line}"));
         }
     }
 
     async fn disagreement(&self) -> Option<String> {
         // A pod without a node is the scheduler's.
-        let (pods, mut held) = (self.home.list("pods", "fieldSelector=spec.nodeName!=").await, BTreeSet::new());
+        let (pods, mut held) = (
+            self.home
+                .list("pods", "fieldSelector=spec.nodeName!=")
+                .await,
+            BTreeSet::new(),
+        );
         for provider in PROVIDERS {
-            let listed =
-                async { snapshot(Session::open(&self.home.socket(provider), "", "").await?.watch_pods()).await };
+            let listed = async {
+                snapshot(
+                    Session::open(&self.home.socket(provider), "", "")
+                        .await?
+                        .watch_pods(),
+                )
+                .await
+            };
             match listed.await {
                 Ok((_, entries)) => held.extend(entries.into_keys()),
                 Err(status) => return Some(format!("disagreement: {provider} says {status}")),
             }
         }
         let uids = |chosen: &dyn Fn(&Value) -> bool| {
-            BTreeSet::from_iter(pods.iter().filter(|pod| chosen(pod)).map(|pod| uid_of(pod).to_owned()))
+            BTreeSet::from_iter(
+                pods.iter()
+                    .filter(|pod| chosen(pod))
+                    .map(|pod| uid_of(pod).to_owned()),
+            )
         };
         let ended = |pod: &Value| ["Succeeded", "Failed"].contains(&phase(pod));
-        let unsettled =
-            uids(&|pod| !ended(pod) && (!is_ready(pod) || pod["metadata"]["deletionTimestamp"].is_string()));
-        let (all, running, alive) = (uids(&|_| true), uids(&|pod| !ended(pod)), self.witness.lock().unwrap().alive());
-        let copies = self.remote.list("pods", "").await;
-        let copies = BTreeSet::from_iter(
-            copies.iter().map(|copy| text(&copy["metadata"]["labels"]["farnode.dev/origin-uid"]).to_owned()),
+        let unsettled = uids(&|pod| {
+            !ended(pod) && (!is_ready(pod) || pod["metadata"]["deletionTimestamp"].is_string())
+        });
+        let (all, running, alive) = (
+            uids(&|_| true),
+            uids(&|pod| !ended(pod)),
+            self.witness.lock().unwrap().alive(),
         );
+        let copies = self.remote.list("pods", "").await;
+        let copies =
+            BTreeSet::from_iter(copies.iter().map(|copy| {
+                text(&copy["metadata"]["labels"]["farnode.dev/origin-uid"]).to_owned()
+            }));
         let faults = [
             ("are neither ready nor ended", unsettled),
             ("have a process left over", &alive - &running),
@@ -216,15 +322,25 @@ impl Trial {
             ("are missing at their provider", &running - &held),
             ("are left at a provider", &(&held | &copies) - &all),
         ];
-        faults.iter().find(|(_, uids)| !uids.is_empty()).map(|(what, uids)| format!("disagreement: {uids:?} {what}"))
+        faults
+            .iter()
+            .find(|(_, uids)| !uids.is_empty())
+            .map(|(what, uids)| format!("disagreement: {uids:?} {what}"))
     }
 
     /// Once its pools have closed their idle connections, a process uses little more than the least that it has.
     async fn check_growth(&self, names: &[&'static str], rounds: Vec<Uses>) {
         let grown = |now: &Uses| {
-            let exceeds =
-                |name, what: usize| rounds.iter().any(|then| now[name][what] > then[name][what] + SLACK[what]);
-            Vec::from_iter(names.iter().filter(|name| (0..SLACK.len()).any(|what| exceeds(**name, what))))
+            let exceeds = |name, what: usize| {
+                rounds
+                    .iter()
+                    .any(|then| now[name][what] > then[name][what] + SLACK[what])
+            };
+            Vec::from_iter(
+                names
+                    .iter()
+                    .filter(|name| (0..SLACK.len()).any(|what| exceeds(**name, what))),
+            )
         };
         let (calm, mut last) = (Instant::now(), self.uses(names).await);
         while !grown(&last).is_empty() && calm.elapsed() < POOL_LIFE {
@@ -232,8 +348,14 @@ impl Trial {
             last = self.uses(names).await;
         }
         for name in names {
-            let (each, rest) = (Vec::from_iter(rounds.iter().map(|all| all[name])), calm.elapsed());
-            eprintln!("{name}: MiB, tasks and descriptors by round: {each:?}; {rest:.0?} later: {:?}", last[name]);
+            let (each, rest) = (
+                Vec::from_iter(rounds.iter().map(|all| all[name])),
+                calm.elapsed(),
+            );
+            eprintln!(
+                "{name}: MiB, tasks and descriptors by round: {each:?}; {rest:.0?} later: {:?}",
+                last[name]
+            );
         }
         assert!(grown(&last).is_empty(), "{:?} grew", grown(&last));
     }
@@ -241,21 +363,38 @@ impl Trial {
     async fn uses(&self, names: &[&'static str]) -> Uses {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
         let after = |text: &str, name: &str| {
-            text.split(name).nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap()
+            text.split(name)
+                .nth(1)
+                .unwrap()
+                .split_whitespace()
+                .next()
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
         };
         let mut uses = BTreeMap::new();
         for name in names {
             let (pid, mut metrics) = (self.home.pid(name), String::new());
-            let mut http = tokio::net::UnixStream::connect(self.home.dir.join(format!("{name}.http"))).await.unwrap();
-            http.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+            let mut http =
+                tokio::net::UnixStream::connect(self.home.dir.join(format!("{name}.http")))
+                    .await
+                    .unwrap();
+            http.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+                .await
+                .unwrap();
             http.read_to_string(&mut metrics).await.unwrap();
-            let memory = after(&std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap(), "RssAnon:") / 1024;
+            let memory = after(
+                &std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap(),
+                "RssAnon:",
+            ) / 1024;
             uses.insert(
                 *name,
                 [
                     memory,
                     after(&metrics, "\nfarnode_tasks "),
-                    std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),
+                    std::fs::read_dir(format!("/proc/{pid}/fd"))
+                        .unwrap()
+                        .count(),
                 ],
             );
         }

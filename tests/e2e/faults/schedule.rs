@@ -29,23 +29,41 @@ pub enum Fault {
 impl Fault {
     fn victim(self) -> String {
         match self {
-            Self::Kill(name) | Self::Restart(name) | Self::Freeze(name) | Self::Hang(name) => name.to_owned(),
+            Self::Kill(name) | Self::Restart(name) | Self::Freeze(name) | Self::Hang(name) => {
+                name.to_owned()
+            }
             Self::Compact => API_SERVER.to_owned(),
-            Self::Cut(side) | Self::Stall(side) | Self::Refuse(side, _) | Self::LoseAnswers(side) => side.to_string(),
+            Self::Cut(side)
+            | Self::Stall(side)
+            | Self::Refuse(side, _)
+            | Self::LoseAnswers(side) => side.to_string(),
         }
     }
 }
 
 /// Any of the `processes` may be frozen, but only the `mortal` ones ended.
 pub fn deck(processes: &[&'static str], mortal: &[&'static str]) -> Vec<Fault> {
-    let ends = mortal.iter().flat_map(|name| [Fault::Kill(name), Fault::Restart(name)]);
+    let ends = mortal
+        .iter()
+        .flat_map(|name| [Fault::Kill(name), Fault::Restart(name)]);
     let network = [0, 1].into_iter().flat_map(|side| {
-        [Fault::Cut(side), Fault::Stall(side), Fault::LoseAnswers(side)]
-            .into_iter()
-            .chain([429, 410, 500].map(|code| Fault::Refuse(side, code)))
+        [
+            Fault::Cut(side),
+            Fault::Stall(side),
+            Fault::LoseAnswers(side),
+        ]
+        .into_iter()
+        .chain([429, 410, 500].map(|code| Fault::Refuse(side, code)))
     });
-    let plane = [Fault::Kill(API_SERVER), Fault::Freeze(API_SERVER), Fault::Compact];
-    ends.chain(processes.iter().map(|name| Fault::Freeze(name))).chain(network).chain(plane).collect()
+    let plane = [
+        Fault::Kill(API_SERVER),
+        Fault::Freeze(API_SERVER),
+        Fault::Compact,
+    ];
+    ends.chain(processes.iter().map(|name| Fault::Freeze(name)))
+        .chain(network)
+        .chain(plane)
+        .collect()
 }
 
 pub struct Saboteur<'a> {
@@ -67,12 +85,20 @@ impl Saboteur<'_> {
             }
             eprintln!("{} {fault:?}", jiff::Timestamp::now());
             busy.push(fault.victim());
-            in_force.push(self.inflict(fault, Duration::from_millis(random.u64(..4000)), random.fork()));
+            in_force.push(self.inflict(
+                fault,
+                Duration::from_millis(random.u64(..4000)),
+                random.fork(),
+            ));
         }
         while in_force.next().await.is_some() {}
     }
 
-    fn process<T>(&self, name: &str, act: impl FnOnce(&mut farnode_dev::process::Process) -> T) -> T {
+    fn process<T>(
+        &self,
+        name: &str,
+        act: impl FnOnce(&mut farnode_dev::process::Process) -> T,
+    ) -> T {
         match name {
             API_SERVER => act(&mut self.rig.cluster.processes.lock().unwrap()[1]),
             _ => self.rig.process(name, act),
@@ -80,15 +106,37 @@ impl Saboteur<'_> {
     }
 
     async fn inflict(&self, fault: Fault, length: Duration, mut random: fastrand::Rng) -> String {
-        let send = |name, sent| signal(self.process(name, |process| process.pid().unwrap()) as i32, sent);
+        let send = |name, sent| {
+            signal(
+                self.process(name, |process| process.pid().unwrap()) as i32,
+                sent,
+            )
+        };
         match fault {
             Fault::Kill(name) | Fault::Restart(name) => {
-                send(name, if let Fault::Kill(_) = fault { Signal::KILL } else { Signal::TERM });
-                until("an exit", async || self.process(name, |process| process.exited().is_some())).await;
+                send(
+                    name,
+                    if let Fault::Kill(_) = fault {
+                        Signal::KILL
+                    } else {
+                        Signal::TERM
+                    },
+                );
+                until("an exit", async || {
+                    self.process(name, |process| process.exited().is_some())
+                })
+                .await;
                 sleep(length / 2).await;
                 self.process(name, |process| process.restart().unwrap());
-                let ready = || self.rig.client.request_text(http::Request::get("/readyz").body(Vec::new()).unwrap());
-                until("the API server", async || name != API_SERVER || ready().await.is_ok()).await;
+                let ready = || {
+                    self.rig
+                        .client
+                        .request_text(http::Request::get("/readyz").body(Vec::new()).unwrap())
+                };
+                until("the API server", async || {
+                    name != API_SERVER || ready().await.is_ok()
+                })
+                .await;
                 if name == API_SERVER {
                     // The scheduler and the controllers would back off for up to a minute, and the churn with them.
                     self.rig.cluster.processes.lock().unwrap()[2..]
@@ -98,7 +146,12 @@ impl Saboteur<'_> {
             }
             Fault::Freeze(name) | Fault::Hang(name) => {
                 send(name, Signal::STOP);
-                sleep(if let Fault::Hang(_) = fault { Duration::from_secs(35) } else { length * 2 }).await;
+                sleep(if let Fault::Hang(_) = fault {
+                    Duration::from_secs(35)
+                } else {
+                    length * 2
+                })
+                .await;
                 send(name, Signal::CONT);
             }
             Fault::Compact => self.compact().await,
@@ -128,7 +181,10 @@ impl Saboteur<'_> {
         let etcd = self.rig.cluster.processes.lock().unwrap()[0].pid().unwrap();
         let flags = std::fs::read_to_string(format!("/proc/{etcd}/cmdline")).unwrap();
         let (url, pki) = (
-            flags.split('\0').find_map(|flag| flag.strip_prefix("--listen-client-urls=")).unwrap(),
+            flags
+                .split('\0')
+                .find_map(|flag| flag.strip_prefix("--listen-client-urls="))
+                .unwrap(),
             self.rig.cluster.dir.join("pki"),
         );
         let config = self.rig.kubeconfig_with("etcd", |config| {
@@ -138,10 +194,19 @@ impl Saboteur<'_> {
         });
         let client = farnode_dev::control_plane::client(&config).await.unwrap();
         let call = |path, body: Value| {
-            client.request::<Value>(http::Request::post(path).body(body.to_string().into()).unwrap())
+            client.request::<Value>(
+                http::Request::post(path)
+                    .body(body.to_string().into())
+                    .unwrap(),
+            )
         };
         // A write first, so that there is a revision to compact however little has happened.
-        let revision = call("/v3/kv/put", json!({"key": "ZmF1bHQ="})).await.unwrap()["header"]["revision"].take();
-        call("/v3/kv/compaction", json!({"revision": revision})).await.unwrap();
+        let revision = call("/v3/kv/put", json!({"key": "ZmF1bHQ="}))
+            .await
+            .unwrap()["header"]["revision"]
+            .take();
+        call("/v3/kv/compaction", json!({"revision": revision}))
+            .await
+            .unwrap();
     }
 }

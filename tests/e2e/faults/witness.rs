@@ -55,7 +55,15 @@ impl Witness {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let (runs, pods, listed, containers, forced, violations) = Default::default();
-        Self { listener, runs, pods, listed, containers, forced, violations }
+        Self {
+            listener,
+            runs,
+            pods,
+            listed,
+            containers,
+            forced,
+            violations,
+        }
     }
 
     /// A container that works for so many seconds, and takes a moment to stop.
@@ -66,7 +74,8 @@ impl Witness {
              exec 3<>/dev/tcp/127.0.0.1/{port}; echo $POD_UID >&3
              sleep {seconds} & wait; echo done >&3"
         );
-        let env = json!([{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
+        let env =
+            json!([{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
         json!({"name": "main", "image": "none", "command": ["bash", "-c", script], "env": env, "envFrom": [{"secretRef": {"name": "shared"}}]})
     }
 
@@ -74,18 +83,28 @@ impl Witness {
     pub fn listen(&mut self) {
         while let Ok((connection, _)) = self.listener.accept() {
             connection.set_nonblocking(true).unwrap();
-            self.runs.push(Run { connection: Some(connection), said: String::new() });
+            self.runs.push(Run {
+                connection: Some(connection),
+                said: String::new(),
+            });
         }
         for Run { connection, said } in &mut self.runs {
-            connection
-                .take_if(|open| !open.read_to_string(said).is_err_and(|error| error.kind() == ErrorKind::WouldBlock));
+            connection.take_if(|open| {
+                !open
+                    .read_to_string(said)
+                    .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            });
         }
     }
 
     /// The UIDs of the pods that have a process.
     pub fn alive(&mut self) -> BTreeSet<String> {
         self.listen();
-        self.runs.iter().filter(|run| run.connection.is_some()).map(|run| run.uid().to_owned()).collect()
+        self.runs
+            .iter()
+            .filter(|run| run.connection.is_some())
+            .map(|run| run.uid().to_owned())
+            .collect()
     }
 
     pub fn knows(&self, uid: &str) -> bool {
@@ -102,7 +121,10 @@ impl Witness {
             Event::Applied(pod) => self.note(pod, false),
             Event::Deleted(pod) => self.note(pod, true),
             Event::Listed => {
-                let missed = self.pods.iter().filter(|(uid, track)| !track.gone && !self.listed.contains(*uid));
+                let missed = self
+                    .pods
+                    .iter()
+                    .filter(|(uid, track)| !track.gone && !self.listed.contains(*uid));
                 Vec::from_iter(missed.map(|(_, track)| track.last.clone()))
                     .into_iter()
                     .for_each(|pod| self.note(pod, true));
@@ -121,9 +143,15 @@ impl Witness {
             broken.push("changed its terminal phase");
         }
         let container = &pod["status"]["containerStatuses"][0];
-        let (id, message) = (text(&container["containerID"]), text(&container["state"]["terminated"]["message"]));
-        let id_is_anothers = !id.is_empty() && *self.containers.entry(id.to_owned()).or_insert(uid.clone()) != uid;
-        if id_is_anothers || (message.len() == uid.len() && !message.contains(' ') && message != uid) {
+        let (id, message) = (
+            text(&container["containerID"]),
+            text(&container["state"]["terminated"]["message"]),
+        );
+        let id_is_anothers =
+            !id.is_empty() && *self.containers.entry(id.to_owned()).or_insert(uid.clone()) != uid;
+        if id_is_anothers
+            || (message.len() == uid.len() && !message.contains(' ') && message != uid)
+        {
             broken.push("got the status of another UID");
         }
         if pod["status"]["reason"] == "ProviderLostPod" && pod["spec"]["nodeName"] == "near" {
@@ -131,11 +159,21 @@ impl Witness {
         }
         let deleted = gone || pod["metadata"]["deletionTimestamp"].is_string();
         // No fault takes a pod away, and the churn leaves the steady ones alone.
-        if !condition(&pod, "DisruptionTarget").is_null() || (deleted && name_of(&pod).starts_with("steady")) {
+        if !condition(&pod, "DisruptionTarget").is_null()
+            || (deleted && name_of(&pod).starts_with("steady"))
+        {
             broken.push("was taken away though healthy");
         }
-        self.violations.extend(broken.iter().map(|what| format!("{what}: {} {uid}", name_of(&pod))));
-        *track = Track { unwanted: track.unwanted || (deleted && !is_terminal(&track.last)), last: pod, gone };
+        self.violations.extend(
+            broken
+                .iter()
+                .map(|what| format!("{what}: {} {uid}", name_of(&pod))),
+        );
+        *track = Track {
+            unwanted: track.unwanted || (deleted && !is_terminal(&track.last)),
+            last: pod,
+            gone,
+        };
         self.listed.insert(uid);
     }
 
@@ -144,14 +182,22 @@ impl Witness {
         self.listen();
         let mut seen = HashSet::new();
         for run in self.runs.iter().filter(|run| !run.uid().is_empty()) {
-            let Some(track) = self.pods.get(run.uid()) else { continue };
-            let (again, once) = (!seen.insert(run.uid()), track.last["spec"]["restartPolicy"] == "Never");
-            let cut_short = run.said.contains("term") || (run.connection.is_none() && !run.said.contains("done"));
+            let Some(track) = self.pods.get(run.uid()) else {
+                continue;
+            };
+            let (again, once) = (
+                !seen.insert(run.uid()),
+                track.last["spec"]["restartPolicy"] == "Never",
+            );
+            let cut_short = run.said.contains("term")
+                || (run.connection.is_none() && !run.said.contains("done"));
             let what = match (again, once) {
                 (true, true) => "ran twice",
                 (true, false) => "was restarted though healthy",
                 _ if cut_short && !track.unwanted => "was stopped though healthy",
-                _ if phase(&track.last) == "Failed" && !track.unwanted => "failed though its work was done",
+                _ if phase(&track.last) == "Failed" && !track.unwanted => {
+                    "failed though its work was done"
+                }
                 _ => continue,
             };
             self.violations.insert(format!(
@@ -169,7 +215,9 @@ impl Witness {
         let ran: HashSet<_> = self.runs.iter().map(Run::uid).collect();
         self.pods
             .iter()
-            .filter(|(uid, track)| track.last["status"]["reason"] == "ProviderLostPod" && !ran.contains(&***uid))
+            .filter(|(uid, track)| {
+                track.last["status"]["reason"] == "ProviderLostPod" && !ran.contains(&***uid)
+            })
             .count()
     }
 }

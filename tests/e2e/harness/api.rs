@@ -30,7 +30,10 @@ pub fn uid_of(object: &Value) -> &str {
 }
 
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
 }
 
 pub fn is_ready(object: &Value) -> bool {
@@ -47,7 +50,10 @@ impl History {
 
     pub async fn wait(&self, wanted: impl Fn(&Value) -> bool) -> Value {
         eventually(async || {
-            self.states().into_iter().find(&wanted).ok_or_else(|| format!("only {:?}", self.states().last()))
+            self.states()
+                .into_iter()
+                .find(&wanted)
+                .ok_or_else(|| format!("only {:?}", self.states().last()))
         })
         .await
     }
@@ -70,25 +76,53 @@ impl Rig {
         }
     }
 
-    pub async fn request(&self, method: &str, path: &str, media: &str, body: Value) -> Result<Value, ApiError> {
-        let request =
-            http::Request::builder().method(method).uri(path).header("content-type", format!("application/{media}"));
-        let body = if body.is_null() { Vec::new() } else { body.to_string().into() };
+    pub async fn request(
+        &self,
+        method: &str,
+        path: &str,
+        media: &str,
+        body: Value,
+    ) -> Result<Value, ApiError> {
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("content-type", format!("application/{media}"));
+        let body = if body.is_null() {
+            Vec::new()
+        } else {
+            body.to_string().into()
+        };
         Ok(self.client.request(request.body(body).unwrap()).await?)
     }
 
     pub async fn namespace(&self, name: &str) {
-        self.create("namespaces", json!({"metadata": {"name": name}})).await;
-        self.wait(&format!("/api/v1/namespaces/{name}/serviceaccounts"), "default", Value::is_object).await;
+        self.create("namespaces", json!({"metadata": {"name": name}}))
+            .await;
+        self.wait(
+            &format!("/api/v1/namespaces/{name}/serviceaccounts"),
+            "default",
+            Value::is_object,
+        )
+        .await;
     }
 
     pub async fn create(&self, kinds: &str, object: Value) -> Value {
-        self.request("POST", &self.path(kinds), "json", object).await.unwrap()
+        self.request("POST", &self.path(kinds), "json", object)
+            .await
+            .unwrap()
     }
 
     /// `null` if there is no such object.
     pub async fn get(&self, kinds: &str, name: &str) -> Value {
-        match self.request("GET", &format!("{}/{name}", self.path(kinds)), "json", Value::Null).await {
+        match self
+            .request(
+                "GET",
+                &format!("{}/{name}", self.path(kinds)),
+                "json",
+                Value::Null,
+            )
+            .await
+        {
             Err(error) if error.is(404) => Value::Null,
             other => other.unwrap(),
         }
@@ -96,34 +130,60 @@ impl Rig {
 
     pub async fn list(&self, kinds: &str, query: &str) -> Vec<Value> {
         items(
-            &self.request("GET", &format!("{}?{query}", self.path(kinds)), "json", Value::Null).await.unwrap()["items"],
+            &self
+                .request(
+                    "GET",
+                    &format!("{}?{query}", self.path(kinds)),
+                    "json",
+                    Value::Null,
+                )
+                .await
+                .unwrap()["items"],
         )
         .to_vec()
     }
 
     /// A strategic merge patch. The name may end in a subresource.
     pub async fn patch(&self, kinds: &str, name: &str, patch: Value) -> Value {
-        self.request("PATCH", &format!("{}/{name}", self.path(kinds)), "strategic-merge-patch+json", patch)
-            .await
-            .unwrap()
+        self.request(
+            "PATCH",
+            &format!("{}/{name}", self.path(kinds)),
+            "strategic-merge-patch+json",
+            patch,
+        )
+        .await
+        .unwrap()
     }
 
     pub async fn delete(&self, kinds: &str, name: &str, grace: Option<u32>) {
         let options = json!({"gracePeriodSeconds": grace, "propagationPolicy": "Background"});
-        self.request("DELETE", &format!("{}/{name}", self.path(kinds)), "json", options).await.unwrap();
+        self.request(
+            "DELETE",
+            &format!("{}/{name}", self.path(kinds)),
+            "json",
+            options,
+        )
+        .await
+        .unwrap();
     }
 
     pub async fn wait(&self, kinds: &str, name: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         eventually(async || match self.get(kinds, name).await {
             object if wanted(&object) => Ok(object),
-            object => {
-                Err(format!("{kinds}/{name} is {}", merged(object, json!({"metadata": {"managedFields": null}}))))
-            }
+            object => Err(format!(
+                "{kinds}/{name} is {}",
+                merged(object, json!({"metadata": {"managedFields": null}}))
+            )),
         })
         .await
     }
 
-    pub async fn wait_all(&self, kinds: &str, query: &str, wanted: impl Fn(&[Value]) -> bool) -> Vec<Value> {
+    pub async fn wait_all(
+        &self,
+        kinds: &str,
+        query: &str,
+        wanted: impl Fn(&[Value]) -> bool,
+    ) -> Vec<Value> {
         eventually(async || match self.list(kinds, query).await {
             list if wanted(&list) => Ok(list),
             list => Err(format!(
@@ -138,23 +198,34 @@ impl Rig {
     /// Waits for an Event about the named object, and returns its message.
     pub async fn event(&self, about: &str, reason: &str) -> String {
         let query = format!("fieldSelector=involvedObject.name={about},reason={reason}");
-        let events =
-            self.wait_all("/api/v1/events", &query, |events| events.iter().any(|event| self.owns(event))).await;
+        let events = self
+            .wait_all("/api/v1/events", &query, |events| {
+                events.iter().any(|event| self.owns(event))
+            })
+            .await;
         text(&events.iter().rfind(|event| self.owns(event)).unwrap()["message"]).to_owned()
     }
 
     fn owns(&self, event: &Value) -> bool {
-        event["involvedObject"]["namespace"].as_str().is_none_or(|namespace| namespace == self.name)
+        event["involvedObject"]["namespace"]
+            .as_str()
+            .is_none_or(|namespace| namespace == self.name)
     }
 
     pub async fn history(&self, kinds: &str, fields: &str) -> History {
         let (client, states) = (self.client.clone(), Arc::new(Mutex::new(Vec::new())));
-        let target =
-            Target { path: self.path(kinds), labels: None, fields: farnode_kube::non_empty(fields.to_owned()) };
+        let target = Target {
+            path: self.path(kinds),
+            labels: None,
+            fields: farnode_kube::non_empty(fields.to_owned()),
+        };
         let (log, (opened, mut open)) = (states.clone(), tokio::sync::watch::channel(()));
         let record = move |event| match event {
             Event::Applied(object) => log.lock().unwrap().push(object),
-            Event::Deleted(object) => log.lock().unwrap().push(merged(object, json!({"deleted": true}))),
+            Event::Deleted(object) => log
+                .lock()
+                .unwrap()
+                .push(merged(object, json!({"deleted": true}))),
             Event::Listed => opened.send_replace(()),
             _ => {}
         };
@@ -166,7 +237,8 @@ impl Rig {
     /// A pod template for the rig's node, by way of the scheduler, whose container runs a shell script.
     pub fn template(&self, app: &str, script: &str) -> Value {
         let env = json!([{"name": "TEST_POD", "value": self.mark(app)}]);
-        let container = json!({"name": "main", "image": "none", "command": ["sh", "-c", script], "env": env});
+        let container =
+            json!({"name": "main", "image": "none", "command": ["sh", "-c", script], "env": env});
         let spec = json!({"containers": [container], "nodeSelector": {"farnode.dev/provider": self.name}, "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]});
         json!({"metadata": {"labels": {"app": app}}, "spec": spec})
     }
@@ -184,14 +256,21 @@ impl Rig {
         );
         pod["spec"]["containers"][0] = merged(pod["spec"]["containers"][0].take(), container);
         let pod = merged(pod, patch);
-        let path = format!("/api/v1/namespaces/{}/pods", pod["metadata"]["namespace"].as_str().unwrap_or(&self.name));
+        let path = format!(
+            "/api/v1/namespaces/{}/pods",
+            pod["metadata"]["namespace"].as_str().unwrap_or(&self.name)
+        );
         text(&self.create(&path, pod).await["metadata"]["uid"]).to_owned()
     }
 
     /// Creates a Deployment, StatefulSet or DaemonSet.
     pub async fn workload(&self, kinds: &str, name: &str, template: Value, spec: Value) {
         let base = json!({"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template});
-        self.create(kinds, json!({"metadata": {"name": name}, "spec": merged(base, spec)})).await;
+        self.create(
+            kinds,
+            json!({"metadata": {"name": name}, "spec": merged(base, spec)}),
+        )
+        .await;
     }
 
     pub async fn job(&self, name: &str, template: Value, spec: Value) {
@@ -203,8 +282,10 @@ impl Rig {
     /// Runs a new pod and deletes it. Once that is done, the services have caught up with all that came before.
     pub async fn round_trip(&self) {
         let name = format!("probe-{}", jiff::Timestamp::now().as_nanosecond());
-        self.script(&name, "exec sleep 600", json!({}), json!({})).await;
-        self.wait("pods", &name, |pod| phase(pod) == "Running").await;
+        self.script(&name, "exec sleep 600", json!({}), json!({}))
+            .await;
+        self.wait("pods", &name, |pod| phase(pod) == "Running")
+            .await;
         self.delete("pods", &name, None).await;
         self.wait("pods", &name, Value::is_null).await;
     }

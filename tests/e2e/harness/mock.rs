@@ -20,9 +20,13 @@ use tokio::runtime::Runtime;
 use super::eventually;
 
 pub fn node(name: &str) -> Node {
-    let capacity =
-        [("cpu", "64"), ("memory", "64Gi"), ("pods", "1000")].map(|(name, amount)| (name.into(), amount.into()));
-    Node { name: name.into(), capacity: capacity.into(), ..Default::default() }
+    let capacity = [("cpu", "64"), ("memory", "64Gi"), ("pods", "1000")]
+        .map(|(name, amount)| (name.into(), amount.into()));
+    Node {
+        name: name.into(),
+        capacity: capacity.into(),
+        ..Default::default()
+    }
 }
 
 /// How the mock behaves, and what it has seen.
@@ -58,7 +62,13 @@ struct Scripted {
 
 impl Mock {
     pub fn new(address: Address) -> Self {
-        let capabilities = [Capability::Pods, Capability::Durable, Capability::Environment].map(i32::from).into();
+        let capabilities = [
+            Capability::Pods,
+            Capability::Durable,
+            Capability::Environment,
+        ]
+        .map(i32::from)
+        .into();
         let info = GetInfoResponse {
             name: "mock".into(),
             version: "1".into(),
@@ -67,7 +77,10 @@ impl Mock {
         };
         Self {
             ledger: Ledger::default(),
-            script: Arc::new(Mutex::new(Script { info, ..Default::default() })),
+            script: Arc::new(Mutex::new(Script {
+                info,
+                ..Default::default()
+            })),
             address,
             runtime: None,
         }
@@ -80,11 +93,29 @@ impl Mock {
     /// Starts serving, after a stop if need be.
     pub async fn serve(&mut self) {
         self.stop();
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (address, ledger, script) = (self.address.clone(), self.ledger.clone(), self.script.clone());
-        let server = runtime.spawn(async move { Server::bind(&address).await }).await.unwrap().unwrap();
-        runtime
-            .spawn(farnode_provider_kit::mount(server, ledger.clone(), Arc::new(Scripted { ledger, script })).serve());
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let (address, ledger, script) = (
+            self.address.clone(),
+            self.ledger.clone(),
+            self.script.clone(),
+        );
+        let server = runtime
+            .spawn(async move { Server::bind(&address).await })
+            .await
+            .unwrap()
+            .unwrap();
+        runtime.spawn(
+            farnode_provider_kit::mount(
+                server,
+                ledger.clone(),
+                Arc::new(Scripted { ledger, script }),
+            )
+            .serve(),
+        );
         self.runtime = Some(runtime);
     }
 
@@ -96,17 +127,32 @@ impl Mock {
 
     /// The calls that begin with the text.
     pub fn calls(&self, beginning: &str) -> Vec<String> {
-        self.script().calls.iter().filter(|call| call.starts_with(beginning)).cloned().collect()
+        self.script()
+            .calls
+            .iter()
+            .filter(|call| call.starts_with(beginning))
+            .cloned()
+            .collect()
     }
 
     pub async fn wait_for_call(&self, call: &str) {
-        eventually(async || self.calls(call).pop().ok_or_else(|| format!("no {call:?} in {:?}", self.calls("")))).await;
+        eventually(async || {
+            self.calls(call)
+                .pop()
+                .ok_or_else(|| format!("no {call:?} in {:?}", self.calls("")))
+        })
+        .await;
     }
 
     /// Waits until the pod, as it was last sent, is as wanted.
     pub async fn received(&self, uid: &str, wanted: impl Fn(&Pod) -> bool) -> Pod {
         let latest = || self.script().pods.get(uid).cloned();
-        eventually(async || latest().filter(&wanted).ok_or_else(|| format!("the mock has {:?}", latest()))).await
+        eventually(async || {
+            latest()
+                .filter(&wanted)
+                .ok_or_else(|| format!("the mock has {:?}", latest()))
+        })
+        .await
     }
 
     pub fn report(&self, uid: &str, change: impl FnOnce(&mut PodStatus)) {
@@ -126,7 +172,10 @@ impl Drop for Mock {
 }
 
 fn end(pod: &mut PodStatus, code: i32, reason: &str, stopped: bool) {
-    let running = pod.containers.iter_mut().filter(|container| container.running().is_some());
+    let running = pod
+        .containers
+        .iter_mut()
+        .filter(|container| container.running().is_some());
     running.for_each(|container| container.terminate(code, reason, String::new()));
     pod.stopped = stopped;
 }
@@ -153,8 +202,14 @@ impl Streams for Scripted {
     /// The pod's UID, and then silence until the caller leaves.
     async fn logs(&self, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
         let left = OnDrop(self.script.clone(), "logs cancelled");
-        let silence = stream::pending().take(usize::from(request.follow)).inspect(move |_| _ = &left);
-        Ok(stream::iter([Ok(format!("{}\n", request.uid).into_bytes())]).chain(silence).boxed())
+        let silence = stream::pending()
+            .take(usize::from(request.follow))
+            .inspect(move |_| _ = &left);
+        Ok(
+            stream::iter([Ok(format!("{}\n", request.uid).into_bytes())])
+                .chain(silence)
+                .boxed(),
+        )
     }
 }
 
@@ -165,7 +220,10 @@ impl Backend for Scripted {
     }
 
     async fn ping(&self) -> Result<(), Status> {
-        self.note("ping".into()).ping_error.clone().map_or(Ok(()), Err)
+        self.note("ping".into())
+            .ping_error
+            .clone()
+            .map_or(Ok(()), Err)
     }
 
     async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
@@ -174,8 +232,15 @@ impl Backend for Scripted {
             drop(self.note(format!("refuse {}", pod.uid)));
             return Err(refusal);
         }
-        self.note(format!("start {}", pod.uid)).pods.insert(pod.uid.clone(), pod.clone());
-        reporter.report(|status| status.containers.iter_mut().for_each(ContainerStatus::start));
+        self.note(format!("start {}", pod.uid))
+            .pods
+            .insert(pod.uid.clone(), pod.clone());
+        reporter.report(|status| {
+            status
+                .containers
+                .iter_mut()
+                .for_each(ContainerStatus::start)
+        });
         while self.script.lock().unwrap().hanging.contains(&pod.name) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -183,13 +248,21 @@ impl Backend for Scripted {
     }
 
     async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status> {
-        self.note(format!("update {} {}", pod.uid, revision.number)).pods.insert(pod.uid.clone(), pod);
+        self.note(format!("update {} {}", pod.uid, revision.number))
+            .pods
+            .insert(pod.uid.clone(), pod);
         Ok(())
     }
 
     async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
-        if !self.note(format!("stop {uid} {}", grace.as_secs())).slow_stops {
-            self.ledger.pod(uid).unwrap().report(|pod| end(pod, 0, "", true));
+        if !self
+            .note(format!("stop {uid} {}", grace.as_secs()))
+            .slow_stops
+        {
+            self.ledger
+                .pod(uid)
+                .unwrap()
+                .report(|pod| end(pod, 0, "", true));
         }
         Ok(())
     }

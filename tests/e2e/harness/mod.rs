@@ -61,7 +61,11 @@ pub fn own_cluster() -> (&'static Shared, impl Drop) {
     struct Guard(&'static Shared);
     impl Drop for Guard {
         fn drop(&mut self) {
-            self.0.processes.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).clear();
+            self.0
+                .processes
+                .lock()
+                .unwrap_or_else(|poisoned| poisoned.into_inner())
+                .clear();
         }
     }
     let cluster = Box::leak(Box::new(start_plane()));
@@ -70,15 +74,26 @@ pub fn own_cluster() -> (&'static Shared, impl Drop) {
 
 /// A program that only some tests need, installed on first use.
 pub async fn program(program: programs::Program) -> PathBuf {
-    let found = Programs::find(&Sources::from_environment(None).unwrap(), &[program], &Progress::default()).await;
+    let found = Programs::find(
+        &Sources::from_environment(None).unwrap(),
+        &[program],
+        &Progress::default(),
+    )
+    .await;
     found.unwrap().path(&program).unwrap()
 }
 
 /// The body of a plain HTTP response with a status below 400.
 pub async fn http_get(address: &str, path: &str) -> Result<String, String> {
-    let client = kube::Client::try_from(kube::Config::new(format!("http://{address}").parse().unwrap())).unwrap();
+    let client = kube::Client::try_from(kube::Config::new(
+        format!("http://{address}").parse().unwrap(),
+    ))
+    .unwrap();
     let request = http::Request::get(path).body(Vec::new()).unwrap();
-    client.request_text(request).await.map_err(|error| format!("{address}{path}: {error}"))
+    client
+        .request_text(request)
+        .await
+        .map_err(|error| format!("{address}{path}: {error}"))
 }
 
 fn start_plane() -> Shared {
@@ -92,19 +107,40 @@ fn start_plane() -> Shared {
             .unwrap()
             .keep();
         janitor.add(Chore::Delete(dir.clone()));
-        let (required, progress) = ([programs::CONTROL_PLANE, &[programs::GRPCURL]].concat(), Progress::default());
-        let programs = Programs::find(&Sources::from_environment(None).unwrap(), &required, &progress).await.unwrap();
-        let plane = ControlPlane::start(&dir, &programs, &janitor, &progress).await.unwrap();
+        let (required, progress) = (
+            [programs::CONTROL_PLANE, &[programs::GRPCURL]].concat(),
+            Progress::default(),
+        );
+        let programs = Programs::find(
+            &Sources::from_environment(None).unwrap(),
+            &required,
+            &progress,
+        )
+        .await
+        .unwrap();
+        let plane = ControlPlane::start(&dir, &programs, &janitor, &progress)
+            .await
+            .unwrap();
         progress.finish();
-        Shared { dir, kubeconfig: plane.kubeconfig, processes: plane.processes.into(), programs, janitor }
+        Shared {
+            dir,
+            kubeconfig: plane.kubeconfig,
+            processes: plane.processes.into(),
+            programs,
+            janitor,
+        }
     };
-    std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start())).join().unwrap()
+    std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start()))
+        .join()
+        .unwrap()
 }
 
 /// Waits until the probe gives a value. Its last error says what was there instead.
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
     // A shorter wait is handy while a test is being written.
-    let seconds = std::env::var("FARNODE_TEST_PATIENCE").ok().and_then(|seconds| seconds.parse().ok());
+    let seconds = std::env::var("FARNODE_TEST_PATIENCE")
+        .ok()
+        .and_then(|seconds| seconds.parse().ok());
     let deadline = Instant::now() + seconds.map_or(PATIENCE, Duration::from_secs);
     loop {
         match probe().await {
@@ -136,16 +172,26 @@ impl Output {
     /// Asserts a failure that mentions `words`.
     #[track_caller]
     pub fn fails_with(self, words: &str) -> Self {
-        assert!(self.code != 0 && self.stderr.contains(words), "expected {words:?} in {self:?}");
+        assert!(
+            self.code != 0 && self.stderr.contains(words),
+            "expected {words:?} in {self:?}"
+        );
         self
     }
 }
 
 pub async fn run(command: &mut Command) -> Output {
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
-    let output = tokio::time::timeout(PATIENCE, output).await.expect("the command hangs").unwrap();
+    let output = tokio::time::timeout(PATIENCE, output)
+        .await
+        .expect("the command hangs")
+        .unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-    Output { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    Output {
+        code: output.status.code().unwrap_or(-1),
+        stdout: text(&output.stdout),
+        stderr: text(&output.stderr),
+    }
 }
 
 /// Has node-controller serve the kubelet API with a certificate that the API server trusts.
@@ -177,10 +223,15 @@ pub fn processes_with(text: &str) -> Vec<i32> {
 fn processes_where(file: &str, text: &str) -> Vec<i32> {
     let entries = std::fs::read_dir("/proc").unwrap().flatten();
     let matching = entries.filter(|entry| {
-        std::fs::read(entry.path().join(file))
-            .is_ok_and(|line| String::from_utf8_lossy(&line).replace('\0', " ").contains(text))
+        std::fs::read(entry.path().join(file)).is_ok_and(|line| {
+            String::from_utf8_lossy(&line)
+                .replace('\0', " ")
+                .contains(text)
+        })
     });
-    matching.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    matching
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 pub fn signal(pid: i32, signal: rustix::process::Signal) {
@@ -189,7 +240,9 @@ pub fn signal(pid: i32, signal: rustix::process::Signal) {
 
 /// `base`, with a JSON merge patch applied.
 pub fn merged(mut base: Value, patch: Value) -> Value {
-    let (Some(fields), Value::Object(changes)) = (base.as_object_mut(), &patch) else { return patch };
+    let (Some(fields), Value::Object(changes)) = (base.as_object_mut(), &patch) else {
+        return patch;
+    };
     for (key, change) in changes {
         let old = fields.remove(key).unwrap_or_default();
         if !change.is_null() {

@@ -20,12 +20,26 @@ impl Pair {
         static APPLIED: tokio::sync::OnceCell<()> = tokio::sync::OnceCell::const_new();
         let (home, remote) = (Rig::new(name).await, Rig::bare(&REMOTE, name).await);
         let apply = async || {
-            remote.kubectl(&format!("apply --namespace= -f {}", source("deploy/remote/rbac.yaml"))).await.ok();
-            home.kubectl(&format!("apply -f {}", source("deploy/storage-class.yaml"))).await.ok();
+            remote
+                .kubectl(&format!(
+                    "apply --namespace= -f {}",
+                    source("deploy/remote/rbac.yaml")
+                ))
+                .await
+                .ok();
+            home.kubectl(&format!("apply -f {}", source("deploy/storage-class.yaml")))
+                .await
+                .ok();
         };
         APPLIED.get_or_init(apply).await;
-        let credentials = remote.kubeconfig_of("farnode-remote", "farnode-provider").await;
-        Self { home, remote, credentials }
+        let credentials = remote
+            .kubeconfig_of("farnode-remote", "farnode-provider")
+            .await;
+        Self {
+            home,
+            remote,
+            credentials,
+        }
     }
 
     /// With a mock behind the remote's node, and everything running.
@@ -40,8 +54,12 @@ impl Pair {
     pub async fn mock(&self) -> Mock {
         let mock = self.remote.mock(&self.remote.name).await;
         mock.script().info.volume_types = vec!["*".into()];
-        mock.script().info.capabilities.extend([Capability::InitContainers, Capability::Probes].map(i32::from));
-        self.remote.services(&[&self.remote.name], "--disable-taint", "");
+        mock.script()
+            .info
+            .capabilities
+            .extend([Capability::InitContainers, Capability::Probes].map(i32::from));
+        self.remote
+            .services(&[&self.remote.name], "--disable-taint", "");
         mock
     }
 
@@ -53,8 +71,10 @@ impl Pair {
     /// Starts the provider and the home services, and waits until the node has room.
     pub async fn join(&self, provider_flags: &str, controller_flags: &str, sync_flags: &str) {
         self.provider(provider_flags);
-        self.home.services(&[&self.home.name], controller_flags, sync_flags);
-        let has_room = |node: &Value| is_ready(node) && node["status"]["allocatable"]["pods"] != "0";
+        self.home
+            .services(&[&self.home.name], controller_flags, sync_flags);
+        let has_room =
+            |node: &Value| is_ready(node) && node["status"]["allocatable"]["pods"] != "0";
         self.home.wait("nodes", &self.home.name, has_room).await;
     }
 
@@ -64,19 +84,33 @@ impl Pair {
         first(
             &self
                 .remote
-                .wait_all(kinds, &format!("labelSelector=farnode.dev/origin-uid={uid}"), |copies| {
-                    wanted(&first(copies))
-                })
+                .wait_all(
+                    kinds,
+                    &format!("labelSelector=farnode.dev/origin-uid={uid}"),
+                    |copies| wanted(&first(copies)),
+                )
                 .await,
         )
     }
 
     /// Waits until nothing of ours is left in the remote namespace.
     pub async fn wait_until_clean(&self) {
-        for kinds in
-            ["pods", "configmaps", "secrets", "serviceaccounts", "services", "endpointslices", "persistentvolumeclaims"]
-        {
-            self.remote.wait_all(kinds, "labelSelector=farnode.dev/origin-cluster", <[Value]>::is_empty).await;
+        for kinds in [
+            "pods",
+            "configmaps",
+            "secrets",
+            "serviceaccounts",
+            "services",
+            "endpointslices",
+            "persistentvolumeclaims",
+        ] {
+            self.remote
+                .wait_all(
+                    kinds,
+                    "labelSelector=farnode.dev/origin-cluster",
+                    <[Value]>::is_empty,
+                )
+                .await;
         }
     }
 }

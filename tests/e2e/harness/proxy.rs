@@ -42,10 +42,12 @@ impl Proxy {
         };
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = format!("http://{}", listener.local_addr().unwrap());
-        rig.kubeconfig =
-            rig.kubeconfig_with("proxied", |config| config["clusters"][0]["cluster"]["server"] = json!(server));
+        rig.kubeconfig = rig.kubeconfig_with("proxied", |config| {
+            config["clusters"][0]["cluster"]["server"] = json!(server)
+        });
         let (client, relay) = (rig.client.clone(), proxy.clone());
-        let routes = axum::Router::new().fallback(async move |request| relay.relay(&client, request).await);
+        let routes =
+            axum::Router::new().fallback(async move |request| relay.relay(&client, request).await);
         tokio::spawn(async { axum::serve(listener, routes).await });
         proxy
     }
@@ -76,8 +78,15 @@ impl Proxy {
             .collect()
     }
 
-    async fn relay(&self, client: &kube::Client, request: axum::extract::Request) -> http::Response<Body> {
-        let (line, mut cuts) = (format!("{} {}", request.method(), request.uri()), self.cuts.subscribe());
+    async fn relay(
+        &self,
+        client: &kube::Client,
+        request: axum::extract::Request,
+    ) -> http::Response<Body> {
+        let (line, mut cuts) = (
+            format!("{} {}", request.method(), request.uri()),
+            self.cuts.subscribe(),
+        );
         self.requests.lock().unwrap().push(line.clone());
         let verdict = self.rule.lock().unwrap()(&line);
         match verdict {
@@ -88,8 +97,13 @@ impl Proxy {
         }
         let (mut parts, body) = request.into_parts();
         parts.headers.remove("host");
-        let body = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-        let response = match client.send(http::Request::from_parts(parts, body.into())).await {
+        let body = axum::body::to_bytes(body, usize::MAX)
+            .await
+            .unwrap_or_default();
+        let response = match client
+            .send(http::Request::from_parts(parts, body.into()))
+            .await
+        {
             Ok(response) if !matches!(verdict, Verdict::LoseAnswer) => response,
             _ => return failure(500),
         };
@@ -107,11 +121,22 @@ impl Proxy {
                 chunk
             }
         };
-        response.map(|body| Body::from_stream(Body::new(body).into_data_stream().then(flow).take_until(cut)))
+        response.map(|body| {
+            Body::from_stream(
+                Body::new(body)
+                    .into_data_stream()
+                    .then(flow)
+                    .take_until(cut),
+            )
+        })
     }
 }
 
 fn failure(code: u16) -> http::Response<Body> {
     let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "the proxy says no"});
-    http::Response::builder().status(code).header("retry-after", "1").body(status.to_string().into()).unwrap()
+    http::Response::builder()
+        .status(code)
+        .header("retry-after", "1")
+        .body(status.to_string().into())
+        .unwrap()
 }

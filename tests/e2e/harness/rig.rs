@@ -36,7 +36,14 @@ impl Rig {
         fs::create_dir_all(dir.parent().unwrap()).unwrap();
         fs::create_dir(&dir).expect("each test needs a name of its own");
         let client = control_plane::client(&kubeconfig).await.unwrap();
-        Self { name: name.to_owned(), dir, cluster, client, kubeconfig, processes: Mutex::default() }
+        Self {
+            name: name.to_owned(),
+            dir,
+            cluster,
+            client,
+            kubeconfig,
+            processes: Mutex::default(),
+        }
     }
 
     /// A rig with a mock provider that offers one node, and the services.
@@ -68,11 +75,20 @@ impl Rig {
     pub fn process_provider(&self, flags: &str) {
         self.cluster.janitor.add(Chore::Halt(self.state()));
         let (node, state) = (&self.name, self.state());
-        let installed = SHARED.programs.path(&programs::BUBBLEWRAP).ok().filter(|_| !flags.contains("--bubblewrap"));
-        let bubblewrap = installed.map(|program| format!("--bubblewrap '{}'", program.display())).unwrap_or_default();
+        let installed = SHARED
+            .programs
+            .path(&programs::BUBBLEWRAP)
+            .ok()
+            .filter(|_| !flags.contains("--bubblewrap"));
+        let bubblewrap = installed
+            .map(|program| format!("--bubblewrap '{}'", program.display()))
+            .unwrap_or_default();
         self.start(
             node,
-            &format!("provider process --node {node} --state-dir {} {bubblewrap} {flags}", state.display()),
+            &format!(
+                "provider process --node {node} --state-dir {} {bubblewrap} {flags}",
+                state.display()
+            ),
         );
     }
 
@@ -91,20 +107,34 @@ impl Rig {
 
     pub fn command(&self, name: &str, line: &str) -> std::process::Command {
         let mut command = std::process::Command::new(FARNODE);
-        command.args(words(line)).args((!line.contains("--listen")).then(|| format!("--listen={}", self.socket(name))));
-        command.env("KUBECONFIG", &self.kubeconfig).env("FARNODE_LOG_LEVEL", "trace").env("PROVIDERS_OWN", "variable");
+        command
+            .args(words(line))
+            .args((!line.contains("--listen")).then(|| format!("--listen={}", self.socket(name))));
+        command
+            .env("KUBECONFIG", &self.kubeconfig)
+            .env("FARNODE_LOG_LEVEL", "trace")
+            .env("PROVIDERS_OWN", "variable");
         command
     }
 
     /// Runs one of the tools against the rig's cluster.
     pub async fn tool(&self, line: &str) -> Output {
-        run(Command::new(FARNODE).args(words(line)).env("KUBECONFIG", &self.cluster.kubeconfig)).await
+        run(Command::new(FARNODE)
+            .args(words(line))
+            .env("KUBECONFIG", &self.cluster.kubeconfig))
+        .await
     }
 
     /// SIGTERM, and waits for a clean exit.
     pub async fn terminate(&self, name: &str) {
         signal(self.pid(name), rustix::process::Signal::TERM);
-        assert!(eventually(async || self.process(name, Process::exited).ok_or(format!("{name} runs"))).await.success());
+        assert!(
+            eventually(async || self
+                .process(name, Process::exited)
+                .ok_or(format!("{name} runs")))
+            .await
+            .success()
+        );
     }
 
     pub fn adopt(&self, name: &str, command: std::process::Command) {
@@ -114,17 +144,27 @@ impl Rig {
     }
 
     pub fn provider_flags(&self, providers: &[&str]) -> String {
-        providers.iter().map(|name| format!("--provider {name}={} ", self.socket(name))).collect()
+        providers
+            .iter()
+            .map(|name| format!("--provider {name}={} ", self.socket(name)))
+            .collect()
     }
 
     pub fn controller(&self, providers: &[&str], flags: &str) {
-        self.start("node-controller", &format!("node-controller {} {flags}", self.provider_flags(providers)));
+        self.start(
+            "node-controller",
+            &format!("node-controller {} {flags}", self.provider_flags(providers)),
+        );
     }
 
     pub fn sync(&self, providers: &[&str], flags: &str) {
         self.start(
             "sync",
-            &format!("sync --cache {} {} {flags}", self.socket("cache"), self.provider_flags(providers)),
+            &format!(
+                "sync --cache {} {} {flags}",
+                self.socket("cache"),
+                self.provider_flags(providers)
+            ),
         );
     }
 
@@ -136,8 +176,14 @@ impl Rig {
 
     /// Starts a taint service that leaves other tests' nodes alone.
     pub async fn taint(&self, flags: &str) {
-        let scope = format!("--drain-selector farnode.dev/provider={} --pin-daemonsets=false", self.name);
-        self.start("taint", &format!("taint --cache {} {scope} {flags}", self.socket("cache")));
+        let scope = format!(
+            "--drain-selector farnode.dev/provider={} --pin-daemonsets=false",
+            self.name
+        );
+        self.start(
+            "taint",
+            &format!("taint --cache {} {scope} {flags}", self.socket("cache")),
+        );
         self.serving("taint").await;
     }
 
@@ -146,7 +192,13 @@ impl Rig {
     }
 
     pub fn process<T>(&self, name: &str, act: impl FnOnce(&mut Process) -> T) -> T {
-        act(self.processes.lock().unwrap().iter_mut().find(|process| process.name == name).unwrap())
+        act(self
+            .processes
+            .lock()
+            .unwrap()
+            .iter_mut()
+            .find(|process| process.name == name)
+            .unwrap())
     }
 
     /// SIGKILL.
@@ -167,16 +219,24 @@ impl Rig {
     }
 
     pub async fn wait_for_log(&self, name: &str, words: &str) {
-        until(&format!("{words:?} in the log of {name}"), async || self.log(name).contains(words)).await;
+        until(&format!("{words:?} in the log of {name}"), async || {
+            self.log(name).contains(words)
+        })
+        .await;
     }
 
     pub async fn serving(&self, name: &str) {
-        until(&format!("{name} to serve"), async || farnode_clients::is_serving(&self.socket(name)).await).await;
+        until(&format!("{name} to serve"), async || {
+            farnode_clients::is_serving(&self.socket(name)).await
+        })
+        .await;
     }
 
     pub fn kubectl_command(&self, line: &str) -> Command {
         let mut command = Command::new(SHARED.programs.path(&programs::KUBECTL).unwrap());
-        command.env("KUBECONFIG", &self.cluster.kubeconfig).env("KUBECACHEDIR", self.cluster.dir.join("kubectl"));
+        command
+            .env("KUBECONFIG", &self.cluster.kubeconfig)
+            .env("KUBECACHEDIR", self.cluster.dir.join("kubectl"));
         command.args(["--namespace", &self.name]).args(words(line));
         command
     }
@@ -186,17 +246,34 @@ impl Rig {
     }
 
     /// Calls a method with grpcurl. A stream is read for `seconds`.
-    pub async fn grpcurl(&self, server: &str, method: &str, request: Value, seconds: u32) -> Output {
+    pub async fn grpcurl(
+        &self,
+        server: &str,
+        method: &str,
+        request: Value,
+        seconds: u32,
+    ) -> Output {
         let mut command = Command::new(SHARED.programs.path(&programs::GRPCURL).unwrap());
-        command.args(["-plaintext", "-max-time", &seconds.to_string(), "-d", &request.to_string()]);
-        run(command.arg(self.socket(server).grpcurl_target()).arg(method)).await
+        command.args([
+            "-plaintext",
+            "-max-time",
+            &seconds.to_string(),
+            "-d",
+            &request.to_string(),
+        ]);
+        run(command
+            .arg(self.socket(server).grpcurl_target())
+            .arg(method))
+        .await
     }
 
     /// A kubeconfig with a service account's token.
     pub async fn kubeconfig_of(&self, namespace: &str, account: &str) -> PathBuf {
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let token = self.create(&path, json!({"spec": {}})).await["status"]["token"].take();
-        self.kubeconfig_with(account, |config| config["users"][0]["user"] = json!({"token": token}))
+        self.kubeconfig_with(account, |config| {
+            config["users"][0]["user"] = json!({"token": token})
+        })
     }
 
     /// A kubeconfig that differs from the administrator's.
@@ -214,8 +291,15 @@ fn read(path: &Path) -> String {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        let processes = std::mem::take(self.processes.get_mut().unwrap_or_else(|poisoned| poisoned.into_inner()));
-        let logs: Vec<_> = processes.into_iter().map(|process| (process.name.clone(), read(&process.log))).collect();
+        let processes = std::mem::take(
+            self.processes
+                .get_mut()
+                .unwrap_or_else(|poisoned| poisoned.into_inner()),
+        );
+        let logs: Vec<_> = processes
+            .into_iter()
+            .map(|process| (process.name.clone(), read(&process.log)))
+            .collect();
         if self.state().exists() {
             let _ = std::process::Command::new(FARNODE)
                 .args(["provider", "process", "--halt", "--state-dir"])
@@ -225,7 +309,10 @@ impl Drop for Rig {
         if std::thread::panicking() {
             for (name, log) in logs {
                 let lines: Vec<_> = log.lines().collect();
-                eprintln!("---- the end of {name}'s log\n{}", lines[lines.len().saturating_sub(25)..].join("\n"));
+                eprintln!(
+                    "---- the end of {name}'s log\n{}",
+                    lines[lines.len().saturating_sub(25)..].join("\n")
+                );
             }
         } else if let Some((name, log)) = logs.iter().find(|(_, log)| log.contains("panicked at")) {
             panic!("{name} panicked:\n{log}");
@@ -237,9 +324,17 @@ impl Drop for Rig {
 impl Rig {
     /// What a run of a container has printed so far.
     pub fn output(&self, uid: &str, container: &str, run: u32) -> String {
-        let log = read(&self.state().join(format!("pods/{uid}/logs/{container}/{run}.log")));
-        let entries = log.lines().filter_map(|line| line.splitn(3, ' ').nth(2)?.split_once(' '));
-        entries.map(|(tag, text)| format!("{text}{}", if tag == "F" { "\n" } else { "" })).collect()
+        let log = read(
+            &self
+                .state()
+                .join(format!("pods/{uid}/logs/{container}/{run}.log")),
+        );
+        let entries = log
+            .lines()
+            .filter_map(|line| line.splitn(3, ' ').nth(2)?.split_once(' '));
+        entries
+            .map(|(tag, text)| format!("{text}{}", if tag == "F" { "\n" } else { "" }))
+            .collect()
     }
 
     pub async fn wait_for_output(&self, uid: &str, words: &str) -> String {

@@ -8,8 +8,8 @@ use farnode_proto::{
     provider::{
         node_provider_client::NodeProviderClient, node_provider_server::*,
         object_provider_client::ObjectProviderClient, object_provider_server::*,
-        pod_provider_client::PodProviderClient, pod_provider_server::*, stream_provider_client::StreamProviderClient,
-        stream_provider_server::*, *,
+        pod_provider_client::PodProviderClient, pod_provider_server::*,
+        stream_provider_client::StreamProviderClient, stream_provider_server::*, *,
     },
 };
 use farnode_server::{Address, Server};
@@ -30,11 +30,24 @@ pub struct Twisted {
 }
 
 impl Twisted {
-    pub async fn serve(address: &Address, honest: &Address, twist: Twist) -> tokio::task::JoinHandle<()> {
-        let this = Self { honest: farnode_clients::connect(honest, "").await.unwrap(), twist };
-        let server = Server::bind(address).await.unwrap().with(NodeProviderServer::new(this.clone()));
-        let server = server.with(StreamProviderServer::new(this.clone())).with(ObjectProviderServer::new(this.clone()));
-        let server = server.with(PodProviderServer::new(this).max_decoding_message_size(MAX_REQUEST_BYTES));
+    pub async fn serve(
+        address: &Address,
+        honest: &Address,
+        twist: Twist,
+    ) -> tokio::task::JoinHandle<()> {
+        let this = Self {
+            honest: farnode_clients::connect(honest, "").await.unwrap(),
+            twist,
+        };
+        let server = Server::bind(address)
+            .await
+            .unwrap()
+            .with(NodeProviderServer::new(this.clone()));
+        let server = server
+            .with(StreamProviderServer::new(this.clone()))
+            .with(ObjectProviderServer::new(this.clone()));
+        let server =
+            server.with(PodProviderServer::new(this).max_decoding_message_size(MAX_REQUEST_BYTES));
         tokio::spawn(async { server.serve().await.unwrap() })
     }
 
@@ -59,14 +72,24 @@ impl Twisted {
     }
 
     fn answer<T: 'static>(&self, answer: Reply<T>) -> Reply<T> {
-        let answer = answer.map(|answer| self.bend(answer.into_inner())).map_err(|status| self.bend(status));
+        let answer = answer
+            .map(|answer| self.bend(answer.into_inner()))
+            .map_err(|status| self.bend(status));
         self.bend(answer).map(Response::new)
     }
 
     fn stream<T: Send + 'static>(&self, answer: Reply<Streaming<T>>) -> Reply<Stream<T>> {
-        let (this, stream) = (self.clone(), answer.map_err(|status| self.bend(status))?.into_inner());
+        let (this, stream) = (
+            self.clone(),
+            answer.map_err(|status| self.bend(status))?.into_inner(),
+        );
         Ok(Response::new(
-            stream.map(move |message| this.answer(message.map(Response::new)).map(Response::into_inner)).boxed(),
+            stream
+                .map(move |message| {
+                    this.answer(message.map(Response::new))
+                        .map(Response::into_inner)
+                })
+                .boxed(),
         ))
     }
 }

@@ -20,39 +20,93 @@ use crate::{
 };
 
 pub const ALL: &[Check] = &[
-    check!(undeclared_logs, [Lacks(Logs)], "A call whose capability is not declared gets UNIMPLEMENTED."),
-    check!(logs_output, [Has(Logs), Shell], "Logs sends both output streams of a container."),
-    check!(logs_after_stop, [Has(Logs), Running], "A stopped pod keeps its logs until RemovePod."),
-    check!(logs_after_remove, [Has(Logs), Running], "RemovePod deletes a pod's logs."),
-    check!(logs_follow, [Has(Logs), Shell], "With `follow`, Logs goes on sending until the run has ended."),
-    check!(logs_tail, [Has(Logs), Shell], "`tail_lines` gives only the last lines, and 0 gives none."),
+    check!(
+        undeclared_logs,
+        [Lacks(Logs)],
+        "A call whose capability is not declared gets UNIMPLEMENTED."
+    ),
+    check!(
+        logs_output,
+        [Has(Logs), Shell],
+        "Logs sends both output streams of a container."
+    ),
+    check!(
+        logs_after_stop,
+        [Has(Logs), Running],
+        "A stopped pod keeps its logs until RemovePod."
+    ),
+    check!(
+        logs_after_remove,
+        [Has(Logs), Running],
+        "RemovePod deletes a pod's logs."
+    ),
+    check!(
+        logs_follow,
+        [Has(Logs), Shell],
+        "With `follow`, Logs goes on sending until the run has ended."
+    ),
+    check!(
+        logs_tail,
+        [Has(Logs), Shell],
+        "`tail_lines` gives only the last lines, and 0 gives none."
+    ),
     check!(
         logs_timestamps,
         [Has(Logs), Shell],
         "`timestamps` begins each line with its time in RFC 3339, and a space."
     ),
-    check!(logs_since, [Has(Logs), Shell], "`since` gives only lines from that time on."),
-    check!(logs_previous, [Has(Logs), Shell], "`previous` gives the run that last_termination describes."),
-    check!(logs_not_found, [Has(Logs), Running], "Logs of an unknown pod or container gets NOT_FOUND."),
-    check!(logs_cancelled, [Has(Logs), Running], "Cancelling Logs leaves the pod running, and the provider serving."),
-    check!(undeclared_stats, [Lacks(Stats)], "A call whose capability is not declared gets UNIMPLEMENTED."),
+    check!(
+        logs_since,
+        [Has(Logs), Shell],
+        "`since` gives only lines from that time on."
+    ),
+    check!(
+        logs_previous,
+        [Has(Logs), Shell],
+        "`previous` gives the run that last_termination describes."
+    ),
+    check!(
+        logs_not_found,
+        [Has(Logs), Running],
+        "Logs of an unknown pod or container gets NOT_FOUND."
+    ),
+    check!(
+        logs_cancelled,
+        [Has(Logs), Running],
+        "Cancelling Logs leaves the pod running, and the provider serving."
+    ),
+    check!(
+        undeclared_stats,
+        [Lacks(Stats)],
+        "A call whose capability is not declared gets UNIMPLEMENTED."
+    ),
     check!(
         stats,
         [Has(Stats), Running],
         "Stats answers for a node; each container has a UID, a name, a start and its use."
     ),
-    check!(stats_of_pod, [Has(Stats), Running, Advice], "Stats should list a running container within a few seconds."),
+    check!(
+        stats_of_pod,
+        [Has(Stats), Running, Advice],
+        "Stats should list a running container within a few seconds."
+    ),
 ];
 
 /// No test pod prints nearly as much.
 const MOST: usize = 1 << 20;
 
 fn of(pod: &Pod) -> LogsRequest {
-    LogsRequest { uid: pod.uid.clone(), container: MAIN.to_owned(), ..Default::default() }
+    LogsRequest {
+        uid: pod.uid.clone(),
+        container: MAIN.to_owned(),
+        ..Default::default()
+    }
 }
 
 async fn open(probe: &Probe, request: LogsRequest) -> Result<Streaming<LogsResponse>, Status> {
-    probe.open(format!("{request:?}"), probe.streams().logs(request)).await
+    probe
+        .open(format!("{request:?}"), probe.streams().logs(request))
+        .await
 }
 
 async fn read(probe: &Probe, request: LogsRequest) -> Result<String, Status> {
@@ -73,12 +127,23 @@ async fn read(probe: &Probe, request: LogsRequest) -> Result<String, Status> {
 async fn read_until(probe: &Probe, request: LogsRequest, words: &str) -> Verdict<String> {
     let attempt = async || match read(probe, request.clone()).await? {
         log if log.contains(words) => Ok(log),
-        log => Err(Status::out_of_range(format!("the log {log:?}, without {words:?}"))),
+        log => Err(Status::out_of_range(format!(
+            "the log {log:?}, without {words:?}"
+        ))),
     };
-    let log = persist(probe.patience(), &[Code::OutOfRange, Code::FailedPrecondition], attempt).await;
-    log.map_err(
-        |status| if status.code() == Code::OutOfRange { Stop::Got(status.message().to_owned()) } else { status.into() },
+    let log = persist(
+        probe.patience(),
+        &[Code::OutOfRange, Code::FailedPrecondition],
+        attempt,
     )
+    .await;
+    log.map_err(|status| {
+        if status.code() == Code::OutOfRange {
+            Stop::Got(status.message().to_owned())
+        } else {
+            status.into()
+        }
+    })
 }
 
 pub async fn wait_for(probe: &Probe, pod: &Pod, words: &str) -> Verdict<String> {
@@ -87,14 +152,19 @@ pub async fn wait_for(probe: &Probe, pod: &Pod, words: &str) -> Verdict<String> 
 
 /// A running pod that has printed three lines.
 async fn talker(probe: &Probe) -> Verdict<Pod> {
-    let pod = probe.script(&format!("trap 'exit 0' TERM; echo one; echo two; echo three; {WAIT}"));
+    let pod = probe.script(&format!(
+        "trap 'exit 0' TERM; echo one; echo two; echo three; {WAIT}"
+    ));
     probe.start(&pod).await?;
     wait_for(probe, &pod, "three\n").await.map(|_| pod)
 }
 
 async fn gives(probe: &Probe, request: LogsRequest, expected: &str) -> Verdict {
     let log = read(probe, request).await?;
-    require(log == expected, format_args!("the log {log:?}, where {expected:?} is due"))
+    require(
+        log == expected,
+        format_args!("the log {log:?}, where {expected:?} is due"),
+    )
 }
 
 async fn undeclared_logs(probe: &Probe) -> Verdict {
@@ -109,13 +179,20 @@ async fn logs_output(probe: &Probe) -> Verdict {
 }
 
 async fn logs_after_stop(probe: &Probe) -> Verdict {
-    let pod = if Shell.unmet(&probe.target).is_none() { talker(probe).await? } else { probe.pod() };
+    let pod = if Shell.unmet(&probe.target).is_none() {
+        talker(probe).await?
+    } else {
+        probe.pod()
+    };
     let (mut watch, _) = probe.start(&pod).await?;
     let before = read(probe, of(&pod)).await?;
     probe.stop(&pod, 1).await?;
     watch.stopped(&pod).await?;
     let after = read(probe, of(&pod)).await?;
-    require(after.starts_with(&before), format_args!("the log {after:?}, which was {before:?}"))
+    require(
+        after.starts_with(&before),
+        format_args!("the log {after:?}, which was {before:?}"),
+    )
 }
 
 async fn logs_after_remove(probe: &Probe) -> Verdict {
@@ -135,22 +212,50 @@ async fn logs_follow(probe: &Probe) -> Verdict {
             main(status).running().is_some() || main(status).terminated().is_some()
         })
         .await?;
-    gives(probe, LogsRequest { follow: true, ..of(&pod) }, "early\nlate\n").await
+    gives(
+        probe,
+        LogsRequest {
+            follow: true,
+            ..of(&pod)
+        },
+        "early\nlate\n",
+    )
+    .await
 }
 
 async fn logs_tail(probe: &Probe) -> Verdict {
     let pod = talker(probe).await?;
     for (lines, expected) in [(2, "two\nthree\n"), (0, ""), (9, "one\ntwo\nthree\n")] {
-        gives(probe, LogsRequest { tail_lines: Some(lines), ..of(&pod) }, expected).await?;
+        gives(
+            probe,
+            LogsRequest {
+                tail_lines: Some(lines),
+                ..of(&pod)
+            },
+            expected,
+        )
+        .await?;
     }
     Ok(())
 }
 
 async fn logs_timestamps(probe: &Probe) -> Verdict {
-    let log = read(probe, LogsRequest { timestamps: true, ..of(&talker(probe).await?) }).await?;
-    let stamped =
-        log.lines().filter_map(|line| line.split_once(' ').filter(|(time, _)| time.parse::<jiff::Timestamp>().is_ok()));
-    require(stamped.map(|(_, text)| text).eq(["one", "two", "three"]), format_args!("the log {log:?}"))
+    let log = read(
+        probe,
+        LogsRequest {
+            timestamps: true,
+            ..of(&talker(probe).await?)
+        },
+    )
+    .await?;
+    let stamped = log.lines().filter_map(|line| {
+        line.split_once(' ')
+            .filter(|(time, _)| time.parse::<jiff::Timestamp>().is_ok())
+    });
+    require(
+        stamped.map(|(_, text)| text).eq(["one", "two", "three"]),
+        format_args!("the log {log:?}"),
+    )
 }
 
 async fn logs_since(probe: &Probe) -> Verdict {
@@ -159,7 +264,13 @@ async fn logs_since(probe: &Probe) -> Verdict {
     for (offset, expected) in [(-86_400, "one\ntwo\nthree\n"), (86_400, "")] {
         gives(
             probe,
-            LogsRequest { since: Some(ProtoTimestamp { seconds: now + offset, nanos: 0 }), ..of(&pod) },
+            LogsRequest {
+                since: Some(ProtoTimestamp {
+                    seconds: now + offset,
+                    nanos: 0,
+                }),
+                ..of(&pod)
+            },
             expected,
         )
         .await?;
@@ -169,19 +280,53 @@ async fn logs_since(probe: &Probe) -> Verdict {
 
 async fn logs_previous(probe: &Probe) -> Verdict {
     let running = talker(probe).await?;
-    let none = read(probe, LogsRequest { previous: true, ..of(&running) }).await;
+    let none = read(
+        probe,
+        LogsRequest {
+            previous: true,
+            ..of(&running)
+        },
+    )
+    .await;
     refused(none, Code::FailedPrecondition)?;
     let pod = with_policy(probe.script("echo ended; exit 1"), RestartPolicy::OnFailure);
-    probe.submit(&pod).await?.in_the_end(&pod.uid, "restarted", |status| main(status).restart_count > 0).await?;
-    let log = read_until(probe, LogsRequest { previous: true, ..of(&pod) }, "ended\n").await?;
-    require(log == "ended\n", format_args!("the log {log:?}, which is more than one run's"))
+    probe
+        .submit(&pod)
+        .await?
+        .in_the_end(&pod.uid, "restarted", |status| {
+            main(status).restart_count > 0
+        })
+        .await?;
+    let log = read_until(
+        probe,
+        LogsRequest {
+            previous: true,
+            ..of(&pod)
+        },
+        "ended\n",
+    )
+    .await?;
+    require(
+        log == "ended\n",
+        format_args!("the log {log:?}, which is more than one run's"),
+    )
 }
 
 async fn logs_not_found(probe: &Probe) -> Verdict {
     let pod = probe.pod();
     refused(read(probe, of(&pod)).await, Code::NotFound)?;
     probe.start(&pod).await?;
-    refused(read(probe, LogsRequest { container: "absent".to_owned(), ..of(&pod) }).await, Code::NotFound)
+    refused(
+        read(
+            probe,
+            LogsRequest {
+                container: "absent".to_owned(),
+                ..of(&pod)
+            },
+        )
+        .await,
+        Code::NotFound,
+    )
 }
 
 async fn logs_cancelled(probe: &Probe) -> Verdict {
@@ -189,16 +334,31 @@ async fn logs_cancelled(probe: &Probe) -> Verdict {
     let (mut watch, status) = probe.start(&pod).await?;
     for _ in 0..20 {
         // A provider may hold back its headers until there is a line.
-        let follow = open(probe, LogsRequest { follow: true, ..of(&pod) });
-        tokio::time::timeout(Duration::from_millis(50), follow).await.ok().transpose()?;
+        let follow = open(
+            probe,
+            LogsRequest {
+                follow: true,
+                ..of(&pod)
+            },
+        );
+        tokio::time::timeout(Duration::from_millis(50), follow)
+            .await
+            .ok()
+            .transpose()?;
     }
     read(probe, of(&pod)).await?;
     watch.keeps_running(&status).await
 }
 
 async fn read_stats(probe: &Probe) -> Result<StatsResponse, Status> {
-    let request = StatsRequest { node_name: probe.target.node.clone() };
-    probe.call(format!("{request:?}"), request, async |request| probe.streams().stats(request).await).await
+    let request = StatsRequest {
+        node_name: probe.target.node.clone(),
+    };
+    probe
+        .call(format!("{request:?}"), request, async |request| {
+            probe.streams().stats(request).await
+        })
+        .await
 }
 
 async fn undeclared_stats(probe: &Probe) -> Verdict {
@@ -210,13 +370,17 @@ async fn stats(probe: &Probe) -> Verdict {
     probe.start(&probe.pod()).await?;
     let (first, second) = (read_stats(probe).await?, read_stats(probe).await?);
     second.containers.iter().try_for_each(|now| {
-        let whole = !now.uid.is_empty() && !now.name.is_empty() && now.started_at.is_some() && now.usage.is_some();
+        let whole = !now.uid.is_empty()
+            && !now.name.is_empty()
+            && now.started_at.is_some()
+            && now.usage.is_some();
         require(whole, format_args!("{now:?}"))?;
-        let same_run = first
-            .containers
-            .iter()
-            .find(|old| (&old.uid, &old.name, old.started_at) == (&now.uid, &now.name, now.started_at));
-        let cpu = |usage: Option<farnode_proto::provider::Usage>| usage.map(|usage| usage.cpu_nanoseconds);
+        let same_run = first.containers.iter().find(|old| {
+            (&old.uid, &old.name, old.started_at) == (&now.uid, &now.name, now.started_at)
+        });
+        let cpu = |usage: Option<farnode_proto::provider::Usage>| {
+            usage.map(|usage| usage.cpu_nanoseconds)
+        };
         require(
             same_run.is_none_or(|old| cpu(old.usage) <= cpu(now.usage)),
             format_args!("less CPU time than before: {now:?}"),
@@ -228,8 +392,16 @@ async fn stats_of_pod(probe: &Probe) -> Verdict {
     let pod = probe.pod();
     probe.start(&pod).await?;
     let deadline = tokio::time::Instant::now() + probe.patience();
-    while read_stats(probe).await?.containers.iter().all(|container| container.uid != pod.uid) {
-        require(tokio::time::Instant::now() < deadline, "answers without the pod")?;
+    while read_stats(probe)
+        .await?
+        .containers
+        .iter()
+        .all(|container| container.uid != pod.uid)
+    {
+        require(
+            tokio::time::Instant::now() < deadline,
+            "answers without the pod",
+        )?;
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
     Ok(())

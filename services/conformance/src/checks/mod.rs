@@ -3,7 +3,12 @@
 /// A [`Check`] that is named after its function.
 macro_rules! check {
     ($run:ident, $needs:expr, $rule:literal) => {
-        Check { function: stringify!($run), needs: &$needs, rule: $rule, run: |probe| Box::pin($run(probe)) }
+        Check {
+            function: stringify!($run),
+            needs: &$needs,
+            rule: $rule,
+            run: |probe| Box::pin($run(probe)),
+        }
     };
 }
 
@@ -61,14 +66,27 @@ impl Need {
         let (pods, can) = (&target.args.pods, |capability| target.info.can(capability));
         let unless = |holds: bool, reason: &str| (!holds).then(|| reason.to_owned());
         match self {
-            Self::Has(capability) => unless(can(*capability), &format!("{} is not declared", capability.label())),
-            Self::Lacks(capability) => unless(!can(*capability), &format!("{} is declared", capability.label())),
-            Self::Running => {
-                Self::Has(Capability::Pods).unmet(target).or(unless(target.starts_pods.get(), "no pod starts"))
-            }
-            Self::Commands => Self::Running.unmet(target).or(unless(!pods.simulated, "commands are simulated")),
-            Self::Shell => Self::Commands.unmet(target).or(unless(!pods.shell.0.is_empty(), "there is no --shell")),
-            Self::Restart => unless(target.args.restart_command.is_some(), "there is no --restart-command"),
+            Self::Has(capability) => unless(
+                can(*capability),
+                &format!("{} is not declared", capability.label()),
+            ),
+            Self::Lacks(capability) => unless(
+                !can(*capability),
+                &format!("{} is declared", capability.label()),
+            ),
+            Self::Running => Self::Has(Capability::Pods)
+                .unmet(target)
+                .or(unless(target.starts_pods.get(), "no pod starts")),
+            Self::Commands => Self::Running
+                .unmet(target)
+                .or(unless(!pods.simulated, "commands are simulated")),
+            Self::Shell => Self::Commands
+                .unmet(target)
+                .or(unless(!pods.shell.0.is_empty(), "there is no --shell")),
+            Self::Restart => unless(
+                target.args.restart_command.is_some(),
+                "there is no --restart-command",
+            ),
             Self::Gate | Self::Advice => None,
         }
     }
@@ -76,15 +94,33 @@ impl Need {
 
 /// The checks that `--only` names, or a name that matches none.
 pub fn select(only: &[String]) -> Result<Vec<&'static Check>, String> {
-    let groups =
-        [nodes::ALL, apply::ALL, stop::ALL, features::ALL, logs::ALL, sessions::ALL, objects::ALL, restart::ALL];
+    let groups = [
+        nodes::ALL,
+        apply::ALL,
+        stop::ALL,
+        features::ALL,
+        logs::ALL,
+        sessions::ALL,
+        objects::ALL,
+        restart::ALL,
+    ];
     let all = || groups.into_iter().flatten();
     let matches = |check: &Check, pattern: &String| {
-        let (name, pattern) = (check.name(), pattern.trim().to_lowercase().replace('_', "-"));
-        pattern.strip_suffix('*').map_or(name == pattern, |prefix| name.starts_with(prefix))
+        let (name, pattern) = (
+            check.name(),
+            pattern.trim().to_lowercase().replace('_', "-"),
+        );
+        pattern
+            .strip_suffix('*')
+            .map_or(name == pattern, |prefix| name.starts_with(prefix))
     };
-    match only.iter().find(|pattern| !all().any(|check| matches(check, pattern))) {
+    match only
+        .iter()
+        .find(|pattern| !all().any(|check| matches(check, pattern)))
+    {
         Some(unknown) => Err(unknown.clone()),
-        None => Ok(all().filter(|check| only.is_empty() || only.iter().any(|name| matches(check, name))).collect()),
+        None => Ok(all()
+            .filter(|check| only.is_empty() || only.iter().any(|name| matches(check, name)))
+            .collect()),
     }
 }

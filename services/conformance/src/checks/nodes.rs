@@ -16,25 +16,62 @@ use super::{Check, Need::*};
 use crate::probe::{Probe, Stop, Verdict, require};
 
 pub const ALL: &[Check] = &[
-    check!(info_name, [], "GetInfo gives a name, and never CAPABILITY_UNSPECIFIED."),
-    check!(info_stable, [], "GetInfo's answer does not change while a connection lasts, and needs no cluster ID."),
-    check!(ping, [], "Ping succeeds while the provider can reach its back end."),
+    check!(
+        info_name,
+        [],
+        "GetInfo gives a name, and never CAPABILITY_UNSPECIFIED."
+    ),
+    check!(
+        info_stable,
+        [],
+        "GetInfo's answer does not change while a connection lasts, and needs no cluster ID."
+    ),
+    check!(
+        ping,
+        [],
+        "Ping succeeds while the provider can reach its back end."
+    ),
     check!(health, [Advice], "A provider should serve grpc.health.v1."),
     check!(reflection, [Advice], "A provider should serve reflection."),
-    check!(nodes_snapshot, [], "WatchNodes sends a snapshot, marks it complete exactly once, and stays open."),
-    check!(nodes_valid, [], "A node has a valid name, quantities, taints, conditions and addresses."),
-    check!(nodes_take_pods, [Has(Capability::Pods)], "Pods need a node with \"pods\" in its capacity."),
-    check!(nodes_many_callers, [], "Several callers connect at once, and one that leaves disturbs no other."),
+    check!(
+        nodes_snapshot,
+        [],
+        "WatchNodes sends a snapshot, marks it complete exactly once, and stays open."
+    ),
+    check!(
+        nodes_valid,
+        [],
+        "A node has a valid name, quantities, taints, conditions and addresses."
+    ),
+    check!(
+        nodes_take_pods,
+        [Has(Capability::Pods)],
+        "Pods need a node with \"pods\" in its capacity."
+    ),
+    check!(
+        nodes_many_callers,
+        [],
+        "Several callers connect at once, and one that leaves disturbs no other."
+    ),
 ];
 
 async fn info_name(probe: &Probe) -> Verdict {
     let info = probe.info(&probe.target.args.cluster_id).await?;
-    require(!info.name.is_empty() && !info.can(Capability::Unspecified), format_args!("{info:?}"))
+    require(
+        !info.name.is_empty() && !info.can(Capability::Unspecified),
+        format_args!("{info:?}"),
+    )
 }
 
 async fn info_stable(probe: &Probe) -> Verdict {
-    let (first, second) = (probe.info(&probe.target.args.cluster_id).await?, probe.info("").await?);
-    require(first == second, format_args!("{first:?}, and then {second:?}"))
+    let (first, second) = (
+        probe.info(&probe.target.args.cluster_id).await?,
+        probe.info("").await?,
+    );
+    require(
+        first == second,
+        format_args!("{first:?}, and then {second:?}"),
+    )
 }
 
 async fn ping(probe: &Probe) -> Verdict {
@@ -50,12 +87,26 @@ async fn reflection(probe: &Probe) -> Verdict {
     macro_rules! list {
         ($version:ident) => {
             probe.in_time(async {
-                let list = $version::server_reflection_request::MessageRequest::ListServices(String::new());
-                let request = $version::ServerReflectionRequest { host: String::new(), message_request: Some(list) };
-                let mut client = $version::server_reflection_client::ServerReflectionClient::new(probe.channel());
-                let answer =
-                    client.server_reflection_info(stream::iter([request])).await?.into_inner().message().await?;
-                Ok(format!("{:?}", answer.and_then(|answer| answer.message_response)))
+                let list = $version::server_reflection_request::MessageRequest::ListServices(
+                    String::new(),
+                );
+                let request = $version::ServerReflectionRequest {
+                    host: String::new(),
+                    message_request: Some(list),
+                };
+                let mut client = $version::server_reflection_client::ServerReflectionClient::new(
+                    probe.channel(),
+                );
+                let answer = client
+                    .server_reflection_info(stream::iter([request]))
+                    .await?
+                    .into_inner()
+                    .message()
+                    .await?;
+                Ok(format!(
+                    "{:?}",
+                    answer.and_then(|answer| answer.message_response)
+                ))
             })
         };
     }
@@ -64,7 +115,10 @@ async fn reflection(probe: &Probe) -> Verdict {
         Err(status) if status.code() == Code::Unimplemented => list!(v1alpha).await?,
         other => other?,
     };
-    require(services.contains("farnode.provider.v1.NodeProvider"), services)
+    require(
+        services.contains("farnode.provider.v1.NodeProvider"),
+        services,
+    )
 }
 
 async fn nodes_snapshot(probe: &Probe) -> Verdict {
@@ -79,29 +133,44 @@ fn fault(node: &Node) -> Result<(), String> {
         Amount::check(quantity).map_err(|error| format!("{resource}: {error}"))?;
     }
     for taint in &node.taints {
-        taints::parse(&format!("{}={}:{}", taint.key, taint.value, taint.effect)).map_err(|error| error.to_string())?;
+        taints::parse(&format!("{}={}:{}", taint.key, taint.value, taint.effect))
+            .map_err(|error| error.to_string())?;
     }
-    let bad_address = node.addresses.iter().find(|address| match address.r#type.as_str() {
-        "InternalIP" | "ExternalIP" => address.address.parse::<IpAddr>().is_err(),
-        "InternalDNS" | "ExternalDNS" | "Hostname" => !is_dns_subdomain(&address.address.to_lowercase()),
-        _ => true,
-    });
+    let bad_address = node
+        .addresses
+        .iter()
+        .find(|address| match address.r#type.as_str() {
+            "InternalIP" | "ExternalIP" => address.address.parse::<IpAddr>().is_err(),
+            "InternalDNS" | "ExternalDNS" | "Hostname" => {
+                !is_dns_subdomain(&address.address.to_lowercase())
+            }
+            _ => true,
+        });
     match bad_address {
         Some(address) => Err(format!("{address:?}")),
-        None if node.conditions.iter().any(|held| held.r#type.is_empty()) => Err("a condition has no type".to_owned()),
+        None if node.conditions.iter().any(|held| held.r#type.is_empty()) => {
+            Err("a condition has no type".to_owned())
+        }
         None => Ok(()),
     }
 }
 
 async fn nodes_valid(probe: &Probe) -> Verdict {
     let nodes = probe.watch_nodes().await?.items;
-    nodes.values().try_for_each(|node| fault(node).map_err(|why| Stop::Got(format!("node {:?}: {why}", node.name))))
+    nodes.values().try_for_each(|node| {
+        fault(node).map_err(|why| Stop::Got(format!("node {:?}: {why}", node.name)))
+    })
 }
 
 async fn nodes_take_pods(probe: &Probe) -> Verdict {
     let (nodes, name) = (probe.watch_nodes().await?.items, &probe.target.node);
-    let node = nodes.get(name).ok_or_else(|| Stop::Got(format!("{} nodes, and none is {name:?}", nodes.len())))?;
-    require(node.capacity.contains_key("pods"), format_args!("node {name:?} with capacity {:?}", node.capacity))
+    let node = nodes
+        .get(name)
+        .ok_or_else(|| Stop::Got(format!("{} nodes, and none is {name:?}", nodes.len())))?;
+    require(
+        node.capacity.contains_key("pods"),
+        format_args!("node {name:?} with capacity {:?}", node.capacity),
+    )
 }
 
 async fn nodes_many_callers(probe: &Probe) -> Verdict {
@@ -111,7 +180,13 @@ async fn nodes_many_callers(probe: &Probe) -> Verdict {
     let second = other.watch_nodes().await?.items;
     drop(other);
     let agree = second.contains_key(name) == first.items.contains_key(name);
-    require(agree, format_args!("{count} nodes for one caller, and {} for the other", second.len()))?;
+    require(
+        agree,
+        format_args!(
+            "{count} nodes for one caller, and {} for the other",
+            second.len()
+        ),
+    )?;
     first.stays_away("").await?;
     Ok(probe.ping().await?)
 }

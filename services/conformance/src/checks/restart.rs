@@ -35,7 +35,11 @@ pub const ALL: &[Check] = &[
         [Restart, Running],
         "A pod that is found again is not started twice, and can be stopped."
     ),
-    check!(restart_forgets_removed, [Restart, Running], "A removed pod does not come back."),
+    check!(
+        restart_forgets_removed,
+        [Restart, Running],
+        "A removed pod does not come back."
+    ),
 ];
 
 async fn run_command(probe: &Probe) -> std::io::Result<Result<(), String>> {
@@ -44,9 +48,17 @@ async fn run_command(probe: &Probe) -> std::io::Result<Result<(), String>> {
     probe.note(format_args!("--restart-command {script:?}"));
     // No pipes: the provider that it leaves running would hold them open.
     let mut command = tokio::process::Command::new("sh");
-    command.args(["-c", script]).stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors.try_clone()?);
+    command
+        .args(["-c", script])
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(errors.try_clone()?);
     let status = timeout(args.start_timeout, command.kill_on_drop(true).status()).await;
-    let Ok(status) = status else { return Ok(Err("it has not returned: start the provider with &".to_owned())) };
+    let Ok(status) = status else {
+        return Ok(Err(
+            "it has not returned: start the provider with &".to_owned()
+        ));
+    };
     let (status, mut said) = (status?, Vec::new());
     if status.success() {
         return Ok(Ok(()));
@@ -59,13 +71,21 @@ async fn run_command(probe: &Probe) -> std::io::Result<Result<(), String>> {
 /// Restarts the provider, and gives the first answer that the new one has for `ask`.
 async fn restart<T>(probe: &Probe, ask: impl AsyncFn() -> Verdict<T>) -> Verdict<T> {
     let mut old = probe.watch_nodes().await?;
-    let ran = run_command(probe).await.map_err(|error| error.to_string()).flatten();
+    let ran = run_command(probe)
+        .await
+        .map_err(|error| error.to_string())
+        .flatten();
     ran.map_err(|why| Stop::Got(format!("--restart-command failed: {why}")))?;
-    require(old.breaks().await, "--restart-command left the old connection open, so it has restarted nothing")?;
+    require(
+        old.breaks().await,
+        "--restart-command left the old connection open, so it has restarted nothing",
+    )?;
     let deadline = Instant::now() + probe.target.args.start_timeout;
     loop {
         match async { probe.connect().await.map(|()| ask())?.await }.await {
-            Err(_) if Instant::now() < deadline => sleep(std::time::Duration::from_millis(50)).await,
+            Err(_) if Instant::now() < deadline => {
+                sleep(std::time::Duration::from_millis(50)).await
+            }
             answer => return answer,
         }
     }
@@ -77,9 +97,14 @@ async fn first_snapshot(probe: &Probe) -> Verdict<Watcher<WatchPodsResponse>> {
 
 async fn restart_keeps_nodes(probe: &Probe) -> Verdict {
     let before = probe.watch_nodes().await?.items;
-    let after = restart(probe, async || probe.watch_nodes().await).await?.items;
+    let after = restart(probe, async || probe.watch_nodes().await)
+        .await?
+        .items;
     let missing = before.keys().find(|name| !after.contains_key(*name));
-    require(missing.is_none(), format_args!("a complete snapshot without the node {missing:?}"))
+    require(
+        missing.is_none(),
+        format_args!("a complete snapshot without the node {missing:?}"),
+    )
 }
 
 async fn restart_keeps_pods(probe: &Probe) -> Verdict {
@@ -88,18 +113,33 @@ async fn restart_keeps_pods(probe: &Probe) -> Verdict {
     probe.apply(&running, 2).await?;
     probe.apply(&fresh, 1).await?;
     let watch = first_snapshot(probe).await?;
-    [(running, 2), (fresh, 1)].into_iter().try_for_each(|(pod, number)| {
-        let kept = watch.items.get(&pod.uid).and_then(|status| status.revision.as_ref());
-        let kept = kept.is_some_and(|revision| revision.number == number);
-        require(kept, format_args!("a complete snapshot where {} is {}", pod.uid, watch.show(&pod.uid)))
-    })
+    [(running, 2), (fresh, 1)]
+        .into_iter()
+        .try_for_each(|(pod, number)| {
+            let kept = watch
+                .items
+                .get(&pod.uid)
+                .and_then(|status| status.revision.as_ref());
+            let kept = kept.is_some_and(|revision| revision.number == number);
+            require(
+                kept,
+                format_args!(
+                    "a complete snapshot where {} is {}",
+                    pod.uid,
+                    watch.show(&pod.uid)
+                ),
+            )
+        })
 }
 
 async fn restart_keeps_ends(probe: &Probe) -> Verdict {
     let (failed, (_, _, stopped)) = (probe.failing(), stopped_pod(probe).await?);
     let ended = probe.submit(&failed).await?.exits_with(&failed, 3).await?;
     let mut watch = first_snapshot(probe).await?;
-    require(watch.items.get(&failed.uid).and_then(exit_code) == Some(3), watch.show(&failed.uid))?;
+    require(
+        watch.items.get(&failed.uid).and_then(exit_code) == Some(3),
+        watch.show(&failed.uid),
+    )?;
     watch.stays_ended(&ended).await?;
     watch.stays_ended(&stopped).await
 }
@@ -113,8 +153,16 @@ async fn restart_runs_once(probe: &Probe) -> Verdict {
         return watch.stays_away(&pod.uid).await;
     }
     probe.apply(&pod, 1).await?;
-    let once = |now: &_| is_same_run(&before, now) || (main(now).running().is_none() && main(now).restart_count == 0);
-    watch.stays(&pod.uid, &format!("in its one run ({})", before.show()), |now| now.is_some_and(once)).await?;
+    let once = |now: &_| {
+        is_same_run(&before, now) || (main(now).running().is_none() && main(now).restart_count == 0)
+    };
+    watch
+        .stays(
+            &pod.uid,
+            &format!("in its one run ({})", before.show()),
+            |now| now.is_some_and(once),
+        )
+        .await?;
     probe.stop(&pod, 1).await?;
     watch.stopped(&pod).await.map(drop)
 }

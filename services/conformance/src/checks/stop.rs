@@ -1,6 +1,8 @@
 //! StopPod and RemovePod.
 
-use farnode_proto::provider::{Capability, Capability::Pods, Pod, PodStatus, RestartPolicy, WatchPodsResponse};
+use farnode_proto::provider::{
+    Capability, Capability::Pods, Pod, PodStatus, RestartPolicy, WatchPodsResponse,
+};
 use tonic::Code;
 
 use super::{Check, Need::*, apply::raise_fence, logs};
@@ -11,28 +13,76 @@ use crate::{
 };
 
 pub const ALL: &[Check] = &[
-    check!(stop_ends_pod, [Running], "After StopPod the pod is reported as stopped, and nothing in it restarts."),
+    check!(
+        stop_ends_pod,
+        [Running],
+        "After StopPod the pod is reported as stopped, and nothing in it restarts."
+    ),
     check!(
         stop_is_not_remove,
         [Running],
         "A stopped pod stays in every snapshot, with its exit codes, until RemovePod."
     ),
-    check!(stop_repeated, [Running], "StopPod is idempotent, and says `unknown` only of a pod that is not held."),
-    check!(stop_unknown, [Has(Pods)], "Stopping an unknown UID succeeds."),
-    check!(stop_empty_uid, [Has(Pods)], "StopPod with an empty UID gets INVALID_ARGUMENT."),
-    check!(stop_then_apply, [Running], "No revision starts anything in a pod that is stopping or stopped."),
-    check!(stopping_then_apply, [Shell], "No revision restarts anything in a pod that is still stopping."),
-    check!(stop_gives_grace, [Shell], "StopPod asks the containers to end, and gives them the grace period."),
-    check!(stop_kills, [Shell], "What is left after the grace period is killed; a repeated call never puts that back."),
+    check!(
+        stop_repeated,
+        [Running],
+        "StopPod is idempotent, and says `unknown` only of a pod that is not held."
+    ),
+    check!(
+        stop_unknown,
+        [Has(Pods)],
+        "Stopping an unknown UID succeeds."
+    ),
+    check!(
+        stop_empty_uid,
+        [Has(Pods)],
+        "StopPod with an empty UID gets INVALID_ARGUMENT."
+    ),
+    check!(
+        stop_then_apply,
+        [Running],
+        "No revision starts anything in a pod that is stopping or stopped."
+    ),
+    check!(
+        stopping_then_apply,
+        [Shell],
+        "No revision restarts anything in a pod that is still stopping."
+    ),
+    check!(
+        stop_gives_grace,
+        [Shell],
+        "StopPod asks the containers to end, and gives them the grace period."
+    ),
+    check!(
+        stop_kills,
+        [Shell],
+        "What is left after the grace period is killed; a repeated call never puts that back."
+    ),
     check!(
         stop_sooner,
         [Shell],
         "StopPod returns once it is recorded, and a repeated call can bring the kill forward."
     ),
-    check!(remove_stopped, [Running], "RemovePod drops a pod from every watch and later snapshot, and is idempotent."),
-    check!(remove_running, [Running], "RemovePod needs no StopPod before it."),
-    check!(remove_unknown, [Has(Pods)], "Removing an unknown UID succeeds."),
-    check!(remove_empty_uid, [Has(Pods)], "RemovePod with an empty UID gets INVALID_ARGUMENT."),
+    check!(
+        remove_stopped,
+        [Running],
+        "RemovePod drops a pod from every watch and later snapshot, and is idempotent."
+    ),
+    check!(
+        remove_running,
+        [Running],
+        "RemovePod needs no StopPod before it."
+    ),
+    check!(
+        remove_unknown,
+        [Has(Pods)],
+        "Removing an unknown UID succeeds."
+    ),
+    check!(
+        remove_empty_uid,
+        [Has(Pods)],
+        "RemovePod with an empty UID gets INVALID_ARGUMENT."
+    ),
     check!(
         tombstone_stop,
         [Has(Pods)],
@@ -43,7 +93,11 @@ pub const ALL: &[Check] = &[
         [Running],
         "With tombstone_only, StopPod leaves its tombstone, and calls no held pod `unknown`."
     ),
-    check!(tombstone_spares, [Running, Advice], "With tombstone_only, StopPod should let a held pod run on."),
+    check!(
+        tombstone_spares,
+        [Running, Advice],
+        "With tombstone_only, StopPod should let a held pod run on."
+    ),
     check!(
         tombstone_remove,
         [Has(Pods)],
@@ -54,8 +108,16 @@ pub const ALL: &[Check] = &[
         [Running],
         "A late apply of a removed pod gets FAILED_PRECONDITION, and revives nothing."
     ),
-    check!(fencing_stop, [Running], "StopPod with a stale fencing token gets ABORTED, and stops nothing."),
-    check!(fencing_remove, [Running], "RemovePod with a stale fencing token gets ABORTED, and removes nothing."),
+    check!(
+        fencing_stop,
+        [Running],
+        "StopPod with a stale fencing token gets ABORTED, and stops nothing."
+    ),
+    check!(
+        fencing_remove,
+        [Running],
+        "RemovePod with a stale fencing token gets ABORTED, and removes nothing."
+    ),
 ];
 
 type Watch = Watcher<WatchPodsResponse>;
@@ -77,7 +139,13 @@ async fn stop_ends_pod(probe: &Probe) -> Verdict {
 async fn stop_is_not_remove(probe: &Probe) -> Verdict {
     let (pod, ..) = stopped_pod(probe).await?;
     let kept = |status: &PodStatus| status.stopped && exit_code(status).is_some();
-    probe.watch().await?.stays(&pod.uid, "listed with an exit code", |status| status.is_some_and(kept)).await
+    probe
+        .watch()
+        .await?
+        .stays(&pod.uid, "listed with an exit code", |status| {
+            status.is_some_and(kept)
+        })
+        .await
 }
 
 async fn stop_repeated(probe: &Probe) -> Verdict {
@@ -96,7 +164,9 @@ async fn stop_empty_uid(probe: &Probe) -> Verdict {
 
 async fn stop_then_apply(probe: &Probe) -> Verdict {
     let (mut pod, mut watch, status) = stopped_pod(probe).await?;
-    pod.containers[0].image.clone_from(&probe.target.args.pods.other_image);
+    pod.containers[0]
+        .image
+        .clone_from(&probe.target.args.pods.other_image);
     probe.send(probe.request(&pod, 2)).await?;
     watch.stays_ended(&status).await
 }
@@ -116,17 +186,25 @@ async fn trapping(probe: &Probe, action: &str) -> Verdict<(Pod, Watch, PodStatus
 async fn stopping_then_apply(probe: &Probe) -> Verdict {
     let (mut pod, mut watch, _) = trapping(probe, "").await?;
     probe.stop(&pod, 3).await?;
-    pod.containers[0].image.clone_from(&probe.target.args.pods.other_image);
+    pod.containers[0]
+        .image
+        .clone_from(&probe.target.args.pods.other_image);
     probe.send(probe.request(&pod, 2)).await?;
     let status = watch.stopped(&pod).await?;
-    require(crate::watcher::main(&status).restart_count == 0, status.show())
+    require(
+        crate::watcher::main(&status).restart_count == 0,
+        status.show(),
+    )
 }
 
 async fn stop_gives_grace(probe: &Probe) -> Verdict {
     let (pod, mut watch, _) = trapping(probe, "trap \"\" TERM; sleep 1; exit 7").await?;
     probe.stop(&pod, 600).await?;
     let status = watch.stopped(&pod).await?;
-    require(exit_code(&status) == Some(7), format_args!("no exit code 7: {}", status.show()))
+    require(
+        exit_code(&status) == Some(7),
+        format_args!("no exit code 7: {}", status.show()),
+    )
 }
 
 async fn stop_kills(probe: &Probe) -> Verdict {
@@ -134,7 +212,10 @@ async fn stop_kills(probe: &Probe) -> Verdict {
     probe.stop(&pod, 2).await?;
     probe.stop(&pod, 600).await?;
     let status = watch.stopped(&pod).await?;
-    require(exit_code(&status).is_some_and(|code| code > 128), format_args!("no code of a signal: {}", status.show()))
+    require(
+        exit_code(&status).is_some_and(|code| code > 128),
+        format_args!("no code of a signal: {}", status.show()),
+    )
 }
 
 async fn stop_sooner(probe: &Probe) -> Verdict {
@@ -171,8 +252,14 @@ async fn remove_empty_uid(probe: &Probe) -> Verdict {
 }
 
 async fn stays_buried(probe: &Probe, pod: &Pod) -> Verdict {
-    refused(probe.send(probe.request(pod, 2)).await, Code::FailedPrecondition)?;
-    require(!probe.watch().await?.items.contains_key(&pod.uid), "a snapshot with the pod")
+    refused(
+        probe.send(probe.request(pod, 2)).await,
+        Code::FailedPrecondition,
+    )?;
+    require(
+        !probe.watch().await?.items.contains_key(&pod.uid),
+        "a snapshot with the pod",
+    )
 }
 
 async fn tombstone_stop(probe: &Probe) -> Verdict {

@@ -8,14 +8,22 @@ use sha2::{Digest, Sha256};
 use super::*;
 
 fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(bytes)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 fn archive(path: &str) -> Vec<u8> {
-    let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
+    let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(
+        Vec::new(),
+        Default::default(),
+    ));
     let mut header = tar::Header::new_gnu();
     header.set_size(8);
-    builder.append_data(&mut header, path, &b"unpacked"[..]).unwrap();
+    builder
+        .append_data(&mut header, path, &b"unpacked"[..])
+        .unwrap();
     builder.into_inner().unwrap().finish().unwrap()
 }
 
@@ -31,7 +39,12 @@ async fn sources(dir: &Path) -> (Sources, Arc<Mutex<Vec<String>>>) {
             "kubectl.sha256" => Ok(sha256(b"plain").into()),
             "kube-scheduler.sha256" => Ok(sha256(b"something else").into()),
             "SHA256SUMS" => {
-                let line = |arch| format!("{}  etcd-v{ETCD_VERSION}-linux-{arch}.tar.gz\n", sha256(&etcd));
+                let line = |arch| {
+                    format!(
+                        "{}  etcd-v{ETCD_VERSION}-linux-{arch}.tar.gz\n",
+                        sha256(&etcd)
+                    )
+                };
                 Ok(format!("00  other.zip\n{}{}", line("amd64"), line("arm64")).into())
             }
             name if name.starts_with("etcd-") => Ok(etcd),
@@ -41,8 +54,19 @@ async fn sources(dir: &Path) -> (Sources, Arc<Mutex<Vec<String>>>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async { axum::serve(listener, axum::Router::new().fallback(serve)).await });
-    let sites = download::Sites { kubernetes: url.clone(), github: url };
-    (Sources { bin_dir: Some(dir.to_owned()), cache: dir.join("cache"), path: dir.into(), sites }, asked)
+    let sites = download::Sites {
+        kubernetes: url.clone(),
+        github: url,
+    };
+    (
+        Sources {
+            bin_dir: Some(dir.to_owned()),
+            cache: dir.join("cache"),
+            path: dir.into(),
+            sites,
+        },
+        asked,
+    )
 }
 
 fn script(path: PathBuf, body: &str) {
@@ -54,13 +78,25 @@ fn script(path: PathBuf, body: &str) {
 async fn releases_are_downloaded_checked_unpacked_and_cached() {
     let dir = tempfile::tempdir().unwrap();
     let (sources, asked) = sources(dir.path()).await;
-    let programs = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default()).await.unwrap();
-    assert_eq!(fs::read(programs.path(&ETCD).unwrap()).unwrap(), b"unpacked");
-    assert_eq!(fs::read(programs.path(&KUBECTL).unwrap()).unwrap(), b"plain");
-    assert!(asked.lock().unwrap().contains(&format!("/etcd-io/etcd/releases/download/v{ETCD_VERSION}/SHA256SUMS")));
+    let programs = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+        .await
+        .unwrap();
+    assert_eq!(
+        fs::read(programs.path(&ETCD).unwrap()).unwrap(),
+        b"unpacked"
+    );
+    assert_eq!(
+        fs::read(programs.path(&KUBECTL).unwrap()).unwrap(),
+        b"plain"
+    );
+    assert!(asked.lock().unwrap().contains(&format!(
+        "/etcd-io/etcd/releases/download/v{ETCD_VERSION}/SHA256SUMS"
+    )));
 
     asked.lock().unwrap().clear();
-    Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default()).await.unwrap();
+    Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+        .await
+        .unwrap();
     assert!(asked.lock().unwrap().is_empty());
 }
 
@@ -68,8 +104,15 @@ async fn releases_are_downloaded_checked_unpacked_and_cached() {
 async fn a_download_with_the_wrong_checksum_is_not_kept() {
     let dir = tempfile::tempdir().unwrap();
     let (sources, _) = sources(dir.path()).await;
-    let error = Programs::find(&sources, &[SCHEDULER], &Progress::default()).await.err().unwrap().to_string();
-    assert!(error.contains("cannot download kube-scheduler: its SHA-256 is"), "{error}");
+    let error = Programs::find(&sources, &[SCHEDULER], &Progress::default())
+        .await
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.contains("cannot download kube-scheduler: its SHA-256 is"),
+        "{error}"
+    );
     assert_eq!(fs::read_dir(sources.cache.join("bin")).unwrap().count(), 0);
 }
 
@@ -79,8 +122,15 @@ async fn an_https_site_is_spoken_to_in_tls() {
     let (mut sources, asked) = sources(dir.path()).await;
     sources.sites.kubernetes = sources.sites.kubernetes.replace("http:", "https:");
     // The local server has no TLS, so the handshake fails, and the error names what was asked for.
-    let error = Programs::find(&sources, &[KUBECTL], &Progress::default()).await.err().unwrap().to_string();
-    assert!(error.contains("https://127.0.0.1") && error.contains("kubectl.sha256"), "{error}");
+    let error = Programs::find(&sources, &[KUBECTL], &Progress::default())
+        .await
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.contains("https://127.0.0.1") && error.contains("kubectl.sha256"),
+        "{error}"
+    );
     assert!(asked.lock().unwrap().is_empty());
 }
 
@@ -90,10 +140,19 @@ async fn the_bin_dir_comes_first_and_an_installer_before_any_download() {
     let (sources, asked) = sources(dir.path()).await;
     script(dir.path().join("etcd"), "");
     script(dir.path().join("conda"), "echo no channel >&2; exit 3");
-    let programs = Programs::find(&sources, &[ETCD], &Progress::default()).await.unwrap();
+    let programs = Programs::find(&sources, &[ETCD], &Progress::default())
+        .await
+        .unwrap();
     assert_eq!(programs.path(&ETCD).unwrap(), dir.path().join("etcd"));
 
-    let error = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default()).await.err().unwrap().to_string();
-    assert!(error.starts_with("cannot install kubectl with") && error.contains("no channel"), "{error}");
+    let error = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+        .await
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.starts_with("cannot install kubectl with") && error.contains("no channel"),
+        "{error}"
+    );
     assert!(asked.lock().unwrap().is_empty());
 }

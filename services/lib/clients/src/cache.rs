@@ -5,8 +5,8 @@ use std::time::Duration;
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     cache::{
-        ChangeType, GetRequest, Object, Selector, WatchRequest, informer_cache_client::InformerCacheClient,
-        watch_response::Event,
+        ChangeType, GetRequest, Object, Selector, WatchRequest,
+        informer_cache_client::InformerCacheClient, watch_response::Event,
     },
 };
 use farnode_server::{Address, text, tls};
@@ -38,28 +38,48 @@ pub enum Update {
 
 /// A selector for every object of a kind that the labels match.
 pub fn select(kind: &str, labels: &str) -> Selector {
-    Selector { kind: kind.to_owned(), label_selector: labels.to_owned(), ..Default::default() }
+    Selector {
+        kind: kind.to_owned(),
+        label_selector: labels.to_owned(),
+        ..Default::default()
+    }
 }
 
 /// One object of a kind other than Pod.
-pub async fn get(address: &Address, kind: &str, namespace: &str, name: &str) -> Result<Object, Status> {
-    let mut client =
-        InformerCacheClient::new(connect(address, tls::CACHE).await?).max_decoding_message_size(MAX_RESPONSE_BYTES);
+pub async fn get(
+    address: &Address,
+    kind: &str,
+    namespace: &str,
+    name: &str,
+) -> Result<Object, Status> {
+    let mut client = InformerCacheClient::new(connect(address, tls::CACHE).await?)
+        .max_decoding_message_size(MAX_RESPONSE_BYTES);
     let request = GetRequest {
         kind: kind.to_owned(),
         namespace: namespace.to_owned(),
         name: name.to_owned(),
         node_names: Vec::new(),
     };
-    Ok(within(GET_TIMEOUT, request, |request| client.get(request)).await?.object.unwrap_or_default())
+    Ok(within(GET_TIMEOUT, request, |request| client.get(request))
+        .await?
+        .object
+        .unwrap_or_default())
 }
 
 /// A watch that never ends: it reconnects by itself, and every connection begins with a whole snapshot.
 pub fn follow(address: &Address, selector: Selector) -> BoxStream<'static, Update> {
-    let follower = Follower { address: address.clone(), selector, stream: None, partial: Vec::new(), failures: 0 };
-    stream::unfold(follower, async |mut follower| Some((stream::iter(follower.next().await), follower)))
-        .flatten()
-        .boxed()
+    let follower = Follower {
+        address: address.clone(),
+        selector,
+        stream: None,
+        partial: Vec::new(),
+        failures: 0,
+    };
+    stream::unfold(follower, async |mut follower| {
+        Some((stream::iter(follower.next().await), follower))
+    })
+    .flatten()
+    .boxed()
 }
 
 struct Follower {
@@ -76,11 +96,19 @@ impl Follower {
             sleep(RECONNECT.jittered(self.failures)).await;
         }
         let silent = |_| Status::unavailable("the cache is silent");
-        match timeout(SILENCE, self.receive()).await.map_err(silent).flatten() {
+        match timeout(SILENCE, self.receive())
+            .await
+            .map_err(silent)
+            .flatten()
+        {
             Ok(updates) => updates,
             Err(status) => {
                 if self.failures == 0 {
-                    tracing::warn!(kind = self.selector.kind, error = text::status(&status), "waiting for the cache");
+                    tracing::warn!(
+                        kind = self.selector.kind,
+                        error = text::status(&status),
+                        "waiting for the cache"
+                    );
                 }
                 self.failures = self.failures.saturating_add(1);
                 self.stream = None;
@@ -94,12 +122,20 @@ impl Follower {
             Some(stream) => stream,
             unconnected => {
                 let client = InformerCacheClient::new(connect(&self.address, tls::CACHE).await?);
-                let request = WatchRequest { selector: Some(self.selector.clone()) };
-                let response = client.max_decoding_message_size(MAX_RESPONSE_BYTES).watch(request).await?;
+                let request = WatchRequest {
+                    selector: Some(self.selector.clone()),
+                };
+                let response = client
+                    .max_decoding_message_size(MAX_RESPONSE_BYTES)
+                    .watch(request)
+                    .await?;
                 unconnected.insert(response.into_inner())
             }
         };
-        let message = stream.message().await?.ok_or_else(|| Status::unavailable("the cache ended the watch"))?;
+        let message = stream
+            .message()
+            .await?
+            .ok_or_else(|| Status::unavailable("the cache ended the watch"))?;
         Ok(match message.event {
             Some(Event::Snapshot(chunk)) => {
                 if chunk.first {

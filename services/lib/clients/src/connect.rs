@@ -16,7 +16,9 @@ use tonic::{
     Response, Status,
     transport::{Channel, Endpoint},
 };
-use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
 use tracing::Instrument;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -24,8 +26,12 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Short, because the time until a restarted peer is noticed counts against its grace.
 pub const RECONNECT: Backoff = Backoff::from_millis(25, 500);
 
-static CALLS: LazyLock<metrics::Timings> =
-    LazyLock::new(|| metrics::timings("rpc_client_seconds", "The time that a gRPC call of ours took, streams aside"));
+static CALLS: LazyLock<metrics::Timings> = LazyLock::new(|| {
+    metrics::timings(
+        "rpc_client_seconds",
+        "The time that a gRPC call of ours took, streams aside",
+    )
+});
 
 /// Closes a connection when dropped. Dropping its channel does not, while a call is still stuck in sending.
 pub struct Hangup(OwnedFd);
@@ -43,8 +49,12 @@ async fn channel(connection: impl Io + 'static, authority: &str) -> io::Result<C
         let lost = || io::Error::new(io::ErrorKind::NotConnected, "the connection was lost");
         std::future::ready(connection.take().map(TokioIo::new).ok_or_else(lost))
     });
-    let endpoint = Endpoint::from_shared(format!("http://{authority}")).map_err(io::Error::other)?;
-    endpoint.connect_with_connector(once).await.map_err(io::Error::other)
+    let endpoint =
+        Endpoint::from_shared(format!("http://{authority}")).map_err(io::Error::other)?;
+    endpoint
+        .connect_with_connector(once)
+        .await
+        .map_err(io::Error::other)
 }
 
 impl Hangup {
@@ -65,7 +75,9 @@ pub async fn over(connection: Connection, authority: &str) -> io::Result<(Channe
 
 /// With TLS, the server must have the `identity`, or a certificate for the address's host.
 pub async fn connect(address: &Address, identity: &str) -> Result<Channel, Status> {
-    dial(address, identity, |_| Ok(())).await.map(|(channel, ())| channel)
+    dial(address, identity, |_| Ok(()))
+        .await
+        .map(|(channel, ())| channel)
 }
 
 /// The same, for a connection that lasts as long as the [`Hangup`].
@@ -83,15 +95,27 @@ async fn dial<T>(
         let kept = keep(&connection)?;
         let channel = match (connection, address, tls::installed()) {
             (Connection::Left(socket), Address::Tcp { host, .. }, Some(credentials)) => {
-                channel(credentials.connect(socket, host, identity).await?, &address.to_string()).await
+                channel(
+                    credentials.connect(socket, host, identity).await?,
+                    &address.to_string(),
+                )
+                .await
             }
             (plain, Address::Tcp { .. }, _) => channel(plain, &address.to_string()).await,
             (plain, Address::Unix(_), _) => channel(plain, "localhost").await,
         };
         Ok((channel?, kept))
     };
-    let opened: io::Result<_> = tokio::time::timeout(CONNECT_TIMEOUT, open).await.map_err(io::Error::from).flatten();
-    opened.map_err(|error| Status::unavailable(format!("cannot connect to {address}: {}", text::causes(&error))))
+    let opened: io::Result<_> = tokio::time::timeout(CONNECT_TIMEOUT, open)
+        .await
+        .map_err(io::Error::from)
+        .flatten();
+    opened.map_err(|error| {
+        Status::unavailable(format!(
+            "cannot connect to {address}: {}",
+            text::causes(&error)
+        ))
+    })
 }
 
 /// The requests of a streaming call. Handed a `BoxStream` itself, tonic makes a future that rustc cannot prove `Send`.
@@ -118,32 +142,63 @@ where
     let mut request = tonic::Request::new(request);
     request.set_timeout(deadline);
     // Each request's type is named after its method.
-    let method = std::any::type_name::<Q>().rsplit("::").next().unwrap_or_default().trim_end_matches("Request");
+    let method = std::any::type_name::<Q>()
+        .rsplit("::")
+        .next()
+        .unwrap_or_default()
+        .trim_end_matches("Request");
     let (began, span) = (tokio::time::Instant::now(), trace::outgoing(method));
-    if let Some(parent) = farnode_kube::non_empty(trace::header(&span)).and_then(|header| header.parse().ok()) {
+    if let Some(parent) =
+        farnode_kube::non_empty(trace::header(&span)).and_then(|header| header.parse().ok())
+    {
         request.metadata_mut().insert(trace::HEADER, parent);
     }
-    let answer = match tokio::time::timeout(deadline, call(request)).instrument(span.clone()).await {
+    let answer = match tokio::time::timeout(deadline, call(request))
+        .instrument(span.clone())
+        .await
+    {
         Ok(Ok(response)) => Ok(response.into_inner()),
         // tonic reports its own timer as CANCELLED.
         Ok(Err(status)) if began.elapsed() < deadline => Err(status),
         _ => Err(late()),
     };
-    let code = format!("{:?}", answer.as_ref().map_or_else(Status::code, |_| tonic::Code::Ok));
+    let code = format!(
+        "{:?}",
+        answer
+            .as_ref()
+            .map_or_else(Status::code, |_| tonic::Code::Ok)
+    );
     trace::note_outcome(&span, &code, answer.is_err());
     CALLS.observe(&[("method", method), ("code", &code)], began.elapsed());
     answer
 }
 
 /// Succeeds if the server's gRPC health check says SERVING for the service, or for "" as a whole.
-pub async fn check_health(channel: Channel, service: &str, deadline: Duration) -> Result<(), Status> {
-    let (mut client, request) = (HealthClient::new(channel), HealthCheckRequest { service: service.to_owned() });
-    match within(deadline, request, |request| client.check(request)).await?.status() {
+pub async fn check_health(
+    channel: Channel,
+    service: &str,
+    deadline: Duration,
+) -> Result<(), Status> {
+    let (mut client, request) = (
+        HealthClient::new(channel),
+        HealthCheckRequest {
+            service: service.to_owned(),
+        },
+    );
+    match within(deadline, request, |request| client.check(request))
+        .await?
+        .status()
+    {
         ServingStatus::Serving => Ok(()),
-        other => Err(Status::unavailable(format!("the service is {}", other.as_str_name()))),
+        other => Err(Status::unavailable(format!(
+            "the service is {}",
+            other.as_str_name()
+        ))),
     }
 }
 
 pub async fn is_serving(address: &Address) -> bool {
-    async { check_health(connect(address, "").await?, "", CONNECT_TIMEOUT).await }.await.is_ok()
+    async { check_health(connect(address, "").await?, "", CONNECT_TIMEOUT).await }
+        .await
+        .is_ok()
 }

@@ -7,12 +7,14 @@ use farnode_server::{metrics, text};
 use parking_lot::Mutex;
 use tonic::Status;
 
-static UP: LazyLock<metrics::Gauges> = LazyLock::new(|| metrics::gauges("provider_up", "Whether the provider answers"));
+static UP: LazyLock<metrics::Gauges> =
+    LazyLock::new(|| metrics::gauges("provider_up", "Whether the provider answers"));
 
 static ALL: Mutex<BTreeMap<String, Standing>> = Mutex::new(BTreeMap::new());
 
 pub fn note(provider: &str, answer: Result<(), &Status>) {
-    UP.with(&[("provider", provider)]).set(answer.is_ok().into());
+    UP.with(&[("provider", provider)])
+        .set(answer.is_ok().into());
     let mut all = ALL.lock();
     let standing = all.entry(provider.to_owned()).or_default();
     standing.up = answer.is_ok();

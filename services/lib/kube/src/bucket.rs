@@ -15,7 +15,11 @@ pub struct Bucket {
 impl Bucket {
     /// One token each `interval`, and `burst` of them saved up.
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst: interval * burst, full_at: Mutex::new(Instant::now()) }
+        Self {
+            interval,
+            burst: interval * burst,
+            full_at: Mutex::new(Instant::now()),
+        }
     }
 
     pub fn per_second(rate: u32, burst: u32) -> Self {
@@ -48,7 +52,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_burst_is_free_and_the_rest_is_paced() {
         let bucket = Bucket::per_second(10, 2);
-        assert_eq!([(); 4].map(|()| bucket.reserve().as_millis()), [0, 0, 100, 200]);
+        assert_eq!(
+            [(); 4].map(|()| bucket.reserve().as_millis()),
+            [0, 0, 100, 200]
+        );
         assert!(!bucket.try_take());
         tokio::time::advance(Duration::from_secs(60)).await;
         assert_eq!([(); 3].map(|()| bucket.try_take()), [true, true, false]);

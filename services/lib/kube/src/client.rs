@@ -45,7 +45,10 @@ pub struct ConfigError {
 
 impl ConfigError {
     fn new(origin: &str, error: &dyn std::error::Error) -> Self {
-        Self { origin: origin.to_owned(), problem: text::causes(error) }
+        Self {
+            origin: origin.to_owned(),
+            problem: text::causes(error),
+        }
     }
 }
 
@@ -63,13 +66,25 @@ impl KubeArgs {
         if let Some(path) = &self.kubeconfig {
             Cluster::from_file(path).await
         } else if set("KUBECONFIG") {
-            Cluster::from_kubeconfig("the kubeconfig in $KUBECONFIG".to_owned(), Kubeconfig::read()).await
+            Cluster::from_kubeconfig(
+                "the kubeconfig in $KUBECONFIG".to_owned(),
+                Kubeconfig::read(),
+            )
+            .await
         } else if set("KUBERNETES_SERVICE_HOST") {
             let origin = "the in-cluster credentials".to_owned();
             let config = Config::incluster().map_err(|error| ConfigError::new(&origin, &error))?;
-            Ok(Cluster { config, origin, term: Term::default() })
+            Ok(Cluster {
+                config,
+                origin,
+                term: Term::default(),
+            })
         } else {
-            Cluster::from_kubeconfig("~/.kube/config (pass --kubeconfig)".to_owned(), Kubeconfig::read()).await
+            Cluster::from_kubeconfig(
+                "~/.kube/config (pass --kubeconfig)".to_owned(),
+                Kubeconfig::read(),
+            )
+            .await
         }
     }
 
@@ -81,17 +96,32 @@ impl KubeArgs {
 
 impl Cluster {
     pub async fn from_file(path: &Path) -> Result<Self, ConfigError> {
-        Self::from_kubeconfig(format!("the kubeconfig {}", path.display()), Kubeconfig::read_from(path)).await
+        Self::from_kubeconfig(
+            format!("the kubeconfig {}", path.display()),
+            Kubeconfig::read_from(path),
+        )
+        .await
     }
 
-    async fn from_kubeconfig(origin: String, read: Result<Kubeconfig, KubeconfigError>) -> Result<Self, ConfigError> {
-        let loaded = async { Config::from_custom_kubeconfig(read?, &KubeConfigOptions::default()).await };
+    async fn from_kubeconfig(
+        origin: String,
+        read: Result<Kubeconfig, KubeconfigError>,
+    ) -> Result<Self, ConfigError> {
+        let loaded =
+            async { Config::from_custom_kubeconfig(read?, &KubeConfigOptions::default()).await };
         match loaded.await {
-            Ok(config) => Ok(Self { config, origin, term: Term::default() }),
+            Ok(config) => Ok(Self {
+                config,
+                origin,
+                term: Term::default(),
+            }),
             Err(KubeconfigError::Parse(error)) => {
                 // Below its first line the parser quotes the file, credentials and all.
                 let place = text::one_line(error.to_string().lines().next().unwrap_or_default());
-                Err(ConfigError { origin, problem: format!("it is not a valid kubeconfig: {place}") })
+                Err(ConfigError {
+                    origin,
+                    problem: format!("it is not a valid kubeconfig: {place}"),
+                })
             }
             Err(error) => Err(ConfigError::new(&origin, &error)),
         }
@@ -106,7 +136,10 @@ impl Cluster {
 
     /// For a leader's work: its clients send nothing outside the term.
     pub fn during(&self, term: &Term) -> Self {
-        Self { term: term.clone(), ..self.clone() }
+        Self {
+            term: term.clone(),
+            ..self.clone()
+        }
     }
 
     pub fn namespace(&self) -> &str {
@@ -139,12 +172,20 @@ impl Cluster {
         config.read_timeout = read_timeout;
         config.reset_reader_on_write = true;
         let agent = concat!("farnode/", env!("CARGO_PKG_VERSION"));
-        config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(agent)));
+        config.headers.push((
+            http::header::USER_AGENT,
+            http::HeaderValue::from_static(agent),
+        ));
 
-        let builder = ClientBuilder::try_from(config).map_err(|error| ConfigError::new(&self.origin, &error))?;
+        let builder = ClientBuilder::try_from(config)
+            .map_err(|error| ConfigError::new(&self.origin, &error))?;
         let limit = Arc::new(limit);
         Ok(builder
-            .with_layer(&layer_fn(|inner| Paced { inner, limit: limit.clone(), term: self.term.clone() }))
+            .with_layer(&layer_fn(|inner| Paced {
+                inner,
+                limit: limit.clone(),
+                term: self.term.clone(),
+            }))
             .build())
     }
 }
@@ -163,7 +204,10 @@ impl ApiError {
     }
 
     pub fn other(error: &dyn std::error::Error) -> Self {
-        Self { code: None, message: text::causes(error) }
+        Self {
+            code: None,
+            message: text::causes(error),
+        }
     }
 }
 
@@ -196,7 +240,10 @@ impl From<kube::core::request::Error> for ApiError {
 impl From<serde_json::Error> for ApiError {
     fn from(error: serde_json::Error) -> Self {
         // serde's own message quotes the value that it could not take.
-        Self { code: None, message: format!("unexpected JSON at column {}", error.column()) }
+        Self {
+            code: None,
+            message: format!("unexpected JSON at column {}", error.column()),
+        }
     }
 }
 

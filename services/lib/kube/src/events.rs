@@ -43,9 +43,14 @@ pub fn about<K: Resource<DynamicType = ()>>(object: &K) -> ObjectReference {
 impl Recorder {
     /// A recorder, and the work of sending what it records.
     pub fn new(client: Client, component: &'static str) -> (Self, impl Future<Output = ()>) {
-        let ((urgent, mut first), (routine, mut rest)) = (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
+        let ((urgent, mut first), (routine, mut rest)) =
+            (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
         let send = async move {
-            let mut sink = Sink { client, component, history: History::default() };
+            let mut sink = Sink {
+                client,
+                component,
+                history: History::default(),
+            };
             let routine_pace = Bucket::per_second(20, 100);
             loop {
                 let note = tokio::select! {
@@ -77,9 +82,24 @@ impl Recorder {
     }
 }
 
-fn record(queue: &mpsc::Sender<Note>, about: ObjectReference, warning: bool, reason: &str, message: &str) {
-    let (reason, message) = (text::one_line(text::clip(reason, 128)), text::one_line(message));
-    let _ = queue.try_send(Note { about, warning, reason, message, at: Timestamp::now() });
+fn record(
+    queue: &mpsc::Sender<Note>,
+    about: ObjectReference,
+    warning: bool,
+    reason: &str,
+    message: &str,
+) {
+    let (reason, message) = (
+        text::one_line(text::clip(reason, 128)),
+        text::one_line(message),
+    );
+    let _ = queue.try_send(Note {
+        about,
+        warning,
+        reason,
+        message,
+        at: Timestamp::now(),
+    });
 }
 
 /// What was recently said about each object.
@@ -114,8 +134,15 @@ impl History {
             self.objects.retain(|_, said| now - said.last < MEMORY);
             self.swept = Some(now);
         }
-        let fresh = || Said { last: now, budgets: HashMap::new(), series: HashMap::new() };
-        let said = self.objects.entry((note.about.uid.clone(), note.about.name.clone())).or_insert_with(fresh);
+        let fresh = || Said {
+            last: now,
+            budgets: HashMap::new(),
+            series: HashMap::new(),
+        };
+        let said = self
+            .objects
+            .entry((note.about.uid.clone(), note.about.name.clone()))
+            .or_insert_with(fresh);
         said.last = now;
         if said.budgets.len() >= Self::VARIETY && !said.budgets.contains_key(&note.reason) {
             return None;
@@ -123,13 +150,24 @@ impl History {
         if said.series.len() >= Self::VARIETY {
             said.series.clear();
         }
-        let series = said.series.entry((note.reason.clone(), note.message.clone())).or_insert_with(|| {
-            let object = text::clip(note.about.name.as_deref().unwrap_or("object"), 200).trim_end_matches(['-', '.']);
-            Series { name: format!("{object}.{:x}", note.at.as_nanosecond()), count: 0, first: note.at }
-        });
+        let series = said
+            .series
+            .entry((note.reason.clone(), note.message.clone()))
+            .or_insert_with(|| {
+                let object = text::clip(note.about.name.as_deref().unwrap_or("object"), 200)
+                    .trim_end_matches(['-', '.']);
+                Series {
+                    name: format!("{object}.{:x}", note.at.as_nanosecond()),
+                    count: 0,
+                    first: note.at,
+                }
+            });
         series.count = series.count.saturating_add(1);
         let budget = said.budgets.entry(note.reason.clone());
-        budget.or_insert_with(|| Bucket::new(Duration::from_secs(60), 10)).try_take().then(|| series.clone())
+        budget
+            .or_insert_with(|| Bucket::new(Duration::from_secs(60), 10))
+            .try_take()
+            .then(|| series.clone())
     }
 }
 
@@ -141,18 +179,30 @@ struct Sink {
 
 impl Sink {
     async fn send(&mut self, note: Note) -> Result<(), ApiError> {
-        let Some(series) = self.history.admit(&note) else { return Ok(()) };
-        let api: Api<Event> =
-            Api::namespaced(self.client.clone(), note.about.namespace.as_deref().unwrap_or("default"));
+        let Some(series) = self.history.admit(&note) else {
+            return Ok(());
+        };
+        let api: Api<Event> = Api::namespaced(
+            self.client.clone(),
+            note.about.namespace.as_deref().unwrap_or("default"),
+        );
         if series.count > 1 {
-            let repeat = Patch::Merge(json!({"count": series.count, "lastTimestamp": api_time(note.at)}));
-            match api.patch(&series.name, &PatchParams::default(), &repeat).await.map_err(ApiError::from) {
+            let repeat =
+                Patch::Merge(json!({"count": series.count, "lastTimestamp": api_time(note.at)}));
+            match api
+                .patch(&series.name, &PatchParams::default(), &repeat)
+                .await
+                .map_err(ApiError::from)
+            {
                 Err(error) if error.is(404) => {}
                 other => return other.map(drop),
             }
         }
         let event = Event {
-            metadata: ObjectMeta { name: Some(series.name), ..Default::default() },
+            metadata: ObjectMeta {
+                name: Some(series.name),
+                ..Default::default()
+            },
             involved_object: note.about,
             type_: Some(if note.warning { "Warning" } else { "Normal" }.to_owned()),
             reason: Some(note.reason),
@@ -160,7 +210,10 @@ impl Sink {
             count: Some(series.count),
             first_timestamp: Some(api_time(series.first)),
             last_timestamp: Some(api_time(note.at)),
-            source: Some(EventSource { component: Some(self.component.to_owned()), host: None }),
+            source: Some(EventSource {
+                component: Some(self.component.to_owned()),
+                host: None,
+            }),
             reporting_component: Some(self.component.to_owned()),
             ..Default::default()
         };
@@ -174,15 +227,30 @@ mod tests {
     use super::*;
 
     fn note(reason: &str) -> Note {
-        let about = ObjectReference { name: Some("pod".into()), uid: Some("u".into()), ..Default::default() };
-        Note { about, warning: true, reason: reason.into(), message: "m".into(), at: Timestamp::now() }
+        let about = ObjectReference {
+            name: Some("pod".into()),
+            uid: Some("u".into()),
+            ..Default::default()
+        };
+        Note {
+            about,
+            warning: true,
+            reason: reason.into(),
+            message: "m".into(),
+            at: Timestamp::now(),
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn repeats_share_one_event_and_a_flood_silences_only_itself() {
         let mut history = History::default();
-        let sent: Vec<_> = (0..100).filter_map(|_| history.admit(&note("BackOff"))).collect();
-        assert_eq!(sent.iter().map(|series| series.count).collect::<Vec<_>>(), (1..=10).collect::<Vec<_>>());
+        let sent: Vec<_> = (0..100)
+            .filter_map(|_| history.admit(&note("BackOff")))
+            .collect();
+        assert_eq!(
+            sent.iter().map(|series| series.count).collect::<Vec<_>>(),
+            (1..=10).collect::<Vec<_>>()
+        );
         assert!(sent.iter().all(|series| series.name == sent[0].name));
         assert_eq!(history.admit(&note("Killing")).unwrap().count, 1);
         tokio::time::advance(Duration::from_secs(61)).await;

@@ -53,19 +53,25 @@ pub const LABEL_SYNTAX: &str =
     "at most 63 letters, digits, '-', '_' or '.', beginning and ending with a letter or digit";
 
 fn is_word(text: &str, edge: impl Fn(char) -> bool + Copy, inner: &str) -> bool {
-    text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || inner.contains(c))
+    text.starts_with(edge)
+        && text.ends_with(edge)
+        && text.chars().all(|c| edge(c) || inner.contains(c))
 }
 
 /// Whether the text can name an object such as a Node or a pod.
 pub fn is_dns_subdomain(text: &str) -> bool {
     text.len() <= 253
-        && text.split('.').all(|part| is_word(part, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-"))
+        && text
+            .split('.')
+            .all(|part| is_word(part, |c| c.is_ascii_lowercase() || c.is_ascii_digit(), "-"))
 }
 
 /// The text, if it can name a Node and also be the value of its host name label.
 pub fn node_name(text: &str) -> Result<String, &'static str> {
     let valid = is_dns_subdomain(text) && is_label_value(text);
-    valid.then(|| text.to_owned()).ok_or("a node's name has at most 63 lower-case letters, digits, '-' or '.'")
+    valid
+        .then(|| text.to_owned())
+        .ok_or("a node's name has at most 63 lower-case letters, digits, '-' or '.'")
 }
 
 pub fn is_label_value(text: &str) -> bool {
@@ -74,14 +80,21 @@ pub fn is_label_value(text: &str) -> bool {
 
 /// Whether the text can be the key of a label, an annotation or a taint.
 pub fn is_label_key(text: &str) -> bool {
-    let (prefix, name) = text.split_once('/').map_or((None, text), |(prefix, name)| (Some(prefix), name));
+    let (prefix, name) = text
+        .split_once('/')
+        .map_or((None, text), |(prefix, name)| (Some(prefix), name));
     prefix.is_none_or(is_dns_subdomain) && !name.is_empty() && is_label_value(name)
 }
 
 /// Whether a key's prefix is the domain or lies below it.
 pub fn is_under(key: &str, domain: &str) -> bool {
-    let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix).to_ascii_lowercase();
-    prefix.strip_suffix(domain).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    let prefix = key
+        .split_once('/')
+        .map_or("", |(prefix, _)| prefix)
+        .to_ascii_lowercase();
+    prefix
+        .strip_suffix(domain)
+        .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 #[cfg(test)]
@@ -91,14 +104,40 @@ mod tests {
     #[test]
     fn names_follow_kubernetes_rules() {
         assert!(["a", "sim-0", "a.b-c"].into_iter().all(is_dns_subdomain));
-        assert!(!["", "A", "a_b", "a..b", "-a", "../x", "a?b"].into_iter().any(is_dns_subdomain));
-        assert!(["a", "A_b.c", "example.com/Key"].into_iter().all(is_label_key));
-        assert!(!["", "a/", "/a", "a/b/c", "Example.com/a", "a b", &"x".repeat(64)].into_iter().any(is_label_key));
+        assert!(
+            !["", "A", "a_b", "a..b", "-a", "../x", "a?b"]
+                .into_iter()
+                .any(is_dns_subdomain)
+        );
+        assert!(
+            ["a", "A_b.c", "example.com/Key"]
+                .into_iter()
+                .all(is_label_key)
+        );
+        assert!(
+            ![
+                "",
+                "a/",
+                "/a",
+                "a/b/c",
+                "Example.com/a",
+                "a b",
+                &"x".repeat(64)
+            ]
+            .into_iter()
+            .any(is_label_key)
+        );
     }
 
     #[test]
     fn a_domain_covers_its_subdomains_only() {
-        assert!(is_under("kubernetes.io/a", "kubernetes.io") && is_under("node.kubernetes.io/a", "kubernetes.io"));
-        assert!(!is_under("notkubernetes.io/a", "kubernetes.io") && !is_under("kubernetes.io", "kubernetes.io"));
+        assert!(
+            is_under("kubernetes.io/a", "kubernetes.io")
+                && is_under("node.kubernetes.io/a", "kubernetes.io")
+        );
+        assert!(
+            !is_under("notkubernetes.io/a", "kubernetes.io")
+                && !is_under("kubernetes.io", "kubernetes.io")
+        );
     }
 }

@@ -25,14 +25,21 @@ pub fn replace_part<T: Serialize>(
     before: &T,
     after: &T,
 ) -> serde_json::Result<Option<Vec<u8>>> {
-    let (before, after) = (serde_json::to_string(before)?, serde_json::to_string(after)?);
+    let (before, after) = (
+        serde_json::to_string(before)?,
+        serde_json::to_string(after)?,
+    );
     if before == after {
         return Ok(None);
     }
     let (mut object, before, after) = (fields(json)?, fields(&before)?, fields(&after)?);
     let mut held = fields(object.get(part).map_or("null", |held| held.get()))?;
     held.retain(|key, _| after.contains_key(key) || !before.contains_key(key));
-    held.extend(after.iter().filter(|(key, new)| before.get(*key).is_none_or(|old| old.get() != new.get())));
+    held.extend(
+        after
+            .iter()
+            .filter(|(key, new)| before.get(*key).is_none_or(|old| old.get() != new.get())),
+    );
     let changed = serde_json::value::to_raw_value(&held)?;
     object.insert(part, &changed);
     serde_json::to_vec(&object).map(Some)
@@ -46,10 +53,16 @@ fn difference(before: &Value, after: &Value) -> Option<Value> {
     let (Value::Object(before), Value::Object(after)) = (before, after) else {
         return (before != after).then(|| after.clone());
     };
-    let removed = before.keys().filter(|key| !after.contains_key(*key)).map(|key| (key.clone(), Value::Null));
-    let changed = after
-        .iter()
-        .filter_map(|(key, value)| Some((key.clone(), difference(before.get(key).unwrap_or(&Value::Null), value)?)));
+    let removed = before
+        .keys()
+        .filter(|key| !after.contains_key(*key))
+        .map(|key| (key.clone(), Value::Null));
+    let changed = after.iter().filter_map(|(key, value)| {
+        Some((
+            key.clone(),
+            difference(before.get(key).unwrap_or(&Value::Null), value)?,
+        ))
+    });
     let patch: Map<String, Value> = removed.chain(changed).collect();
     (!patch.is_empty()).then_some(Value::Object(patch))
 }
@@ -60,25 +73,43 @@ mod tests {
 
     #[test]
     fn a_patch_holds_the_changes_and_the_guard() {
-        let read_as = ObjectMeta { uid: Some("u".into()), resource_version: Some("7".into()), ..Default::default() };
+        let read_as = ObjectMeta {
+            uid: Some("u".into()),
+            resource_version: Some("7".into()),
+            ..Default::default()
+        };
         let before = json!({"spec": {"same": 1, "gone": 2, "list": [1, 2]}});
         let after = json!({"spec": {"same": 1, "new": {"a": 3}, "list": [1]}});
         let expected = json!({
             "metadata": {"uid": "u", "resourceVersion": "7"},
             "spec": {"gone": null, "new": {"a": 3}, "list": [1]},
         });
-        assert_eq!(between(&read_as, &before, &after), Some(Patch::Merge(expected)));
+        assert_eq!(
+            between(&read_as, &before, &after),
+            Some(Patch::Merge(expected))
+        );
         assert_eq!(between(&read_as, &before, &before), None);
     }
 
     #[test]
     fn replacing_a_part_keeps_what_is_unknown() {
-        let held = r#"{"spec":{"x":1},"status":{"gone":1,"novel":2,"phase":"a","same":[{"novel":3}]}}"#;
-        let (before, after) = (json!({"gone": 1, "phase": "a", "same": [{}]}), json!({"phase": "b", "same": [{}]}));
-        let replaced = replace_part(held, "status", &before, &after).unwrap().unwrap();
-        assert_eq!(replaced, br#"{"spec":{"x":1},"status":{"novel":2,"phase":"b","same":[{"novel":3}]}}"#);
+        let held =
+            r#"{"spec":{"x":1},"status":{"gone":1,"novel":2,"phase":"a","same":[{"novel":3}]}}"#;
+        let (before, after) = (
+            json!({"gone": 1, "phase": "a", "same": [{}]}),
+            json!({"phase": "b", "same": [{}]}),
+        );
+        let replaced = replace_part(held, "status", &before, &after)
+            .unwrap()
+            .unwrap();
         assert_eq!(
-            replace_part("{}", "status", &None, &Some(json!({"a": 1}))).unwrap().unwrap(),
+            replaced,
+            br#"{"spec":{"x":1},"status":{"novel":2,"phase":"b","same":[{"novel":3}]}}"#
+        );
+        assert_eq!(
+            replace_part("{}", "status", &None, &Some(json!({"a": 1})))
+                .unwrap()
+                .unwrap(),
             br#"{"status":{"a":1}}"#
         );
         assert_eq!(replace_part(held, "status", &after, &after).unwrap(), None);

@@ -57,27 +57,44 @@ impl FromStr for Amount {
     type Err = QuantityError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        parse(text.trim()).map(Self).ok_or_else(|| QuantityError(farnode_server::text::one_line(text)))
+        parse(text.trim())
+            .map(Self)
+            .ok_or_else(|| QuantityError(farnode_server::text::one_line(text)))
     }
 }
 
 fn parse(text: &str) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let rank = |suffixes: &[&str]| suffixes.iter().position(|known| *known == suffix).map(|index| index as u32);
+    let rank = |suffixes: &[&str]| {
+        suffixes
+            .iter()
+            .position(|known| *known == suffix)
+            .map(|index| index as u32)
+    };
     let (binary, decimal) = if let Some(rank) = rank(&["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]) {
         (10 * (rank + 1), 0)
     } else if let Some(rank) = rank(&["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]) {
         (0, 3 * i64::from(rank) - 9)
     } else {
-        (0, i64::from(suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?))
+        (
+            0,
+            i64::from(suffix.strip_prefix(['e', 'E'])?.parse::<i32>().ok()?),
+        )
     };
     let scaled = digits.checked_mul(1 << binary)?;
     let exponent = decimal + 3 - i64::try_from(fraction.len()).ok()?;
     let power = 10u128.checked_pow(u32::try_from(exponent.abs()).ok()?)?;
-    let millis = if exponent >= 0 { scaled.checked_mul(power)? } else { scaled.div_ceil(power) };
+    let millis = if exponent >= 0 {
+        scaled.checked_mul(power)?
+    } else {
+        scaled.div_ceil(power)
+    };
     // The API server would cap a larger one, and it would then never equal what was asked for.
     (millis <= i64::MAX as u128 * 1000).then_some(millis)
 }
@@ -100,14 +117,20 @@ mod tests {
             ("1n", 1),
             ("9007199254740993", 9_007_199_254_740_993_000),
         ] {
-            assert_eq!(text.parse::<Amount>().map(Amount::millis), Ok(millis), "{text}");
+            assert_eq!(
+                text.parse::<Amount>().map(Amount::millis),
+                Ok(millis),
+                "{text}"
+            );
             assert_eq!(Amount(millis).to_string().parse(), Ok(Amount(millis)));
         }
     }
 
     #[test]
     fn anything_else_is_refused() {
-        for text in ["", "-1", "1.2.3", "8GB", "1 Gi", "Gi", "1e", "1e99", "9Ei", "."] {
+        for text in [
+            "", "-1", "1.2.3", "8GB", "1 Gi", "Gi", "1e", "1e99", "9Ei", ".",
+        ] {
             assert!(text.parse::<Amount>().is_err(), "{text}");
         }
     }

@@ -58,8 +58,16 @@ struct Entry {
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        let state = State { ready: VecDeque::new(), timers: BTreeSet::new(), entries: HashMap::new() };
-        Self { state: Mutex::new(state), wake: Notify::new(), retries: Bucket::per_second(100, 1000) }
+        let state = State {
+            ready: VecDeque::new(),
+            timers: BTreeSet::new(),
+            entries: HashMap::new(),
+        };
+        Self {
+            state: Mutex::new(state),
+            wake: Notify::new(),
+            retries: Bucket::per_second(100, 1000),
+        }
     }
 }
 
@@ -71,7 +79,13 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
 
     /// Like [`Queue::add`], unless the key is being worked on and its worker will yet [`Queue::look`].
     pub fn nudge(&self, key: K) {
-        if let Some(entry) = self.state.lock().entries.get_mut(&key).filter(|entry| entry.running) {
+        if let Some(entry) = self
+            .state
+            .lock()
+            .entries
+            .get_mut(&key)
+            .filter(|entry| entry.running)
+        {
             return entry.unseen = true;
         }
         self.add(key);
@@ -79,7 +93,12 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
 
     /// For a worker that is about to read its key's state: the nudges so far need no further run.
     pub fn look(&self, key: &K) {
-        self.state.lock().entries.get_mut(key).into_iter().for_each(|entry| entry.unseen = false);
+        self.state
+            .lock()
+            .entries
+            .get_mut(key)
+            .into_iter()
+            .for_each(|entry| entry.unseen = false);
     }
 
     /// Counts a retry, and returns the least that it has to wait. Each queue has a budget of its own, so that one
@@ -106,7 +125,10 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
         loop {
             let ((keys, timer), waiting) = {
                 let mut state = self.state.lock();
-                (state.take(workers - running.len()), state.ready.len() as i64)
+                (
+                    state.take(workers - running.len()),
+                    state.ready.len() as i64,
+                )
             };
             depth.inc_by(waiting - std::mem::replace(&mut counted, waiting));
             for key in keys {
@@ -152,10 +174,16 @@ impl<K: Clone + Ord + Hash> State<K> {
     }
 
     fn finish(&mut self, key: K, next: Next, retry_turn: impl FnOnce() -> Duration) {
-        let Some(entry) = self.entries.get_mut(&key) else { return };
+        let Some(entry) = self.entries.get_mut(&key) else {
+            return;
+        };
         entry.running = false;
         entry.added |= std::mem::take(&mut entry.unseen);
-        entry.failures = if next == Next::Retry { entry.failures.saturating_add(1) } else { 0 };
+        entry.failures = if next == Next::Retry {
+            entry.failures.saturating_add(1)
+        } else {
+            0
+        };
         let delay = match next {
             _ if entry.added => return self.ready.push_back(key),
             Next::Rest => {
@@ -165,7 +193,8 @@ impl<K: Clone + Ord + Hash> State<K> {
             Next::After(delay) => delay,
             Next::Retry => RETRY.jittered(entry.failures).max(retry_turn()),
         };
-        self.timers.insert((*entry.timer.insert(Instant::now() + delay), key));
+        self.timers
+            .insert((*entry.timer.insert(Instant::now() + delay), key));
     }
 }
 
@@ -188,7 +217,9 @@ mod tests {
             log.lock().push((key, begun.elapsed().as_millis()));
             work(key)
         };
-        timeout(Duration::from_secs(60), queue.run("test", workers, logged)).await.unwrap_err();
+        timeout(Duration::from_secs(60), queue.run("test", workers, logged))
+            .await
+            .unwrap_err();
         log.into_inner()
     }
 
@@ -250,7 +281,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_storm_of_retries_is_paced_and_delays_no_other_queue() {
         let (stormy, calm) = (Queue::<u8>::default(), Queue::default());
-        assert_eq!((0..7000).map(|_| stormy.retry_turn()).max(), Some(Duration::from_secs(60)));
+        assert_eq!(
+            (0..7000).map(|_| stormy.retry_turn()).max(),
+            Some(Duration::from_secs(60))
+        );
         calm.add(1);
         assert!(starts(&calm, 1, async |_| Next::Retry).await[1].1 <= 6);
     }
@@ -259,7 +293,9 @@ mod tests {
     async fn there_is_no_room_until_the_backlog_is_worked_off() {
         let queue = Queue::default();
         (0..10).for_each(|key| queue.add(key));
-        timeout(Duration::from_secs(60), queue.room(9)).await.unwrap_err();
+        timeout(Duration::from_secs(60), queue.room(9))
+            .await
+            .unwrap_err();
         starts(&queue, 1, async |_| Next::Rest).await;
         timeout(Duration::ZERO, queue.room(0)).await.unwrap();
     }
@@ -269,8 +305,14 @@ mod tests {
         let queue = Queue::default();
         queue.add(1);
         let starts = starts(&queue, 1, async |_| Next::Retry).await;
-        let gaps: Vec<_> = starts.windows(2).map(|pair| pair[1].1 - pair[0].1).collect();
-        assert!(gaps[0] <= 6 && (7500..=10_001).contains(gaps.last().unwrap()), "{gaps:?}");
+        let gaps: Vec<_> = starts
+            .windows(2)
+            .map(|pair| pair[1].1 - pair[0].1)
+            .collect();
+        assert!(
+            gaps[0] <= 6 && (7500..=10_001).contains(gaps.last().unwrap()),
+            "{gaps:?}"
+        );
         assert!(starts.last().unwrap().1 >= 50_000);
     }
 }

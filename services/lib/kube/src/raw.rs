@@ -65,17 +65,42 @@ impl<'a> Visitor<'a> for Parts<'a> {
 impl RawObject {
     /// Reads an object. The type is passed in because the items of a list do not carry theirs.
     pub fn parse(json: &str, api_version: &str, kind: &str) -> serde_json::Result<Self> {
-        let Parts { mut object, metadata: mut entries } =
-            serde_json::Deserializer::from_str(json).deserialize_map(Parts::default())?;
-        let Spec { node_name } = serde_json::from_str(object.get("spec").map_or("{}", |spec| spec.get()))?;
+        let Parts {
+            mut object,
+            metadata: mut entries,
+        } = serde_json::Deserializer::from_str(json).deserialize_map(Parts::default())?;
+        let Spec { node_name } =
+            serde_json::from_str(object.get("spec").map_or("{}", |spec| spec.get()))?;
         entries.remove("managedFields");
 
-        let (metadata, api_version, kind) = (to_raw_value(&entries)?, to_raw_value(api_version)?, to_raw_value(kind)?);
-        let Metadata { namespace, name, uid, resource_version, labels } = serde_json::from_str(metadata.get())?;
-        object.extend([("metadata", &*metadata), ("apiVersion", &*api_version), ("kind", &*kind)]);
+        let (metadata, api_version, kind) = (
+            to_raw_value(&entries)?,
+            to_raw_value(api_version)?,
+            to_raw_value(kind)?,
+        );
+        let Metadata {
+            namespace,
+            name,
+            uid,
+            resource_version,
+            labels,
+        } = serde_json::from_str(metadata.get())?;
+        object.extend([
+            ("metadata", &*metadata),
+            ("apiVersion", &*api_version),
+            ("kind", &*kind),
+        ]);
         let mut json = serde_json::to_string(&object)?;
         json.shrink_to_fit();
-        Ok(Self { namespace, name, uid, resource_version, labels, node_name, json })
+        Ok(Self {
+            namespace,
+            name,
+            uid,
+            resource_version,
+            labels,
+            node_name,
+            json,
+        })
     }
 }
 
@@ -92,8 +117,19 @@ mod tests {
             "spec": {"nodeName": "n", "novel": {"big": 9007199254740993u64}},
         });
         let object = RawObject::parse(&pod.to_string(), "v1", "Pod").unwrap();
-        assert_eq!([&object.name, &object.uid, &object.node_name, &object.labels["k"]], ["a", "u", "n", "v"]);
-        pod["metadata"].as_object_mut().unwrap().remove("managedFields");
+        assert_eq!(
+            [
+                &object.name,
+                &object.uid,
+                &object.node_name,
+                &object.labels["k"]
+            ],
+            ["a", "u", "n", "v"]
+        );
+        pod["metadata"]
+            .as_object_mut()
+            .unwrap()
+            .remove("managedFields");
         (pod["apiVersion"], pod["kind"]) = (json!("v1"), json!("Pod"));
         assert_eq!(serde_json::from_str::<Value>(&object.json).unwrap(), pod);
     }

@@ -26,7 +26,8 @@ pub fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
 
 /// Turns each generic ephemeral volume into a use of the claim that Kubernetes makes for it, and returns their names.
 pub fn name_ephemeral_claims(pod: &str, spec: &mut Value) -> Vec<String> {
-    let ephemeral = each(spec.get_mut("volumes")).filter(|volume| volume.get("ephemeral").is_some());
+    let ephemeral =
+        each(spec.get_mut("volumes")).filter(|volume| volume.get("ephemeral").is_some());
     let named = ephemeral.map(|volume| {
         let claim = format!("{pod}-{}", volume["name"].as_str().unwrap_or_default());
         *volume = serde_json::json!({"name": volume["name"], "persistentVolumeClaim": {"claimName": claim}});
@@ -40,28 +41,57 @@ pub fn visit(spec: &mut Value, mut on: impl FnMut(Reference)) {
         let Some(holder) = holder else { return };
         let optional = always_optional || holder["optional"] == true;
         if let Some(Value::String(name)) = holder.get_mut(field).filter(|name| *name != "") {
-            on(Reference { kind, name, optional });
+            on(Reference {
+                kind,
+                name,
+                optional,
+            });
         }
     };
     for container in containers(spec) {
         for variable in each(container.get_mut("env")) {
-            at(variable.pointer_mut("/valueFrom/configMapKeyRef"), "name", Kind::ConfigMap, false);
-            at(variable.pointer_mut("/valueFrom/secretKeyRef"), "name", Kind::Secret, false);
+            at(
+                variable.pointer_mut("/valueFrom/configMapKeyRef"),
+                "name",
+                Kind::ConfigMap,
+                false,
+            );
+            at(
+                variable.pointer_mut("/valueFrom/secretKeyRef"),
+                "name",
+                Kind::Secret,
+                false,
+            );
         }
         for from in each(container.get_mut("envFrom")) {
             at(from.get_mut("configMapRef"), "name", Kind::ConfigMap, false);
             at(from.get_mut("secretRef"), "name", Kind::Secret, false);
         }
     }
-    each(spec.get_mut("imagePullSecrets")).for_each(|named| at(Some(named), "name", Kind::Secret, true));
+    each(spec.get_mut("imagePullSecrets"))
+        .for_each(|named| at(Some(named), "name", Kind::Secret, true));
     for volume in each(spec.get_mut("volumes")) {
         at(volume.get_mut("configMap"), "name", Kind::ConfigMap, false);
         // secret and azureFile have the first; csi the second; iscsi, rbd and the like the third.
-        for source in volume.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
+        for source in volume
+            .as_object_mut()
+            .into_iter()
+            .flat_map(|fields| fields.values_mut())
+        {
             at(Some(source), "secretName", Kind::Secret, false);
-            at(source.get_mut("nodePublishSecretRef"), "name", Kind::Secret, false);
+            at(
+                source.get_mut("nodePublishSecretRef"),
+                "name",
+                Kind::Secret,
+                false,
+            );
             at(source.get_mut("secretRef"), "name", Kind::Secret, false);
-            at(Some(source), "claimName", Kind::PersistentVolumeClaim, false);
+            at(
+                Some(source),
+                "claimName",
+                Kind::PersistentVolumeClaim,
+                false,
+            );
         }
         for source in each(volume.pointer_mut("/projected/sources")) {
             at(source.get_mut("configMap"), "name", Kind::ConfigMap, false);
@@ -92,8 +122,15 @@ mod tests {
         assert_eq!(name_ephemeral_claims("2", &mut spec), ["2-v"]);
         let mut seen = Vec::new();
         visit(&mut spec, |found| {
-            assert_eq!(found.kind == Kind::Secret, found.name.starts_with(char::is_uppercase));
-            seen.push(format!("{}{}", found.name, if found.optional { "?" } else { "" }));
+            assert_eq!(
+                found.kind == Kind::Secret,
+                found.name.starts_with(char::is_uppercase)
+            );
+            seen.push(format!(
+                "{}{}",
+                found.name,
+                if found.optional { "?" } else { "" }
+            ));
         });
         seen.sort_by_key(|name| name.to_lowercase());
         assert_eq!(seen.join(" "), "1 2-v a B c? D E? f G H I j K");

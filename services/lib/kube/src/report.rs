@@ -31,7 +31,11 @@ impl Report {
     pub const VERSION: u32 = 1;
 
     pub fn on(lease: &Lease) -> Self {
-        lease.annotations().get(keys::LEADER).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+        lease
+            .annotations()
+            .get(keys::LEADER)
+            .and_then(|json| serde_json::from_str(json).ok())
+            .unwrap_or_default()
     }
 }
 

@@ -12,7 +12,10 @@ use crate::{pods::is_sidecar, quantity::Amount};
 pub type Amounts = BTreeMap<String, Amount>;
 
 pub fn amounts(list: Option<&BTreeMap<String, Quantity>>) -> Amounts {
-    list.into_iter().flatten().filter_map(|(name, quantity)| Some((name.clone(), quantity.0.parse().ok()?))).collect()
+    list.into_iter()
+        .flatten()
+        .filter_map(|(name, quantity)| Some((name.clone(), quantity.0.parse().ok()?)))
+        .collect()
 }
 
 fn combine(mut total: Amounts, more: &Amounts, how: fn(Amount, Amount) -> Amount) -> Amounts {
@@ -29,8 +32,14 @@ pub fn add(total: Amounts, more: &Amounts) -> Amounts {
 
 /// What a pod takes of its node, one of `pods` included.
 pub fn requests(spec: &PodSpec) -> Amounts {
-    let of =
-        |container: &Container| amounts(container.resources.as_ref().and_then(|resources| resources.requests.as_ref()));
+    let of = |container: &Container| {
+        amounts(
+            container
+                .resources
+                .as_ref()
+                .and_then(|resources| resources.requests.as_ref()),
+        )
+    };
     // An init container runs alone, but for the sidecars before it.
     let (mut running, mut peak) = (Amounts::new(), Amounts::new());
     for init in spec.init_containers.iter().flatten() {
@@ -40,9 +49,18 @@ pub fn requests(spec: &PodSpec) -> Amounts {
             running = with_it;
         }
     }
-    let mut total =
-        combine(spec.containers.iter().fold(running, |total, app| add(total, &of(app))), &peak, Amount::max);
-    total.extend(amounts(spec.resources.as_ref().and_then(|whole_pod| whole_pod.requests.as_ref())));
+    let mut total = combine(
+        spec.containers
+            .iter()
+            .fold(running, |total, app| add(total, &of(app))),
+        &peak,
+        Amount::max,
+    );
+    total.extend(amounts(
+        spec.resources
+            .as_ref()
+            .and_then(|whole_pod| whole_pod.requests.as_ref()),
+    ));
     total.insert("pods".to_owned(), Amount::ONE);
     add(total, &amounts(spec.overhead.as_ref()))
 }

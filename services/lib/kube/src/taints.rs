@@ -14,7 +14,9 @@ use crate::{
 pub enum TaintError {
     #[error("write a taint as KEY[=VALUE]:EFFECT")]
     Syntax,
-    #[error("the taint key {0:?} is not valid: use {LABEL_SYNTAX}, after an optional DNS prefix and '/'")]
+    #[error(
+        "the taint key {0:?} is not valid: use {LABEL_SYNTAX}, after an optional DNS prefix and '/'"
+    )]
     Key(String),
     #[error("the taint value {0:?} is not valid: use {LABEL_SYNTAX}")]
     Value(String),
@@ -23,13 +25,17 @@ pub enum TaintError {
 }
 
 pub fn key(text: &str) -> Result<&str, TaintError> {
-    Some(text.trim()).filter(|key| is_label_key(key)).ok_or_else(|| TaintError::Key(one_line(text)))
+    Some(text.trim())
+        .filter(|key| is_label_key(key))
+        .ok_or_else(|| TaintError::Key(one_line(text)))
 }
 
 /// An effect in any letter case, as Kubernetes spells it.
 pub fn effect(text: &str) -> Result<&'static str, TaintError> {
     let known = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
-    let found = known.into_iter().find(|effect| effect.eq_ignore_ascii_case(text.trim()));
+    let found = known
+        .into_iter()
+        .find(|effect| effect.eq_ignore_ascii_case(text.trim()));
     found.ok_or_else(|| TaintError::Effect(one_line(text)))
 }
 
@@ -39,7 +45,12 @@ pub fn new(key_text: &str, value: &str, effect_text: &str) -> Result<Taint, Tain
     if !is_label_value(value) {
         return Err(TaintError::Value(one_line(value)));
     }
-    Ok(Taint { key: key.to_owned(), value: non_empty(value.to_owned()), effect: effect.to_owned(), time_added: None })
+    Ok(Taint {
+        key: key.to_owned(),
+        value: non_empty(value.to_owned()),
+        effect: effect.to_owned(),
+        time_added: None,
+    })
 }
 
 /// Parses `KEY[=VALUE]:EFFECT`.
@@ -63,8 +74,14 @@ pub fn edit(node: &mut Node, change: impl FnOnce(&mut Vec<Taint>)) {
 
 /// Adds the taint, or replaces the one with its key and effect if the value differs.
 pub fn set(taints: &mut Vec<Taint>, taint: &Taint, now: Timestamp) {
-    let stamped = Taint { time_added: (taint.effect == "NoExecute").then(|| api_time(now)), ..taint.clone() };
-    match taints.iter_mut().find(|held| held.key == taint.key && held.effect == taint.effect) {
+    let stamped = Taint {
+        time_added: (taint.effect == "NoExecute").then(|| api_time(now)),
+        ..taint.clone()
+    };
+    match taints
+        .iter_mut()
+        .find(|held| held.key == taint.key && held.effect == taint.effect)
+    {
         Some(held) if held.value == taint.value => {}
         Some(held) => *held = stamped,
         None => taints.push(stamped),
@@ -77,11 +94,17 @@ mod tests {
 
     #[test]
     fn taints_parse_as_typed_and_faults_are_named() {
-        assert_eq!(parse(" a.io/b = c : noexecute"), new("a.io/b", "c", "NoExecute"));
+        assert_eq!(
+            parse(" a.io/b = c : noexecute"),
+            new("a.io/b", "c", "NoExecute")
+        );
         assert_eq!(parse("a:NoSchedule").unwrap().value, None);
         assert_eq!(parse("a=b"), Err(TaintError::Syntax));
         assert_eq!(parse("a b:NoSchedule"), Err(TaintError::Key("a b".into())));
-        assert_eq!(parse("a=b/c:NoSchedule"), Err(TaintError::Value("b/c".into())));
+        assert_eq!(
+            parse("a=b/c:NoSchedule"),
+            Err(TaintError::Value("b/c".into()))
+        );
         assert_eq!(parse("a:Never"), Err(TaintError::Effect("Never".into())));
     }
 
@@ -92,7 +115,13 @@ mod tests {
         set(&mut taints, &parse("a=1:NoExecute").unwrap(), at(1));
         set(&mut taints, &parse("a=1:NoExecute").unwrap(), at(2));
         set(&mut taints, &parse("a=2:NoSchedule").unwrap(), at(3));
-        let seen: Vec<_> = taints.iter().map(|t| (t.value.as_deref(), t.time_added.clone())).collect();
-        assert_eq!(seen, [(Some("2"), None), (Some("1"), Some(api_time(at(1))))]);
+        let seen: Vec<_> = taints
+            .iter()
+            .map(|t| (t.value.as_deref(), t.time_added.clone()))
+            .collect();
+        assert_eq!(
+            seen,
+            [(Some("2"), None), (Some("1"), Some(api_time(at(1))))]
+        );
     }
 }

@@ -22,19 +22,35 @@ struct Bounds {
 impl Term {
     /// One that has not begun.
     pub(crate) fn elective() -> Self {
-        Self(Some(Arc::new(Mutex::new(Bounds { token: 0, end: Instant::now(), wall_end: SystemTime::UNIX_EPOCH }))))
+        Self(Some(Arc::new(Mutex::new(Bounds {
+            token: 0,
+            end: Instant::now(),
+            wall_end: SystemTime::UNIX_EPOCH,
+        }))))
     }
 
     pub(crate) fn set(&self, token: u64, end: Instant) {
         let wall_end = SystemTime::now() + end.saturating_duration_since(Instant::now());
-        self.0.iter().for_each(|bounds| *bounds.lock() = Bounds { token, end, wall_end });
+        self.0.iter().for_each(|bounds| {
+            *bounds.lock() = Bounds {
+                token,
+                end,
+                wall_end,
+            }
+        });
     }
 
     pub(crate) fn time_left(&self) -> Duration {
         self.0.as_ref().map_or(Duration::MAX, |bounds| {
             let bounds = bounds.lock();
-            let by_wall = bounds.wall_end.duration_since(SystemTime::now()).unwrap_or_default();
-            bounds.end.saturating_duration_since(Instant::now()).min(by_wall)
+            let by_wall = bounds
+                .wall_end
+                .duration_since(SystemTime::now())
+                .unwrap_or_default();
+            bounds
+                .end
+                .saturating_duration_since(Instant::now())
+                .min(by_wall)
         })
     }
 

@@ -58,12 +58,23 @@ pub async fn follow_json(client: &Client, target: &Target, mut on: impl FnMut(Ev
     loop {
         let began = Instant::now();
         let result = match &mut version {
-            None => list(client, target, &mut on).await.map(|listed| version = Some(listed)),
+            None => list(client, target, &mut on)
+                .await
+                .map(|listed| version = Some(listed)),
             Some(version) => {
-                let stalled = |_| ApiError { code: None, message: "the watch stalled".to_owned() };
+                let stalled = |_| ApiError {
+                    code: None,
+                    message: "the watch stalled".to_owned(),
+                };
                 let mut last = String::new();
-                let ended = timeout(STALLED_AFTER, watch(client, target, version, &mut last, &mut on)).await;
-                version_of(&last).into_iter().for_each(|newer| *version = newer);
+                let ended = timeout(
+                    STALLED_AFTER,
+                    watch(client, target, version, &mut last, &mut on),
+                )
+                .await;
+                version_of(&last)
+                    .into_iter()
+                    .for_each(|newer| *version = newer);
                 // Not on a mere list: a watch that always fails with 410 would then relist without pause.
                 if began.elapsed() > RETRY.longest {
                     failures = 0;
@@ -85,7 +96,11 @@ pub async fn follow_json(client: &Client, target: &Target, mut on: impl FnMut(Ev
 }
 
 /// Like [`follow_json`], with typed objects, logging the first failure of each outage.
-pub async fn follow<K: DeserializeOwned>(client: &Client, target: &Target, mut on: impl FnMut(Event<K>)) {
+pub async fn follow<K: DeserializeOwned>(
+    client: &Client,
+    target: &Target,
+    mut on: impl FnMut(Event<K>),
+) {
     let mut outage = Outage::default();
     follow_json(client, target, |event| {
         outage.note(target, &event);
@@ -116,7 +131,9 @@ impl Outage {
                 tracing::warn!(path = target.path, %error, "cannot watch the API server; retrying");
                 self.0 = true;
             }
-            Event::Watching if std::mem::take(&mut self.0) => tracing::info!(path = target.path, "watching again"),
+            Event::Watching if std::mem::take(&mut self.0) => {
+                tracing::info!(path = target.path, "watching again")
+            }
             _ => {}
         }
     }
@@ -130,7 +147,11 @@ struct Position {
 }
 
 /// Lists at the newest version, never at "0", which can go back in time. Returns that version.
-async fn list(client: &Client, target: &Target, on: &mut impl FnMut(Event<&str>)) -> Result<String, ApiError> {
+async fn list(
+    client: &Client,
+    target: &Target,
+    on: &mut impl FnMut(Event<&str>),
+) -> Result<String, ApiError> {
     #[derive(Deserialize)]
     struct Page<'a> {
         metadata: Position,
@@ -139,13 +160,22 @@ async fn list(client: &Client, target: &Target, on: &mut impl FnMut(Event<&str>)
     }
 
     on(Event::Listing);
-    let page_size = if target.path == "/api/v1/events" { EVENT_PAGE_SIZE } else { PAGE_SIZE };
+    let page_size = if target.path == "/api/v1/events" {
+        EVENT_PAGE_SIZE
+    } else {
+        PAGE_SIZE
+    };
     let mut params = ListParams::default().limit(page_size);
     (params.label_selector, params.field_selector) = (target.labels.clone(), target.fields.clone());
     loop {
-        let body = client.request_text(Request::new(&target.path).list(&params)?).await?;
+        let body = client
+            .request_text(Request::new(&target.path).list(&params)?)
+            .await?;
         let page: Page = serde_json::from_str(&body)?;
-        page.items.into_iter().flatten().for_each(|item| on(Event::Applied(item.get())));
+        page.items
+            .into_iter()
+            .flatten()
+            .for_each(|item| on(Event::Applied(item.get())));
         if page.metadata.r#continue.is_empty() {
             on(Event::Listed);
             return Ok(page.metadata.resource_version);
@@ -164,7 +194,13 @@ fn version_of(line: &str) -> Option<String> {
     struct Versioned {
         metadata: Position,
     }
-    Some(serde_json::from_str::<Line>(line).ok()?.object.metadata.resource_version)
+    Some(
+        serde_json::from_str::<Line>(line)
+            .ok()?
+            .object
+            .metadata
+            .resource_version,
+    )
 }
 
 /// Watches from `version` until the server ends the stream. It keeps the `last` line that it passed on, since reading
@@ -184,16 +220,24 @@ async fn watch(
 
     let mut params = WatchParams::default().timeout(WATCH_SECONDS);
     (params.label_selector, params.field_selector) = (target.labels.clone(), target.fields.clone());
-    let body = client.request_stream(Request::new(&target.path).watch(&params, version)?).await?;
+    let body = client
+        .request_stream(Request::new(&target.path).watch(&params, version)?)
+        .await?;
     on(Event::Watching);
     let mut lines = pin!(body.lines());
-    while let Some(text) = lines.try_next().await.map_err(|error| ApiError::other(&error))? {
+    while let Some(text) = lines
+        .try_next()
+        .await
+        .map_err(|error| ApiError::other(&error))?
+    {
         let line: Line = serde_json::from_str(&text)?;
         let json = line.object.get();
         match line.r#type {
             "ADDED" | "MODIFIED" => on(Event::Applied(json)),
             "DELETED" => on(Event::Deleted(json)),
-            "ERROR" => return Err(kube::Error::Api(serde_json::from_str::<Status>(json)?.boxed()).into()),
+            "ERROR" => {
+                return Err(kube::Error::Api(serde_json::from_str::<Status>(json)?.boxed()).into());
+            }
             _ => {}
         }
         *last = text;
@@ -220,14 +264,34 @@ mod tests {
                     r#"{"type": "ADDED", "object": {"metadata": {"resourceVersion": "8"}}}"#,
                     stream::pending().boxed(),
                 ),
-                false => (r#"{"metadata": {"resourceVersion": "7"}}"#, stream::empty().boxed()),
+                false => (
+                    r#"{"metadata": {"resourceVersion": "7"}}"#,
+                    stream::empty().boxed(),
+                ),
             };
             asked.send((query, Instant::now())).unwrap();
-            let frames = stream::iter([Ok::<_, Infallible>(Frame::data(bytes::Bytes::from(format!("{text}\n"))))]);
-            async { Ok::<_, Infallible>(http::Response::new(http_body_util::StreamBody::new(frames.chain(then)))) }
+            let frames = stream::iter([Ok::<_, Infallible>(Frame::data(bytes::Bytes::from(
+                format!("{text}\n"),
+            )))]);
+            async {
+                Ok::<_, Infallible>(http::Response::new(http_body_util::StreamBody::new(
+                    frames.chain(then),
+                )))
+            }
         });
-        let (client, target) = (Client::new(server, "default"), Target { path: "/pods".into(), ..Default::default() });
-        timeout(Duration::from_secs(60), follow_json(&client, &target, |_| {})).await.unwrap_err();
+        let (client, target) = (
+            Client::new(server, "default"),
+            Target {
+                path: "/pods".into(),
+                ..Default::default()
+            },
+        );
+        timeout(
+            Duration::from_secs(60),
+            follow_json(&client, &target, |_| {}),
+        )
+        .await
+        .unwrap_err();
         let [_list, first, second] = [(); 3].map(|()| requests.try_recv().unwrap());
         assert!(first.0.contains("resourceVersion=7") && second.0.contains("resourceVersion=8"));
         assert_eq!((second.1 - first.1).as_secs(), 55);

@@ -40,7 +40,12 @@ impl<T: Clone> Cache<T> {
         ask: impl Future<Output = kube::Result<(T, Duration)>>,
     ) -> Result<T, ApiError> {
         let key = Sha256::digest(question).into();
-        if let Some((_, answer)) = self.0.lock().get(&key).filter(|(expiry, _)| *expiry > Instant::now()) {
+        if let Some((_, answer)) = self
+            .0
+            .lock()
+            .get(&key)
+            .filter(|(expiry, _)| *expiry > Instant::now())
+        {
             return Ok(answer.clone());
         }
         let ((answer, life), mut entries) = (ask.await?, self.0.lock());
@@ -54,7 +59,13 @@ impl<T: Clone> Cache<T> {
 
 fn holder(certificate: &CertificateDer) -> Option<UserInfo> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let name = certificate.subject().iter_common_name().last()?.as_str().ok().filter(|name| !name.is_empty())?;
+    let name = certificate
+        .subject()
+        .iter_common_name()
+        .last()?
+        .as_str()
+        .ok()
+        .filter(|name| !name.is_empty())?;
     let groups = certificate
         .subject()
         .iter_organization()
@@ -69,7 +80,12 @@ fn holder(certificate: &CertificateDer) -> Option<UserInfo> {
 
 impl Gate {
     pub fn new(client: Client, authorities: Arc<Authorities>) -> Self {
-        Self { client, authorities, tokens: Cache::default(), decisions: Cache::default() }
+        Self {
+            client,
+            authorities,
+            tokens: Cache::default(),
+            decisions: Cache::default(),
+        }
     }
 
     pub async fn authenticate(
@@ -77,20 +93,37 @@ impl Gate {
         certificates: &[CertificateDer<'_>],
         headers: &HeaderMap,
     ) -> Result<UserInfo, Refusal> {
-        if let Some(user) = certificates.first().filter(|_| self.authorities.trust(certificates)).and_then(holder) {
+        if let Some(user) = certificates
+            .first()
+            .filter(|_| self.authorities.trust(certificates))
+            .and_then(holder)
+        {
             return Ok(user);
         }
         let unauthorized = || Refusal(StatusCode::UNAUTHORIZED, "Unauthorized".to_owned());
-        let bearer = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.trim().split_once(' '));
-        let (_, token) = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).ok_or_else(unauthorized)?;
+        let bearer = headers
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok()?.trim().split_once(' '));
+        let (_, token) = bearer
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+            .ok_or_else(unauthorized)?;
         let review = async {
             let review = TokenReview {
-                spec: TokenReviewSpec { token: token.trim().to_owned(), audiences: None },
+                spec: TokenReviewSpec {
+                    token: token.trim().to_owned(),
+                    audiences: None,
+                },
                 ..Default::default()
             };
-            let status =
-                Api::all(self.client.clone()).create(&PostParams::default(), &review).await?.status.unwrap_or_default();
-            Ok((status.user.filter(|_| status.authenticated == Some(true)), TOKEN_LIFE))
+            let status = Api::all(self.client.clone())
+                .create(&PostParams::default(), &review)
+                .await?
+                .status
+                .unwrap_or_default();
+            Ok((
+                status.user.filter(|_| status.authenticated == Some(true)),
+                TOKEN_LIFE,
+            ))
         };
         // The cause is not for somebody who is not known yet.
         let reviewed = self
@@ -112,9 +145,20 @@ impl Gate {
         for subresource in subresources {
             let [verb, version, resource, subresource, name] =
                 [verb, "v1", "nodes", subresource, node].map(|text| Some(text.to_owned()));
-            let UserInfo { username, uid, groups, extra } = user.clone();
-            let resource_attributes =
-                Some(ResourceAttributes { verb, version, resource, subresource, name, ..Default::default() });
+            let UserInfo {
+                username,
+                uid,
+                groups,
+                extra,
+            } = user.clone();
+            let resource_attributes = Some(ResourceAttributes {
+                verb,
+                version,
+                resource,
+                subresource,
+                name,
+                ..Default::default()
+            });
             let spec = SubjectAccessReviewSpec {
                 user: username,
                 uid,
@@ -125,7 +169,10 @@ impl Gate {
             };
             let question = json!(spec).to_string();
             let review = async {
-                let review = SubjectAccessReview { spec, ..Default::default() };
+                let review = SubjectAccessReview {
+                    spec,
+                    ..Default::default()
+                };
                 let allowed = Api::all(self.client.clone())
                     .create(&PostParams::default(), &review)
                     .await?
@@ -137,10 +184,15 @@ impl Gate {
                 return Ok(());
             }
         }
-        let (name, subresources) = (user.username.as_deref().unwrap_or_default(), subresources.join(" or "));
+        let (name, subresources) = (
+            user.username.as_deref().unwrap_or_default(),
+            subresources.join(" or "),
+        );
         Err(Refusal(
             StatusCode::FORBIDDEN,
-            format!("Forbidden (user={name}, verb={verb}, resource=nodes, subresource={subresources})"),
+            format!(
+                "Forbidden (user={name}, verb={verb}, resource=nodes, subresource={subresources})"
+            ),
         ))
     }
 }

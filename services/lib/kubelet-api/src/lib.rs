@@ -111,23 +111,34 @@ pub struct KubeletApi {
 impl KubeletApi {
     /// `None` if the flags leave it off.
     pub async fn bind(args: &Args) -> Result<Option<Self>, Error> {
-        let Some(listen) = &args.kubelet_listen else { return Ok(None) };
-        let Address::Tcp { host, port } = listen else { return Err(Error::NotTcp) };
+        let Some(listen) = &args.kubelet_listen else {
+            return Ok(None);
+        };
+        let Address::Tcp { host, port } = listen else {
+            return Err(Error::NotTcp);
+        };
         let cannot_listen = |error| Error::Listen(listen.clone(), error);
-        let listener = TcpListener::bind((host.as_str(), *port)).await.map_err(cannot_listen)?;
+        let listener = TcpListener::bind((host.as_str(), *port))
+            .await
+            .map_err(cannot_listen)?;
         let bound = listener.local_addr().map_err(cannot_listen)?;
         let ip = Some(args.advertise_address.unwrap_or(bound.ip()))
             .filter(|ip| !ip.is_unspecified())
             .ok_or(Error::NoAddress)?;
-        let (certificate, authorities) =
-            (certificate::Keeper::new(args, ip)?, tls::Authorities::new(args.client_ca_file.clone())?);
+        let (certificate, authorities) = (
+            certificate::Keeper::new(args, ip)?,
+            tls::Authorities::new(args.client_ca_file.clone())?,
+        );
         Ok(Some(Self {
             listener,
             tls: tls::acceptor(certificate.current())?,
             address: SocketAddr::new(ip, bound.port()),
             certificate,
             authorities,
-            patience: Patience { idle: args.stream_idle_timeout, stall: args.stream_stall_timeout },
+            patience: Patience {
+                idle: args.stream_idle_timeout,
+                stall: args.stream_stall_timeout,
+            },
         }))
     }
 

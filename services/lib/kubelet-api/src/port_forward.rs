@@ -16,12 +16,15 @@ use crate::{
 
 pub async fn serve(upgrade: Upgrade, provider: Provider, uid: String) -> Result<Response, Refusal> {
     Upstream::open(provider.clone(), Capability::PortForward).await?;
-    upgrade.accept(&["portforward.k8s.io"], move |_, streams| pair_up(streams, Arc::new((provider, uid))))
+    upgrade.accept(&["portforward.k8s.io"], move |_, streams| {
+        pair_up(streams, Arc::new((provider, uid)))
+    })
 }
 
 /// Each forwarded connection is an error stream and a data stream with the same request ID.
 async fn pair_up(mut streams: mpsc::Receiver<Stream>, pod: Arc<(Provider, String)>) {
-    let (mut single, mut connections) = (HashMap::<String, (Instant, Stream)>::new(), JoinSet::new());
+    let (mut single, mut connections) =
+        (HashMap::<String, (Instant, Stream)>::new(), JoinSet::new());
     let mut sweeps = tokio::time::interval(STREAM_CREATION_TIMEOUT);
     loop {
         let stream = tokio::select! {
@@ -34,13 +37,23 @@ async fn pair_up(mut streams: mpsc::Receiver<Stream>, pod: Arc<(Provider, String
         };
         let is_data = stream.header("streamtype") == Some("data");
         // Old clients send no ID, and open the two in a row.
-        let id = stream
-            .header("requestid")
-            .map_or_else(|| stream.id.saturating_sub(if is_data { 2 } else { 0 }).to_string(), str::to_owned);
+        let id = stream.header("requestid").map_or_else(
+            || {
+                stream
+                    .id
+                    .saturating_sub(if is_data { 2 } else { 0 })
+                    .to_string()
+            },
+            str::to_owned,
+        );
         match single.remove(&id) {
             None => _ = single.insert(id, (Instant::now(), stream)),
             Some((_, other)) => {
-                let (data, errors) = if is_data { (stream, other) } else { (other, stream) };
+                let (data, errors) = if is_data {
+                    (stream, other)
+                } else {
+                    (other, stream)
+                };
                 connections.spawn(connection(pod.clone(), data, errors.writer));
             }
         }
@@ -48,7 +61,10 @@ async fn pair_up(mut streams: mpsc::Receiver<Stream>, pod: Arc<(Provider, String
 }
 
 async fn connection(pod: Arc<(Provider, String)>, data: Stream, errors: Writer) {
-    let port = data.header("port").and_then(|port| port.parse::<u16>().ok()).unwrap_or_default();
+    let port = data
+        .header("port")
+        .and_then(|port| port.parse::<u16>().ok())
+        .unwrap_or_default();
     let Stream { reader, writer, .. } = data;
     tokio::select! {
         result = forward(&pod, port, reader, &writer) => if let Err(Refusal(_, message)) = result {
@@ -68,11 +84,23 @@ async fn forward(
     writer: &Writer,
 ) -> Result<(), Refusal> {
     let upstream = Upstream::open(provider.clone(), Capability::PortForward).await?;
-    let first = PortForwardRequest { uid: uid.clone(), port: port.into(), data: Vec::new() };
-    let requests = stream::iter([first])
-        .chain(reader.into_stream().map(|data| PortForwardRequest { data: data.into(), ..Default::default() }));
+    let first = PortForwardRequest {
+        uid: uid.clone(),
+        port: port.into(),
+        data: Vec::new(),
+    };
+    let requests =
+        stream::iter([first]).chain(reader.into_stream().map(|data| PortForwardRequest {
+            data: data.into(),
+            ..Default::default()
+        }));
     let relayed = async {
-        let mut responses = upstream.session.streams().port_forward(Requests(requests.boxed())).await?.into_inner();
+        let mut responses = upstream
+            .session
+            .streams()
+            .port_forward(Requests(requests.boxed()))
+            .await?
+            .into_inner();
         while let Some(response) = responses.message().await? {
             writer.write(response.data).await;
         }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use axum::response::Response;
 use farnode_clients::{Requests, provider::Provider};
 use farnode_proto::provider::{
-    AttachRequest, Capability, ExecRequest, ProcessStart, TerminalSize, process_input::Kind as Input,
-    process_output::Kind as Output,
+    AttachRequest, Capability, ExecRequest, ProcessStart, TerminalSize,
+    process_input::Kind as Input, process_output::Kind as Output,
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
@@ -21,7 +21,12 @@ use crate::{
 };
 
 /// Over SPDY, 5 is the same as 4. Version 3 added resizing, and 4 the result as JSON.
-const PROTOCOLS: &[&str] = &["v5.channel.k8s.io", "v4.channel.k8s.io", "v3.channel.k8s.io", "v2.channel.k8s.io"];
+const PROTOCOLS: &[&str] = &[
+    "v5.channel.k8s.io",
+    "v4.channel.k8s.io",
+    "v3.channel.k8s.io",
+    "v2.channel.k8s.io",
+];
 
 /// The most that is kept of one message about the terminal's size.
 const MAX_RESIZE_BYTES: usize = 1024;
@@ -34,7 +39,8 @@ pub async fn serve(
     query: &Query,
     is_exec: bool,
 ) -> Result<Response, Refusal> {
-    let [stdin, stdout, stderr, tty] = ["input", "output", "error", "tty"].map(|name| query.is_set(name));
+    let [stdin, stdout, stderr, tty] =
+        ["input", "output", "error", "tty"].map(|name| query.is_set(name));
     let start = ProcessStart {
         uid,
         container: container.to_owned(),
@@ -43,11 +49,21 @@ pub async fn serve(
         tty,
     };
     if !(stdin || stdout || stderr) {
-        return Err(Refusal::bad("at least one of input, output and error must be set"));
+        return Err(Refusal::bad(
+            "at least one of input, output and error must be set",
+        ));
     } else if is_exec && start.command.is_empty() {
         return Err(Refusal::bad("exec needs a command"));
     }
-    let upstream = Upstream::open(provider, if is_exec { Capability::Exec } else { Capability::Attach }).await?;
+    let upstream = Upstream::open(
+        provider,
+        if is_exec {
+            Capability::Exec
+        } else {
+            Capability::Attach
+        },
+    )
+    .await?;
     upgrade.accept(PROTOCOLS, move |protocol, streams| async move {
         let expected = [
             ("error", true),
@@ -56,20 +72,29 @@ pub async fn serve(
             ("stderr", stderr && !tty),
             ("resize", tty && protocol >= "v3"),
         ];
-        let expected: Vec<_> = expected.into_iter().filter(|(_, wanted)| *wanted).map(|(kind, _)| kind).collect();
-        let Ok(Some((mut readers, writers))) = timeout(STREAM_CREATION_TIMEOUT, gather(streams, &expected)).await
+        let expected: Vec<_> = expected
+            .into_iter()
+            .filter(|(_, wanted)| *wanted)
+            .map(|(kind, _)| kind)
+            .collect();
+        let Ok(Some((mut readers, writers))) =
+            timeout(STREAM_CREATION_TIMEOUT, gather(streams, &expected)).await
         else {
             return;
         };
         let inputs = inputs(start, readers.remove("stdin"), readers.remove("resize"));
         drop(readers);
 
-        let result = relay(&upstream, is_exec, inputs, &writers).await.map_err(|status| upstream.refusal(&status).1);
+        let result = relay(&upstream, is_exec, inputs, &writers)
+            .await
+            .map_err(|status| upstream.refusal(&status).1);
         // Clients read the result only once the output has ended.
         for (_, writer) in writers.iter().filter(|(kind, _)| **kind != "error") {
             writer.close().await;
         }
-        writers["error"].write(verdict(result, protocol >= "v4")).await;
+        writers["error"]
+            .write(verdict(result, protocol >= "v4"))
+            .await;
         writers["error"].close().await;
     })
 }
@@ -83,7 +108,10 @@ async fn gather(
     let (mut readers, mut writers) = (Halves::new(), Halves::new());
     while writers.len() < expected.len() {
         let stream = streams.recv().await?;
-        if let Some(kind) = expected.iter().find(|kind| stream.header("streamtype") == Some(kind)) {
+        if let Some(kind) = expected
+            .iter()
+            .find(|kind| stream.header("streamtype") == Some(kind))
+        {
             readers.insert(kind, stream.reader);
             writers.insert(kind, stream.writer);
         }
@@ -93,14 +121,19 @@ async fn gather(
 
 fn inputs(start: ProcessStart, stdin: Option<Reader>, resize: Option<Reader>) -> Requests<Input> {
     let typed = |reader: Reader| {
-        reader.into_stream().map(|data| Input::Stdin(data.into())).chain(stream::iter([Input::CloseStdin(true)]))
+        reader
+            .into_stream()
+            .map(|data| Input::Stdin(data.into()))
+            .chain(stream::iter([Input::CloseStdin(true)]))
     };
     let mut partial = Vec::new();
     let resized = stream::iter(resize)
         .flat_map(Reader::into_stream)
         .flat_map(move |data| stream::iter(newest_size(&mut partial, &data).map(Input::Resize)));
     Requests(
-        stream::iter([Input::Start(start)]).chain(stream::select(resized, stream::iter(stdin).flat_map(typed))).boxed(),
+        stream::iter([Input::Start(start)])
+            .chain(stream::select(resized, stream::iter(stdin).flat_map(typed)))
+            .boxed(),
     )
 }
 
@@ -116,7 +149,13 @@ fn newest_size(partial: &mut Vec<u8>, data: &[u8]) -> Option<TerminalSize> {
     let mut sizes = serde_json::Deserializer::from_slice(partial).into_iter::<Size>();
     let newest = sizes.by_ref().map_while(Result::ok).last();
     let read = sizes.byte_offset();
-    partial.drain(..if partial.len() - read > MAX_RESIZE_BYTES { partial.len() } else { read });
+    partial.drain(
+        ..if partial.len() - read > MAX_RESIZE_BYTES {
+            partial.len()
+        } else {
+            read
+        },
+    );
     newest.map(|Size { width, height }| TerminalSize { width, height })
 }
 
@@ -130,13 +169,23 @@ async fn relay(
     let mut client = upstream.session.streams();
     let mut outputs = match is_exec {
         true => client
-            .exec(Requests(inputs.0.map(|kind| ExecRequest { input: kind.into() }).boxed()))
+            .exec(Requests(
+                inputs
+                    .0
+                    .map(|kind| ExecRequest { input: kind.into() })
+                    .boxed(),
+            ))
             .await?
             .into_inner()
             .map_ok(|response| response.output)
             .boxed(),
         false => client
-            .attach(Requests(inputs.0.map(|kind| AttachRequest { input: kind.into() }).boxed()))
+            .attach(Requests(
+                inputs
+                    .0
+                    .map(|kind| AttachRequest { input: kind.into() })
+                    .boxed(),
+            ))
             .await?
             .into_inner()
             .map_ok(|response| response.output)
@@ -153,20 +202,27 @@ async fn relay(
             writer.write(data).await;
         }
     }
-    if is_exec { Err(Status::unknown("the command's exit code never came")) } else { Ok(0) }
+    if is_exec {
+        Err(Status::unknown("the command's exit code never came"))
+    } else {
+        Ok(0)
+    }
 }
 
 /// What goes on the error stream.
 fn verdict(result: Result<i32, String>, as_json: bool) -> String {
-    let failure =
-        |reason, message: &str| json!({"metadata": {}, "status": "Failure", "reason": reason, "message": message});
+    let failure = |reason, message: &str| json!({"metadata": {}, "status": "Failure", "reason": reason, "message": message});
     let status = match result {
         Ok(0) => json!({"metadata": {}, "status": "Success"}),
         Ok(code) => {
             // Clients take nothing but a byte.
             let code = u8::try_from(code).unwrap_or(255);
-            let mut status = failure("NonZeroExitCode", &format!("command terminated with non-zero exit code: {code}"));
-            status["details"] = json!({"causes": [{"reason": "ExitCode", "message": code.to_string()}]});
+            let mut status = failure(
+                "NonZeroExitCode",
+                &format!("command terminated with non-zero exit code: {code}"),
+            );
+            status["details"] =
+                json!({"causes": [{"reason": "ExitCode", "message": code.to_string()}]});
             status
         }
         Err(message) => {
@@ -175,7 +231,11 @@ fn verdict(result: Result<i32, String>, as_json: bool) -> String {
             status
         }
     };
-    if as_json { status.to_string() } else { status["message"].as_str().unwrap_or_default().to_owned() }
+    if as_json {
+        status.to_string()
+    } else {
+        status["message"].as_str().unwrap_or_default().to_owned()
+    }
 }
 
 #[cfg(test)]

@@ -15,7 +15,10 @@ use k8s_openapi::api::{authentication::v1::UserInfo, core::v1::Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use tonic::{Code, Status};
 
-use crate::{Nodes, auth::Gate, logs, metrics, port_forward, process, serve::Peer, spdy::Patience, upgrade::Upgrade};
+use crate::{
+    Nodes, auth::Gate, logs, metrics, port_forward, process, serve::Peer, spdy::Patience,
+    upgrade::Upgrade,
+};
 
 pub type Request = http::Request<hyper::body::Incoming>;
 
@@ -39,7 +42,10 @@ impl Refusal {
 
 impl From<ApiError> for Refusal {
     fn from(error: ApiError) -> Self {
-        Self(StatusCode::INTERNAL_SERVER_ERROR, format!("a request to the API server failed: {error}"))
+        Self(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("a request to the API server failed: {error}"),
+        )
     }
 }
 
@@ -70,17 +76,23 @@ impl Upstream {
 fn refusal(provider: &Provider, status: &Status) -> Refusal {
     match status.code() {
         Code::FailedPrecondition | Code::InvalidArgument => Refusal::bad(text::status(status)),
-        Code::NotFound | Code::Unimplemented => {
-            Refusal::bad(format!("provider {}: {}", provider.name, text::status(status)))
-        }
-        _ => {
-            Refusal(StatusCode::INTERNAL_SERVER_ERROR, format!("provider {}: {}", provider.name, text::status(status)))
-        }
+        Code::NotFound | Code::Unimplemented => Refusal::bad(format!(
+            "provider {}: {}",
+            provider.name,
+            text::status(status)
+        )),
+        _ => Refusal(
+            StatusCode::INTERNAL_SERVER_ERROR,
+            format!("provider {}: {}", provider.name, text::status(status)),
+        ),
     }
 }
 
 fn unsupported(provider: &Provider, feature: &str) -> Refusal {
-    Refusal::bad(format!("provider {} does not support {feature}", provider.name))
+    Refusal::bad(format!(
+        "provider {} does not support {feature}",
+        provider.name
+    ))
 }
 
 /// A request's query.
@@ -88,15 +100,24 @@ pub struct Query(Vec<(String, String)>);
 
 impl Query {
     pub fn parse(text: &str) -> Self {
-        Self(form_urlencoded::parse(text.as_bytes()).into_owned().collect())
+        Self(
+            form_urlencoded::parse(text.as_bytes())
+                .into_owned()
+                .collect(),
+        )
     }
 
     pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
+        self.0
+            .iter()
+            .filter(move |(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn is_set(&self, name: &str) -> bool {
-        self.all(name).next().is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
+        self.all(name)
+            .next()
+            .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
     }
 }
 
@@ -107,23 +128,39 @@ impl Routes {
         let response = self
             .route(request, peer)
             .await
-            .unwrap_or_else(|Refusal(code, message)| (code, text::one_line(&message)).into_response());
+            .unwrap_or_else(|Refusal(code, message)| {
+                (code, text::one_line(&message)).into_response()
+            });
         tracing::debug!(path, status = response.status().as_u16(), "answered");
         response
     }
 
     async fn route(&self, request: Request, peer: Peer) -> Result<Response, Refusal> {
-        let user = self.gate.authenticate(&peer.certificates, request.headers()).await?;
+        let user = self
+            .gate
+            .authenticate(&peer.certificates, request.headers())
+            .await?;
         let (uri, is_get) = (request.uri().clone(), request.method() == Method::GET);
-        let (path, query): (Vec<_>, _) =
-            (uri.path().trim_matches('/').split('/').collect(), Query::parse(uri.query().unwrap_or_default()));
+        let (path, query): (Vec<_>, _) = (
+            uri.path().trim_matches('/').split('/').collect(),
+            Query::parse(uri.query().unwrap_or_default()),
+        );
         let upgrades = matches!(path[..], ["exec" | "attach" | "portForward", ..]);
         if !(is_get || (upgrades && request.method() == Method::POST)) {
-            return Err(Refusal(StatusCode::METHOD_NOT_ALLOWED, "the method is not allowed".to_owned()));
+            return Err(Refusal(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "the method is not allowed".to_owned(),
+            ));
         }
         // These do more than read, whichever method opens them.
         let pod = |namespace, name, container| {
-            self.pod(&user, if upgrades { "create" } else { "get" }, namespace, name, container)
+            self.pod(
+                &user,
+                if upgrades { "create" } else { "get" },
+                namespace,
+                name,
+                container,
+            )
         };
         match path[..] {
             ["containerLogs", namespace, name, container] => {
@@ -140,7 +177,11 @@ impl Routes {
                     "{verb}"
                 );
                 process::serve(
-                    Upgrade { request, peer, patience: self.patience },
+                    Upgrade {
+                        request,
+                        peer,
+                        patience: self.patience,
+                    },
                     provider,
                     uid,
                     container,
@@ -157,7 +198,16 @@ impl Routes {
                     pod = name,
                     "port-forward"
                 );
-                port_forward::serve(Upgrade { request, peer, patience: self.patience }, provider, uid).await
+                port_forward::serve(
+                    Upgrade {
+                        request,
+                        peer,
+                        patience: self.patience,
+                    },
+                    provider,
+                    uid,
+                )
+                .await
             }
             ["nodes", node, ref rest @ ..] => self.node(&user, Some(node.to_owned()), rest).await,
             ref rest => self.node(&user, self.nodes.only(), rest).await,
@@ -174,35 +224,62 @@ impl Routes {
         container: Option<&str>,
     ) -> Result<(String, Provider), Refusal> {
         let pod = match is_dns_subdomain(namespace) && is_dns_subdomain(name) {
-            true => {
-                Api::<Pod>::namespaced(self.client.clone(), namespace).get_opt(name).await.map_err(ApiError::from)?
-            }
+            true => Api::<Pod>::namespaced(self.client.clone(), namespace)
+                .get_opt(name)
+                .await
+                .map_err(ApiError::from)?,
             false => None,
         };
         let found = pod.and_then(|pod| {
             let (uid, spec) = (pod.uid()?, pod.spec?);
             Some((uid, self.nodes.provider_of(spec.node_name.as_ref()?)?, spec))
         });
-        let node = found.as_ref().and_then(|(.., spec)| spec.node_name.clone()).or_else(|| self.nodes.only());
-        self.gate.authorize(user, verb, &node.unwrap_or_default(), &["proxy"]).await?;
+        let node = found
+            .as_ref()
+            .and_then(|(.., spec)| spec.node_name.clone())
+            .or_else(|| self.nodes.only());
+        self.gate
+            .authorize(user, verb, &node.unwrap_or_default(), &["proxy"])
+            .await?;
 
         let (uid, provider, spec) = found.ok_or_else(|| {
-            Refusal(StatusCode::NOT_FOUND, format!("there is no pod {namespace}/{name} on these nodes"))
+            Refusal(
+                StatusCode::NOT_FOUND,
+                format!("there is no pod {namespace}/{name} on these nodes"),
+            )
         })?;
         match container {
-            Some(name) if spec.ephemeral_containers.iter().flatten().any(|own| own.name == name) => {
+            Some(name)
+                if spec
+                    .ephemeral_containers
+                    .iter()
+                    .flatten()
+                    .any(|own| own.name == name) =>
+            {
                 Err(unsupported(&provider, "ephemeral containers"))
             }
             Some(name)
-                if spec.containers.iter().chain(spec.init_containers.iter().flatten()).all(|own| own.name != name) =>
+                if spec
+                    .containers
+                    .iter()
+                    .chain(spec.init_containers.iter().flatten())
+                    .all(|own| own.name != name) =>
             {
-                Err(Refusal(StatusCode::NOT_FOUND, format!("the pod has no container {name}")))
+                Err(Refusal(
+                    StatusCode::NOT_FOUND,
+                    format!("the pod has no container {name}"),
+                ))
             }
             _ => Ok((uid, provider)),
         }
     }
 
-    async fn node(&self, user: &UserInfo, name: Option<String>, path: &[&str]) -> Result<Response, Refusal> {
+    async fn node(
+        &self,
+        user: &UserInfo,
+        name: Option<String>,
+        path: &[&str],
+    ) -> Result<Response, Refusal> {
         let subresources: &[&str] = match path {
             ["stats", ..] => &["stats"],
             ["metrics", ..] => &["metrics"],
@@ -210,12 +287,19 @@ impl Routes {
             ["healthz"] => &["healthz", "proxy"],
             _ => &["proxy"],
         };
-        self.gate.authorize(user, "get", name.as_deref().unwrap_or_default(), subresources).await?;
+        self.gate
+            .authorize(
+                user,
+                "get",
+                name.as_deref().unwrap_or_default(),
+                subresources,
+            )
+            .await?;
         let missing = |what: &str| Refusal(StatusCode::NOT_FOUND, what.to_owned());
         let served = || {
-            let name = name
-                .as_deref()
-                .ok_or_else(|| missing("this port serves several nodes; put /nodes/NAME before the path"))?;
+            let name = name.as_deref().ok_or_else(|| {
+                missing("this port serves several nodes; put /nodes/NAME before the path")
+            })?;
             self.nodes
                 .provider_of(name)
                 .map(|provider| (name, provider))
@@ -226,10 +310,17 @@ impl Routes {
             ["healthz"] => served().map(|_| "ok".into_response()),
             ["pods"] => {
                 let bound = ListParams::default().fields(&format!("spec.nodeName={}", served()?.0));
-                let list = kube::core::Request::new("/api/v1/pods").list(&bound).map_err(ApiError::from)?;
+                let list = kube::core::Request::new("/api/v1/pods")
+                    .list(&bound)
+                    .map_err(ApiError::from)?;
                 Ok((
                     [(CONTENT_TYPE, "application/json")],
-                    Body::from(self.client.request_text(list).await.map_err(ApiError::from)?),
+                    Body::from(
+                        self.client
+                            .request_text(list)
+                            .await
+                            .map_err(ApiError::from)?,
+                    ),
                 )
                     .into_response())
             }
@@ -237,10 +328,15 @@ impl Routes {
                 let (name, provider) = served()?;
                 let reading = metrics::read(&self.client, provider, name).await?;
                 Ok(match path[0] {
-                    "stats" => {
-                        ([(CONTENT_TYPE, "application/json")], reading.summary(&self.rates).to_string()).into_response()
-                    }
-                    _ => ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], reading.prometheus())
+                    "stats" => (
+                        [(CONTENT_TYPE, "application/json")],
+                        reading.summary(&self.rates).to_string(),
+                    )
+                        .into_response(),
+                    _ => (
+                        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+                        reading.prometheus(),
+                    )
                         .into_response(),
                 })
             }

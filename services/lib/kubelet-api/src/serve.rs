@@ -31,8 +31,10 @@ pub struct Peer {
 pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>) {
     let (places, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
     while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((socket, _)) =
-            listener.accept().await.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
+        let Ok((socket, _)) = listener
+            .accept()
+            .await
+            .inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
         else {
             sleep(Duration::from_secs(1)).await;
             continue;
@@ -52,11 +54,17 @@ pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>
                 _ => return,
             };
             let peer = Peer {
-                certificates: socket.get_ref().1.peer_certificates().unwrap_or_default().into(),
+                certificates: socket
+                    .get_ref()
+                    .1
+                    .peer_certificates()
+                    .unwrap_or_default()
+                    .into(),
                 _place: place.into(),
             };
-            let service =
-                service_fn(|request| async { Ok::<_, Infallible>(routes.answer(request, peer.clone()).await) });
+            let service = service_fn(|request| async {
+                Ok::<_, Infallible>(routes.answer(request, peer.clone()).await)
+            });
             let mut http = http1::Builder::new();
             let _ = http
                 .timer(TokioTimer::new())

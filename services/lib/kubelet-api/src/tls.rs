@@ -25,10 +25,19 @@ use crate::Error;
 pub const RELOAD_INTERVAL: Duration = Duration::from_secs(2);
 
 pub fn acceptor(certificate: Arc<dyn ResolvesServerCert>) -> Result<TlsAcceptor, Error> {
-    let possession = Arc::new(Possession(crypto_provider().signature_verification_algorithms));
-    let builder = ServerConfig::builder_with_provider(crypto_provider()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| Error::Credentials("TLS".to_owned(), error.to_string()))?;
-    Ok(Arc::new(builder.with_client_cert_verifier(possession).with_cert_resolver(certificate)).into())
+    let possession = Arc::new(Possession(
+        crypto_provider().signature_verification_algorithms,
+    ));
+    let builder = ServerConfig::builder_with_provider(crypto_provider())
+        .with_safe_default_protocol_versions();
+    let builder =
+        builder.map_err(|error| Error::Credentials("TLS".to_owned(), error.to_string()))?;
+    Ok(Arc::new(
+        builder
+            .with_client_cert_verifier(possession)
+            .with_cert_resolver(certificate),
+    )
+    .into())
 }
 
 /// Checks only that a client holds its certificate's key. Whether the certificate is trusted is judged for each
@@ -97,14 +106,19 @@ pub fn read_pem(path: &std::path::Path) -> Result<Vec<u8>, Error> {
 
 impl Authorities {
     pub fn new(file: Option<PathBuf>) -> Result<Self, Error> {
-        let authorities = Self { file, verifier: Mutex::default() };
+        let authorities = Self {
+            file,
+            verifier: Mutex::default(),
+        };
         authorities.read_file().map(|()| authorities)
     }
 
     fn read_file(&self) -> Result<(), Error> {
         if let Some(file) = &self.file {
-            *self.verifier.lock() =
-                Some(verifier(&read_pem(file)?).map_err(|why| Error::Credentials(file.display().to_string(), why))?);
+            *self.verifier.lock() = Some(
+                verifier(&read_pem(file)?)
+                    .map_err(|why| Error::Credentials(file.display().to_string(), why))?,
+            );
         }
         Ok(())
     }
@@ -116,7 +130,11 @@ impl Authorities {
             let _ = self.read_file();
         }
         let fields = Some("metadata.name=extension-apiserver-authentication".to_owned());
-        let target = Target { path: "/api/v1/namespaces/kube-system/configmaps".to_owned(), labels: None, fields };
+        let target = Target {
+            path: "/api/v1/namespaces/kube-system/configmaps".to_owned(),
+            labels: None,
+            fields,
+        };
         watch::follow(client, &target, |event: Event<ConfigMap>| {
             if let Event::Applied(published) = event {
                 *self.verifier.lock() = published
@@ -134,6 +152,10 @@ impl Authorities {
         let verifier = self.verifier.lock().clone();
         verifier
             .zip(chain.split_first())
-            .is_some_and(|(verifier, (leaf, rest))| verifier.verify_client_cert(leaf, rest, UnixTime::now()).is_ok())
+            .is_some_and(|(verifier, (leaf, rest))| {
+                verifier
+                    .verify_client_cert(leaf, rest, UnixTime::now())
+                    .is_ok()
+            })
     }
 }

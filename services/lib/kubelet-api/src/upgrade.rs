@@ -38,7 +38,11 @@ impl Upgrade {
     where
         F: Future<Output = ()> + Send,
     {
-        let Self { request, peer, patience } = self;
+        let Self {
+            request,
+            peer,
+            patience,
+        } = self;
         let words = |name| {
             request
                 .headers()
@@ -53,22 +57,39 @@ impl Upgrade {
                 "this node takes only SPDY/3.1, which the API server speaks for kubectl and for WebSocket clients of v5.channel.k8s.io",
             ));
         }
-        let Some(protocol) =
-            words(PROTOCOL).find_map(|word| supported.iter().copied().find(|protocol| *protocol == word))
+        let Some(protocol) = words(PROTOCOL)
+            .find_map(|word| supported.iter().copied().find(|protocol| *protocol == word))
         else {
-            return Ok((StatusCode::FORBIDDEN, [(ACCEPTED, supported.join(", "))], "no stream protocol in common")
+            return Ok((
+                StatusCode::FORBIDDEN,
+                [(ACCEPTED, supported.join(", "))],
+                "no stream protocol in common",
+            )
                 .into_response());
         };
         // It ends with its connection, which hyper hands over once the answer below is sent.
         tokio::spawn(async move {
-            let Ok(connection) = hyper::upgrade::on(request).await else { return };
-            match spdy::serve(TokioIo::new(connection), patience, |streams| handler(protocol, streams)).await {
+            let Ok(connection) = hyper::upgrade::on(request).await else {
+                return;
+            };
+            match spdy::serve(TokioIo::new(connection), patience, |streams| {
+                handler(protocol, streams)
+            })
+            .await
+            {
                 Ok(()) | Err(spdy::Error::Io(_)) => {}
                 Err(error) => tracing::warn!("closed a connection: {error}"),
             }
             drop(peer);
         });
-        Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "Upgrade"), (UPGRADE, "SPDY/3.1"), (PROTOCOL, protocol)])
+        Ok((
+            StatusCode::SWITCHING_PROTOCOLS,
+            [
+                (CONNECTION, "Upgrade"),
+                (UPGRADE, "SPDY/3.1"),
+                (PROTOCOL, protocol),
+            ],
+        )
             .into_response())
     }
 }

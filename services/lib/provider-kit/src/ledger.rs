@@ -76,7 +76,12 @@ impl Ledger {
     }
 
     /// Lists a pod that was found after a restart. `known` fills in its state before anybody can see it.
-    pub fn adopt(&self, pod: &Pod, revision: Revision, known: impl FnOnce(&mut PodStatus)) -> Reporter {
+    pub fn adopt(
+        &self,
+        pod: &Pod,
+        revision: Revision,
+        known: impl FnOnce(&mut PodStatus),
+    ) -> Reporter {
         let reporter = self.draft(pod, revision);
         reporter.report(known);
         self.publish(&reporter);
@@ -98,12 +103,17 @@ impl Ledger {
 
     /// The same, or the error for a call about a pod that is not.
     pub fn held(&self, uid: &str) -> Result<Reporter, tonic::Status> {
-        self.pod(uid)
-            .ok_or_else(|| tonic::Status::not_found("it does not have this pod; the pod may not have started yet"))
+        self.pod(uid).ok_or_else(|| {
+            tonic::Status::not_found("it does not have this pod; the pod may not have started yet")
+        })
     }
 
     pub fn pods_on(&self, node: &str) -> Vec<PodStatus> {
-        self.pods.select(|pod| pod.0.node_name == node).iter().map(|pod| pod.0.clone()).collect()
+        self.pods
+            .select(|pod| pod.0.node_name == node)
+            .iter()
+            .map(|pod| pod.0.clone())
+            .collect()
     }
 
     /// A reporter whose pod is not listed until [`Ledger::publish`].
@@ -114,10 +124,19 @@ impl Ledger {
             name: pod.name.clone(),
             node_name: pod.node_name.clone(),
             revision: Some(revision),
-            containers: pod.all_containers().map(|container| ContainerStatus::new(&container.name)).collect(),
+            containers: pod
+                .all_containers()
+                .map(|container| ContainerStatus::new(&container.name))
+                .collect(),
             ..Default::default()
         };
-        Reporter { draft: Arc::new(Mutex::new(Draft { status, listed: false })), pods: self.pods.clone() }
+        Reporter {
+            draft: Arc::new(Mutex::new(Draft {
+                status,
+                listed: false,
+            })),
+            pods: self.pods.clone(),
+        }
     }
 
     pub(crate) fn publish(&self, reporter: &Reporter) {

@@ -16,8 +16,9 @@ use farnode_proto::{
     MAX_REQUEST_BYTES,
     object::Key,
     provider::{
-        ApplyObjectRequest, GetInfoResponse, Pod, Revision, node_provider_server::NodeProviderServer,
-        object_provider_server::ObjectProviderServer, pod_provider_server::PodProviderServer,
+        ApplyObjectRequest, GetInfoResponse, Pod, Revision,
+        node_provider_server::NodeProviderServer, object_provider_server::ObjectProviderServer,
+        pod_provider_server::PodProviderServer,
     },
 };
 use farnode_server::Server;
@@ -90,6 +91,8 @@ pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Serve
     server
         .with(streams::service(backend))
         .with(NodeProviderServer::new(service.clone()))
-        .with(ObjectProviderServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES))
+        .with(
+            ObjectProviderServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+        )
         .with(PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
 }

@@ -20,22 +20,35 @@ pub struct Entry<'a> {
 
 /// Which run of the container the request means, by its restart count.
 pub fn run_of(pod: &PodStatus, request: &LogsRequest) -> Result<u32, Status> {
-    let which = format!("container {:?} in pod {:?}", one_line(&request.container), pod.name);
-    let container = pod.containers.iter().find(|container| container.name == request.container);
+    let which = format!(
+        "container {:?} in pod {:?}",
+        one_line(&request.container),
+        pod.name
+    );
+    let container = pod
+        .containers
+        .iter()
+        .find(|container| container.name == request.container);
     let container = container.ok_or_else(|| Status::not_found(format!("there is no {which}")))?;
     let in_a_run = container.running().is_some() || container.terminated().is_some();
     match (request.previous, container.last_termination.is_some()) {
-        (true, false) => Err(Status::failed_precondition(format!("previous terminated {which} not found"))),
+        (true, false) => Err(Status::failed_precondition(format!(
+            "previous terminated {which} not found"
+        ))),
         (false, false) if !in_a_run => {
             let reason = if let Some(State::Waiting(waiting)) = &container.state {
                 &waiting.reason
             } else {
                 "ContainerCreating"
             };
-            Err(Status::failed_precondition(format!("{which} is waiting to start: {reason}")))
+            Err(Status::failed_precondition(format!(
+                "{which} is waiting to start: {reason}"
+            )))
         }
         // While it waits to restart, its last run is both the newest and the previous one.
-        (previous, _) => Ok(container.restart_count.saturating_sub(u32::from(previous && in_a_run))),
+        (previous, _) => Ok(container
+            .restart_count
+            .saturating_sub(u32::from(previous && in_a_run))),
     }
 }
 
@@ -50,8 +63,15 @@ pub struct Renderer {
 impl Renderer {
     /// `lines` is how many there are now, an unfinished one included. It matters only with `tail_lines`.
     pub fn new(request: &LogsRequest, lines: u64) -> Self {
-        let lines_to_skip = request.tail_lines.map_or(0, |tail| lines.saturating_sub(tail));
-        Self { lines_to_skip, since: to_timestamp(request.since), timestamps: request.timestamps, mid_line: false }
+        let lines_to_skip = request
+            .tail_lines
+            .map_or(0, |tail| lines.saturating_sub(tail));
+        Self {
+            lines_to_skip,
+            since: to_timestamp(request.since),
+            timestamps: request.timestamps,
+            mid_line: false,
+        }
     }
 
     pub fn render(&mut self, entry: &Entry, output: &mut Vec<u8>) {
@@ -79,28 +99,58 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let render = |request: LogsRequest| {
             let (mut renderer, mut output) = (Renderer::new(&request, 3), Vec::new());
-            for (second, text, ends_line) in [(1, "a", true), (2, "b", false), (3, "c", true), (4, "d", false)] {
-                renderer.render(&Entry { time: at(second), text: text.as_bytes(), ends_line }, &mut output);
+            for (second, text, ends_line) in [
+                (1, "a", true),
+                (2, "b", false),
+                (3, "c", true),
+                (4, "d", false),
+            ] {
+                renderer.render(
+                    &Entry {
+                        time: at(second),
+                        text: text.as_bytes(),
+                        ends_line,
+                    },
+                    &mut output,
+                );
             }
             String::from_utf8(output).unwrap()
         };
         assert_eq!(
-            [9, 2, 0].map(|tail| render(LogsRequest { tail_lines: Some(tail), ..Default::default() })),
+            [9, 2, 0].map(|tail| render(LogsRequest {
+                tail_lines: Some(tail),
+                ..Default::default()
+            })),
             ["a\nbc\nd", "bc\nd", ""]
         );
-        let stamped =
-            render(LogsRequest { since: Some(from_timestamp(at(2))), timestamps: true, ..Default::default() });
-        assert_eq!(stamped, "1970-01-01T00:00:02.000000000Z bc\n1970-01-01T00:00:04.000000000Z d");
+        let stamped = render(LogsRequest {
+            since: Some(from_timestamp(at(2))),
+            timestamps: true,
+            ..Default::default()
+        });
+        assert_eq!(
+            stamped,
+            "1970-01-01T00:00:02.000000000Z bc\n1970-01-01T00:00:04.000000000Z d"
+        );
     }
 
     #[test]
     fn previous_means_the_last_termination() {
-        let mut pod = PodStatus { containers: vec![ContainerStatus::new("c")], ..Default::default() };
+        let mut pod = PodStatus {
+            containers: vec![ContainerStatus::new("c")],
+            ..Default::default()
+        };
         let steps: [(fn(&mut ContainerStatus), _); 5] = [
             (|_| {}, [None, None]),
             (ContainerStatus::start, [Some(0), None]),
-            (|container| container.terminate(1, "", String::new()), [Some(0), None]),
-            (|container| container.wait("CrashLoopBackOff", String::new()), [Some(0), Some(0)]),
+            (
+                |container| container.terminate(1, "", String::new()),
+                [Some(0), None],
+            ),
+            (
+                |container| container.wait("CrashLoopBackOff", String::new()),
+                [Some(0), Some(0)],
+            ),
             (ContainerStatus::start, [Some(1), Some(0)]),
         ];
         for (step, expected) in steps {
@@ -108,7 +158,11 @@ mod tests {
             assert_eq!(
                 [false, true].map(|previous| run_of(
                     &pod,
-                    &LogsRequest { container: "c".into(), previous, ..Default::default() }
+                    &LogsRequest {
+                        container: "c".into(),
+                        previous,
+                        ..Default::default()
+                    }
                 )
                 .ok()),
                 expected

@@ -18,7 +18,9 @@ pub type Outgoing<T> = BoxStream<'static, Result<T, Status>>;
 pub type Incoming<T> = BoxStream<'static, T>;
 
 fn lacking<T>(feature: &str) -> Result<T, Status> {
-    Err(Status::unimplemented(format!("this provider does not support {feature}")))
+    Err(Status::unimplemented(format!(
+        "this provider does not support {feature}"
+    )))
 }
 
 #[tonic::async_trait]
@@ -27,11 +29,19 @@ pub trait Streams: Send + Sync + 'static {
         lacking("logs")
     }
 
-    async fn exec(&self, _start: ProcessStart, _input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn exec(
+        &self,
+        _start: ProcessStart,
+        _input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         lacking("exec")
     }
 
-    async fn attach(&self, _start: ProcessStart, _input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn attach(
+        &self,
+        _start: ProcessStart,
+        _input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         lacking("attach")
     }
 
@@ -57,18 +67,25 @@ pub fn service(streams: Arc<dyn Streams>) -> StreamProviderServer<Service> {
 
 /// The messages up to the end of the requests, or up to the break of the connection.
 fn until_error<T: Send + 'static>(requests: Request<Streaming<T>>) -> Incoming<T> {
-    requests.into_inner().take_while(|message| ready(message.is_ok())).filter_map(|message| ready(message.ok())).boxed()
+    requests
+        .into_inner()
+        .take_while(|message| ready(message.is_ok()))
+        .filter_map(|message| ready(message.ok()))
+        .boxed()
 }
 
 async fn begin<T: Send + 'static>(
     requests: Request<Streaming<T>>,
     input: fn(T) -> Option<ProcessInput>,
 ) -> Result<(ProcessStart, Incoming<Input>), Status> {
-    let mut inputs =
-        until_error(requests).filter_map(move |message| ready(input(message).and_then(|input| input.kind))).boxed();
+    let mut inputs = until_error(requests)
+        .filter_map(move |message| ready(input(message).and_then(|input| input.kind)))
+        .boxed();
     match inputs.next().await {
         Some(Input::Start(start)) => Ok((start, inputs)),
-        _ => Err(Status::invalid_argument("the first message must be the start")),
+        _ => Err(Status::invalid_argument(
+            "the first message must be the start",
+        )),
     }
 }
 
@@ -82,32 +99,71 @@ impl StreamProvider for Service {
     type PortForwardStream = Outgoing<PortForwardResponse>;
 
     async fn logs(&self, request: Request<LogsRequest>) -> Reply<Self::LogsStream> {
-        Ok(Response::new(self.0.logs(request.into_inner()).await?.map_ok(|data| LogsResponse { data }).boxed()))
+        Ok(Response::new(
+            self.0
+                .logs(request.into_inner())
+                .await?
+                .map_ok(|data| LogsResponse { data })
+                .boxed(),
+        ))
     }
 
     async fn exec(&self, requests: Request<Streaming<ExecRequest>>) -> Reply<Self::ExecStream> {
         let (start, input) = begin(requests, |request| request.input).await?;
-        Ok(Response::new(self.0.exec(start, input).await?.map_ok(|kind| ExecResponse { output: kind.into() }).boxed()))
-    }
-
-    async fn attach(&self, requests: Request<Streaming<AttachRequest>>) -> Reply<Self::AttachStream> {
-        let (start, input) = begin(requests, |request| request.input).await?;
         Ok(Response::new(
-            self.0.attach(start, input).await?.map_ok(|kind| AttachResponse { output: kind.into() }).boxed(),
+            self.0
+                .exec(start, input)
+                .await?
+                .map_ok(|kind| ExecResponse {
+                    output: kind.into(),
+                })
+                .boxed(),
         ))
     }
 
-    async fn port_forward(&self, requests: Request<Streaming<PortForwardRequest>>) -> Reply<Self::PortForwardStream> {
+    async fn attach(
+        &self,
+        requests: Request<Streaming<AttachRequest>>,
+    ) -> Reply<Self::AttachStream> {
+        let (start, input) = begin(requests, |request| request.input).await?;
+        Ok(Response::new(
+            self.0
+                .attach(start, input)
+                .await?
+                .map_ok(|kind| AttachResponse {
+                    output: kind.into(),
+                })
+                .boxed(),
+        ))
+    }
+
+    async fn port_forward(
+        &self,
+        requests: Request<Streaming<PortForwardRequest>>,
+    ) -> Reply<Self::PortForwardStream> {
         let mut requests = until_error(requests);
         let first = requests.next().await.unwrap_or_default();
         let port = u16::try_from(first.port).ok().filter(|port| *port > 0);
-        let port =
-            port.ok_or_else(|| Status::invalid_argument("the first message must name a port from 1 to 65535"))?;
-        let output = self.0.port_forward(first.uid, port, requests.map(|request| request.data).boxed()).await?;
-        Ok(Response::new(output.map_ok(|data| PortForwardResponse { data }).boxed()))
+        let port = port.ok_or_else(|| {
+            Status::invalid_argument("the first message must name a port from 1 to 65535")
+        })?;
+        let output = self
+            .0
+            .port_forward(
+                first.uid,
+                port,
+                requests.map(|request| request.data).boxed(),
+            )
+            .await?;
+        Ok(Response::new(
+            output.map_ok(|data| PortForwardResponse { data }).boxed(),
+        ))
     }
 
     async fn stats(&self, request: Request<StatsRequest>) -> Reply<StatsResponse> {
-        self.0.stats(&request.get_ref().node_name).await.map(Response::new)
+        self.0
+            .stats(&request.get_ref().node_name)
+            .await
+            .map(Response::new)
     }
 }

@@ -41,7 +41,10 @@ pub enum AddressError {
 
 impl Address {
     pub fn loopback(port: u16) -> Self {
-        Self::Tcp { host: "127.0.0.1".to_owned(), port }
+        Self::Tcp {
+            host: "127.0.0.1".to_owned(),
+            port,
+        }
     }
 
     pub fn unix(path: impl Into<PathBuf>) -> Result<Self, AddressError> {
@@ -59,10 +62,17 @@ impl Address {
         let private = match self {
             Self::Unix(_) => true,
             Self::Tcp { host, .. } => {
-                host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+                host == "localhost"
+                    || host
+                        .parse::<IpAddr>()
+                        .is_ok_and(|ip| ip.to_canonical().is_loopback())
             }
         };
-        if private || insecure { Ok(()) } else { Err(AddressError::Exposed(self.clone())) }
+        if private || insecure {
+            Ok(())
+        } else {
+            Err(AddressError::Exposed(self.clone()))
+        }
     }
 
     pub async fn connect(&self) -> io::Result<Connection> {
@@ -100,14 +110,25 @@ impl FromStr for Address {
         }
         let (host, port) = text.rsplit_once(':').ok_or(AddressError::Syntax)?;
         let port = port.parse().map_err(|_| AddressError::Port)?;
-        let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        let host = match host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'))
+        {
             Some(ip) if ip.parse::<Ipv6Addr>().is_ok() => ip,
             // ":8080" means every interface, as it does to Go programs.
             None if host.is_empty() => "0.0.0.0",
-            None if host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) => host,
+            None if host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) =>
+            {
+                host
+            }
             _ => return Err(AddressError::Syntax),
         };
-        Ok(Self::Tcp { host: host.to_ascii_lowercase(), port })
+        Ok(Self::Tcp {
+            host: host.to_ascii_lowercase(),
+            port,
+        })
     }
 }
 
@@ -147,7 +168,10 @@ mod tests {
             ("a b:80", AddressError::Syntax),
             ("host:99999", AddressError::Port),
             ("http://host:80", AddressError::Scheme),
-            (&format!("unix:/{}", "x".repeat(200)), AddressError::PathTooLong),
+            (
+                &format!("unix:/{}", "x".repeat(200)),
+                AddressError::PathTooLong,
+            ),
         ] {
             assert_eq!(typed.parse::<Address>(), Err(error), "{typed}");
         }
@@ -155,9 +179,28 @@ mod tests {
 
     #[test]
     fn only_loopback_and_sockets_are_private() {
-        let private = |text: &str| text.parse::<Address>().unwrap().check_private(false).is_ok();
-        assert!(["127.0.0.2:1", "[::1]:1", "localhost:1", "unix:/a"].into_iter().all(private));
-        assert!(!["0.0.0.0:1", "[::]:1", ":1", "192.0.2.1:1", "localhost.example:1"].into_iter().any(private));
+        let private = |text: &str| {
+            text.parse::<Address>()
+                .unwrap()
+                .check_private(false)
+                .is_ok()
+        };
+        assert!(
+            ["127.0.0.2:1", "[::1]:1", "localhost:1", "unix:/a"]
+                .into_iter()
+                .all(private)
+        );
+        assert!(
+            ![
+                "0.0.0.0:1",
+                "[::]:1",
+                ":1",
+                "192.0.2.1:1",
+                "localhost.example:1"
+            ]
+            .into_iter()
+            .any(private)
+        );
         assert_eq!(":1".parse::<Address>().unwrap().check_private(true), Ok(()));
     }
 }

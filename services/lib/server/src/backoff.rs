@@ -11,12 +11,17 @@ pub struct Backoff {
 
 impl Backoff {
     pub const fn from_millis(first: u64, longest: u64) -> Self {
-        Self { first: Duration::from_millis(first), longest: Duration::from_millis(longest) }
+        Self {
+            first: Duration::from_millis(first),
+            longest: Duration::from_millis(longest),
+        }
     }
 
     /// The wait after this many failures in a row, counted from 1.
     pub fn after(self, failures: u32) -> Duration {
-        self.first.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(self.longest)
+        self.first
+            .saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)))
+            .min(self.longest)
     }
 
     /// The same, less up to a quarter, so that callers that failed together do not retry together.
@@ -31,7 +36,8 @@ mod tests {
 
     #[test]
     fn waits_double_up_to_the_cap_and_never_overflow() {
-        let waits = [1, 2, 3, 12, u32::MAX].map(|n| Backoff::from_millis(5, 10_000).after(n).as_millis());
+        let waits =
+            [1, 2, 3, 12, u32::MAX].map(|n| Backoff::from_millis(5, 10_000).after(n).as_millis());
         assert_eq!(waits, [5, 10, 20, 10_000, 10_000]);
     }
 }

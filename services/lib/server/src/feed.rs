@@ -38,7 +38,11 @@ pub enum Change {
 
 #[derive(Debug, PartialEq)]
 pub enum Batch<T> {
-    Snapshot { first: bool, items: Vec<Arc<T>>, complete: bool },
+    Snapshot {
+        first: bool,
+        items: Vec<Arc<T>>,
+        complete: bool,
+    },
     Changes(Vec<(Change, Arc<T>)>),
 }
 
@@ -64,7 +68,11 @@ struct Queue<T: Item> {
 
 impl<T: Item> Queue<T> {
     fn empty(overflowed: bool) -> Self {
-        Self { order: VecDeque::new(), newest: HashMap::new(), overflowed }
+        Self {
+            order: VecDeque::new(),
+            newest: HashMap::new(),
+            overflowed,
+        }
     }
 }
 
@@ -82,7 +90,11 @@ impl<T: Item> Clone for Feed<T> {
 
 impl<T: Item> Feed<T> {
     pub fn with_queue_limit(queue_limit: usize) -> Self {
-        Self(Arc::new(Mutex::new(State { items: BTreeMap::new(), subscribers: Vec::new(), queue_limit })))
+        Self(Arc::new(Mutex::new(State {
+            items: BTreeMap::new(),
+            subscribers: Vec::new(),
+            queue_limit,
+        })))
     }
 
     /// Adds or replaces an item. Subscribers hear of it only if it differs.
@@ -93,7 +105,10 @@ impl<T: Item> Feed<T> {
         if old.as_ref() != Some(&item) {
             state.publish(&key, |wanted| match wanted(&item) {
                 true => Some((Change::Applied, item.clone())),
-                false => old.as_deref().is_some_and(wanted).then(|| (Change::Left, item.clone())),
+                false => old
+                    .as_deref()
+                    .is_some_and(wanted)
+                    .then(|| (Change::Left, item.clone())),
             });
         }
     }
@@ -101,7 +116,9 @@ impl<T: Item> Feed<T> {
     pub fn remove(&self, key: &T::Key) {
         let mut state = self.0.lock();
         if let Some(old) = state.items.remove(key) {
-            state.publish(key, |wanted| wanted(&old).then(|| (Change::Removed, old.clone())));
+            state.publish(key, |wanted| {
+                wanted(&old).then(|| (Change::Removed, old.clone()))
+            });
         }
     }
 
@@ -114,7 +131,12 @@ impl<T: Item> Feed<T> {
     }
 
     pub fn first_in(&self, range: impl RangeBounds<T::Key>) -> Option<Arc<T>> {
-        self.0.lock().items.range(range).next().map(|(_, item)| item.clone())
+        self.0
+            .lock()
+            .items
+            .range(range)
+            .next()
+            .map(|(_, item)| item.clone())
     }
 
     /// The matching items, in the order of their keys.
@@ -122,25 +144,48 @@ impl<T: Item> Feed<T> {
         self.0.lock().select(&filter)
     }
 
-    pub fn subscribe(&self, filter: impl Fn(&T) -> bool + Send + Sync + 'static) -> Subscription<T> {
+    pub fn subscribe(
+        &self,
+        filter: impl Fn(&T) -> bool + Send + Sync + 'static,
+    ) -> Subscription<T> {
         let queue = Mutex::new(Queue::empty(false));
-        let subscriber = Arc::new(Subscriber { filter: Box::new(filter), queue, wake: Notify::new() });
+        let subscriber = Arc::new(Subscriber {
+            filter: Box::new(filter),
+            queue,
+            wake: Notify::new(),
+        });
         let mut state = self.0.lock();
-        state.subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        state
+            .subscribers
+            .retain(|subscriber| subscriber.strong_count() > 0);
         state.subscribers.push(Arc::downgrade(&subscriber));
         let snapshot = Some((true, state.select(&subscriber.filter).into()));
-        Subscription { feed: self.clone(), subscriber, snapshot }
+        Subscription {
+            feed: self.clone(),
+            subscriber,
+            snapshot,
+        }
     }
 }
 
 impl<T: Item> State<T> {
     fn select(&self, filter: &dyn Fn(&T) -> bool) -> Vec<Arc<T>> {
-        self.items.values().filter(|item| filter(item)).cloned().collect()
+        self.items
+            .values()
+            .filter(|item| filter(item))
+            .cloned()
+            .collect()
     }
 
-    fn publish(&self, key: &T::Key, change: impl Fn(&dyn Fn(&T) -> bool) -> Option<(Change, Arc<T>)>) {
+    fn publish(
+        &self,
+        key: &T::Key,
+        change: impl Fn(&dyn Fn(&T) -> bool) -> Option<(Change, Arc<T>)>,
+    ) {
         for subscriber in self.subscribers.iter().filter_map(Weak::upgrade) {
-            let Some(change) = change(&subscriber.filter) else { continue };
+            let Some(change) = change(&subscriber.filter) else {
+                continue;
+            };
             let mut queue = subscriber.queue.lock();
             if !queue.overflowed && queue.newest.insert(key.clone(), change).is_none() {
                 queue.order.push_back(key.clone());
@@ -186,10 +231,17 @@ impl<T: Item> Subscription<T> {
             let items = fill(|| rest.pop_front(), |item| item.size());
             let complete = rest.is_empty();
             self.snapshot = (!complete).then_some((false, rest));
-            return Some(Batch::Snapshot { first, items, complete });
+            return Some(Batch::Snapshot {
+                first,
+                items,
+                complete,
+            });
         }
         let queue = &mut *self.subscriber.queue.lock();
-        let changes = fill(|| queue.newest.remove(&queue.order.pop_front()?), |(_, item)| item.size());
+        let changes = fill(
+            || queue.newest.remove(&queue.order.pop_front()?),
+            |(_, item)| item.size(),
+        );
         (!changes.is_empty()).then_some(Batch::Changes(changes))
     }
 }
@@ -224,7 +276,11 @@ mod tests {
     }
 
     fn changes(list: &[(Change, u32, usize)]) -> Option<Batch<Entry>> {
-        Some(Batch::Changes(list.iter().map(|&(change, key, size)| (change, Arc::new(Entry(key, size)))).collect()))
+        Some(Batch::Changes(
+            list.iter()
+                .map(|&(change, key, size)| (change, Arc::new(Entry(key, size))))
+                .collect(),
+        ))
     }
 
     #[test]
@@ -233,26 +289,48 @@ mod tests {
         (0..5).for_each(|key| feed.put(Entry(key, BATCH_BYTES / 2)));
         let mut reader = feed.subscribe(|_| true);
         let shape: Vec<_> = std::iter::from_fn(|| match reader.try_next()? {
-            Batch::Snapshot { first, items, complete } => Some((first, items.len(), complete)),
+            Batch::Snapshot {
+                first,
+                items,
+                complete,
+            } => Some((first, items.len(), complete)),
             Batch::Changes(_) => panic!("nothing changed"),
         })
         .collect();
-        assert_eq!(shape, [(true, 2, false), (false, 2, false), (false, 1, true)]);
+        assert_eq!(
+            shape,
+            [(true, 2, false), (false, 2, false), (false, 1, true)]
+        );
     }
 
     #[test]
     fn a_reader_gets_only_the_newest_state_and_hears_of_leaving() {
         let feed = Feed::default();
         let mut reader = feed.subscribe(|entry: &Entry| entry.1 < 10);
-        assert_eq!(reader.try_next(), Some(Batch::Snapshot { first: true, items: vec![], complete: true }));
-        [Entry(1, 1), Entry(2, 1), Entry(1, 2), Entry(3, 50)].into_iter().for_each(|entry| feed.put(entry));
-        assert_eq!(reader.try_next(), changes(&[(Change::Applied, 1, 2), (Change::Applied, 2, 1)]));
+        assert_eq!(
+            reader.try_next(),
+            Some(Batch::Snapshot {
+                first: true,
+                items: vec![],
+                complete: true
+            })
+        );
+        [Entry(1, 1), Entry(2, 1), Entry(1, 2), Entry(3, 50)]
+            .into_iter()
+            .for_each(|entry| feed.put(entry));
+        assert_eq!(
+            reader.try_next(),
+            changes(&[(Change::Applied, 1, 2), (Change::Applied, 2, 1)])
+        );
         feed.put(Entry(1, 2));
         assert_eq!(reader.try_next(), None);
         feed.put(Entry(1, 11));
         feed.remove(&2);
         feed.remove(&3);
-        assert_eq!(reader.try_next(), changes(&[(Change::Left, 1, 11), (Change::Removed, 2, 1)]));
+        assert_eq!(
+            reader.try_next(),
+            changes(&[(Change::Left, 1, 11), (Change::Removed, 2, 1)])
+        );
     }
 
     #[test]
@@ -266,7 +344,14 @@ mod tests {
             assert_eq!(quick.try_next(), changes(&[(Change::Applied, key, 1)]));
         }
         let items = feed.select(|_| true);
-        assert_eq!(slow.try_next(), Some(Batch::Snapshot { first: true, items, complete: true }));
+        assert_eq!(
+            slow.try_next(),
+            Some(Batch::Snapshot {
+                first: true,
+                items,
+                complete: true
+            })
+        );
         assert_eq!(slow.try_next(), None);
     }
 }

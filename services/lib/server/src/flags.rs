@@ -41,7 +41,8 @@ impl ServerArgs {
 
 fn identity(text: &str) -> Result<String, &'static str> {
     let name = rustls::pki_types::DnsName::try_from(text.trim());
-    name.map(|name| name.as_ref().to_owned()).map_err(|_| "an identity is a DNS name, such as farnode-sync")
+    name.map(|name| name.as_ref().to_owned())
+        .map_err(|_| "an identity is a DNS name, such as farnode-sync")
 }
 
 /// The longest duration that is accepted, so that any can be added to any clock.
@@ -51,27 +52,33 @@ pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
 pub fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(&text.trim().to_lowercase())
         .map_err(|error| format!("{error}; write a duration as 30s or 5m"))?;
-    Some(duration).filter(|duration| *duration <= LONGEST).ok_or_else(|| "a duration can be a year at most".to_owned())
+    Some(duration)
+        .filter(|duration| *duration <= LONGEST)
+        .ok_or_else(|| "a duration can be a year at most".to_owned())
 }
 
 /// Parses an RFC 3339 time, or a duration that counts from `now`.
 pub fn moment(text: &str, now: Timestamp) -> Result<Timestamp, String> {
     let after = || now.checked_add(duration(text).ok()?).ok();
-    text.trim()
-        .parse()
-        .ok()
-        .or_else(after)
-        .ok_or_else(|| "write a duration such as 2m, or a time such as 2030-01-02T15:04:05Z".to_owned())
+    text.trim().parse().ok().or_else(after).ok_or_else(|| {
+        "write a duration such as 2m, or a time such as 2030-01-02T15:04:05Z".to_owned()
+    })
 }
 
 /// Like [`duration`], for periods and deadlines, where zero makes no sense.
 pub fn period(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|period| !period.is_zero()).ok_or_else(|| "it must be longer than zero".to_owned())
+    Some(duration(text)?)
+        .filter(|period| !period.is_zero())
+        .ok_or_else(|| "it must be longer than zero".to_owned())
 }
 
 /// A duration as flags are written, to the second unless it is shorter.
 pub fn show(duration: Duration) -> String {
-    let rounded = if duration.as_secs() > 0 { Duration::from_secs(duration.as_secs()) } else { duration };
+    let rounded = if duration.as_secs() > 0 {
+        Duration::from_secs(duration.as_secs())
+    } else {
+        duration
+    };
     show_exactly(rounded)
 }
 

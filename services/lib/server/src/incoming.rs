@@ -32,7 +32,10 @@ pub struct Stranger(pub bool);
 
 pub struct Accepted(Box<dyn Io>, Stranger);
 
-pub fn over_tcp(listener: TcpListener, allowed: Arc<[String]>) -> impl Stream<Item = Result<Accepted, Infallible>> {
+pub fn over_tcp(
+    listener: TcpListener,
+    allowed: Arc<[String]>,
+) -> impl Stream<Item = Result<Accepted, Infallible>> {
     let sockets = stream::unfold(listener, async |listener| {
         loop {
             match listener.accept().await {
@@ -42,16 +45,24 @@ pub fn over_tcp(listener: TcpListener, allowed: Arc<[String]>) -> impl Stream<It
             }
         }
     });
-    let greeted = sockets.map(move |socket| greet(socket, allowed.clone())).buffer_unordered(HANDSHAKES_AT_ONCE);
+    let greeted = sockets
+        .map(move |socket| greet(socket, allowed.clone()))
+        .buffer_unordered(HANDSHAKES_AT_ONCE);
     greeted.filter_map(async |accepted| {
-        accepted.inspect_err(|error| tracing::debug!(%error, "refused a connection")).ok().map(Ok)
+        accepted
+            .inspect_err(|error| tracing::debug!(%error, "refused a connection"))
+            .ok()
+            .map(Ok)
     })
 }
 
 async fn greet(socket: TcpStream, allowed: Arc<[String]>) -> io::Result<Accepted> {
     socket.set_nodelay(true)?;
-    let Some(credentials) = tls::installed() else { return Ok(Accepted(Box::new(socket), Stranger(false))) };
-    let (stream, is_allowed) = timeout(HANDSHAKE_TIMEOUT, credentials.accept(socket, &allowed)).await??;
+    let Some(credentials) = tls::installed() else {
+        return Ok(Accepted(Box::new(socket), Stranger(false)));
+    };
+    let (stream, is_allowed) =
+        timeout(HANDSHAKE_TIMEOUT, credentials.accept(socket, &allowed)).await??;
     Ok(Accepted(Box::new(stream), Stranger(!is_allowed)))
 }
 
@@ -64,13 +75,21 @@ impl Connected for Accepted {
 }
 
 impl AsyncRead for Accepted {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for Accepted {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes)
     }
 

@@ -49,19 +49,35 @@ impl LogArgs {
         };
         // Libraries stay silent at every level: they log request and response bodies, which can hold secrets, and
         // their errors reach our own messages anyway.
-        let logged = Targets::new().with_target("farnode", level).with_target(trace::TARGET, LevelFilter::OFF);
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+        let logged = Targets::new()
+            .with_target("farnode", level)
+            .with_target(trace::TARGET, LevelFilter::OFF);
+        let lines = tracing_subscriber::fmt::layer()
+            .with_writer(std::io::stderr)
+            .with_target(false);
         let lines = match self.log_format {
             Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
-            Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+            Format::Json => lines
+                .json()
+                .flatten_event(true)
+                .with_span_list(false)
+                .boxed(),
         };
         let mut layers = vec![lines.with_filter(logged).boxed()];
         if let Some(tracer) = otlp::start(service)? {
             // No events: they quote providers' messages.
             let exported = filter_fn(|what| what.is_span() && what.target().starts_with("farnode"))
                 .with_max_level_hint(LevelFilter::INFO);
-            let spans = tracing_opentelemetry::layer().with_tracer(tracer).with_location(false).with_threads(false);
-            layers.push(spans.with_tracked_inactivity(false).with_filter(exported).boxed());
+            let spans = tracing_opentelemetry::layer()
+                .with_tracer(tracer)
+                .with_location(false)
+                .with_threads(false);
+            layers.push(
+                spans
+                    .with_tracked_inactivity(false)
+                    .with_filter(exported)
+                    .boxed(),
+            );
         }
         let _ = tracing_subscriber::registry().with(layers).try_init();
         Ok(())

@@ -11,9 +11,12 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| Registry::with_prefix("farnode").into());
+static REGISTRY: LazyLock<Mutex<Registry>> =
+    LazyLock::new(|| Registry::with_prefix("farnode").into());
 
-const BUCKETS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 120.0];
+const BUCKETS: [f64; 12] = [
+    0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 120.0,
+];
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -46,7 +49,12 @@ pub fn timings(name: &str, help: &str) -> Timings {
 
 impl<M: Clone> Labelled<M> {
     pub fn with(&self, labels: &[(&'static str, &str)]) -> M {
-        self.0.get_or_create_owned(&labels.iter().map(|(name, value)| (*name, (*value).to_owned())).collect())
+        self.0.get_or_create_owned(
+            &labels
+                .iter()
+                .map(|(name, value)| (*name, (*value).to_owned()))
+                .collect(),
+        )
     }
 }
 

@@ -10,7 +10,10 @@ use opentelemetry_http::{Bytes, HttpClient, HttpError};
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::{
     Resource,
-    trace::{Config, IdGenerator, RandomIdGenerator, SamplingResult, SdkTracer, SdkTracerProvider, ShouldSample},
+    trace::{
+        Config, IdGenerator, RandomIdGenerator, SamplingResult, SdkTracer, SdkTracerProvider,
+        ShouldSample,
+    },
 };
 
 static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
@@ -57,17 +60,22 @@ impl ShouldSample for ByUid {
         links: &[Link],
     ) -> SamplingResult {
         let random = u128::from_be_bytes(id.to_bytes()).rotate_left(8);
-        self.0.should_sample(parent, random.into(), name, kind, attributes, links)
+        self.0
+            .should_sample(parent, random.into(), name, kind, attributes, links)
     }
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_lowercase()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_lowercase())
+        .filter(|value| !value.is_empty())
 }
 
 /// The setting for traces, or else the general one.
 fn setting(name: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 /// `None` unless an endpoint is given, or the exporter is asked for by name.
@@ -83,17 +91,28 @@ pub fn start(service: &str) -> Result<Option<SdkTracer>, String> {
     }
     let builder = SpanExporter::builder();
     let exporter = match setting("PROTOCOL").as_deref() {
-        Some("grpc") if setting("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:")) => {
-            builder.with_tonic().with_tls_config(tonic::transport::ClientTlsConfig::new().with_webpki_roots()).build()
+        Some("grpc")
+            if setting("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:")) =>
+        {
+            builder
+                .with_tonic()
+                .with_tls_config(tonic::transport::ClientTlsConfig::new().with_webpki_roots())
+                .build()
         }
         Some("grpc") => builder.with_tonic().build(),
         Some("http/protobuf") | None => builder.with_http().with_http_client(Poster::new()).build(),
-        Some(_) => return Err("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc".to_owned()),
+        Some(_) => {
+            return Err("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc".to_owned());
+        }
     };
     let is_named = variable("OTEL_SERVICE_NAME").is_some()
-        || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
-    let resource =
-        if is_named { Resource::builder() } else { Resource::builder().with_service_name(service.to_owned()) };
+        || variable("OTEL_RESOURCE_ATTRIBUTES")
+            .is_some_and(|attributes| attributes.contains("service.name="));
+    let resource = if is_named {
+        Resource::builder()
+    } else {
+        Resource::builder().with_service_name(service.to_owned())
+    };
     let provider = SdkTracerProvider::builder()
         .with_batch_exporter(exporter.map_err(|error| format!("the OTEL_* variables: {error}"))?)
         .with_id_generator(Ids::default())
@@ -106,7 +125,9 @@ pub fn start(service: &str) -> Result<Option<SdkTracer>, String> {
 /// Sends the last spans, if that takes less than a second.
 pub async fn flush() {
     if let Some(provider) = PROVIDER.get() {
-        let _ = tokio::task::spawn_blocking(|| provider.shutdown_with_timeout(Duration::from_secs(1))).await;
+        let _ =
+            tokio::task::spawn_blocking(|| provider.shutdown_with_timeout(Duration::from_secs(1)))
+                .await;
     }
 }
 
@@ -116,9 +137,14 @@ struct Poster(ureq::Agent);
 
 impl Poster {
     fn new() -> Self {
-        let tls = ureq::tls::TlsConfig::builder().unversioned_rustls_crypto_provider(crate::crypto_provider()).build();
-        let timeout =
-            Duration::from_millis(setting("TIMEOUT").and_then(|millis| millis.parse().ok()).unwrap_or(10_000));
+        let tls = ureq::tls::TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(crate::crypto_provider())
+            .build();
+        let timeout = Duration::from_millis(
+            setting("TIMEOUT")
+                .and_then(|millis| millis.parse().ok())
+                .unwrap_or(10_000),
+        );
         Self(
             ureq::Agent::config_builder()
                 .tls_config(tls)
@@ -132,9 +158,15 @@ impl Poster {
 
 #[tonic::async_trait]
 impl HttpClient for Poster {
-    async fn send_bytes(&self, request: http::Request<Bytes>) -> Result<http::Response<Bytes>, HttpError> {
+    async fn send_bytes(
+        &self,
+        request: http::Request<Bytes>,
+    ) -> Result<http::Response<Bytes>, HttpError> {
         let (parts, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
-        Ok(http::Response::from_parts(parts, body.read_to_vec()?.into()))
+        Ok(http::Response::from_parts(
+            parts,
+            body.read_to_vec()?.into(),
+        ))
     }
 }
 
@@ -146,10 +178,15 @@ mod tests {
 
     #[test]
     fn a_ratio_picks_that_share_of_pods() {
-        let (sampler, mut random) = (ByUid(Box::new(Sampler::TraceIdRatioBased(0.1))), fastrand::Rng::with_seed(1));
+        let (sampler, mut random) = (
+            ByUid(Box::new(Sampler::TraceIdRatioBased(0.1))),
+            fastrand::Rng::with_seed(1),
+        );
         let picked = (0..10_000).filter(|_| {
             let uuid = random.u128(..) & !(0xf << 76 | 0b11 << 62) | 4 << 76 | 0b10 << 62;
-            sampler.should_sample(None, uuid.into(), "", &SpanKind::Internal, &[], &[]).decision
+            sampler
+                .should_sample(None, uuid.into(), "", &SpanKind::Internal, &[], &[])
+                .decision
                 == SamplingDecision::RecordAndSample
         });
         assert!((900..1100).contains(&picked.count()));

@@ -21,8 +21,11 @@ use crate::{Address, AddressError, ServerArgs, admin, calls::Calls, incoming, tl
 
 const KEEPALIVE: std::time::Duration = std::time::Duration::from_secs(60);
 
-const STANDARD_SERVICES: &[&str] =
-    &["grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"];
+const STANDARD_SERVICES: &[&str] = &[
+    "grpc.health.v1.Health",
+    "grpc.reflection.v1.ServerReflection",
+    "grpc.reflection.v1alpha.ServerReflection",
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -48,7 +51,8 @@ pub struct Health(watch::Sender<bool>);
 
 impl Health {
     pub fn set(&self, serving: bool) {
-        self.0.send_if_modified(|current| std::mem::replace(current, serving) != serving);
+        self.0
+            .send_if_modified(|current| std::mem::replace(current, serving) != serving);
     }
 }
 
@@ -65,16 +69,29 @@ pub struct Server {
 impl Server {
     /// Starts logging and binds what the flags name, with `default` for a missing `--listen` and `callers` for a
     /// missing `--allow-peer`. `service` names the process in traces.
-    pub async fn start(args: &ServerArgs, service: &str, default: Address, callers: &[&str]) -> Result<Self, Error> {
+    pub async fn start(
+        args: &ServerArgs,
+        service: &str,
+        default: Address,
+        callers: &[&str],
+    ) -> Result<Self, Error> {
         args.log.init(service).map_err(Error::Traces)?;
         args.tls.install()?;
         let address = args.listen.as_ref().unwrap_or(&default);
-        for address in [Some(address), args.metrics_listen.as_ref()].into_iter().flatten() {
+        for address in [Some(address), args.metrics_listen.as_ref()]
+            .into_iter()
+            .flatten()
+        {
             address.check_private(args.may_leave_machine())?;
         }
         let mut server = Self::bind(address).await?;
         server.allowed = args.allow_peer.clone();
-        server.allowed.extend(callers.iter().filter(|_| args.allow_peer.is_empty()).map(ToString::to_string));
+        server.allowed.extend(
+            callers
+                .iter()
+                .filter(|_| args.allow_peer.is_empty())
+                .map(ToString::to_string),
+        );
         if let Some(address) = &args.metrics_listen {
             server.admin = Some(Listener::bind(address).await?);
         }
@@ -84,7 +101,14 @@ impl Server {
     pub async fn bind(address: &Address) -> Result<Self, Error> {
         let listener = Listener::bind(address).await?;
         let (routes, services, allowed, health) = Default::default();
-        Ok(Self { listener, admin: None, routes, services, allowed, health })
+        Ok(Self {
+            listener,
+            admin: None,
+            routes,
+            services,
+            allowed,
+            health,
+        })
     }
 
     pub fn health(&self) -> Health {
@@ -121,18 +145,31 @@ impl Server {
         let (reporter, health) = tonic_health::server::health_reporter();
         let reflection = || {
             let own = STANDARD_SERVICES.iter().chain(&self.services);
-            own.fold(tonic_reflection::server::Builder::configure(), |builder, name| builder.with_service_name(*name))
-                .register_encoded_file_descriptor_set(farnode_proto::DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-                .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
-                .register_encoded_file_descriptor_set(tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET)
+            own.fold(
+                tonic_reflection::server::Builder::configure(),
+                |builder, name| builder.with_service_name(*name),
+            )
+            .register_encoded_file_descriptor_set(farnode_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(
+                tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+            )
         };
         let (v1, v1alpha) = (reflection().build_v1()?, reflection().build_v1alpha()?);
-        let routes = self.routes.add_service(health).add_service(v1).add_service(v1alpha);
+        let routes = self
+            .routes
+            .add_service(health)
+            .add_service(v1)
+            .add_service(v1alpha);
 
         let mut serving = self.health.0.subscribe();
         let report = async |serving: bool| {
-            let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };
+            let status = if serving {
+                ServingStatus::Serving
+            } else {
+                ServingStatus::NotServing
+            };
             for name in [""].iter().chain(&self.services) {
                 reporter.set_service_status(name, status).await;
             }
@@ -165,10 +202,17 @@ impl Server {
             );
             match self.listener {
                 Listener::Tcp(listener) => {
-                    server.serve_with_incoming(calls, incoming::over_tcp(listener, self.allowed.into())).await
+                    server
+                        .serve_with_incoming(
+                            calls,
+                            incoming::over_tcp(listener, self.allowed.into()),
+                        )
+                        .await
                 }
                 Listener::Unix(listener, _file) => {
-                    server.serve_with_incoming(calls, UnixListenerStream::new(listener)).await
+                    server
+                        .serve_with_incoming(calls, UnixListenerStream::new(listener))
+                        .await
                 }
             }
         };
@@ -184,12 +228,21 @@ impl Server {
 pub fn raise_file_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: maximum,
+            maximum,
+        },
+    );
 }
 
 /// Resolves on SIGTERM or SIGINT. Both are caught from this call on, not from the first poll.
 pub fn shutdown_signal() -> io::Result<BoxFuture<'static, ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     let either = async move {
         future::select(terminate.recv().boxed(), interrupt.recv().boxed()).await;
     };
@@ -204,7 +257,9 @@ enum Listener {
 impl Listener {
     async fn bind(address: &Address) -> Result<Self, Error> {
         match address {
-            Address::Tcp { host, port } => TcpListener::bind((host.as_str(), *port)).await.map(Self::Tcp),
+            Address::Tcp { host, port } => TcpListener::bind((host.as_str(), *port))
+                .await
+                .map(Self::Tcp),
             Address::Unix(path) => Self::bind_unix(path).await,
         }
         .map_err(|error| Error::Listen(address.clone(), error))
@@ -213,7 +268,9 @@ impl Listener {
     async fn bind_unix(path: &Path) -> io::Result<Self> {
         // Only the socket of a dead server is replaced: never a live one, nor any other file.
         if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-            && UnixStream::connect(path).await.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+            && UnixStream::connect(path)
+                .await
+                .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
         {
             fs::remove_file(path)?;
         }
@@ -227,7 +284,10 @@ impl Listener {
             Self::Unix(_, file) => Address::Unix(file.0.clone()),
             Self::Tcp(listener) => {
                 let bound = listener.local_addr()?;
-                Address::Tcp { host: bound.ip().to_string(), port: bound.port() }
+                Address::Tcp {
+                    host: bound.ip().to_string(),
+                    port: bound.port(),
+                }
             }
         })
     }
@@ -256,6 +316,9 @@ mod tests {
 
         fs::write(dir.path().join("notes"), "keep").unwrap();
         assert!(Server::bind(&at("notes")).await.is_err());
-        assert_eq!(fs::read_to_string(dir.path().join("notes")).unwrap(), "keep");
+        assert_eq!(
+            fs::read_to_string(dir.path().join("notes")).unwrap(),
+            "keep"
+        );
     }
 }

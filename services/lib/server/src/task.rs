@@ -26,7 +26,9 @@ mod tests {
         let (_never, wait) = oneshot::channel::<()>();
         let work = apart(async { drop((wait.await, holder)) });
         timeout(Duration::from_secs(1), work).await.unwrap_err();
-        timeout(Duration::from_secs(1), held.closed()).await.unwrap();
+        timeout(Duration::from_secs(1), held.closed())
+            .await
+            .unwrap();
     }
 
     #[tokio::test]

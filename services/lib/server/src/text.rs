@@ -29,7 +29,11 @@ pub fn causes(error: &dyn Error) -> String {
 
 /// A gRPC status for people: its message, or else what its code means.
 pub fn status(status: &tonic::Status) -> String {
-    one_line(if status.message().is_empty() { status.code().description() } else { status.message() })
+    one_line(if status.message().is_empty() {
+        status.code().description()
+    } else {
+        status.message()
+    })
 }
 
 /// Prints a line. A reader that has left, as `head` does, is no error, and must not keep a command from cleaning up.

@@ -68,12 +68,18 @@ impl TlsArgs {
 
     /// Has this process use TLS from now on, if the flags ask for it.
     pub fn install(&self) -> Result<(), Error> {
-        let (Some(cert), Some(key), Some(ca)) = (&self.tls_cert_file, &self.tls_key_file, &self.tls_ca_file) else {
+        let (Some(cert), Some(key), Some(ca)) =
+            (&self.tls_cert_file, &self.tls_key_file, &self.tls_ca_file)
+        else {
             return Ok(());
         };
         let files = [cert, key, ca].map(Clone::clone);
         let loaded = Mutex::new(Arc::new(Loaded::parse(&files, read_all(&files)?)?));
-        let _ = INSTALLED.set(Credentials { files, loaded, complaint: Mutex::default() });
+        let _ = INSTALLED.set(Credentials {
+            files,
+            loaded,
+            complaint: Mutex::default(),
+        });
         Ok(())
     }
 }
@@ -84,16 +90,27 @@ pub fn installed() -> Option<&'static Credentials> {
 
 /// A PEM file's bytes, less the byte order mark that some editors add.
 pub fn read_pem(path: &Path) -> io::Result<Vec<u8>> {
-    std::fs::read(path).map(|bytes| bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
+    std::fs::read(path).map(|bytes| {
+        bytes
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(&bytes)
+            .to_vec()
+    })
 }
 
 /// Fails unless the key belongs to the certificate. No error quotes either.
 pub fn pair(chain_pem: &[u8], key_pem: &[u8]) -> Result<Arc<CertifiedKey>, &'static str> {
-    let chain = CertificateDer::pem_slice_iter(chain_pem).collect::<Result<Vec<_>, _>>().ok();
-    let chain = chain.filter(|chain| !chain.is_empty()).ok_or("the certificate is not PEM")?;
-    let key = PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| "the key is not unencrypted PEM")?;
+    let chain = CertificateDer::pem_slice_iter(chain_pem)
+        .collect::<Result<Vec<_>, _>>()
+        .ok();
+    let chain = chain
+        .filter(|chain| !chain.is_empty())
+        .ok_or("the certificate is not PEM")?;
+    let key =
+        PrivateKeyDer::from_pem_slice(key_pem).map_err(|_| "the key is not unencrypted PEM")?;
     let pair = CertifiedKey::from_der(chain, key, &crypto_provider());
-    pair.map(Arc::new).map_err(|_| "the key is not this certificate's, or is of an unknown kind")
+    pair.map(Arc::new)
+        .map_err(|_| "the key is not this certificate's, or is of an unknown kind")
 }
 
 pub fn roots(pem: &[u8]) -> Arc<RootCertStore> {
@@ -103,7 +120,10 @@ pub fn roots(pem: &[u8]) -> Arc<RootCertStore> {
 }
 
 fn read_all(files: &[PathBuf; 3]) -> Result<Vec<Vec<u8>>, Error> {
-    files.iter().map(|file| read_pem(file).map_err(|error| Error(file.clone(), error.to_string()))).collect()
+    files
+        .iter()
+        .map(|file| read_pem(file).map_err(|error| Error(file.clone(), error.to_string())))
+        .collect()
 }
 
 pub struct Credentials {
@@ -122,18 +142,29 @@ struct Loaded {
 impl Loaded {
     fn parse([cert, _, ca]: &[PathBuf; 3], pem: Vec<Vec<u8>>) -> Result<Self, Error> {
         let pair = pair(&pem[0], &pem[1]).map_err(|why| Error(cert.clone(), why.to_owned()))?;
-        let (roots, empty) = (roots(&pem[2]), |_| Error(ca.clone(), "it holds no PEM certificate".to_owned()));
-        let servers =
-            WebPkiServerVerifier::builder_with_provider(roots.clone(), crypto_provider()).build().map_err(empty)?;
-        let clients = WebPkiClientVerifier::builder_with_provider(roots, crypto_provider()).build().map_err(empty)?;
+        let (roots, empty) = (roots(&pem[2]), |_| {
+            Error(ca.clone(), "it holds no PEM certificate".to_owned())
+        });
+        let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), crypto_provider())
+            .build()
+            .map_err(empty)?;
+        let clients = WebPkiClientVerifier::builder_with_provider(roots, crypto_provider())
+            .build()
+            .map_err(empty)?;
         let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| Error(cert.clone(), error.to_string()))?
             .with_client_cert_verifier(clients)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(pair.clone())));
         // A resumed session would skip the check of a certificate that has expired since.
-        (config.alpn_protocols, config.session_storage) = (vec![b"h2".to_vec()], Arc::new(NoServerSessionStorage {}));
-        Ok(Self { pem, pair, servers, acceptor: Arc::new(config).into() })
+        (config.alpn_protocols, config.session_storage) =
+            (vec![b"h2".to_vec()], Arc::new(NoServerSessionStorage {}));
+        Ok(Self {
+            pem,
+            pair,
+            servers,
+            acceptor: Arc::new(config).into(),
+        })
     }
 }
 
@@ -148,8 +179,13 @@ impl Credentials {
             }
             Ok(())
         });
-        let error = reloaded.err().map(|error| error.to_string()).unwrap_or_default();
-        if std::mem::replace(&mut *self.complaint.lock(), error.clone()) != error && !error.is_empty() {
+        let error = reloaded
+            .err()
+            .map(|error| error.to_string())
+            .unwrap_or_default();
+        if std::mem::replace(&mut *self.complaint.lock(), error.clone()) != error
+            && !error.is_empty()
+        {
             tracing::warn!(error, "the last good TLS credentials stay in use");
         }
         loaded.clone()
@@ -162,8 +198,13 @@ impl Credentials {
         allowed: &[String],
     ) -> io::Result<(server::TlsStream<TcpStream>, bool)> {
         let stream = self.current().acceptor.accept(socket).await?;
-        let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let is_allowed = leaf.is_some_and(|leaf| allowed.iter().any(|identity| has_name(leaf, identity)));
+        let leaf = stream
+            .get_ref()
+            .1
+            .peer_certificates()
+            .and_then(<[_]>::first);
+        let is_allowed =
+            leaf.is_some_and(|leaf| allowed.iter().any(|identity| has_name(leaf, identity)));
         Ok((stream, is_allowed))
     }
 
@@ -174,8 +215,14 @@ impl Credentials {
         host: &str,
         identity: &str,
     ) -> io::Result<client::TlsStream<TcpStream>> {
-        let (loaded, host) = (self.current(), ServerName::try_from(host.to_owned()).map_err(io::Error::other)?);
-        let verifier = Expecting { identity: identity.to_owned().try_into().ok(), chains: loaded.servers.clone() };
+        let (loaded, host) = (
+            self.current(),
+            ServerName::try_from(host.to_owned()).map_err(io::Error::other)?,
+        );
+        let verifier = Expecting {
+            identity: identity.to_owned().try_into().ok(),
+            chains: loaded.servers.clone(),
+        };
         let mut config = ClientConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?
@@ -183,12 +230,16 @@ impl Credentials {
             .with_custom_certificate_verifier(Arc::new(verifier))
             .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(loaded.pair.clone())));
         (config.alpn_protocols, config.resumption) = (vec![b"h2".to_vec()], Resumption::disabled());
-        TlsConnector::from(Arc::new(config)).connect(host, socket).await
+        TlsConnector::from(Arc::new(config))
+            .connect(host, socket)
+            .await
     }
 }
 
 fn has_name(leaf: &CertificateDer, name: &str) -> bool {
-    let parsed = ParsedCertificate::try_from(leaf).ok().zip(ServerName::try_from(name).ok());
+    let parsed = ParsedCertificate::try_from(leaf)
+        .ok()
+        .zip(ServerName::try_from(name).ok());
     parsed.is_some_and(|(leaf, name)| rustls::client::verify_server_name(&leaf, &name).is_ok())
 }
 

@@ -66,7 +66,10 @@ pub struct Provider {
 
 impl Provider {
     pub fn new(args: Args, remote: Remote, ledger: Ledger) -> Self {
-        let resources = Kind::ALL.map(Resource::Object).into_iter().chain([Resource::Pod, Resource::ServiceAccount]);
+        let resources = Kind::ALL
+            .map(Resource::Object)
+            .into_iter()
+            .chain([Resource::Pod, Resource::ServiceAccount]);
         Self {
             args,
             remote,
@@ -78,7 +81,9 @@ impl Provider {
             meter: Default::default(),
             keys: Mutex::default(),
             events_listed: Default::default(),
-            stores: resources.map(|resource| (resource, Store::new(resource))).collect(),
+            stores: resources
+                .map(|resource| (resource, Store::new(resource)))
+                .collect(),
             origin: OnceLock::new(),
             greeted: Notify::new(),
             last_answer: Mutex::new(Instant::now()),
@@ -88,7 +93,9 @@ impl Provider {
 
     pub fn origin(&self) -> Result<&Origin, Status> {
         let unknown = "the provider does not know its home cluster yet: connect sync to it, or pass --home-cluster";
-        self.origin.get().ok_or_else(|| Status::unavailable(unknown))
+        self.origin
+            .get()
+            .ok_or_else(|| Status::unavailable(unknown))
     }
 
     pub fn store(&self, resource: Resource) -> &Store {
@@ -97,11 +104,16 @@ impl Provider {
 
     /// Takes in the answer to one of our own requests.
     pub fn remember(&self, resource: Resource, object: RawObject) {
-        self.store(resource).put(object, &|resource, object, gone| self.changed(resource, object, gone));
+        self.store(resource).put(object, &|resource, object, gone| {
+            self.changed(resource, object, gone)
+        });
     }
 
     pub fn forget(&self, resource: Resource, object: &RawObject) {
-        self.store(resource).remove(object, &|resource, object, gone| self.changed(resource, object, gone));
+        self.store(resource)
+            .remove(object, &|resource, object, gone| {
+                self.changed(resource, object, gone)
+            });
     }
 
     fn changed(&self, resource: Resource, object: &RawObject, gone: bool) {
@@ -117,7 +129,10 @@ impl Provider {
     }
 
     pub async fn run(self: Arc<Self>) {
-        self.args.home_cluster.iter().for_each(|id| drop(self.greet(id)));
+        self.args
+            .home_cluster
+            .iter()
+            .for_each(|id| drop(self.greet(id)));
         tokio::join!(self.check_remote(), self.serve_home());
     }
 
@@ -143,7 +158,9 @@ impl Provider {
             for store in self.stores.values() {
                 let _ = store.listed.subscribe().wait_for(|listed| *listed).await;
             }
-            let chores = self.chores.run("remote", WORKERS, |chore| self.clone().perform(chore));
+            let chores = self
+                .chores
+                .run("remote", WORKERS, |chore| self.clone().perform(chore));
             tokio::join!(self.follow_nodes(origin), self.follow_events(), chores)
         };
         tokio::join!(join_all(follow), after_lists);
@@ -167,8 +184,26 @@ impl Backend for Provider {
     /// Not durable: the remote pod is the only record, and somebody else can delete it.
     fn info(&self) -> GetInfoResponse {
         use Capability::*;
-        let pods = [Pods, OwnEnvironment, Tokens, InitContainers, Sidecars, Probes, Hooks];
-        let rest = [Logs, Exec, Attach, PortForward, Stats, ConfigMaps, Secrets, Services, Claims];
+        let pods = [
+            Pods,
+            OwnEnvironment,
+            Tokens,
+            InitContainers,
+            Sidecars,
+            Probes,
+            Hooks,
+        ];
+        let rest = [
+            Logs,
+            Exec,
+            Attach,
+            PortForward,
+            Stats,
+            ConfigMaps,
+            Secrets,
+            Services,
+            Claims,
+        ];
         GetInfoResponse {
             name: "cluster".to_owned(),
             version: farnode_server::VERSION.to_owned(),
@@ -199,7 +234,10 @@ impl Backend for Provider {
 
     async fn ping(&self) -> Result<(), Status> {
         if self.last_answer.lock().elapsed() > self.args.remote_grace {
-            return Err(Status::unavailable(format!("the remote cluster is unreachable: {}", self.last_error.lock())));
+            return Err(Status::unavailable(format!(
+                "the remote cluster is unreachable: {}",
+                self.last_error.lock()
+            )));
         }
         Ok(())
     }
@@ -207,11 +245,21 @@ impl Backend for Provider {
     async fn loaded(&self, part: Part) -> Result<(), Status> {
         self.origin()?;
         // Both follow the lists of our own objects.
-        let mut last =
-            if part == Part::Nodes { self.nodes.offered.subscribe() } else { self.events_listed.subscribe() };
-        let late =
-            |_| Status::unavailable(format!("the remote cluster has not been listed yet: {}", self.last_error.lock()));
-        timeout(LOADING, last.wait_for(|done| *done)).await.map(drop).map_err(late)
+        let mut last = if part == Part::Nodes {
+            self.nodes.offered.subscribe()
+        } else {
+            self.events_listed.subscribe()
+        };
+        let late = |_| {
+            Status::unavailable(format!(
+                "the remote cluster has not been listed yet: {}",
+                self.last_error.lock()
+            ))
+        };
+        timeout(LOADING, last.wait_for(|done| *done))
+            .await
+            .map(drop)
+            .map_err(late)
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {

@@ -82,7 +82,11 @@ fn key(text: &str) -> Result<String, String> {
 }
 
 fn optional_key(text: &str) -> Result<String, String> {
-    if text.trim().is_empty() { Ok(String::new()) } else { key(text) }
+    if text.trim().is_empty() {
+        Ok(String::new())
+    } else {
+        key(text)
+    }
 }
 
 pub fn cluster_id(text: &str) -> Result<String, String> {
@@ -92,12 +96,15 @@ pub fn cluster_id(text: &str) -> Result<String, String> {
 }
 
 fn quota(text: &str) -> Result<(String, Amount), String> {
-    let (name, amount) = text.split_once('=').ok_or("expected RESOURCE=QUANTITY, such as cpu=64")?;
+    let (name, amount) = text
+        .split_once('=')
+        .ok_or("expected RESOURCE=QUANTITY, such as cpu=64")?;
     let known = ["cpu", "memory", "pods", "ephemeral-storage"]
         .into_iter()
         .find(|known| known.eq_ignore_ascii_case(name.trim()));
-    let name =
-        known.map(str::to_owned).or(key(name).ok().filter(|name| name.contains('/') || name.starts_with("hugepages-")));
+    let name = known.map(str::to_owned).or(key(name)
+        .ok()
+        .filter(|name| name.contains('/') || name.starts_with("hugepages-")));
     let name = name.ok_or(
         "a resource is cpu, memory, pods, ephemeral-storage, hugepages-SIZE, or has a domain, as nvidia.com/gpu",
     )?;
@@ -105,9 +112,18 @@ fn quota(text: &str) -> Result<(String, Amount), String> {
 }
 
 fn toleration(text: &str) -> Result<Toleration, taints::TaintError> {
-    let (pair, effect) = text.rsplit_once(':').map_or((text, None), |(pair, effect)| (pair, Some(effect)));
+    let (pair, effect) = text
+        .rsplit_once(':')
+        .map_or((text, None), |(pair, effect)| (pair, Some(effect)));
     let taint = taints::parse(&format!("{pair}:{}", effect.unwrap_or("NoSchedule")))?;
-    let operator = Some(if pair.contains('=') { "Equal" } else { "Exists" }.to_owned());
+    let operator = Some(
+        if pair.contains('=') {
+            "Equal"
+        } else {
+            "Exists"
+        }
+        .to_owned(),
+    );
     Ok(Toleration {
         key: Some(taint.key),
         value: taint.value,
@@ -119,15 +135,22 @@ fn toleration(text: &str) -> Result<Toleration, taints::TaintError> {
 
 fn template(text: &str) -> Result<String, &'static str> {
     let text = text.trim().to_lowercase();
-    match text.replace("{namespace}", "a").replace("{cluster}", "12345678") {
-        sample if sample.starts_with("kube-") => Err("namespaces that begin with kube- are never used"),
+    match text
+        .replace("{namespace}", "a")
+        .replace("{cluster}", "12345678")
+    {
+        sample if sample.starts_with("kube-") => {
+            Err("namespaces that begin with kube- are never used")
+        }
         sample if crate::origin::is_namespace(&sample) => Ok(text),
         _ => Err("use at most 63 letters, digits and '-', with {namespace} and {cluster}"),
     }
 }
 
 fn classes(text: &str) -> Result<(String, String), &'static str> {
-    let pair = text.split_once('=').map(|(home, remote)| (home.trim().to_lowercase(), remote.trim().to_lowercase()));
+    let pair = text
+        .split_once('=')
+        .map(|(home, remote)| (home.trim().to_lowercase(), remote.trim().to_lowercase()));
     pair.filter(|(home, remote)| is_dns_subdomain(home) && is_dns_subdomain(remote))
         .ok_or("expected HOME=REMOTE, the names of two storage classes")
 }
@@ -135,8 +158,12 @@ fn classes(text: &str) -> Result<(String, String), &'static str> {
 #[cfg(test)]
 pub fn try_parse(flags: &[&str]) -> Result<Args, clap::Error> {
     use clap::{Args as _, FromArgMatches};
-    let line = ["cluster", "--node=far", "--client-kubeconfig=file"].iter().chain(flags);
-    Args::from_arg_matches(&Args::augment_args(clap::Command::new("cluster")).try_get_matches_from(line)?)
+    let line = ["cluster", "--node=far", "--client-kubeconfig=file"]
+        .iter()
+        .chain(flags);
+    Args::from_arg_matches(
+        &Args::augment_args(clap::Command::new("cluster")).try_get_matches_from(line)?,
+    )
 }
 
 #[cfg(test)]
@@ -153,7 +180,10 @@ mod tests {
         .unwrap();
         assert_eq!(
             args.capacity,
-            [("cpu".into(), "4".parse().unwrap()), ("nvidia.com/gpu".into(), "2".parse().unwrap())]
+            [
+                ("cpu".into(), "4".parse().unwrap()),
+                ("nvidia.com/gpu".into(), "2".parse().unwrap())
+            ]
         );
         let shown: Vec<_> = args
             .remote_toleration
@@ -168,7 +198,10 @@ mod tests {
             ("--namespace-template={name}", "{namespace}"),
             ("--storage-class=fast", "HOME=REMOTE"),
         ] {
-            assert!(try_parse(&[flag]).unwrap_err().to_string().contains(words), "{flag}");
+            assert!(
+                try_parse(&[flag]).unwrap_err().to_string().contains(words),
+                "{flag}"
+            );
         }
     }
 }

@@ -33,19 +33,35 @@ pub struct Waiting<'a> {
 impl Pace {
     /// How much longer the pod waits.
     pub fn remaining(&self, pod: &Waiting, now: Timestamp) -> Duration {
-        let rounds =
-            pod.controller.and_then(|controller| self.0.get(controller)).filter(|rounds| now < rounds.began + MEMORY);
-        let earlier = rounds.map_or(0, |rounds| rounds.count - u32::from(pod.since < rounds.began));
-        let wait = if earlier == 0 { pod.patience } else { WAITS.after(earlier).max(pod.patience) };
+        let rounds = pod
+            .controller
+            .and_then(|controller| self.0.get(controller))
+            .filter(|rounds| now < rounds.began + MEMORY);
+        let earlier = rounds.map_or(0, |rounds| {
+            rounds.count - u32::from(pod.since < rounds.began)
+        });
+        let wait = if earlier == 0 {
+            pod.patience
+        } else {
+            WAITS.after(earlier).max(pod.patience)
+        };
         Duration::try_from(now.duration_until(pod.since + wait)).unwrap_or_default()
     }
 
     pub fn count(&mut self, pod: &Waiting, now: Timestamp) {
         self.0.retain(|_, rounds| now < rounds.began + MEMORY);
-        let Some(controller) = pod.controller else { return };
-        let rounds = self.0.entry(controller.to_owned()).or_insert(Rounds { count: 0, began: pod.since });
+        let Some(controller) = pod.controller else {
+            return;
+        };
+        let rounds = self.0.entry(controller.to_owned()).or_insert(Rounds {
+            count: 0,
+            began: pod.since,
+        });
         if pod.since >= rounds.began {
-            *rounds = Rounds { count: rounds.count.saturating_add(1), began: now };
+            *rounds = Rounds {
+                count: rounds.count.saturating_add(1),
+                began: now,
+            };
         }
     }
 }
@@ -58,7 +74,11 @@ mod tests {
     fn each_generation_waits_longer_and_its_pods_wait_alike() {
         let (mut pace, mut now, mut waits) = (Pace::default(), Timestamp::UNIX_EPOCH, Vec::new());
         for _ in 0..8 {
-            let pod = Waiting { controller: Some("rs"), since: now, patience: Duration::ZERO };
+            let pod = Waiting {
+                controller: Some("rs"),
+                since: now,
+                patience: Duration::ZERO,
+            };
             waits.push(pace.remaining(&pod, now).as_secs());
             now += pace.remaining(&pod, now) + Duration::from_millis(1);
             for _replica in 0..3 {
@@ -67,7 +87,11 @@ mod tests {
             }
         }
         assert_eq!(waits, [0, 10, 20, 40, 80, 160, 300, 300]);
-        let other = Waiting { controller: Some("job"), since: now, patience: Duration::from_secs(7) };
+        let other = Waiting {
+            controller: Some("job"),
+            since: now,
+            patience: Duration::from_secs(7),
+        };
         assert_eq!(pace.remaining(&other, now).as_secs(), 7);
     }
 }

@@ -34,12 +34,24 @@ pub enum Error {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    let remote =
-        remote::Remote::new(Cluster::from_file(&args.client_kubeconfig).await?, args.client_qps, args.client_burst)?;
-    let server =
-        Server::start(&args.server, "farnode-provider-cluster", Address::loopback(0), tls::PROVIDER_CALLERS).await?;
+    let remote = remote::Remote::new(
+        Cluster::from_file(&args.client_kubeconfig).await?,
+        args.client_qps,
+        args.client_burst,
+    )?;
+    let server = Server::start(
+        &args.server,
+        "farnode-provider-cluster",
+        Address::loopback(0),
+        tls::PROVIDER_CALLERS,
+    )
+    .await?;
     farnode_server::raise_file_limit();
     let ledger = Ledger::default();
     let provider = Arc::new(backend::Provider::new(args, remote, ledger.clone()));
-    Ok(farnode_provider_kit::mount(server, ledger, provider.clone()).run(provider.run()).await?)
+    Ok(
+        farnode_provider_kit::mount(server, ledger, provider.clone())
+            .run(provider.run())
+            .await?,
+    )
 }

@@ -10,7 +10,9 @@ use crate::{backend::Provider, namespaces::POD_SECURITY, remote::Resource, trans
 /// A namespace that was there before us, such as `default`, may have no policy at all. Its owner has then not agreed
 /// to pods that reach the machines, and with them everybody's Secrets.
 pub fn check_host_access(spec: &mut Value, namespace: &Value) -> Result<(), Status> {
-    let reaches_host = ["hostPID", "hostIPC", "hostNetwork"].iter().any(|field| spec[field] == true)
+    let reaches_host = ["hostPID", "hostIPC", "hostNetwork"]
+        .iter()
+        .any(|field| spec[field] == true)
         || each(spec.get_mut("volumes")).any(|volume| volume.get("hostPath").is_some())
         || containers(spec).any(|container| container["securityContext"]["privileged"] == true);
     if reaches_host && namespace["labels"][POD_SECURITY].is_null() {
@@ -25,14 +27,24 @@ impl Provider {
     /// The names of other people's Services that would send traffic to a pod with these labels.
     pub async fn foreign_selectors(&self, namespace: &str, labels: &Value) -> Vec<String> {
         let path = Resource::Object(Kind::Service).path(Some(namespace));
-        let list = self.remote.send("GET", &path, None).await.unwrap_or_default();
+        let list = self
+            .remote
+            .send("GET", &path, None)
+            .await
+            .unwrap_or_default();
         let mut list: Value = serde_json::from_str(&list).unwrap_or_default();
         let foreign = each(list.get_mut("items")).filter(|service| {
             let selector = entries(&service["spec"]["selector"]);
-            let selects = !selector.is_empty() && selector.iter().all(|(key, value)| labels[key] == **value);
-            selects && !self.origin().is_ok_and(|origin| origin.owns(&entries(&service["metadata"]["labels"])))
+            let selects =
+                !selector.is_empty() && selector.iter().all(|(key, value)| labels[key] == **value);
+            selects
+                && !self
+                    .origin()
+                    .is_ok_and(|origin| origin.owns(&entries(&service["metadata"]["labels"])))
         });
-        foreign.filter_map(|service| Some(service["metadata"]["name"].as_str()?.to_owned())).collect()
+        foreign
+            .filter_map(|service| Some(service["metadata"]["name"].as_str()?.to_owned()))
+            .collect()
     }
 }
 
@@ -45,10 +57,23 @@ mod tests {
     #[test]
     fn host_access_needs_the_namespaces_owner_to_have_chosen_a_policy() {
         let privileged = json!({"containers": [{"securityContext": {"privileged": true}}]});
-        for mut spec in [json!({"hostPID": true}), json!({"volumes": [{"hostPath": {}}]}), privileged] {
+        for mut spec in [
+            json!({"hostPID": true}),
+            json!({"volumes": [{"hostPath": {}}]}),
+            privileged,
+        ] {
             assert!(check_host_access(&mut spec, &json!({})).is_err());
-            assert!(check_host_access(&mut spec, &json!({"labels": {POD_SECURITY: "privileged"}})).is_ok());
+            assert!(
+                check_host_access(&mut spec, &json!({"labels": {POD_SECURITY: "privileged"}}))
+                    .is_ok()
+            );
         }
-        assert!(check_host_access(&mut json!({"containers": [{}], "hostPID": false}), &json!({})).is_ok());
+        assert!(
+            check_host_access(
+                &mut json!({"containers": [{}], "hostPID": false}),
+                &json!({})
+            )
+            .is_ok()
+        );
     }
 }

@@ -44,7 +44,10 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn is_too_large(&self, spec: &PodSpec) -> bool {
-        self.members.lock().as_ref().is_some_and(|members| pool::is_too_large(spec, members))
+        self.members
+            .lock()
+            .as_ref()
+            .is_some_and(|members| pool::is_too_large(spec, members))
     }
 }
 
@@ -52,39 +55,55 @@ impl Provider {
     pub fn group_of(&self, node: &str) -> Result<Option<String>, Status> {
         match self.args.split_by {
             None if node == self.args.node => Ok(None),
-            None => Err(Status::invalid_argument(format!("this provider's only node is {}", self.args.node))),
-            Some(_) => self
-                .nodes
-                .groups
-                .lock()
-                .get(node)
-                .cloned()
-                .ok_or_else(|| Status::failed_precondition(format!("the remote cluster has no nodes for {node}"))),
+            None => Err(Status::invalid_argument(format!(
+                "this provider's only node is {}",
+                self.args.node
+            ))),
+            Some(_) => self.nodes.groups.lock().get(node).cloned().ok_or_else(|| {
+                Status::failed_precondition(format!("the remote cluster has no nodes for {node}"))
+            }),
         }
     }
 
     pub async fn follow_nodes(&self, origin: &Origin) {
-        let nodes = Target { path: "/api/v1/nodes".to_owned(), ..Default::default() };
-        let members = self.keep(nodes, &self.nodes.members, |node: Node| (node.name_any(), Some(Member::of(node))));
+        let nodes = Target {
+            path: "/api/v1/nodes".to_owned(),
+            ..Default::default()
+        };
+        let members = self.keep(nodes, &self.nodes.members, |node: Node| {
+            (node.name_any(), Some(Member::of(node)))
+        });
         let tenants = async {
             if !self.args.capacity.is_empty() {
                 return *self.nodes.tenants.lock() = Some(HashMap::new());
             }
-            let fields = Some("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed".to_owned());
+            let fields =
+                Some("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed".to_owned());
             let tenant = |pod: Pod| {
                 let spec = pod.spec.as_ref().filter(|_| !origin.owns(pod.labels()));
                 (
                     pod.uid().unwrap_or_default(),
-                    spec.and_then(|spec| Some((spec.node_name.clone()?, resources::requests(spec)))),
+                    spec.and_then(|spec| {
+                        Some((spec.node_name.clone()?, resources::requests(spec)))
+                    }),
                 )
             };
-            self.keep(Target { path: "/api/v1/pods".to_owned(), labels: None, fields }, &self.nodes.tenants, tenant)
-                .await;
+            self.keep(
+                Target {
+                    path: "/api/v1/pods".to_owned(),
+                    labels: None,
+                    fields,
+                },
+                &self.nodes.tenants,
+                tenant,
+            )
+            .await;
         };
         let offers = async {
             loop {
                 // Also without a change, since refusals are forgotten by the clock.
-                let _ = tokio::time::timeout(REFUSAL_MEMORY / 3, self.nodes.changed.notified()).await;
+                let _ =
+                    tokio::time::timeout(REFUSAL_MEMORY / 3, self.nodes.changed.notified()).await;
                 if self.offer().is_some() {
                     self.nodes.offered.send_replace(true);
                     tokio::time::sleep(SPACING).await;
@@ -115,8 +134,10 @@ impl Provider {
                 Event::Watching => return,
             };
             let mut known = known.lock();
-            let Some(entries) =
-                listing.as_mut().or(known.as_mut()).filter(|entries| entries.get(&key) != value.as_ref())
+            let Some(entries) = listing
+                .as_mut()
+                .or(known.as_mut())
+                .filter(|entries| entries.get(&key) != value.as_ref())
             else {
                 return;
             };
@@ -141,12 +162,20 @@ impl Provider {
         };
         let mut credits = Vec::new();
         let mut pods = self.pods.lock();
-        pods.over_quota.retain(|_, refused| Timestamp::now() < refused.last + REFUSAL_MEMORY);
-        credits.extend(pods.over_quota.values().map(|refused| (refused.node.clone(), refused.requests.clone())));
+        pods.over_quota
+            .retain(|_, refused| Timestamp::now() < refused.last + REFUSAL_MEMORY);
+        credits.extend(
+            pods.over_quota
+                .values()
+                .map(|refused| (refused.node.clone(), refused.requests.clone())),
+        );
         for held in pods.held.values() {
-            credits.extend(
-                held.credit.clone().map(|credit| (held.reporter.read(|status| status.node_name.clone()), credit)),
-            );
+            credits.extend(held.credit.clone().map(|credit| {
+                (
+                    held.reporter.read(|status| status.node_name.clone()),
+                    credit,
+                )
+            }));
             // Withdrawing a node drains it, which a label that is missing for a moment must not cause.
             if held.group.is_some() {
                 groups.entry(held.group.clone()).or_default();
@@ -155,23 +184,45 @@ impl Provider {
         drop(pods);
 
         let quota = Amounts::from_iter(
-            DEFAULT_PODS.parse().map(|pods| ("pods".to_owned(), pods)).into_iter().chain(self.args.capacity.clone()),
+            DEFAULT_PODS
+                .parse()
+                .map(|pods| ("pods".to_owned(), pods))
+                .into_iter()
+                .chain(self.args.capacity.clone()),
         );
         let mut offered = self.nodes.groups.lock();
         let mut earlier = offered.clone();
         for (value, group) in groups {
             let name = pool::name_of(&self.args.node, value.as_deref());
             let shown = |counted: Amounts| -> BTreeMap<_, _> {
-                let basic = ["cpu", "memory", "pods"].map(|name| (name.to_owned(), Amount::default())).into();
-                let own = credits.iter().filter(|(node, _)| *node == name && self.args.capacity.is_empty());
+                let basic = ["cpu", "memory", "pods"]
+                    .map(|name| (name.to_owned(), Amount::default()))
+                    .into();
+                let own = credits
+                    .iter()
+                    .filter(|(node, _)| *node == name && self.args.capacity.is_empty());
                 let total = own.fold(
-                    add(basic, if self.args.capacity.is_empty() { &counted } else { &quota }),
+                    add(
+                        basic,
+                        if self.args.capacity.is_empty() {
+                            &counted
+                        } else {
+                            &quota
+                        },
+                    ),
                     |total, (_, credit)| add(total, credit),
                 );
-                total.into_iter().map(|(resource, amount)| (resource, amount.to_string())).collect()
+                total
+                    .into_iter()
+                    .map(|(resource, amount)| (resource, amount.to_string()))
+                    .collect()
             };
-            let (operating_system, architecture) =
-                group.platforms.into_iter().max_by_key(|(_, count)| *count).unwrap_or_default().0;
+            let (operating_system, architecture) = group
+                .platforms
+                .into_iter()
+                .max_by_key(|(_, count)| *count)
+                .unwrap_or_default()
+                .0;
             self.ledger.offer(proto::Node {
                 provider_id: format!("cluster:///{name}"),
                 capacity: shown(group.capacity),
@@ -184,7 +235,11 @@ impl Provider {
                     .into_iter()
                     .chain([(keys::CLUSTER_NODE.to_owned(), "true".to_owned())])
                     .collect(),
-                system_info: Some(SystemInfo { operating_system, architecture, ..Default::default() }),
+                system_info: Some(SystemInfo {
+                    operating_system,
+                    architecture,
+                    ..Default::default()
+                }),
                 name: name.clone(),
                 ..Default::default()
             });

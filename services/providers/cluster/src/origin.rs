@@ -35,7 +35,10 @@ pub fn is_namespace(name: &str) -> bool {
 
 /// The name, cut so that it has at most 63 bytes with the suffix.
 pub fn with_suffix(name: &str, suffix: &str) -> String {
-    format!("{}-{suffix}", clip(name, 62 - suffix.len()).trim_end_matches(['-', '.']))
+    format!(
+        "{}-{suffix}",
+        clip(name, 62 - suffix.len()).trim_end_matches(['-', '.'])
+    )
 }
 
 /// One provider of one home cluster.
@@ -48,28 +51,43 @@ pub struct Origin {
 
 impl Origin {
     pub fn labels(&self) -> BTreeMap<String, String> {
-        [(keys::ORIGIN_CLUSTER, &self.cluster), (PROVIDER, &self.provider)]
-            .map(|(key, value)| (key.to_owned(), value.clone()))
-            .into()
+        [
+            (keys::ORIGIN_CLUSTER, &self.cluster),
+            (PROVIDER, &self.provider),
+        ]
+        .map(|(key, value)| (key.to_owned(), value.clone()))
+        .into()
     }
 
     pub fn labels_for(&self, namespace: &str, uid: &str) -> BTreeMap<String, String> {
         self.labels()
             .into_iter()
-            .chain([(NAMESPACE, namespace), (UID, uid)].map(|(key, value)| (key.to_owned(), value.to_owned())))
+            .chain(
+                [(NAMESPACE, namespace), (UID, uid)]
+                    .map(|(key, value)| (key.to_owned(), value.to_owned())),
+            )
             .collect()
     }
 
     pub fn selector(&self) -> String {
-        format!("{}={},{PROVIDER}={}", keys::ORIGIN_CLUSTER, self.cluster, self.provider)
+        format!(
+            "{}={},{PROVIDER}={}",
+            keys::ORIGIN_CLUSTER,
+            self.cluster,
+            self.provider
+        )
     }
 
     pub fn owns(&self, labels: &BTreeMap<String, String>) -> bool {
-        labels.get(keys::ORIGIN_CLUSTER) == Some(&self.cluster) && labels.get(PROVIDER) == Some(&self.provider)
+        labels.get(keys::ORIGIN_CLUSTER) == Some(&self.cluster)
+            && labels.get(PROVIDER) == Some(&self.provider)
     }
 
     pub fn namespace(&self, home: &str) -> Result<String, Status> {
-        let name = self.namespace_template.replace("{cluster}", clip(&self.cluster, 8)).replace("{namespace}", home);
+        let name = self
+            .namespace_template
+            .replace("{cluster}", clip(&self.cluster, 8))
+            .replace("{namespace}", home);
         if name.starts_with("kube-") || !is_namespace(&name) {
             let rule = "a remote namespace has at most 63 letters, digits or '-', and never begins with kube-";
             return Err(Status::invalid_argument(format!(
@@ -80,7 +98,10 @@ impl Origin {
     }
 
     fn unique(&self, name: &str, identity: &str) -> String {
-        with_suffix(name, &digest(format!("{}/{}/{identity}", self.cluster, self.provider))[..10])
+        with_suffix(
+            name,
+            &digest(format!("{}/{}/{identity}", self.cluster, self.provider))[..10],
+        )
     }
 
     /// The same for every attempt, which is what keeps a pod from being created twice.
@@ -98,7 +119,11 @@ impl Origin {
 
     /// A Service keeps its name, which is what its clients know it by.
     pub fn object_name(&self, key: &Key) -> String {
-        if key.kind == Kind::Service { key.name.clone() } else { self.unique(&key.name, &key.to_string()) }
+        if key.kind == Kind::Service {
+            key.name.clone()
+        } else {
+            self.unique(&key.name, &key.to_string())
+        }
     }
 }
 
@@ -138,14 +163,25 @@ impl Record {
     pub const VERSION: u32 = 1;
 
     pub fn new(digest: &str) -> Self {
-        Self { version: Self::VERSION, digest: digest.to_owned(), ..Default::default() }
+        Self {
+            version: Self::VERSION,
+            digest: digest.to_owned(),
+            ..Default::default()
+        }
     }
 
     pub fn of_pod(revision: &Revision, rest: PodRecord) -> Self {
-        let (earlier_restarts, tokens_renew_at) =
-            (revision.earlier_restarts.clone(), to_timestamp(revision.tokens_renew_at));
+        let (earlier_restarts, tokens_renew_at) = (
+            revision.earlier_restarts.clone(),
+            to_timestamp(revision.tokens_renew_at),
+        );
         Self {
-            pod: Some(PodRecord { revision: revision.number, earlier_restarts, tokens_renew_at, ..rest }),
+            pod: Some(PodRecord {
+                revision: revision.number,
+                earlier_restarts,
+                tokens_renew_at,
+                ..rest
+            }),
             ..Self::new(&revision.digest)
         }
     }
@@ -153,7 +189,9 @@ impl Record {
     /// One that is damaged, or of a version that we do not know, reads as blank, which has sync send the original again.
     pub fn read(annotation: Option<&str>) -> Self {
         let record = annotation.and_then(|json| serde_json::from_str::<Self>(json).ok());
-        record.filter(|record| record.version == Self::VERSION).unwrap_or_default()
+        record
+            .filter(|record| record.version == Self::VERSION)
+            .unwrap_or_default()
     }
 
     pub fn text(&self) -> String {
@@ -174,7 +212,11 @@ impl Record {
 
 #[cfg(test)]
 pub fn example(cluster: &str) -> Origin {
-    Origin { cluster: cluster.into(), provider: "far".into(), namespace_template: "{namespace}".into() }
+    Origin {
+        cluster: cluster.into(),
+        provider: "far".into(),
+        namespace_template: "{namespace}".into(),
+    }
 }
 
 #[cfg(test)]
@@ -185,10 +227,19 @@ mod tests {
     fn names_are_valid_and_differ_by_origin() {
         let key = Key::new(Kind::Secret, "ns", &format!("{}.b", "a".repeat(51)));
         let [one, other] = ["1", "2"].map(|cluster| example(cluster).object_name(&key));
-        assert!(one != other && one.len() <= 63 && is_dns_subdomain(&one), "{one}");
+        assert!(
+            one != other && one.len() <= 63 && is_dns_subdomain(&one),
+            "{one}"
+        );
         assert!(example("1").namespace("kube-system").is_err());
-        let prefixed = Origin { namespace_template: "{cluster}-{namespace}".into(), ..example("0123456789") };
-        assert_eq!(prefixed.namespace("kube-system").unwrap(), "01234567-kube-system");
+        let prefixed = Origin {
+            namespace_template: "{cluster}-{namespace}".into(),
+            ..example("0123456789")
+        };
+        assert_eq!(
+            prefixed.namespace("kube-system").unwrap(),
+            "01234567-kube-system"
+        );
         assert!(prefixed.namespace(&"n".repeat(60)).is_err());
     }
 
@@ -197,11 +248,17 @@ mod tests {
     fn version_1_names_and_records_stay_as_they_are() {
         let origin = example("c");
         assert_eq!(origin.pod_name("web-0", "u"), "web-0-211e61e1bd");
-        assert_eq!(origin.object_name(&Key::claim("ns", "data", "u")), "data-afd45bd44b");
+        assert_eq!(
+            origin.object_name(&Key::claim("ns", "data", "u")),
+            "data-afd45bd44b"
+        );
         let stored = r#"{"version":1,"digest":"d","pod":{"revision":3,"earlierRestarts":{"c":2},"tokensRenewAt":"2030-01-01T00:00:00Z",
             "hasTokens":true,"controller":"o","labels":["app"],"annotations":[],"images":{"c":"i"}}}"#;
         let record = Record::read(Some(stored));
-        assert_eq!(serde_json::json!(record), serde_json::from_str::<serde_json::Value>(stored).unwrap());
+        assert_eq!(
+            serde_json::json!(record),
+            serde_json::from_str::<serde_json::Value>(stored).unwrap()
+        );
         assert_eq!(record.revision().number, 3);
     }
 }

@@ -28,8 +28,11 @@ pub struct Member {
 
 impl Member {
     pub fn of(node: Node) -> Self {
-        let (ready, spec, status) =
-            (is_node_ready(&node), node.spec.unwrap_or_default(), node.status.unwrap_or_default());
+        let (ready, spec, status) = (
+            is_node_ready(&node),
+            node.spec.unwrap_or_default(),
+            node.status.unwrap_or_default(),
+        );
         let ip = status
             .addresses
             .iter()
@@ -42,17 +45,26 @@ impl Member {
             .filter(|port| *port > 0);
         Self {
             labels: node.metadata.labels.unwrap_or_default(),
-            taints: spec.taints.into_iter().flatten().filter(|taint| taint.effect != "PreferNoSchedule").collect(),
+            taints: spec
+                .taints
+                .into_iter()
+                .flatten()
+                .filter(|taint| taint.effect != "PreferNoSchedule")
+                .collect(),
             open: ready && spec.unschedulable != Some(true),
             allocatable: resources::amounts(status.allocatable.as_ref()),
-            kubelet: ip
-                .zip(port)
-                .map(|address: (std::net::IpAddr, u16)| std::net::SocketAddr::from(address).to_string()),
+            kubelet: ip.zip(port).map(|address: (std::net::IpAddr, u16)| {
+                std::net::SocketAddr::from(address).to_string()
+            }),
         }
     }
 
     fn admits(&self, spec: &PodSpec) -> bool {
-        self.open && self.taints.iter().all(|taint| placement::tolerates(spec, taint))
+        self.open
+            && self
+                .taints
+                .iter()
+                .all(|taint| placement::tolerates(spec, taint))
     }
 }
 
@@ -71,10 +83,16 @@ pub fn groups(
     members: &HashMap<String, Member>,
     taken: &HashMap<&str, Amounts>,
 ) -> BTreeMap<Option<String>, Group> {
-    let ours = PodSpec { tolerations: Some(args.remote_toleration.clone()), ..Default::default() };
+    let ours = PodSpec {
+        tolerations: Some(args.remote_toleration.clone()),
+        ..Default::default()
+    };
     let mut groups = BTreeMap::from_iter(args.split_by.is_none().then(|| (None, Group::default())));
     for (name, member) in members {
-        let value = args.split_by.as_ref().map(|label| member.labels.get(label).cloned());
+        let value = args
+            .split_by
+            .as_ref()
+            .map(|label| member.labels.get(label).cloned());
         // Counting another cluster's virtual node could count our own capacity again.
         if value == Some(None)
             || member.labels.contains_key(keys::CLUSTER_NODE)
@@ -84,16 +102,23 @@ pub fn groups(
         }
         let group = groups.entry(value.flatten()).or_default();
         if member.admits(&ours) {
-            let used =
-                |resource| taken.get(name.as_str()).and_then(|taken| taken.get(resource)).copied().unwrap_or_default();
-            let left = member
-                .allocatable
-                .iter()
-                .map(|(resource, amount)| (resource.clone(), amount.saturating_sub(used(resource))));
+            let used = |resource| {
+                taken
+                    .get(name.as_str())
+                    .and_then(|taken| taken.get(resource))
+                    .copied()
+                    .unwrap_or_default()
+            };
+            let left = member.allocatable.iter().map(|(resource, amount)| {
+                (resource.clone(), amount.saturating_sub(used(resource)))
+            });
             group.allocatable = add(left.collect(), &group.allocatable);
             group.capacity = add(member.allocatable.clone(), &group.capacity);
             let label = |key| member.labels.get(key).cloned().unwrap_or_default();
-            *group.platforms.entry((label("kubernetes.io/os"), label("kubernetes.io/arch"))).or_default() += 1;
+            *group
+                .platforms
+                .entry((label("kubernetes.io/os"), label("kubernetes.io/arch")))
+                .or_default() += 1;
         }
     }
     groups
@@ -104,22 +129,37 @@ pub fn is_too_large(spec: &PodSpec, members: &HashMap<String, Member>) -> bool {
     let requests = resources::requests(spec);
     // A node that is down or cordoned may come back.
     let may_use = |name: &str, member: &Member| {
-        let mut lasting = member.taints.iter().filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
-        lasting.all(|taint| placement::tolerates(spec, taint)) && placement::selects(spec, name, &member.labels)
+        let mut lasting = member
+            .taints
+            .iter()
+            .filter(|taint| !taint.key.starts_with("node.kubernetes.io/"));
+        lasting.all(|taint| placement::tolerates(spec, taint))
+            && placement::selects(spec, name, &member.labels)
     };
-    let mut usable = members.iter().filter(|(name, member)| may_use(name, member)).peekable();
+    let mut usable = members
+        .iter()
+        .filter(|(name, member)| may_use(name, member))
+        .peekable();
     let holds = |member: &Member| {
-        requests.iter().all(|(name, wanted)| *wanted <= member.allocatable.get(name).copied().unwrap_or_default())
+        requests.iter().all(|(name, wanted)| {
+            *wanted <= member.allocatable.get(name).copied().unwrap_or_default()
+        })
     };
     usable.peek().is_some() && !usable.any(|(_, member)| holds(member))
 }
 
 /// The name of our node for a group. A value that is no part of a name as it is gets a digest, so that two never meet.
 pub fn name_of(node: &str, value: Option<&str>) -> String {
-    let Some(value) = value else { return node.to_owned() };
+    let Some(value) = value else {
+        return node.to_owned();
+    };
     let plain = format!("{node}-{value}");
-    node_name(&plain)
-        .unwrap_or_else(|_| with_suffix(&plain.to_lowercase().replace(['_', '.'], "-"), &digest(value)[..6]))
+    node_name(&plain).unwrap_or_else(|_| {
+        with_suffix(
+            &plain.to_lowercase().replace(['_', '.'], "-"),
+            &digest(value)[..6],
+        )
+    })
 }
 
 #[cfg(test)]
@@ -133,19 +173,36 @@ mod tests {
         let node = |labels: Value, spec: Value, ready: &str| {
             let status = json!({"allocatable": {"cpu": "4", "pods": "10", "x.io/gpu": "1"}, "conditions": [{"type": "Ready", "status": ready}]});
             Member::of(
-                serde_json::from_value(json!({"metadata": {"labels": labels}, "spec": spec, "status": status}))
-                    .unwrap(),
+                serde_json::from_value(
+                    json!({"metadata": {"labels": labels}, "spec": spec, "status": status}),
+                )
+                .unwrap(),
             )
         };
         let all = [
             ("a", node(json!({"zone": "a"}), json!({}), "True")),
             ("b", node(json!({"zone": "b"}), json!({}), "True")),
             ("down", node(json!({"zone": "c"}), json!({}), "False")),
-            ("cordoned", node(json!({}), json!({"unschedulable": true}), "True")),
-            ("tainted", node(json!({}), json!({"taints": [{"key": "own", "effect": "NoSchedule"}]}), "True")),
-            ("virtual", node(json!({keys::CLUSTER_NODE: "true"}), json!({}), "True")),
+            (
+                "cordoned",
+                node(json!({}), json!({"unschedulable": true}), "True"),
+            ),
+            (
+                "tainted",
+                node(
+                    json!({}),
+                    json!({"taints": [{"key": "own", "effect": "NoSchedule"}]}),
+                    "True",
+                ),
+            ),
+            (
+                "virtual",
+                node(json!({keys::CLUSTER_NODE: "true"}), json!({}), "True"),
+            ),
         ];
-        all.into_iter().map(|(name, member)| (name.to_owned(), member)).collect()
+        all.into_iter()
+            .map(|(name, member)| (name.to_owned(), member))
+            .collect()
     }
 
     fn left(flags: &[&str], resource: &str) -> Vec<String> {
@@ -154,12 +211,25 @@ mod tests {
             ("down", [("cpu".to_owned(), "1".parse().unwrap())].into()),
         ];
         let groups = groups(&try_parse(flags).unwrap(), &members(), &taken.into());
-        groups.values().map(|group| group.allocatable.get(resource).copied().unwrap_or_default().to_string()).collect()
+        groups
+            .values()
+            .map(|group| {
+                group
+                    .allocatable
+                    .get(resource)
+                    .copied()
+                    .unwrap_or_default()
+                    .to_string()
+            })
+            .collect()
     }
 
     #[test]
     fn only_what_usable_nodes_have_left_is_counted() {
-        assert_eq!((left(&[], "cpu"), left(&[], "x.io/gpu")), (vec!["4".into()], vec!["2".into()]));
+        assert_eq!(
+            (left(&[], "cpu"), left(&[], "x.io/gpu")),
+            (vec!["4".into()], vec!["2".into()])
+        );
         assert_eq!(left(&["--remote-toleration=own"], "cpu"), ["8"]);
         assert_eq!(left(&["--remote-node-selector=zone=a"], "pods"), ["10"]);
         assert_eq!(left(&["--split-by=zone"], "pods"), ["10", "10", "0"]);
@@ -168,18 +238,29 @@ mod tests {
     #[test]
     fn a_pod_is_too_large_only_if_there_are_nodes_to_judge_by() {
         let pod = |cpu: &str| {
-            serde_json::from_value(json!({"containers": [{"name": "c", "resources": {"requests": {"cpu": cpu}}}]}))
-                .unwrap()
+            serde_json::from_value(
+                json!({"containers": [{"name": "c", "resources": {"requests": {"cpu": cpu}}}]}),
+            )
+            .unwrap()
         };
-        assert_eq!([is_too_large(&pod("4"), &members()), is_too_large(&pod("5"), &members())], [false, true]);
+        assert_eq!(
+            [
+                is_too_large(&pod("4"), &members()),
+                is_too_large(&pod("5"), &members())
+            ],
+            [false, true]
+        );
         assert!(!is_too_large(&pod("5"), &HashMap::new()));
     }
 
     #[test]
     fn every_value_gives_a_name_of_its_own() {
-        let names = ["a-b", "A_b", "a_b", "", &"x".repeat(63)].map(|value| name_of("far", Some(value)));
+        let names =
+            ["a-b", "A_b", "a_b", "", &"x".repeat(63)].map(|value| name_of("far", Some(value)));
         assert!(
-            names.iter().all(|name| node_name(name).is_ok()) && names[0] == "far-a-b" && names[1] != names[2],
+            names.iter().all(|name| node_name(name).is_ok())
+                && names[0] == "far-a-b"
+                && names[1] != names[2],
             "{names:?}"
         );
     }

@@ -21,11 +21,17 @@ pub enum Resource {
 
 impl Resource {
     pub fn kind(self) -> String {
-        if let Self::Object(kind) = self { kind.to_string() } else { format!("{self:?}") }
+        if let Self::Object(kind) = self {
+            kind.to_string()
+        } else {
+            format!("{self:?}")
+        }
     }
 
     pub fn path(self, namespace: Option<&str>) -> String {
-        let scope = namespace.map(|namespace| format!("namespaces/{namespace}/")).unwrap_or_default();
+        let scope = namespace
+            .map(|namespace| format!("namespaces/{namespace}/"))
+            .unwrap_or_default();
         match self {
             Self::Object(kind) => kind.path(namespace),
             _ => format!("/api/v1/{scope}{}s", self.kind().to_lowercase()),
@@ -37,7 +43,15 @@ impl Resource {
     }
 
     pub fn parse(self, json: &str) -> serde_json::Result<RawObject> {
-        RawObject::parse(json, if let Self::Object(kind) = self { kind.api_version() } else { "v1" }, &self.kind())
+        RawObject::parse(
+            json,
+            if let Self::Object(kind) = self {
+                kind.api_version()
+            } else {
+                "v1"
+            },
+            &self.kind(),
+        )
     }
 }
 
@@ -57,26 +71,61 @@ pub struct Remote {
 impl Remote {
     pub fn new(cluster: Cluster, qps: u32, burst: u32) -> Result<Self, ConfigError> {
         let limit = || Bucket::per_second(qps, burst);
-        let probe = cluster.without_retries().client(Bucket::per_second(10, 10))?;
-        Ok(Self { client: cluster.client(limit())?, patient: cluster.patient_client(limit())?, probe, cluster })
+        let probe = cluster
+            .without_retries()
+            .client(Bucket::per_second(10, 10))?;
+        Ok(Self {
+            client: cluster.client(limit())?,
+            patient: cluster.patient_client(limit())?,
+            probe,
+            cluster,
+        })
     }
 
-    pub async fn send(&self, method: &str, path: &str, body: Option<&Value>) -> Result<String, ApiError> {
-        let media = if method == "PATCH" { "application/strategic-merge-patch+json" } else { "application/json" };
-        let request = http::Request::builder().method(method).uri(path).header(http::header::CONTENT_TYPE, media);
+    pub async fn send(
+        &self,
+        method: &str,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<String, ApiError> {
+        let media = if method == "PATCH" {
+            "application/strategic-merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header(http::header::CONTENT_TYPE, media);
         let request = request.body(body.map(Value::to_string).unwrap_or_default().into_bytes());
-        Ok(self.client.request_text(request.map_err(|error| ApiError::other(&error))?).await?)
+        Ok(self
+            .client
+            .request_text(request.map_err(|error| ApiError::other(&error))?)
+            .await?)
     }
 
-    pub async fn get(&self, resource: Resource, place: &Place) -> Result<Option<RawObject>, ApiError> {
+    pub async fn get(
+        &self,
+        resource: Resource,
+        place: &Place,
+    ) -> Result<Option<RawObject>, ApiError> {
         match self.send("GET", &resource.at(place), None).await {
             Err(error) if error.is(404) => Ok(None),
             other => Ok(Some(resource.parse(&other?)?)),
         }
     }
 
-    pub async fn create(&self, resource: Resource, namespace: &str, object: &Value) -> Result<RawObject, ApiError> {
-        Ok(resource.parse(&self.send("POST", &resource.path(Some(namespace)), Some(object)).await?)?)
+    pub async fn create(
+        &self,
+        resource: Resource,
+        namespace: &str,
+        object: &Value,
+    ) -> Result<RawObject, ApiError> {
+        Ok(resource.parse(
+            &self
+                .send("POST", &resource.path(Some(namespace)), Some(object))
+                .await?,
+        )?)
     }
 
     /// A PUT or a PATCH, which lands only on that very object.
@@ -91,7 +140,11 @@ impl Remote {
         if method == "PUT" {
             body["metadata"]["resourceVersion"] = json!(held.resource_version);
         }
-        Ok(resource.parse(&self.send(method, &resource.at(&place(held)), Some(&body)).await?)?)
+        Ok(resource.parse(
+            &self
+                .send(method, &resource.at(&place(held)), Some(&body))
+                .await?,
+        )?)
     }
 
     /// Deletes that very object, and with `unchanged` only as it was read. One that is gone already is no error.
@@ -104,7 +157,10 @@ impl Remote {
     ) -> Result<(), ApiError> {
         let preconditions = json!({"uid": held.uid, "resourceVersion": unchanged.then_some(&held.resource_version)});
         let options = json!({"preconditions": preconditions, "gracePeriodSeconds": grace});
-        match self.send("DELETE", &resource.at(&place(held)), Some(&options)).await {
+        match self
+            .send("DELETE", &resource.at(&place(held)), Some(&options))
+            .await
+        {
             Err(error) if !error.is(404) && (unchanged || !error.is(409)) => Err(error),
             _ => Ok(()),
         }
@@ -113,12 +169,17 @@ impl Remote {
 
 /// Whether the request is sure to have had no effect.
 pub fn is_refusal(error: &ApiError) -> bool {
-    error.code.is_some_and(|code| [400, 401, 403, 404, 413, 422].contains(&code))
+    error
+        .code
+        .is_some_and(|code| [400, 401, 403, 404, 413, 422].contains(&code))
 }
 
 /// The remote's answer, in the terms of the provider contract.
 pub fn to_status(error: ApiError) -> Status {
-    let (says, message) = (|words| error.message.contains(words), format!("the remote cluster: {error}"));
+    let (says, message) = (
+        |words| error.message.contains(words),
+        format!("the remote cluster: {error}"),
+    );
     match error.code {
         Some(403) if says("exceeded quota") => Status::resource_exhausted(message),
         Some(403) if says("violates PodSecurity") => Status::invalid_argument(message),

@@ -34,11 +34,19 @@ struct State {
 
 impl Store {
     pub fn new(resource: Resource) -> Self {
-        Self { resource, state: Mutex::default(), listed: Sender::new(false) }
+        Self {
+            resource,
+            state: Mutex::default(),
+            listed: Sender::new(false),
+        }
     }
 
     pub fn get(&self, place: &Place) -> Option<Arc<RawObject>> {
-        self.state.lock().objects.get(place).map(|(object, _)| object.clone())
+        self.state
+            .lock()
+            .objects
+            .get(place)
+            .map(|(object, _)| object.clone())
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Vec<Arc<RawObject>> {
@@ -54,7 +62,10 @@ impl Store {
     pub fn put(&self, object: RawObject, listener: Listener) {
         let State { objects, lists } = &mut *self.state.lock();
         match objects.get_mut(&place(&object)) {
-            Some((held, seen)) if **held == object || is_older(&object.resource_version, &held.resource_version) => {
+            Some((held, seen))
+                if **held == object
+                    || is_older(&object.resource_version, &held.resource_version) =>
+            {
                 *seen = *lists
             }
             held => {
@@ -69,7 +80,10 @@ impl Store {
 
     pub fn remove(&self, last: &RawObject, listener: Listener) {
         let objects = &mut self.state.lock().objects;
-        if objects.get(&place(last)).is_some_and(|(held, _)| held.uid == last.uid) {
+        if objects
+            .get(&place(last))
+            .is_some_and(|(held, _)| held.uid == last.uid)
+        {
             objects.remove(&place(last));
             listener(self.resource, last, true);
         }
@@ -83,17 +97,27 @@ impl Store {
         listener: Listener<'_>,
         failed: &(dyn Fn(String) + Sync),
     ) {
-        let (target, mut outage) =
-            (Target { path: self.resource.path(None), labels: Some(selector), fields: None }, Outage::default());
+        let (target, mut outage) = (
+            Target {
+                path: self.resource.path(None),
+                labels: Some(selector),
+                fields: None,
+            },
+            Outage::default(),
+        );
         watch::follow_json(client, &target, |event| {
             outage.note(&target, &event);
             match event {
-                Event::Applied(json) => {
-                    self.resource.parse(json).into_iter().for_each(|object| self.put(object, listener))
-                }
-                Event::Deleted(json) => {
-                    self.resource.parse(json).iter().for_each(|object| self.remove(object, listener))
-                }
+                Event::Applied(json) => self
+                    .resource
+                    .parse(json)
+                    .into_iter()
+                    .for_each(|object| self.put(object, listener)),
+                Event::Deleted(json) => self
+                    .resource
+                    .parse(json)
+                    .iter()
+                    .for_each(|object| self.remove(object, listener)),
                 Event::Listing => self.state.lock().lists += 1,
                 Event::Listed => {
                     let State { objects, lists } = &mut *self.state.lock();

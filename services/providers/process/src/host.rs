@@ -34,12 +34,24 @@ fn routable(text: &str) -> Result<IpAddr, &'static str> {
 }
 
 pub fn describe(name: &str, args: &Args, state: &Path) -> Node {
-    let cpu =
-        args.cpu.clone().unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from).to_string());
-    let memory = args.memory.clone().or_else(total_memory).unwrap_or_else(|| "8Gi".to_owned());
-    let disk = rustix::fs::statvfs(state).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
-    let capacity =
-        [("cpu", cpu), ("memory", memory), ("pods", args.pods.to_string()), ("ephemeral-storage", disk.to_string())];
+    let cpu = args.cpu.clone().unwrap_or_else(|| {
+        std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .to_string()
+    });
+    let memory = args
+        .memory
+        .clone()
+        .or_else(total_memory)
+        .unwrap_or_else(|| "8Gi".to_owned());
+    let disk =
+        rustix::fs::statvfs(state).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+    let capacity = [
+        ("cpu", cpu),
+        ("memory", memory),
+        ("pods", args.pods.to_string()),
+        ("ephemeral-storage", disk.to_string()),
+    ];
     let architecture = match consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
@@ -48,16 +60,24 @@ pub fn describe(name: &str, args: &Args, state: &Path) -> Node {
     Node {
         name: name.to_owned(),
         provider_id: format!("process:///{name}"),
-        capacity: capacity.map(|(resource, quantity)| (resource.to_owned(), quantity)).into(),
+        capacity: capacity
+            .map(|(resource, quantity)| (resource.to_owned(), quantity))
+            .into(),
         addresses: args
             .ips()
             .into_iter()
-            .map(|address| NodeAddress { r#type: "InternalIP".to_owned(), address })
+            .map(|address| NodeAddress {
+                r#type: "InternalIP".to_owned(),
+                address,
+            })
             .collect(),
         system_info: Some(SystemInfo {
             operating_system: consts::OS.replace("macos", "darwin"),
             architecture: architecture.to_owned(),
-            kernel_version: rustix::system::uname().release().to_string_lossy().into_owned(),
+            kernel_version: rustix::system::uname()
+                .release()
+                .to_string_lossy()
+                .into_owned(),
             os_image: field("/etc/os-release", "PRETTY_NAME=").unwrap_or_default(),
             boot_id: boot_id(),
             ..Default::default()
@@ -73,7 +93,9 @@ impl Args {
             .unwrap_or_default()
             .into_iter()
             .filter(|own| !own.is_loopback() && !own.is_link_local());
-        let own = interfaces.min_by_key(|own| (!own.is_oper_up(), own.ip().is_ipv6(), own.index)).map(|own| own.ip());
+        let own = interfaces
+            .min_by_key(|own| (!own.is_oper_up(), own.ip().is_ipv6(), own.index))
+            .map(|own| own.ip());
         Vec::from_iter(self.pod_ip.or(own).map(|ip| ip.to_string()))
     }
 }
@@ -122,11 +144,20 @@ pub fn boot_id() -> String {
 }
 
 fn total_memory() -> Option<String> {
-    Some(format!("{}Ki", field("/proc/meminfo", "MemTotal:")?.strip_suffix(" kB")?))
+    Some(format!(
+        "{}Ki",
+        field("/proc/meminfo", "MemTotal:")?.strip_suffix(" kB")?
+    ))
 }
 
 /// The rest of a file's first line that begins with the label.
 pub fn field(path: &str, label: &str) -> Option<String> {
     let text = std::fs::read_to_string(path).ok()?;
-    Some(text.lines().find_map(|line| line.strip_prefix(label))?.trim().trim_matches('"').to_owned())
+    Some(
+        text.lines()
+            .find_map(|line| line.strip_prefix(label))?
+            .trim()
+            .trim_matches('"')
+            .to_owned(),
+    )
 }

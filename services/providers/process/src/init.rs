@@ -24,7 +24,9 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use rustix::{
     io::{FdFlags, fcntl_setfd},
     net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
-    process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, test_kill_process_group},
+    process::{
+        Pid, Signal, WaitOptions, kill_process, kill_process_group, test_kill_process_group,
+    },
 };
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -101,7 +103,10 @@ pub async fn run() -> io::Result<()> {
             return Ok(());
         }
         for pid in doomed.drain(..) {
-            let _ = (kill_process_group(pid, Signal::KILL), kill_process(pid, Signal::KILL));
+            let _ = (
+                kill_process_group(pid, Signal::KILL),
+                kill_process(pid, Signal::KILL),
+            );
         }
         let _ = tokio::time::timeout(Duration::from_millis(100), child_ended.recv()).await;
         reap(&exits);
@@ -112,12 +117,24 @@ pub async fn run() -> io::Result<()> {
 fn receive(socket: &UnixStream) -> io::Result<Option<Vec<OwnedFd>>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    if recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?.bytes == 0 {
+    if recvmsg(
+        socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        &mut control,
+        RecvFlags::empty(),
+    )?
+    .bytes
+        == 0
+    {
         return Ok(None);
     }
-    let rights = control
-        .drain()
-        .filter_map(|message| if let RecvAncillaryMessage::ScmRights(rights) = message { Some(rights) } else { None });
+    let rights = control.drain().filter_map(|message| {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            Some(rights)
+        } else {
+            None
+        }
+    });
     rights
         .flatten()
         .map(|descriptor| Ok(fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map(|()| descriptor)?))
@@ -127,8 +144,13 @@ fn receive(socket: &UnixStream) -> io::Result<Option<Vec<OwnedFd>>> {
 
 fn reap(exits: &Exits) {
     while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-        let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-        let _ = exits.borrow_mut().remove(&pid).map(|waiter| waiter.send(code.unwrap_or(255)));
+        let code = status
+            .exit_status()
+            .or(status.terminating_signal().map(|signal| 128 + signal));
+        let _ = exits
+            .borrow_mut()
+            .remove(&pid)
+            .map(|waiter| waiter.send(code.unwrap_or(255)));
     }
 }
 
@@ -136,7 +158,11 @@ fn reap(exits: &Exits) {
 async fn attend([socket, streams @ ..]: [OwnedFd; 4], exits: &Exits) -> io::Result<()> {
     let (orders, mut replies) = stream(socket)?.into_split();
     let (mut orders, mut line) = (BufReader::new(orders), String::new());
-    let mut reply = async |reply: Reply| replies.write_all(format!("{}\n", serde_json::json!(reply)).as_bytes()).await;
+    let mut reply = async |reply: Reply| {
+        replies
+            .write_all(format!("{}\n", serde_json::json!(reply)).as_bytes())
+            .await
+    };
     orders.read_line(&mut line).await?;
     let pid = match spawn(serde_json::from_str(&line)?, streams) {
         Ok(pid) => pid,
@@ -155,7 +181,14 @@ async fn attend([socket, streams @ ..]: [OwnedFd; 4], exits: &Exits) -> io::Resu
     };
     let obey = async {
         while let Ok(order) = orders.read_u8().await {
-            let _ = kill_process_group(pid, if order == TERM { Signal::TERM } else { Signal::KILL });
+            let _ = kill_process_group(
+                pid,
+                if order == TERM {
+                    Signal::TERM
+                } else {
+                    Signal::KILL
+                },
+            );
         }
     };
     tokio::select! {
@@ -172,11 +205,24 @@ async fn attend([socket, streams @ ..]: [OwnedFd; 4], exits: &Exits) -> io::Resu
 #[allow(unsafe_code)]
 fn spawn(request: Spawn, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pid> {
     // Before the user changes, since the path to it may be closed to that user.
-    std::env::set_current_dir(&request.directory)
-        .map_err(|error| io::Error::other(format!("its working directory {}: {error}", request.directory.display())))?;
-    let (program, args) = request.command.split_first().ok_or_else(|| io::Error::other("the command is empty"))?;
+    std::env::set_current_dir(&request.directory).map_err(|error| {
+        io::Error::other(format!(
+            "its working directory {}: {error}",
+            request.directory.display()
+        ))
+    })?;
+    let (program, args) = request
+        .command
+        .split_first()
+        .ok_or_else(|| io::Error::other("the command is empty"))?;
     let mut command = Command::new(program);
-    command.args(args).env_clear().envs(request.env).stdin(stdin).stdout(stdout).stderr(stderr);
+    command
+        .args(args)
+        .env_clear()
+        .envs(request.env)
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr);
     if let Some(User { uid, gid }) = request.user {
         command.uid(uid).gid(gid);
     }

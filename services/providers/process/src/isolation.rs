@@ -61,7 +61,10 @@ impl std::str::FromStr for User {
                 .filter(|id| *id != u32::MAX)
                 .ok_or("expected a numeric UID or UID:GID, as `id` prints them")
         };
-        Ok(Self { uid: id(uid)?, gid: id(gid)? })
+        Ok(Self {
+            uid: id(uid)?,
+            gid: id(gid)?,
+        })
     }
 }
 
@@ -77,26 +80,41 @@ pub struct Isolation {
 
 impl Args {
     /// `private` are the provider's own paths.
-    pub fn settle(&self, state: &Path, private: impl Iterator<Item = PathBuf>) -> Result<Isolation, Error> {
+    pub fn settle(
+        &self,
+        state: &Path,
+        private: impl Iterator<Item = PathBuf>,
+    ) -> Result<Isolation, Error> {
         let own = rustix::process::geteuid();
         let user = match self.run_as {
-            _ if own.is_root() => Some(self.run_as.unwrap_or(User { uid: 65534, gid: 65534 })),
+            _ if own.is_root() => Some(self.run_as.unwrap_or(User {
+                uid: 65534,
+                gid: 65534,
+            })),
             Some(user) if user.uid != own.as_raw() => {
-                return Err(Error::Isolation("--run-as needs the provider to be root".to_owned()));
+                return Err(Error::Isolation(
+                    "--run-as needs the provider to be root".to_owned(),
+                ));
             }
             _ => None,
         };
-        let bubblewrap = match (self.sandbox != Mode::None).then(|| try_bubblewrap(&self.bubblewrap)) {
+        let bubblewrap = match (self.sandbox != Mode::None)
+            .then(|| try_bubblewrap(&self.bubblewrap))
+        {
             Some(Ok(program)) => Some(program),
             Some(Err(why)) if self.sandbox == Mode::Bubblewrap => {
-                return Err(Error::Isolation(format!("bubblewrap does not work here: {why}")));
+                return Err(Error::Isolation(format!(
+                    "bubblewrap does not work here: {why}"
+                )));
             }
             other => {
                 let why = other.and_then(Result::err).map_or_else(
                     || "--sandbox is none".to_owned(),
                     |why| format!("bubblewrap does not work here: {why}"),
                 );
-                tracing::warn!("pods are not sandboxed, and find their volumes under $FARNODE_ROOT, since {why}");
+                tracing::warn!(
+                    "pods are not sandboxed, and find their volumes under $FARNODE_ROOT, since {why}"
+                );
                 None
             }
         };
@@ -104,7 +122,8 @@ impl Args {
             open_way(state).map_err(|error| Error::State(state.to_owned(), error))?;
         }
         let shared = self.share.iter().map(|path| {
-            path.canonicalize().map_err(|error| Error::Isolation(format!("--share {}: {error}", path.display())))
+            path.canonicalize()
+                .map_err(|error| Error::Isolation(format!("--share {}: {error}", path.display())))
         });
         let hidden = self
             .hide
@@ -113,7 +132,12 @@ impl Args {
             .chain(private)
             .chain([state.to_owned()])
             .filter_map(|path| path.canonicalize().ok());
-        Ok(Isolation { bubblewrap, user, shared: shared.collect::<Result<_, _>>()?, hidden: hidden.collect() })
+        Ok(Isolation {
+            bubblewrap,
+            user,
+            shared: shared.collect::<Result<_, _>>()?,
+            hidden: hidden.collect(),
+        })
     }
 }
 
@@ -122,9 +146,10 @@ fn open_way(state: &Path) -> io::Result<()> {
     [state, &state.join("pods")]
         .iter()
         .try_for_each(|dir| fs::set_permissions(dir, fs::Permissions::from_mode(0o711)))?;
-    if let Some(closed) =
-        state.ancestors().find(|dir| dir.metadata().is_ok_and(|dir| dir.permissions().mode() & 0o001 == 0))
-    {
+    if let Some(closed) = state.ancestors().find(|dir| {
+        dir.metadata()
+            .is_ok_and(|dir| dir.permissions().mode() & 0o001 == 0)
+    }) {
         tracing::warn!(
             "pods may be unable to reach their volumes, since {} is closed to other users",
             closed.display()
@@ -135,19 +160,39 @@ fn open_way(state: &Path) -> io::Result<()> {
 
 /// The program's full path, if it can make a sandbox on this machine.
 fn try_bubblewrap(program: &Path) -> Result<PathBuf, String> {
-    let on_path =
-        || std::env::split_paths(&std::env::var_os("PATH")?).map(|dir| dir.join(program)).find(|file| file.is_file());
-    let found = if program.components().count() > 1 { Some(program.to_owned()) } else { on_path() };
+    let on_path = || {
+        std::env::split_paths(&std::env::var_os("PATH")?)
+            .map(|dir| dir.join(program))
+            .find(|file| file.is_file())
+    };
+    let found = if program.components().count() > 1 {
+        Some(program.to_owned())
+    } else {
+        on_path()
+    };
     let found = found
         .and_then(|file| file.canonicalize().ok())
         .ok_or_else(|| format!("{} is not installed", program.display()))?;
     let run = |args: &str| {
-        Command::new(&found).args(args.split(' ')).stdin(Stdio::null()).output().map_err(|error| error.to_string())
+        Command::new(&found)
+            .args(args.split(' '))
+            .stdin(Stdio::null())
+            .output()
+            .map_err(|error| error.to_string())
     };
     let help = run("--help")?;
-    if ![help.stdout, help.stderr].iter().any(|text| String::from_utf8_lossy(text).contains("--tmp-overlay")) {
+    if ![help.stdout, help.stderr]
+        .iter()
+        .any(|text| String::from_utf8_lossy(text).contains("--tmp-overlay"))
+    {
         return Err(format!("{} is older than 0.11", found.display()));
     }
-    let trial = run("--unshare-pid --unshare-ipc --unshare-uts --ro-bind / / --proc /proc --dev /dev true")?;
-    if trial.status.success() { Ok(found) } else { Err(one_line(&String::from_utf8_lossy(&trial.stderr))) }
+    let trial = run(
+        "--unshare-pid --unshare-ipc --unshare-uts --ro-bind / / --proc /proc --dev /dev true",
+    )?;
+    if trial.status.success() {
+        Ok(found)
+    } else {
+        Err(one_line(&String::from_utf8_lossy(&trial.stderr)))
+    }
 }

@@ -69,21 +69,36 @@ pub async fn run(args: Args) -> Result<(), Error> {
     let state = StateDir::open(&args.state_dir).map_err(unusable)?;
     let default = match &args.server.listen {
         Some(address) => address.clone(),
-        None => Address::unix(state.path().join("provider.sock")).map_err(farnode_server::Error::from)?,
+        None => Address::unix(state.path().join("provider.sock"))
+            .map_err(farnode_server::Error::from)?,
     };
-    let server =
-        Server::start(&args.server, "farnode-provider-process", default.clone(), tls::PROVIDER_CALLERS).await?;
-    let socket = if let Address::Unix(path) = default { Some(path) } else { None };
+    let server = Server::start(
+        &args.server,
+        "farnode-provider-process",
+        default.clone(),
+        tls::PROVIDER_CALLERS,
+    )
+    .await?;
+    let socket = if let Address::Unix(path) = default {
+        Some(path)
+    } else {
+        None
+    };
 
     let ledger = Ledger::default();
     ledger.offer(host::describe(node, &args.node_shape, state.path()));
     let settings = supervisor::Settings {
-        program: std::env::current_exe()
-            .map_err(|error| Error::Isolation(format!("cannot find the farnode program: {error}")))?,
+        program: std::env::current_exe().map_err(|error| {
+            Error::Isolation(format!("cannot find the farnode program: {error}"))
+        })?,
         restart_backoff: args.restart_backoff,
         isolation: args.isolation.settle(state.path(), socket.into_iter())?,
         ips: args.node_shape.ips(),
     };
     let backend = backend::Processes::recover(state, node, settings, &ledger).map_err(unusable)?;
-    Ok(farnode_provider_kit::mount(server, ledger, Arc::new(backend)).run(std::future::pending()).await?)
+    Ok(
+        farnode_provider_kit::mount(server, ledger, Arc::new(backend))
+            .run(std::future::pending())
+            .await?,
+    )
 }

@@ -50,7 +50,9 @@ async fn open_files(path: &Path, except: Option<u64>) -> io::Result<Vec<File>> {
     let (mut files, mut seen) = (Vec::new(), Vec::from_iter(except));
     // The current one first: if it is rotated between the two, it shows up as both, and is kept once.
     for path in [path, &path.with_extension("log.1")] {
-        let Some(file) = optional(File::open(path).await)? else { continue };
+        let Some(file) = optional(File::open(path).await)? else {
+            continue;
+        };
         let inode = file.metadata().await?.ino();
         if Some(inode) == except {
             break;
@@ -64,22 +66,41 @@ async fn open_files(path: &Path, except: Option<u64>) -> io::Result<Vec<File>> {
 
 impl Reader {
     async fn open(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { files: open_files(&path, None).await?, path, partial: Vec::new(), rotations: None })
+        Ok(Self {
+            files: open_files(&path, None).await?,
+            path,
+            partial: Vec::new(),
+            rotations: None,
+        })
     }
 
     /// The next whole entries. `None` if there are no more for now.
     async fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
         loop {
             if let Some(file) = self.files.first_mut()
-                && file.take(CHUNK_BYTES).read_to_end(&mut self.partial).await? > 0
+                && file
+                    .take(CHUNK_BYTES)
+                    .read_to_end(&mut self.partial)
+                    .await?
+                    > 0
             {
-                let rest = self
-                    .partial
-                    .split_off(self.partial.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
+                let rest = self.partial.split_off(
+                    self.partial
+                        .iter()
+                        .rposition(|byte| *byte == b'\n')
+                        .map_or(0, |end| end + 1),
+                );
                 let mut lines = std::mem::replace(&mut self.partial, rest);
                 let now = rotations(&lines).or(self.rotations).unwrap_or_default();
-                if self.rotations.replace(now).is_some_and(|before| now > before + 1) {
-                    lines.splice(..0, format!("{} stderr F {GAP}\n", Timestamp::now()).into_bytes());
+                if self
+                    .rotations
+                    .replace(now)
+                    .is_some_and(|before| now > before + 1)
+                {
+                    lines.splice(
+                        ..0,
+                        format!("{} stderr F {GAP}\n", Timestamp::now()).into_bytes(),
+                    );
                 }
                 return Ok(Some(lines));
             }
@@ -106,9 +127,15 @@ impl Reader {
         for file in &mut self.files {
             let mut buffer = Vec::new();
             while file.take(CHUNK_BYTES).read_to_end(&mut buffer).await? > 0 {
-                let rest = buffer.split_off(buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1));
-                entries(&buffer)
-                    .for_each(|entry| (lines, unfinished) = (lines + u64::from(entry.ends_line), !entry.ends_line));
+                let rest = buffer.split_off(
+                    buffer
+                        .iter()
+                        .rposition(|byte| *byte == b'\n')
+                        .map_or(0, |end| end + 1),
+                );
+                entries(&buffer).for_each(|entry| {
+                    (lines, unfinished) = (lines + u64::from(entry.ends_line), !entry.ends_line)
+                });
                 buffer = rest;
             }
             file.rewind().await?;
@@ -117,10 +144,20 @@ impl Reader {
     }
 }
 
-pub async fn serve(dir: &PodDir, reporter: Reporter, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
+pub async fn serve(
+    dir: &PodDir,
+    reporter: Reporter,
+    request: LogsRequest,
+) -> Result<Outgoing<Vec<u8>>, Status> {
     let run = run_of(&reporter.status(), &request)?;
-    let mut reader = Reader::open(dir.logs(&request.container).join(format!("{run}.log"))).await.map_err(unreadable)?;
-    let lines = if request.tail_lines.is_some() { reader.count_lines().await.map_err(unreadable)? } else { 0 };
+    let mut reader = Reader::open(dir.logs(&request.container).join(format!("{run}.log")))
+        .await
+        .map_err(unreadable)?;
+    let lines = if request.tail_lines.is_some() {
+        reader.count_lines().await.map_err(unreadable)?
+    } else {
+        0
+    };
     let renderer = Renderer::new(&request, lines);
     // The supervisor reports the end of a run only once all its output is in the file.
     let may_grow = move || {
@@ -130,21 +167,29 @@ pub async fn serve(dir: &PodDir, reporter: Reporter, request: LogsRequest) -> Re
         request.follow
             && reporter.read(|pod| {
                 !pod.stopped
-                    && pod.containers.iter().any(|container| is_the_run(container) && container.running().is_some())
+                    && pod
+                        .containers
+                        .iter()
+                        .any(|container| is_the_run(container) && container.running().is_some())
             })
     };
-    let chunks = stream::try_unfold((reader, renderer, may_grow), async |(mut reader, mut renderer, may_grow)| {
-        let mut output = Vec::new();
-        while output.is_empty() {
-            let more_may_come = may_grow();
-            match reader.read().await? {
-                Some(read) => entries(&read).for_each(|entry| renderer.render(&entry, &mut output)),
-                None if more_may_come => tokio::time::sleep(FOLLOW_INTERVAL).await,
-                None => return Ok(None),
+    let chunks = stream::try_unfold(
+        (reader, renderer, may_grow),
+        async |(mut reader, mut renderer, may_grow)| {
+            let mut output = Vec::new();
+            while output.is_empty() {
+                let more_may_come = may_grow();
+                match reader.read().await? {
+                    Some(read) => {
+                        entries(&read).for_each(|entry| renderer.render(&entry, &mut output))
+                    }
+                    None if more_may_come => tokio::time::sleep(FOLLOW_INTERVAL).await,
+                    None => return Ok(None),
+                }
             }
-        }
-        Ok(Some((output, (reader, renderer, may_grow))))
-    });
+            Ok(Some((output, (reader, renderer, may_grow))))
+        },
+    );
     Ok(chunks.map_err(unreadable).boxed())
 }
 
@@ -158,13 +203,24 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let log = Log::create(dir.path(), 0).unwrap();
         log.append("stdout", b"first\n").unwrap();
-        let (mut reader, mut seen) = (Reader::open(dir.path().join("0.log")).await.unwrap(), Vec::new());
+        let (mut reader, mut seen) = (
+            Reader::open(dir.path().join("0.log")).await.unwrap(),
+            Vec::new(),
+        );
         assert_eq!(entries(&reader.read().await.unwrap().unwrap()).count(), 1);
         (0..files).for_each(|index| {
-            log.append("stdout", &[vec![b'a' + index; 1 << 16], vec![b'\n']].concat().repeat(96)).unwrap()
+            log.append(
+                "stdout",
+                &[vec![b'a' + index; 1 << 16], vec![b'\n']]
+                    .concat()
+                    .repeat(96),
+            )
+            .unwrap()
         });
         while let Some(lines) = reader.read().await.unwrap() {
-            seen.extend(entries(&lines).map(|entry| String::from_utf8_lossy(&entry.text[..3]).into_owned()));
+            seen.extend(
+                entries(&lines).map(|entry| String::from_utf8_lossy(&entry.text[..3]).into_owned()),
+            );
         }
         seen.dedup();
         seen

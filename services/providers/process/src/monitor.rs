@@ -44,17 +44,31 @@ pub struct Monitor {
 /// Copies what the supervisor owns into a pod's status.
 pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
     // A run is on record before its process exists, and has an ID once it does.
-    for container in recorded.containers.iter_mut().filter(|container| container.container_id.is_empty()) {
-        container.state.take_if(|state| matches!(state, State::Running(_)));
+    for container in recorded
+        .containers
+        .iter_mut()
+        .filter(|container| container.container_id.is_empty())
+    {
+        container
+            .state
+            .take_if(|state| matches!(state, State::Running(_)));
     }
     (status.containers, status.stopped) = (recorded.containers, recorded.stopped);
-    (status.reason, status.message, status.ips, status.events) =
-        (recorded.reason, recorded.message, recorded.ips, recorded.events);
+    (status.reason, status.message, status.ips, status.events) = (
+        recorded.reason,
+        recorded.message,
+        recorded.ips,
+        recorded.events,
+    );
 }
 
 impl Monitor {
     pub fn start(dir: PodDir, reporter: Reporter, settings: Arc<Settings>) -> Arc<Self> {
-        let monitor = Arc::new(Self { dir, reread: Notify::new(), ended: watch::Sender::new(false) });
+        let monitor = Arc::new(Self {
+            dir,
+            reread: Notify::new(),
+            ended: watch::Sender::new(false),
+        });
         tokio::spawn(monitor.clone().run(reporter, settings));
         monitor
     }
@@ -79,15 +93,22 @@ impl Monitor {
                     (status.stopped, status.reason) = (true, "StateLost".to_owned());
                     status.message = "the pod's state directory was deleted".to_owned();
                 }),
-                Ok(()) => tracing::warn!(dir = %self.dir.0.display(), "a pod's supervisor died; starting another"),
+                Ok(()) => {
+                    tracing::warn!(dir = %self.dir.0.display(), "a pod's supervisor died; starting another")
+                }
                 Err(error) => {
                     tracing::error!(dir = %self.dir.0.display(), %error, "cannot supervise a pod; retrying");
                     reporter.report(|status| {
-                        (status.reason, status.message) = ("SupervisorFailed".to_owned(), error.to_string())
+                        (status.reason, status.message) =
+                            ("SupervisorFailed".to_owned(), error.to_string())
                     });
                 }
             }
-            failures = if began.elapsed() > RESPAWN.longest { 1 } else { failures.saturating_add(1) };
+            failures = if began.elapsed() > RESPAWN.longest {
+                1
+            } else {
+                failures.saturating_add(1)
+            };
             sleep(RESPAWN.after(failures)).await;
         }
         self.ended.send_replace(true);
@@ -132,7 +153,12 @@ fn launch(settings: &Settings, dir: &PodDir) -> io::Result<UnixStream> {
         .current_dir("/")
         .stdin(OwnedFd::from(listener))
         .stdout(Stdio::null())
-        .stderr(File::options().create(true).append(true).open(dir.0.join("supervisor.log"))?)
+        .stderr(
+            File::options()
+                .create(true)
+                .append(true)
+                .open(dir.0.join("supervisor.log"))?,
+        )
         .spawn()?;
     Ok(socket)
 }
@@ -140,9 +166,19 @@ fn launch(settings: &Settings, dir: &PodDir) -> io::Result<UnixStream> {
 /// `None` only if it is certain that no supervisor lives.
 fn connect(dir: &PodDir) -> io::Result<Option<UnixStream>> {
     match dir.with_socket(SOCKET, |path| net::UnixStream::connect(path)) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::ConnectionRefused
+            ) =>
+        {
+            Ok(None)
+        }
         Err(error) => Err(error),
-        Ok(socket) => socket.set_nonblocking(true).and_then(|()| UnixStream::from_std(socket)).map(Some),
+        Ok(socket) => socket
+            .set_nonblocking(true)
+            .and_then(|()| UnixStream::from_std(socket))
+            .map(Some),
     }
 }
 
@@ -154,10 +190,18 @@ pub async fn halt(root: &Path) -> io::Result<()> {
     let mut halting = Vec::new();
     for dir in state::pod_dirs(state.path())? {
         match connect(&dir)? {
-            Some(mut socket) => halting.extend(socket.write_u8(Order::Halt as u8).await.is_ok().then_some(socket)),
-            None => {
-                dir.read_status()?.iter().flat_map(|status| &status.containers).for_each(supervisor::leftovers::kill)
-            }
+            Some(mut socket) => halting.extend(
+                socket
+                    .write_u8(Order::Halt as u8)
+                    .await
+                    .is_ok()
+                    .then_some(socket),
+            ),
+            None => dir
+                .read_status()?
+                .iter()
+                .flat_map(|status| &status.containers)
+                .for_each(supervisor::leftovers::kill),
         }
     }
     let exits = async {
@@ -165,5 +209,7 @@ pub async fn halt(root: &Path) -> io::Result<()> {
             let _ = tokio::io::copy(&mut socket, &mut tokio::io::sink()).await;
         }
     };
-    timeout(HALT_TIMEOUT, exits).await.map_err(|_| io::Error::other("some of its pods did not stop"))
+    timeout(HALT_TIMEOUT, exits)
+        .await
+        .map_err(|_| io::Error::other("some of its pods did not stop"))
 }

@@ -46,14 +46,19 @@ impl StateDir {
         let root = root.canonicalize()?;
         if !check_version(&root)? {
             if ["pods", "tmp"].iter().any(|name| root.join(name).exists()) {
-                return Err(io::Error::other("it holds somebody else's files; choose an empty directory"));
+                return Err(io::Error::other(
+                    "it holds somebody else's files; choose an empty directory",
+                ));
             }
             replace(&root.join("version"), format!("{VERSION}\n").as_bytes())?;
         }
         let lock = File::create(root.join("lock"))?;
-        lock.try_lock().map_err(|_| io::Error::other("another provider is using it"))?;
+        lock.try_lock()
+            .map_err(|_| io::Error::other("another provider is using it"))?;
         remove_tree(&root.join("tmp"))?;
-        ["tmp", "pods"].iter().try_for_each(|name| private_dir(&root.join(name)))?;
+        ["tmp", "pods"]
+            .iter()
+            .try_for_each(|name| private_dir(&root.join(name)))?;
         Ok(Self { root, _lock: lock })
     }
 
@@ -63,7 +68,10 @@ impl StateDir {
 
     /// Records a new pod, whole or not at all.
     pub fn create(&self, pod: &Pod, revision: &Revision) -> io::Result<PodDir> {
-        let (draft, home) = (PodDir(self.root.join("tmp").join(&pod.uid)), self.root.join("pods"));
+        let (draft, home) = (
+            PodDir(self.root.join("tmp").join(&pod.uid)),
+            self.root.join("pods"),
+        );
         private_dir(&draft.0)?;
         draft.write_pod(pod, revision)?;
         fs::rename(&draft.0, home.join(&pod.uid))?;
@@ -73,7 +81,10 @@ impl StateDir {
 
     /// Deletes a pod, whole or not at all.
     pub fn delete(&self, pod: &PodDir) -> io::Result<()> {
-        let doomed = self.root.join("tmp").join(pod.0.file_name().unwrap_or_default());
+        let doomed = self
+            .root
+            .join("tmp")
+            .join(pod.0.file_name().unwrap_or_default());
         optional(fs::rename(&pod.0, &doomed))?;
         remove_tree(&doomed)
     }
@@ -84,19 +95,30 @@ pub fn pod_dirs(root: &Path) -> io::Result<Vec<PodDir>> {
     if !check_version(root)? {
         return Err(io::Error::other("it is not a state directory"));
     }
-    let entries = optional(fs::read_dir(root.join("pods")))?.into_iter().flatten();
-    let paths = entries.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    Ok(paths.into_iter().filter(|path| path.is_dir()).map(PodDir).collect())
+    let entries = optional(fs::read_dir(root.join("pods")))?
+        .into_iter()
+        .flatten();
+    let paths = entries
+        .map(|entry| Ok(entry?.path()))
+        .collect::<io::Result<Vec<_>>>()?;
+    Ok(paths
+        .into_iter()
+        .filter(|path| path.is_dir())
+        .map(PodDir)
+        .collect())
 }
 
 /// Whether the directory has a version. One that this release does not know is an error.
 fn check_version(root: &Path) -> io::Result<bool> {
-    match optional(fs::read_to_string(root.join("version")))?.as_deref().map(str::trim) {
+    match optional(fs::read_to_string(root.join("version")))?
+        .as_deref()
+        .map(str::trim)
+    {
         None => Ok(false),
         Some(VERSION) => Ok(true),
-        Some(other) => {
-            Err(io::Error::other(format!("its format is version {other:?}, and this farnode knows {VERSION}")))
-        }
+        Some(other) => Err(io::Error::other(format!(
+            "its format is version {other:?}, and this farnode knows {VERSION}"
+        ))),
     }
 }
 
@@ -105,13 +127,19 @@ pub struct PodDir(pub PathBuf);
 
 impl PodDir {
     pub fn write_pod(&self, pod: &Pod, revision: &Revision) -> io::Result<()> {
-        let record = ApplyPodRequest { pod: Some(pod.clone()), revision: Some(revision.clone()), fencing_token: 0 };
+        let record = ApplyPodRequest {
+            pod: Some(pod.clone()),
+            revision: Some(revision.clone()),
+            fencing_token: 0,
+        };
         replace(&self.0.join("pod.pb"), &record.encode_to_vec())
     }
 
     pub fn read_pod(&self) -> io::Result<(Pod, Revision)> {
         let record: Option<ApplyPodRequest> = self.decode("pod.pb")?;
-        record.and_then(|record| record.pod.zip(record.revision)).ok_or_else(|| self.damaged("pod.pb"))
+        record
+            .and_then(|record| record.pod.zip(record.revision))
+            .ok_or_else(|| self.damaged("pod.pb"))
     }
 
     /// False only if the pod's record is certainly gone.
@@ -129,13 +157,16 @@ impl PodDir {
 
     /// Orders the kill for this time, unless it is already due sooner.
     pub fn write_stop(&self, kill_at: Timestamp) -> io::Result<()> {
-        let earliest = self.read_stop()?.map_or(kill_at, |ordered| ordered.min(kill_at));
+        let earliest = self
+            .read_stop()?
+            .map_or(kill_at, |ordered| ordered.min(kill_at));
         replace(&self.0.join("stop"), earliest.to_string().as_bytes())
     }
 
     pub fn read_stop(&self) -> io::Result<Option<Timestamp>> {
         let text = optional(fs::read_to_string(self.0.join("stop")))?;
-        text.map(|text| text.parse().map_err(|_| self.damaged("stop"))).transpose()
+        text.map(|text| text.parse().map_err(|_| self.damaged("stop")))
+            .transpose()
     }
 
     pub fn logs(&self, container: &str) -> PathBuf {
@@ -147,22 +178,34 @@ impl PodDir {
     }
 
     /// Calls `open` with a path to one of the pod's sockets that is short enough for a socket's address.
-    pub fn with_socket<T>(&self, name: &str, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    pub fn with_socket<T>(
+        &self,
+        name: &str,
+        open: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> io::Result<T> {
         if Address::unix(self.0.join(name)).is_ok() {
             return open(&self.0.join(name));
         }
         let dir = File::open(&self.0)?;
-        open(&Path::new("/proc/self/fd").join(dir.as_raw_fd().to_string()).join(name))
+        open(
+            &Path::new("/proc/self/fd")
+                .join(dir.as_raw_fd().to_string())
+                .join(name),
+        )
     }
 
     fn decode<M: Message + Default>(&self, name: &str) -> io::Result<Option<M>> {
         let bytes = optional(fs::read(self.0.join(name)))?;
-        bytes.map(|bytes| M::decode(&*bytes).map_err(|_| self.damaged(name))).transpose()
+        bytes
+            .map(|bytes| M::decode(&*bytes).map_err(|_| self.damaged(name)))
+            .transpose()
     }
 
     fn damaged(&self, name: &str) -> io::Error {
-        let problem =
-            format!("{} is missing or damaged; delete its directory to give that pod up", self.0.join(name).display());
+        let problem = format!(
+            "{} is missing or damaged; delete its directory to give that pod up",
+            self.0.join(name).display()
+        );
         io::Error::new(ErrorKind::InvalidData, problem)
     }
 }
@@ -182,7 +225,12 @@ pub fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 /// Replaces a private file, atomically and durably.
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = path.with_extension("new");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&draft)?;
     file.write_all(bytes)?;
     file.sync_data()?;
     fs::rename(&draft, path)?;
@@ -199,7 +247,9 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o700))?;
         let entries = fs::read_dir(&dir)?.flatten();
         dirs.extend(
-            entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path()),
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
         );
     }
     fs::remove_dir_all(path)
@@ -234,15 +284,38 @@ mod tests {
         let pod = root.path().join("pods/u");
         fs::create_dir_all(&pod).unwrap();
         fs::write(root.path().join("version"), "1\n").unwrap();
-        fs::write(pod.join("pod.pb"), b"\x0a\x0e\x0a\x01u\x3a\x09\x0a\x01c\x1a\x04true\x12\x02\x08\x05").unwrap();
-        fs::write(pod.join("status.pb"), b"\x32\x07\x0a\x01c\x22\x02\x08\x07\x40\x01").unwrap();
+        fs::write(
+            pod.join("pod.pb"),
+            b"\x0a\x0e\x0a\x01u\x3a\x09\x0a\x01c\x1a\x04true\x12\x02\x08\x05",
+        )
+        .unwrap();
+        fs::write(
+            pod.join("status.pb"),
+            b"\x32\x07\x0a\x01c\x22\x02\x08\x07\x40\x01",
+        )
+        .unwrap();
         fs::write(pod.join("stop"), "2026-01-02T03:04:05Z").unwrap();
 
-        let [dir] = &pod_dirs(StateDir::open(root.path()).unwrap().path()).unwrap()[..] else { panic!() };
-        let ((pod, revision), status) = (dir.read_pod().unwrap(), dir.read_status().unwrap().unwrap());
-        assert_eq!((&*pod.uid, &*pod.containers[0].command[0], revision.number), ("u", "true", 5));
-        assert_eq!((status.containers[0].terminated().unwrap().exit_code, status.stopped), (7, true));
+        let [dir] = &pod_dirs(StateDir::open(root.path()).unwrap().path()).unwrap()[..] else {
+            panic!()
+        };
+        let ((pod, revision), status) =
+            (dir.read_pod().unwrap(), dir.read_status().unwrap().unwrap());
+        assert_eq!(
+            (&*pod.uid, &*pod.containers[0].command[0], revision.number),
+            ("u", "true", 5)
+        );
+        assert_eq!(
+            (
+                status.containers[0].terminated().unwrap().exit_code,
+                status.stopped
+            ),
+            (7, true)
+        );
         dir.write_stop(Timestamp::MAX).unwrap();
-        assert_eq!(dir.read_stop().unwrap().unwrap().to_string(), "2026-01-02T03:04:05Z");
+        assert_eq!(
+            dir.read_stop().unwrap().unwrap().to_string(),
+            "2026-01-02T03:04:05Z"
+        );
     }
 }

@@ -4,8 +4,9 @@ use std::os::unix::net::UnixStream;
 
 use farnode_clients::{Hangup, Requests};
 use farnode_proto::provider::{
-    AttachRequest, ExecRequest, LogsRequest, ProcessStart, StatsResponse, process_input::Kind as Input,
-    process_output::Kind as Output, stream_provider_client::StreamProviderClient,
+    AttachRequest, ExecRequest, LogsRequest, ProcessStart, StatsResponse,
+    process_input::Kind as Input, process_output::Kind as Output,
+    stream_provider_client::StreamProviderClient,
 };
 use farnode_provider_kit::{
     Status, async_trait,
@@ -22,9 +23,15 @@ use crate::{backend::Processes, log_reader, stats, supervisor::STREAMS_SOCKET};
 const CHUNK_BYTES: usize = 64 << 10;
 
 impl Processes {
-    async fn supervisor(&self, uid: &str) -> Result<(StreamProviderClient<Channel>, Hangup), Status> {
+    async fn supervisor(
+        &self,
+        uid: &str,
+    ) -> Result<(StreamProviderClient<Channel>, Hangup), Status> {
         self.ledger.held(uid)?;
-        let socket = self.monitor(uid)?.dir.with_socket(STREAMS_SOCKET, |path| UnixStream::connect(path));
+        let socket = self
+            .monitor(uid)?
+            .dir
+            .with_socket(STREAMS_SOCKET, |path| UnixStream::connect(path));
         let socket = socket
             .and_then(|socket| crate::init::stream(socket.into()))
             .map_err(|_| Status::failed_precondition("the pod is not running"))?;
@@ -55,17 +62,36 @@ impl Streams for Processes {
         log_reader::serve(&self.monitor(&request.uid)?.dir, reporter, request).await
     }
 
-    async fn exec(&self, start: ProcessStart, input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn exec(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         let (mut client, hangup) = self.supervisor(&start.uid).await?;
-        let requests = stream::iter([Input::Start(start)]).chain(input).map(|kind| ExecRequest { input: kind.into() });
-        Ok(outputs(client.exec(Requests(requests.boxed())).await?, hangup, |response| response.output?.kind))
+        let requests = stream::iter([Input::Start(start)])
+            .chain(input)
+            .map(|kind| ExecRequest { input: kind.into() });
+        Ok(outputs(
+            client.exec(Requests(requests.boxed())).await?,
+            hangup,
+            |response| response.output?.kind,
+        ))
     }
 
-    async fn attach(&self, start: ProcessStart, input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn attach(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         let (mut client, hangup) = self.supervisor(&start.uid).await?;
-        let requests =
-            stream::iter([Input::Start(start)]).chain(input).map(|kind| AttachRequest { input: kind.into() });
-        Ok(outputs(client.attach(Requests(requests.boxed())).await?, hangup, |response| response.output?.kind))
+        let requests = stream::iter([Input::Start(start)])
+            .chain(input)
+            .map(|kind| AttachRequest { input: kind.into() });
+        Ok(outputs(
+            client.attach(Requests(requests.boxed())).await?,
+            hangup,
+            |response| response.output?.kind,
+        ))
     }
 
     async fn port_forward(
@@ -77,11 +103,14 @@ impl Streams for Processes {
         if self.ledger.held(&uid)?.read(|pod| pod.stopped) {
             return Err(Status::failed_precondition("the pod is not running"));
         }
-        let loopback = [std::net::Ipv6Addr::LOCALHOST.into(), std::net::Ipv4Addr::LOCALHOST.into()]
-            .map(|ip| std::net::SocketAddr::new(ip, port));
-        let socket = TcpStream::connect(&loopback[..])
-            .await
-            .map_err(|error| Status::unavailable(format!("cannot connect to port {port}: {error}")))?;
+        let loopback = [
+            std::net::Ipv6Addr::LOCALHOST.into(),
+            std::net::Ipv4Addr::LOCALHOST.into(),
+        ]
+        .map(|ip| std::net::SocketAddr::new(ip, port));
+        let socket = TcpStream::connect(&loopback[..]).await.map_err(|error| {
+            Status::unavailable(format!("cannot connect to port {port}: {error}"))
+        })?;
         let _ = socket.set_nodelay(true);
         let (from_pod, mut to_pod) = socket.into_split();
         let sending = async move {

@@ -43,8 +43,13 @@ fn prefix(text: &str) -> Result<String, &'static str> {
 }
 
 pub async fn run(args: Args) -> Result<(), Error> {
-    let server =
-        Server::start(&args.server, "farnode-provider-sim", Address::loopback(0), tls::PROVIDER_CALLERS).await?;
+    let server = Server::start(
+        &args.server,
+        "farnode-provider-sim",
+        Address::loopback(0),
+        tls::PROVIDER_CALLERS,
+    )
+    .await?;
     let ledger = Ledger::default();
     let capacity = [
         ("cpu", args.cpu),
@@ -54,8 +59,16 @@ pub async fn run(args: Args) -> Result<(), Error> {
     ];
     for index in 0..args.nodes {
         let name = format!("{}-{index}", args.node_prefix);
-        let capacity = capacity.iter().map(|(name, quantity)| (name.to_string(), quantity.clone())).collect();
-        ledger.offer(Node { provider_id: format!("sim:///{name}"), name, capacity, ..Default::default() });
+        let capacity = capacity
+            .iter()
+            .map(|(name, quantity)| (name.to_string(), quantity.clone()))
+            .collect();
+        ledger.offer(Node {
+            provider_id: format!("sim:///{name}"),
+            name,
+            capacity,
+            ..Default::default()
+        });
     }
     farnode_provider_kit::mount(server, ledger.clone(), Arc::new(pods::Sim::new(ledger)))
         .run(std::future::pending())

@@ -7,7 +7,9 @@ use std::{
     time::Duration,
 };
 
-use farnode_proto::provider::{Capability, ContainerStatus, GetInfoResponse, Pod, RestartPolicy, Revision};
+use farnode_proto::provider::{
+    Capability, ContainerStatus, GetInfoResponse, Pod, RestartPolicy, Revision,
+};
 use farnode_provider_kit::{Backend, CrashLoop, Ledger, Reporter, Status, async_trait};
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::sleep};
@@ -23,7 +25,12 @@ pub struct Sim {
 
 impl Sim {
     pub fn new(ledger: Ledger) -> Self {
-        Self { ledger, born: jiff::Timestamp::now(), pods: Mutex::default(), started: AtomicU32::new(0) }
+        Self {
+            ledger,
+            born: jiff::Timestamp::now(),
+            pods: Mutex::default(),
+            started: AtomicU32::new(0),
+        }
     }
 }
 
@@ -35,13 +42,24 @@ struct SimPod {
 
 /// Changes the containers from this index on, unless the pod has been stopped.
 fn each(reporter: &Reporter, from: usize, change: impl Fn(&mut ContainerStatus)) {
-    reporter.report(|pod| pod.containers.iter_mut().skip(from).filter(|_| !pod.stopped).for_each(change));
+    reporter.report(|pod| {
+        pod.containers
+            .iter_mut()
+            .skip(from)
+            .filter(|_| !pod.stopped)
+            .for_each(change)
+    });
 }
 
 /// Starts every container. Init containers succeed at once.
 fn begin(reporter: &Reporter, sidecars: &[bool]) {
     reporter.report(|pod| {
-        for (index, container) in pod.containers.iter_mut().enumerate().filter(|_| !pod.stopped) {
+        for (index, container) in pod
+            .containers
+            .iter_mut()
+            .enumerate()
+            .filter(|_| !pod.stopped)
+        {
             container.start();
             if sidecars.get(index) == Some(&false) {
                 container.terminate(0, "", String::new());
@@ -52,7 +70,10 @@ fn begin(reporter: &Reporter, sidecars: &[bool]) {
 
 fn end(reporter: &Reporter) {
     reporter.report(|pod| {
-        let running = pod.containers.iter_mut().filter(|container| container.running().is_some());
+        let running = pod
+            .containers
+            .iter_mut()
+            .filter(|container| container.running().is_some());
         running.for_each(|container| container.terminate(0, "", String::new()));
         pod.stopped = true;
     });
@@ -64,17 +85,23 @@ async fn play(script: Script, policy: RestartPolicy, sidecars: Vec<bool>, report
         sleep(script.start_delay).await;
         begin(&reporter, &sidecars);
     }
-    let Some((run_time, exit_code)) = script.run else { return };
+    let Some((run_time, exit_code)) = script.run else {
+        return;
+    };
     let (mut crashes, apps) = (CrashLoop::new(CrashLoop::BASE), sidecars.len());
     loop {
         sleep(run_time).await;
-        each(&reporter, apps, |container| container.terminate(exit_code, "", String::new()));
+        each(&reporter, apps, |container| {
+            container.terminate(exit_code, "", String::new())
+        });
         if !policy.restarts_after(exit_code) {
             return end(&reporter);
         }
         let wait = crashes.after_run(run_time);
         if !wait.is_zero() {
-            each(&reporter, apps, |container| CrashLoop::show(wait, container));
+            each(&reporter, apps, |container| {
+                CrashLoop::show(wait, container)
+            });
             sleep(wait).await;
         }
         each(&reporter, apps, ContainerStatus::start);
@@ -109,27 +136,47 @@ impl Backend for Sim {
         // From 198.18.0.0/15, which is set aside for benchmarks, so that a Service sends traffic to nobody real.
         let host = 1 + self.started.fetch_add(1, Ordering::Relaxed) % ((1 << 17) - 2);
         reporter.report(|status| {
-            status.ips = vec![Ipv4Addr::from(u32::from(Ipv4Addr::new(198, 18, 0, 0)) + host).to_string()];
+            status.ips =
+                vec![Ipv4Addr::from(u32::from(Ipv4Addr::new(198, 18, 0, 0)) + host).to_string()];
             status
                 .containers
                 .iter_mut()
                 .zip(pod.all_containers())
                 .for_each(|(status, spec)| status.image = spec.image.clone());
         });
-        let sidecars: Vec<_> = pod.init_containers.iter().map(|init| init.sidecar).collect();
+        let sidecars: Vec<_> = pod
+            .init_containers
+            .iter()
+            .map(|init| init.sidecar)
+            .collect();
         if script.start_delay.is_zero() {
             begin(&reporter, &sidecars);
         }
-        let task = (script != Script::default())
-            .then(|| tokio::spawn(play(script, pod.restart_policy(), sidecars, reporter.clone())));
+        let task = (script != Script::default()).then(|| {
+            tokio::spawn(play(
+                script,
+                pod.restart_policy(),
+                sidecars,
+                reporter.clone(),
+            ))
+        });
         self.pods.lock().insert(pod.uid, SimPod { reporter, task });
         Ok(())
     }
 
     async fn update(&self, pod: Pod, _: &Revision) -> Result<(), Status> {
-        let Some(reporter) = self.pods.lock().get(&pod.uid).map(|held| held.reporter.clone()) else { return Ok(()) };
+        let Some(reporter) = self
+            .pods
+            .lock()
+            .get(&pod.uid)
+            .map(|held| held.reporter.clone())
+        else {
+            return Ok(());
+        };
         each(&reporter, 0, |status| {
-            let Some(spec) = pod.all_containers().find(|spec| spec.name == status.name && spec.image != status.image)
+            let Some(spec) = pod
+                .all_containers()
+                .find(|spec| spec.name == status.name && spec.image != status.image)
             else {
                 return;
             };
@@ -151,7 +198,11 @@ impl Backend for Sim {
     }
 
     async fn remove(&self, uid: &str) -> Result<(), Status> {
-        self.pods.lock().remove(uid).and_then(|pod| pod.task).inspect(JoinHandle::abort);
+        self.pods
+            .lock()
+            .remove(uid)
+            .and_then(|pod| pod.task)
+            .inspect(JoinHandle::abort);
         Ok(())
     }
 }

@@ -23,7 +23,10 @@ impl Script {
                 .map(|text| flags::duration(text).map_err(|error| format!("{key}: {error}")))
                 .transpose()
         };
-        let code = annotations.get(EXIT_CODE).map(|text| text.trim().parse::<u8>()).transpose();
+        let code = annotations
+            .get(EXIT_CODE)
+            .map(|text| text.trim().parse::<u8>())
+            .transpose();
         let code = code.map_err(|_| format!("{EXIT_CODE}: use a number from 0 to 255"))?;
         let run_time = duration(RUN_TIME)?.or(code.map(|_| Duration::ZERO));
         Ok(Self {
@@ -43,9 +46,21 @@ mod tests {
 
     #[test]
     fn either_a_run_time_or_an_exit_code_makes_a_pod_end() {
-        assert_eq!(read(START_DELAY, "1s").unwrap(), Script { start_delay: Duration::from_secs(1), run: None });
-        assert_eq!(read(RUN_TIME, "2S").unwrap().run, Some((Duration::from_secs(2), 0)));
-        assert_eq!(read(EXIT_CODE, " 3").unwrap().run, Some((Duration::ZERO, 3)));
+        assert_eq!(
+            read(START_DELAY, "1s").unwrap(),
+            Script {
+                start_delay: Duration::from_secs(1),
+                run: None
+            }
+        );
+        assert_eq!(
+            read(RUN_TIME, "2S").unwrap().run,
+            Some((Duration::from_secs(2), 0))
+        );
+        assert_eq!(
+            read(EXIT_CODE, " 3").unwrap().run,
+            Some((Duration::ZERO, 3))
+        );
     }
 
     #[test]

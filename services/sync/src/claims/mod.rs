@@ -33,13 +33,21 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(object: PersistentVolumeClaim) -> Self {
-        let key =
-            Key::claim(&object.namespace().unwrap_or_default(), &object.name_any(), &object.uid().unwrap_or_default());
+        let key = Key::claim(
+            &object.namespace().unwrap_or_default(),
+            &object.name_any(),
+            &object.uid().unwrap_or_default(),
+        );
         Self { key, object }
     }
 
     pub fn volume(&self) -> Option<&str> {
-        self.object.spec.as_ref()?.volume_name.as_deref().filter(|name| !name.is_empty())
+        self.object
+            .spec
+            .as_ref()?
+            .volume_name
+            .as_deref()
+            .filter(|name| !name.is_empty())
     }
 
     /// The name of its placeholder volume.
@@ -61,7 +69,10 @@ impl Claim {
 
     /// `None` until its provider has made storage for it.
     pub fn state(&self) -> Option<&str> {
-        self.object.annotations().get(keys::CLAIM_STATE).map(String::as_str)
+        self.object
+            .annotations()
+            .get(keys::CLAIM_STATE)
+            .map(String::as_str)
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -70,7 +81,12 @@ impl Claim {
 
     /// Whether it is being deleted, no pod holds it any more, and we still do.
     pub fn is_ours_to_end(&self) -> bool {
-        let has = |wanted| self.object.finalizers().iter().any(|finalizer| finalizer == wanted);
+        let has = |wanted| {
+            self.object
+                .finalizers()
+                .iter()
+                .any(|finalizer| finalizer == wanted)
+        };
         self.is_deleted() && has(keys::CLAIM_FINALIZER) && !has("kubernetes.io/pvc-protection")
     }
 
@@ -78,31 +94,47 @@ impl Claim {
     pub fn original(&self) -> Original {
         let spec = self.object.spec.clone().unwrap_or_default();
         let users = |key: &&String| {
-            !is_under(key, "kubernetes.io") && ![keys::CLAIM_STATE, keys::PROVIDER].contains(&key.as_str())
+            !is_under(key, "kubernetes.io")
+                && ![keys::CLAIM_STATE, keys::PROVIDER].contains(&key.as_str())
         };
-        let [labels, annotations] = [self.object.labels(), self.object.annotations()].map(|entries| {
-            entries
-                .iter()
-                .filter(|(key, _)| users(key) || key.starts_with("app."))
-                .collect::<std::collections::BTreeMap<_, _>>()
-        });
+        let [labels, annotations] =
+            [self.object.labels(), self.object.annotations()].map(|entries| {
+                entries
+                    .iter()
+                    .filter(|(key, _)| users(key) || key.starts_with("app."))
+                    .collect::<std::collections::BTreeMap<_, _>>()
+            });
         let spec = json!({"accessModes": spec.access_modes, "resources": spec.resources, "storageClassName": spec.storage_class_name, "volumeMode": spec.volume_mode});
-        Original::new(&self.key.uid, json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}))
+        Original::new(
+            &self.key.uid,
+            json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}),
+        )
     }
 
     /// Writes a change, unless the claim has changed since it was read.
-    pub async fn edit(&self, client: &Client, change: impl FnOnce(&mut PersistentVolumeClaim)) -> Result<(), ApiError> {
+    pub async fn edit(
+        &self,
+        client: &Client,
+        change: impl FnOnce(&mut PersistentVolumeClaim),
+    ) -> Result<(), ApiError> {
         let mut changed = self.object.clone();
         change(&mut changed);
         if let Some(patch) = patch::between(&self.object.metadata, &self.object, &changed) {
-            self.api(client).patch(&self.key.name, &PatchParams::default(), &patch).await?;
+            self.api(client)
+                .patch(&self.key.name, &PatchParams::default(), &patch)
+                .await?;
         }
         Ok(())
     }
 
     /// This very claim as the API server has it now.
     pub async fn read_again(&self, client: &Client) -> Result<Option<Self>, ApiError> {
-        Ok(self.api(client).get_opt(&self.key.name).await?.map(Self::new).filter(|live| live.key == self.key))
+        Ok(self
+            .api(client)
+            .get_opt(&self.key.name)
+            .await?
+            .map(Self::new)
+            .filter(|live| live.key == self.key))
     }
 
     fn api(&self, client: &Client) -> Api<PersistentVolumeClaim> {
@@ -125,7 +157,10 @@ impl Claims {
 
     /// The outer `None` is for while they load.
     pub fn get(&self, namespace: &str, name: &str) -> Option<Option<Arc<Claim>>> {
-        self.known.lock().as_ref().map(|known| known.get(&(namespace.to_owned(), name.to_owned())).cloned())
+        self.known
+            .lock()
+            .as_ref()
+            .map(|known| known.get(&(namespace.to_owned(), name.to_owned())).cloned())
     }
 
     pub fn of(&self, provider: &str) -> Vec<Key> {
@@ -171,16 +206,30 @@ pub async fn run(shared: &Arc<Shared>, mirrors: &[Arc<Mirror>]) {
                     Some(object.namespace)
                 }
                 Update::Deleted(object) | Update::Left(object) => {
-                    known.lock().get_or_insert_default().remove(&(object.namespace.clone(), object.name));
+                    known
+                        .lock()
+                        .get_or_insert_default()
+                        .remove(&(object.namespace.clone(), object.name));
                     Some(object.namespace)
                 }
                 Update::Current(_) => continue,
             };
             shared.world.queue_pods(|pod| {
-                namespace.as_ref().is_none_or(|namespace| pod.namespace == *namespace)
-                    && ["\"claimName\"", "\"ephemeral\""].iter().any(|field| pod.json.contains(field))
+                namespace
+                    .as_ref()
+                    .is_none_or(|namespace| pod.namespace == *namespace)
+                    && ["\"claimName\"", "\"ephemeral\""]
+                        .iter()
+                        .any(|field| pod.json.contains(field))
             });
         }
     };
-    tokio::join!(follow, queue.run("claims", WORKERS, |name| bind::reconcile(shared.clone(), lanes.clone(), name)));
+    tokio::join!(
+        follow,
+        queue.run("claims", WORKERS, |name| bind::reconcile(
+            shared.clone(),
+            lanes.clone(),
+            name
+        ))
+    );
 }

@@ -32,8 +32,13 @@ use crate::{
 };
 
 /// Metadata that changes without the pod changing, and so must not cause a new revision.
-const VOLATILE: &[&str] =
-    &["resourceVersion", "generation", "finalizers", "deletionTimestamp", "deletionGracePeriodSeconds"];
+const VOLATILE: &[&str] = &[
+    "resourceVersion",
+    "generation",
+    "finalizers",
+    "deletionTimestamp",
+    "deletionGracePeriodSeconds",
+];
 
 /// A pod as the API server has it.
 pub struct BoundPod {
@@ -43,15 +48,25 @@ pub struct BoundPod {
 
 impl BoundPod {
     pub fn parse(json: &str) -> serde_json::Result<Self> {
-        Ok(Self { typed: serde_json::from_str(json)?, json: json.to_owned() })
+        Ok(Self {
+            typed: serde_json::from_str(json)?,
+            json: json.to_owned(),
+        })
     }
 
     /// What a provider is sent of it, fields that we do not know included.
     fn manifest(&self) -> Value {
-        let parts: BTreeMap<String, &RawValue> = serde_json::from_str(&self.json).unwrap_or_default();
+        let parts: BTreeMap<String, &RawValue> =
+            serde_json::from_str(&self.json).unwrap_or_default();
         let sent = parts.into_iter().filter(|(key, _)| key != "status");
-        let mut manifest: Value =
-            sent.map(|(key, part)| (key, serde_json::from_str::<Value>(part.get()).unwrap_or_default())).collect();
+        let mut manifest: Value = sent
+            .map(|(key, part)| {
+                (
+                    key,
+                    serde_json::from_str::<Value>(part.get()).unwrap_or_default(),
+                )
+            })
+            .collect();
         if let Some(Value::Object(metadata)) = manifest.get_mut("metadata") {
             metadata.retain(|key, _| !VOLATILE.contains(&key.as_str()));
         }
@@ -116,7 +131,11 @@ enum Gap {
 }
 
 pub fn restart_policy(pod: &Pod) -> RestartPolicy {
-    match pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref()) {
+    match pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.restart_policy.as_deref())
+    {
         Some("Never") => RestartPolicy::Never,
         Some("OnFailure") => RestartPolicy::OnFailure,
         _ => RestartPolicy::Always,
@@ -124,7 +143,10 @@ pub fn restart_policy(pod: &Pod) -> RestartPolicy {
 }
 
 pub fn grace_period(pod: &Pod) -> Duration {
-    let seconds = pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
+    let seconds = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.termination_grace_period_seconds);
     Duration::from_secs(seconds.unwrap_or(30).try_into().unwrap_or_default())
 }
 
@@ -149,7 +171,11 @@ struct Findings {
 
 impl Findings {
     /// The part, or else `None` and a note of why.
-    fn take<T>(&mut self, part: Result<T, Gap>, notice: impl FnOnce(String) -> Notice) -> Option<T> {
+    fn take<T>(
+        &mut self,
+        part: Result<T, Gap>,
+        notice: impl FnOnce(String) -> Notice,
+    ) -> Option<T> {
         match part {
             Ok(part) => return Some(part),
             Err(Gap::Loading) => self.loading = true,
@@ -167,14 +193,30 @@ pub fn build(
     lookup: &dyn Lookup,
 ) -> Result<Inputs, Hold> {
     if !info.can(Capability::Pods) {
-        return Err(Hold::Wait(Notice::new("ProviderUnsupported", format!("provider {} runs no pods", node.provider))));
+        return Err(Hold::Wait(Notice::new(
+            "ProviderUnsupported",
+            format!("provider {} runs no pods", node.provider),
+        )));
     }
-    let (source, Some(spec)) = (&bound.typed, &bound.typed.spec) else { return Err(Hold::Loading) };
-    let resolver = Resolver { pod: source, spec, node, info, settings, lookup };
+    let (source, Some(spec)) = (&bound.typed, &bound.typed.spec) else {
+        return Err(Hold::Loading);
+    };
+    let resolver = Resolver {
+        pod: source,
+        spec,
+        node,
+        info,
+        settings,
+        lookup,
+    };
     let manifest = bound.manifest();
     let typed_volumes = volumes::with_types(spec, &manifest);
     if let lacking @ [_, ..] = &resolver.lacking(&typed_volumes)[..] {
-        let message = format!("provider {} does not support {}", node.provider, lacking.join(", "));
+        let message = format!(
+            "provider {} does not support {}",
+            node.provider,
+            lacking.join(", ")
+        );
         return Err(Hold::Refuse(Notice::new("ProviderUnsupported", message)));
     }
 
@@ -182,8 +224,12 @@ pub fn build(
     let volumes = resolver.volumes(&typed_volumes, &mut found);
     let claims = resolver.objects(&manifest, &volumes, &mut found)?;
     let builds_environment = info.can(Capability::OwnEnvironment) && info.can(Capability::Tokens);
-    let mut containers =
-        |specs: &[_]| specs.iter().map(|spec| resolver.container(spec, &volumes, &mut found)).collect();
+    let mut containers = |specs: &[_]| {
+        specs
+            .iter()
+            .map(|spec| resolver.container(spec, &volumes, &mut found))
+            .collect()
+    };
     let mut pod = proto::Pod {
         init_containers: containers(spec.init_containers.as_deref().unwrap_or_default()),
         containers: containers(&spec.containers),
@@ -206,12 +252,22 @@ pub fn build(
             .host_aliases
             .iter()
             .flatten()
-            .map(|alias| format!("{} {}", alias.ip, alias.hostnames.as_deref().unwrap_or_default().join(" ")))
+            .map(|alias| {
+                format!(
+                    "{} {}",
+                    alias.ip,
+                    alias.hostnames.as_deref().unwrap_or_default().join(" ")
+                )
+            })
             .collect(),
         pod_ip_placeholder: resolver.placeholder("podIP"),
         pod_ips_placeholder: resolver.placeholder("podIPs"),
         claims,
-        api_server: if builds_environment { settings.outside_api_server.clone() } else { String::new() },
+        api_server: if builds_environment {
+            settings.outside_api_server.clone()
+        } else {
+            String::new()
+        },
         node_taints: Vec::new(),
     };
     if found.loading {
@@ -219,22 +275,39 @@ pub fn build(
     }
     let digest = farnode_kube::digest(pod.encode_to_vec());
     pod.node_taints.clone_from(&node.taint_keys);
-    Ok(Inputs { pod, digest, tokens: found.tokens, gaps: found.gaps, warnings: found.warnings })
+    Ok(Inputs {
+        pod,
+        digest,
+        tokens: found.tokens,
+        gaps: found.gaps,
+        warnings: found.warnings,
+    })
 }
 
 impl Resolver<'_> {
     fn placeholder(&self, field: &str) -> String {
-        format!("{{{field}:{}}}", self.pod.metadata.uid.as_deref().unwrap_or_default())
+        format!(
+            "{{{field}:{}}}",
+            self.pod.metadata.uid.as_deref().unwrap_or_default()
+        )
     }
 
     /// `None` for an optional object that is missing.
-    fn object(&self, kind: Kind, name: &str, optional: Option<bool>) -> Result<Option<Arc<Content>>, Gap> {
+    fn object(
+        &self,
+        kind: Kind,
+        name: &str,
+        optional: Option<bool>,
+    ) -> Result<Option<Arc<Content>>, Gap> {
         let described = || format!("{} {name:?}", format!("{kind:?}").to_lowercase());
         match self.lookup.source(kind, name) {
             Source::Present(content) => Ok(Some(content)),
             Source::Missing if optional == Some(true) => Ok(None),
             Source::Missing => Err(Gap::Missing(format!("{} not found", described()))),
-            Source::Failed(error) => Err(Gap::Missing(format!("cannot read {}: {error}", described()))),
+            Source::Failed(error) => Err(Gap::Missing(format!(
+                "cannot read {}: {error}",
+                described()
+            ))),
             Source::Loading => Err(Gap::Loading),
         }
     }
@@ -248,18 +321,32 @@ impl Resolver<'_> {
             .flatten()
             .filter(|named| !named.name.is_empty() && self.info.can(Capability::ImagePullSecrets));
         let secrets = named.filter_map(|named| {
-            let config = self.object(Kind::Secret, &named.name, None).and_then(|content| {
-                let text = |key| Some(String::from_utf8_lossy(content.as_ref()?.data.get(key)?).into_owned());
-                let config =
-                    text(".dockerconfigjson").or(text(".dockercfg").map(|auths| format!("{{\"auths\":{auths}}}")));
-                config.ok_or_else(|| Gap::Missing(format!("secret {:?} holds no registry credentials", named.name)))
-            });
+            let config = self
+                .object(Kind::Secret, &named.name, None)
+                .and_then(|content| {
+                    let text = |key| {
+                        Some(String::from_utf8_lossy(content.as_ref()?.data.get(key)?).into_owned())
+                    };
+                    let config = text(".dockerconfigjson")
+                        .or(text(".dockercfg").map(|auths| format!("{{\"auths\":{auths}}}")));
+                    config.ok_or_else(|| {
+                        Gap::Missing(format!(
+                            "secret {:?} holds no registry credentials",
+                            named.name
+                        ))
+                    })
+                });
             match config {
                 Ok(docker_config_json) => {
-                    return Some(proto::ImagePullSecret { name: named.name.clone(), docker_config_json });
+                    return Some(proto::ImagePullSecret {
+                        name: named.name.clone(),
+                        docker_config_json,
+                    });
                 }
                 Err(Gap::Loading) => found.loading = true,
-                Err(Gap::Missing(why)) => found.warnings.push(Notice::new("FailedToRetrieveImagePullSecret", why)),
+                Err(Gap::Missing(why)) => found
+                    .warnings
+                    .push(Notice::new("FailedToRetrieveImagePullSecret", why)),
             }
             None
         });

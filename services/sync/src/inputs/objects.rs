@@ -32,7 +32,9 @@ impl Resolver<'_> {
         let ephemeral = references::name_ephemeral_claims(&self.pod.name_any(), &mut spec);
         references::visit(&mut spec, |reference| {
             if self.info.can(reference.kind.capability()) {
-                *named.entry((reference.kind, reference.name.clone())).or_insert(true) &= reference.optional;
+                *named
+                    .entry((reference.kind, reference.name.clone()))
+                    .or_insert(true) &= reference.optional;
             }
         });
 
@@ -40,7 +42,9 @@ impl Resolver<'_> {
         let mount_failed = |why| Notice::new("FailedMount", why);
         for ((kind, name), optional) in named {
             if kind == Kind::PersistentVolumeClaim {
-                keys.extend(found.take(self.claim(&name, ephemeral.contains(&name))?, mount_failed));
+                keys.extend(
+                    found.take(self.claim(&name, ephemeral.contains(&name))?, mount_failed),
+                );
             } else {
                 found.take(self.object(kind, &name, Some(optional)), mount_failed);
                 keys.extend(is_dns_subdomain(&name).then(|| Key::new(kind, &namespace, &name)));
@@ -50,21 +54,34 @@ impl Resolver<'_> {
             match copied {
                 Copied::Yes => {}
                 Copied::Soon => found.loading = true,
-                Copied::No(why) => {
-                    found.gaps.push(Notice::new("FailedMirror", format!("{} {}: {why}", key.kind, key.name)))
-                }
+                Copied::No(why) => found.gaps.push(Notice::new(
+                    "FailedMirror",
+                    format!("{} {}: {why}", key.kind, key.name),
+                )),
             }
         }
-        Ok(keys.iter().filter(|key| key.kind == Kind::PersistentVolumeClaim).map(Key::to_string).collect())
+        Ok(keys
+            .iter()
+            .filter(|key| key.kind == Kind::PersistentVolumeClaim)
+            .map(Key::to_string)
+            .collect())
     }
 
     fn claim(&self, name: &str, ephemeral: bool) -> Result<Result<Key, Gap>, Hold> {
         let refuse = |why: String| Err(Hold::Refuse(Notice::new("ProviderUnsupported", why)));
-        let missing = |why: &str| Ok(Err(Gap::Missing(format!("persistentvolumeclaim {name:?} {why}"))));
+        let missing = |why: &str| {
+            Ok(Err(Gap::Missing(format!(
+                "persistentvolumeclaim {name:?} {why}"
+            ))))
+        };
         if !self.settings.bind_claims {
-            return refuse(format!("the claim {name} cannot be used: sync's --enable-controllers lacks PVControllers"));
+            return refuse(format!(
+                "the claim {name} cannot be used: sync's --enable-controllers lacks PVControllers"
+            ));
         }
-        let Some(claim) = self.lookup.claim(name) else { return Ok(Err(Gap::Loading)) };
+        let Some(claim) = self.lookup.claim(name) else {
+            return Ok(Err(Gap::Loading));
+        };
         match claim {
             None => missing("not found"),
             Some(claim) if ephemeral && claim.controller() != self.pod.metadata.uid.as_deref() => {

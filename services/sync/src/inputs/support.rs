@@ -12,14 +12,18 @@ impl Resolver<'_> {
         let any = |has: &dyn Fn(&Container) -> bool| inits().chain(&self.spec.containers).any(has);
         let can = |capability| self.info.can(capability);
         let has_hooks = |container: &Container| {
-            container.lifecycle.as_ref().is_some_and(|hooks| hooks.post_start.is_some() || hooks.pre_stop.is_some())
+            container
+                .lifecycle
+                .as_ref()
+                .is_some_and(|hooks| hooks.post_start.is_some() || hooks.pre_stop.is_some())
         };
         let from_file = |container: &Container| {
-            container
-                .env
-                .iter()
-                .flatten()
-                .any(|variable| variable.value_from.as_ref().is_some_and(|from| from.file_key_ref.is_some()))
+            container.env.iter().flatten().any(|variable| {
+                variable
+                    .value_from
+                    .as_ref()
+                    .is_some_and(|from| from.file_key_ref.is_some())
+            })
         };
         let own_policy = self
             .spec
@@ -28,14 +32,30 @@ impl Resolver<'_> {
             .chain(inits().filter(|init| !is_sidecar(init)))
             .any(|container| container.restart_policy.is_some());
         let features = [
-            ("init containers", inits().any(|init| !is_sidecar(init)), can(Capability::InitContainers)),
-            ("sidecars", inits().any(is_sidecar), can(Capability::Sidecars)),
+            (
+                "init containers",
+                inits().any(|init| !is_sidecar(init)),
+                can(Capability::InitContainers),
+            ),
+            (
+                "sidecars",
+                inits().any(is_sidecar),
+                can(Capability::Sidecars),
+            ),
             (
                 "probes",
-                any(&|c| c.startup_probe.is_some() || c.readiness_probe.is_some() || c.liveness_probe.is_some()),
+                any(&|c| {
+                    c.startup_probe.is_some()
+                        || c.readiness_probe.is_some()
+                        || c.liveness_probe.is_some()
+                }),
                 can(Capability::Probes),
             ),
-            ("postStart and preStop hooks", any(&has_hooks), can(Capability::Hooks)),
+            (
+                "postStart and preStop hooks",
+                any(&has_hooks),
+                can(Capability::Hooks),
+            ),
             (
                 "environment variables",
                 any(&|c| c.env.is_some() || c.env_from.is_some()),
@@ -44,13 +64,23 @@ impl Resolver<'_> {
             ("fileKeyRef", any(&from_file), !can(Capability::Environment)),
             ("restart policies of single containers", own_policy, false),
         ];
-        let features =
-            features.into_iter().filter(|(_, needed, declared)| *needed && !declared).map(|(name, ..)| name.to_owned());
-        features.chain(volumes.iter().filter_map(|volume| self.lacking_for(volume))).collect()
+        let features = features
+            .into_iter()
+            .filter(|(_, needed, declared)| *needed && !declared)
+            .map(|(name, ..)| name.to_owned());
+        features
+            .chain(volumes.iter().filter_map(|volume| self.lacking_for(volume)))
+            .collect()
     }
 
     fn lacking_for(&self, volume: &TypedVolume) -> Option<String> {
-        let sources = || volume.spec.projected.iter().flat_map(|projected| projected.sources.iter().flatten());
+        let sources = || {
+            volume
+                .spec
+                .projected
+                .iter()
+                .flat_map(|projected| projected.sources.iter().flatten())
+        };
         let name = &volume.spec.name;
         if volume.is_injected() {
             None
@@ -64,8 +94,9 @@ impl Resolver<'_> {
         {
             Some(format!("service account tokens ({name})"))
         } else {
-            let foreign =
-                sources().any(|source| source.cluster_trust_bundle.is_some() || source.pod_certificate.is_some());
+            let foreign = sources().any(|source| {
+                source.cluster_trust_bundle.is_some() || source.pod_certificate.is_some()
+            });
             foreign.then(|| format!("projected trust bundles and pod certificates ({name})"))
         }
     }

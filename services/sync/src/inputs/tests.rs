@@ -12,15 +12,21 @@ struct Cluster(RefCell<Vec<String>>);
 impl Lookup for Cluster {
     fn source(&self, kind: Kind, name: &str) -> Source {
         self.0.borrow_mut().push(name.to_owned());
-        let entries =
-            |list: &[(&str, &[u8])]| list.iter().map(|(key, value)| (key.to_string(), value.to_vec())).collect();
+        let entries = |list: &[(&str, &[u8])]| {
+            list.iter()
+                .map(|(key, value)| (key.to_string(), value.to_vec()))
+                .collect()
+        };
         let content = match kind {
             Kind::ConfigMap => Content {
                 data: entries(&[("A", b"map"), ("B", b"$(A)")]),
                 binary: entries(&[("blob", b"\xff")]),
                 ..Default::default()
             },
-            _ => Content { data: entries(&[("A", b"secret"), ("raw", b"\xff")]), ..Default::default() },
+            _ => Content {
+                data: entries(&[("A", b"secret"), ("raw", b"\xff")]),
+                ..Default::default()
+            },
         };
         match name {
             "app" | "kube-root-ca.crt" => Source::Present(content.into()),
@@ -40,8 +46,18 @@ impl Lookup for Cluster {
 
     fn services(&self) -> Option<Arc<Directory>> {
         let service = |namespace: &str, name: &str, ip: &str| {
-            let ports = vec![Port { name: Some("my-port".into()), number: 80, protocol: "TCP".into() }];
-            ((namespace.to_owned(), name.to_owned()), Service { ip: ip.into(), ports })
+            let ports = vec![Port {
+                name: Some("my-port".into()),
+                number: 80,
+                protocol: "TCP".into(),
+            }];
+            (
+                (namespace.to_owned(), name.to_owned()),
+                Service {
+                    ip: ip.into(),
+                    ports,
+                },
+            )
         };
         let all = [
             service("default", "kubernetes", "10.0.0.1"),
@@ -54,23 +70,49 @@ impl Lookup for Cluster {
 
 fn provider(capabilities: &[Capability]) -> GetInfoResponse {
     GetInfoResponse {
-        capabilities: capabilities.iter().chain(&[Capability::Pods]).map(|capability| *capability as i32).collect(),
+        capabilities: capabilities
+            .iter()
+            .chain(&[Capability::Pods])
+            .map(|capability| *capability as i32)
+            .collect(),
         ..Default::default()
     }
 }
 
-fn build_for(info: &GetInfoResponse, cluster: &Cluster, change: impl FnOnce(&mut Value)) -> Result<Inputs, Hold> {
+fn build_for(
+    info: &GetInfoResponse,
+    cluster: &Cluster,
+    change: impl FnOnce(&mut Value),
+) -> Result<Inputs, Hold> {
     let metadata = json!({"name": "a", "namespace": "ns", "uid": "u", "labels": {"k": "v"}, "annotations": {"note": "say \"hi\"\né"}});
     let mut pod = json!({"metadata": metadata, "spec": {"nodeName": "n", "serviceAccountName": "sa", "containers": [{"name": "c"}]}});
     change(&mut pod);
-    let settings = Settings { send_tokens: true, cluster_domain: "cluster.local".into(), ..Default::default() };
-    let node = NodeFacts { allocatable: [("memory".into(), "1Gi".parse().unwrap())].into(), ..NodeFacts::example() };
-    build(&BoundPod::parse(&pod.to_string()).unwrap(), &node, info, &settings, cluster)
+    let settings = Settings {
+        send_tokens: true,
+        cluster_domain: "cluster.local".into(),
+        ..Default::default()
+    };
+    let node = NodeFacts {
+        allocatable: [("memory".into(), "1Gi".parse().unwrap())].into(),
+        ..NodeFacts::example()
+    };
+    build(
+        &BoundPod::parse(&pod.to_string()).unwrap(),
+        &node,
+        info,
+        &settings,
+        cluster,
+    )
 }
 
 fn try_inputs(change: impl FnOnce(&mut Value)) -> Result<Inputs, Hold> {
-    let all =
-        [Capability::Environment, Capability::VolumeFiles, Capability::Tokens, Capability::Dns, Capability::Probes];
+    let all = [
+        Capability::Environment,
+        Capability::VolumeFiles,
+        Capability::Tokens,
+        Capability::Dns,
+        Capability::Probes,
+    ];
     build_for(&provider(&all), &Cluster::default(), change)
 }
 
@@ -79,11 +121,20 @@ fn inputs(change: impl FnOnce(&mut Value)) -> Inputs {
 }
 
 fn container(fields: Value) -> Inputs {
-    inputs(|pod| pod["spec"]["containers"][0].as_object_mut().unwrap().extend(fields.as_object().unwrap().clone()))
+    inputs(|pod| {
+        pod["spec"]["containers"][0]
+            .as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().unwrap().clone())
+    })
 }
 
 fn env(inputs: &Inputs) -> BTreeMap<&str, &str> {
-    inputs.pod.containers[0].env.iter().map(|variable| (&*variable.name, &*variable.value)).collect()
+    inputs.pod.containers[0]
+        .env
+        .iter()
+        .map(|variable| (&*variable.name, &*variable.value))
+        .collect()
 }
 
 fn from(name: &str, source: Value) -> Value {
@@ -104,18 +155,29 @@ fn the_digest_follows_the_pod_and_not_its_status() {
         pod["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
     };
     assert_eq!(inputs(bookkeeping).digest, plain);
-    assert_ne!(inputs(|pod| pod["metadata"]["labels"] = json!({"a": "b"})).digest, plain);
+    assert_ne!(
+        inputs(|pod| pod["metadata"]["labels"] = json!({"a": "b"})).digest,
+        plain
+    );
 }
 
 #[test]
 fn a_field_newer_than_our_types_survives_in_the_manifest() {
-    let manifest = inputs(|pod| pod["spec"]["fromTheFuture"] = json!([1])).pod.manifest_json;
-    assert_eq!(serde_json::from_str::<Value>(&manifest).unwrap()["spec"]["fromTheFuture"], json!([1]));
+    let manifest = inputs(|pod| pod["spec"]["fromTheFuture"] = json!([1]))
+        .pod
+        .manifest_json;
+    assert_eq!(
+        serde_json::from_str::<Value>(&manifest).unwrap()["spec"]["fromTheFuture"],
+        json!([1])
+    );
 }
 
 #[test]
 fn references_expand_once_and_unknown_ones_stay() {
-    let values = BTreeMap::from([("A".to_owned(), "$(B)".to_owned()), ("B".to_owned(), "b".to_owned())]);
+    let values = BTreeMap::from([
+        ("A".to_owned(), "$(B)".to_owned()),
+        ("B".to_owned(), "b".to_owned()),
+    ]);
     for (text, expected) in [
         ("$(A)-$(B)", "$(B)-b"),
         ("$$(B) $$$(B)", "$(B) $b"),
@@ -143,22 +205,42 @@ fn variables_are_resolved_in_the_kubelets_order() {
     }));
     let env = env(&inputs);
     assert_eq!(
-        [env["A"], env["B"], env["P_A"], env["EARLY"], env["MY_DB_SERVICE_HOST"]],
+        [
+            env["A"],
+            env["B"],
+            env["P_A"],
+            env["EARLY"],
+            env["MY_DB_SERVICE_HOST"]
+        ],
         ["secret", "$(A)", "map", "secret $(LATE) 80", "mine"]
     );
     assert_eq!(
-        [env["MY_DB_PORT"], env["MY_DB_SERVICE_PORT_MY_PORT"], env["KUBERNETES_PORT_80_TCP_ADDR"]],
+        [
+            env["MY_DB_PORT"],
+            env["MY_DB_SERVICE_PORT_MY_PORT"],
+            env["KUBERNETES_PORT_80_TCP_ADDR"]
+        ],
         ["tcp://[fd00::2]:80", "80", "10.0.0.1"]
     );
-    assert!(!env.contains_key("blob") && !env.contains_key("raw") && !env.contains_key("KUBE_DNS_SERVICE_HOST"));
+    assert!(
+        !env.contains_key("blob")
+            && !env.contains_key("raw")
+            && !env.contains_key("KUBE_DNS_SERVICE_HOST")
+    );
     assert_eq!(inputs.warnings.len(), 1);
-    let args: Vec<_> =
-        inputs.pod.containers[0].args.iter().map(|arg| inputs.pod.complete(arg, &["1.2.3.4".into()])).collect();
+    let args: Vec<_> = inputs.pod.containers[0]
+        .args
+        .iter()
+        .map(|arg| inputs.pod.complete(arg, &["1.2.3.4".into()]))
+        .collect();
     assert_eq!(args, ["1", "$(LATE)", "http://1.2.3.4/"]);
 
     let unlinked = self::inputs(|pod| pod["spec"]["enableServiceLinks"] = json!(false));
     assert!(
-        self::env(&unlinked).keys().all(|name| name.starts_with("KUBERNETES_")) && !self::env(&unlinked).is_empty()
+        self::env(&unlinked)
+            .keys()
+            .all(|name| name.starts_with("KUBERNETES_"))
+            && !self::env(&unlinked).is_empty()
     );
 }
 
@@ -177,7 +259,9 @@ fn the_downward_api_rounds_up_and_falls_back_on_the_node() {
         (resource("limits.memory", "1M"), "1074"),
         (resource("requests.memory", "1"), "0"),
     ] {
-        let inputs = container(json!({"env": [from("X", source.clone())], "resources": {"limits": {"cpu": "1250m"}}}));
+        let inputs = container(
+            json!({"env": [from("X", source.clone())], "resources": {"limits": {"cpu": "1250m"}}}),
+        );
         assert_eq!(env(&inputs)["X"], expected, "{source}");
     }
 }
@@ -187,15 +271,25 @@ fn what_is_missing_is_named_as_a_kubelet_names_it() {
     let key = |name: &str, key: &str, optional: bool| json!({"env": [from("X", json!({"secretKeyRef": {"name": name, "key": key, "optional": optional}}))]});
     for (fields, message) in [
         (key("none", "A", false), "secret \"none\" not found"),
-        (key("app", "Z", false), "couldn't find key Z in Secret ns/app"),
-        (key("forbidden", "A", true), "cannot read secret \"forbidden\": 403"),
+        (
+            key("app", "Z", false),
+            "couldn't find key Z in Secret ns/app",
+        ),
+        (
+            key("forbidden", "A", true),
+            "cannot read secret \"forbidden\": 403",
+        ),
     ] {
         let inputs = container(fields);
         assert!(inputs.pod.containers[0].unresolved);
-        assert_eq!(inputs.gaps, [Notice::new("CreateContainerConfigError", message)]);
+        assert_eq!(
+            inputs.gaps,
+            [Notice::new("CreateContainerConfigError", message)]
+        );
     }
     let slow = try_inputs(|pod| {
-        pod["spec"]["volumes"] = json!([{"name": "v", "secret": {"secretName": "slow", "optional": true}}])
+        pod["spec"]["volumes"] =
+            json!([{"name": "v", "secret": {"secretName": "slow", "optional": true}}])
     });
     assert_eq!(slow.err(), Some(Hold::Loading));
 }
@@ -219,16 +313,42 @@ fn volumes_become_files_with_their_modes() {
     };
     assert_eq!(
         inputs.pod.volumes.iter().map(listed).collect::<Vec<_>>(),
-        ["A 600 3, B 600 4, blob 600 1", "d/a 400 6", "", "n 644 1, t 644 0"]
+        [
+            "A 600 3, B 600 4, blob 600 1",
+            "d/a 400 6",
+            "",
+            "n 644 1, t 644 0"
+        ]
     );
-    assert!(inputs.pod.volumes[2].unresolved && inputs.gaps[0].message.contains("non-existent config key: Z"));
-    assert_eq!((inputs.tokens[0].claim.audience.as_deref(), inputs.tokens[0].claim.seconds), (Some("x"), 3600));
-    assert_eq!(self::inputs(|pod| pod["spec"]["volumes"] = injected()).tokens[0].claim.seconds, 3600);
+    assert!(
+        inputs.pod.volumes[2].unresolved
+            && inputs.gaps[0]
+                .message
+                .contains("non-existent config key: Z")
+    );
+    assert_eq!(
+        (
+            inputs.tokens[0].claim.audience.as_deref(),
+            inputs.tokens[0].claim.seconds
+        ),
+        (Some("x"), 3600)
+    );
+    assert_eq!(
+        self::inputs(|pod| pod["spec"]["volumes"] = injected()).tokens[0]
+            .claim
+            .seconds,
+        3600
+    );
 }
 
 #[test]
 fn a_sub_path_expression_cannot_leave_its_volume() {
-    for (value, resolved) in [("logs", true), ("../..", false), ("/etc", false), ("", false)] {
+    for (value, resolved) in [
+        ("logs", true),
+        ("../..", false),
+        ("/etc", false),
+        ("", false),
+    ] {
         let inputs = inputs(|pod| {
             pod["spec"]["volumes"] = json!([{"name": "v", "configMap": {"name": "app"}}]);
             pod["spec"]["containers"][0]["env"] = json!([{"name": "P", "value": value}]);
@@ -242,31 +362,65 @@ fn a_sub_path_expression_cannot_leave_its_volume() {
 #[test]
 fn only_the_injected_volume_is_dropped_without_a_word() {
     let cluster = Cluster::default();
-    let bare = build_for(&provider(&[]), &cluster, |pod| pod["spec"]["volumes"] = injected()).unwrap();
+    let bare = build_for(&provider(&[]), &cluster, |pod| {
+        pod["spec"]["volumes"] = injected()
+    })
+    .unwrap();
     assert!(bare.pod.volumes.is_empty() && bare.tokens.is_empty() && cluster.0.borrow().is_empty());
 
     let needy = build_for(&provider(&[]), &cluster, |pod| {
         pod["spec"]["volumes"] = json!([{"name": "v", "fromTheFuture": {}}]);
-        pod["spec"]["initContainers"] = json!([{"name": "i", "livenessProbe": {}, "env": [{"name": "A"}]}]);
+        pod["spec"]["initContainers"] =
+            json!([{"name": "i", "livenessProbe": {}, "env": [{"name": "A"}]}]);
     });
-    let message =
-        "provider p does not support init containers, probes, environment variables, fromTheFuture volumes (v)";
-    assert_eq!(needy.err(), Some(Hold::Refuse(Notice::new("ProviderUnsupported", message))));
+    let message = "provider p does not support init containers, probes, environment variables, fromTheFuture volumes (v)";
+    assert_eq!(
+        needy.err(),
+        Some(Hold::Refuse(Notice::new("ProviderUnsupported", message)))
+    );
 }
 
 #[test]
 fn each_dns_policy_gives_what_a_kubelet_would() {
     let dns = |policy: &str, host_network: bool| {
-        let config =
-            json!({"nameservers": ["1.1.1.1"], "options": [{"name": "ndots", "value": "2"}, {"name": "edns0"}]});
-        let spec = [("dnsPolicy", json!(policy)), ("hostNetwork", json!(host_network)), ("dnsConfig", config)];
-        inputs(|pod| spec.into_iter().for_each(|(key, value)| pod["spec"][key] = value)).pod.dns.unwrap()
+        let config = json!({"nameservers": ["1.1.1.1"], "options": [{"name": "ndots", "value": "2"}, {"name": "edns0"}]});
+        let spec = [
+            ("dnsPolicy", json!(policy)),
+            ("hostNetwork", json!(host_network)),
+            ("dnsConfig", config),
+        ];
+        inputs(|pod| {
+            spec.into_iter()
+                .for_each(|(key, value)| pod["spec"][key] = value)
+        })
+        .pod
+        .dns
+        .unwrap()
     };
     let cluster = dns("ClusterFirst", false);
     assert_eq!(cluster.nameservers, ["10.0.0.10", "1.1.1.1"]);
-    assert_eq!(cluster.searches, ["ns.svc.cluster.local", "svc.cluster.local", "cluster.local"]);
-    assert!(cluster.options == ["ndots:2", "edns0"] && cluster.append_host_searches && !cluster.extends_host);
-    assert_eq!((dns("ClusterFirstWithHostNet", true), dns("ClusterFirst", true)), (cluster, dns("Default", false)));
+    assert_eq!(
+        cluster.searches,
+        ["ns.svc.cluster.local", "svc.cluster.local", "cluster.local"]
+    );
+    assert!(
+        cluster.options == ["ndots:2", "edns0"]
+            && cluster.append_host_searches
+            && !cluster.extends_host
+    );
+    assert_eq!(
+        (
+            dns("ClusterFirstWithHostNet", true),
+            dns("ClusterFirst", true)
+        ),
+        (cluster, dns("Default", false))
+    );
     assert!(dns("Default", false).extends_host);
-    assert_eq!(dns("None", false), proto::Dns { extends_host: false, ..dns("Default", false) });
+    assert_eq!(
+        dns("None", false),
+        proto::Dns {
+            extends_host: false,
+            ..dns("Default", false)
+        }
+    );
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use farnode_proto::provider::{self as proto, Capability};
-use k8s_openapi::api::core::v1::{DownwardAPIVolumeFile, KeyToPath, PodSpec, Volume, VolumeProjection};
+use k8s_openapi::api::core::v1::{
+    DownwardAPIVolumeFile, KeyToPath, PodSpec, Volume, VolumeProjection,
+};
 use serde_json::Value;
 
 use super::{Findings, Gap, Resolver};
@@ -23,12 +25,20 @@ pub struct TypedVolume<'a> {
 }
 
 pub fn with_types<'a>(spec: &'a PodSpec, manifest: &'a Value) -> Vec<TypedVolume<'a>> {
-    let kind = |index: usize| manifest["spec"]["volumes"][index].as_object()?.keys().find(|key| *key != "name");
+    let kind = |index: usize| {
+        manifest["spec"]["volumes"][index]
+            .as_object()?
+            .keys()
+            .find(|key| *key != "name")
+    };
     spec.volumes
         .iter()
         .flatten()
         .enumerate()
-        .map(|(index, spec)| TypedVolume { spec, kind: kind(index).map_or("emptyDir", String::as_str) })
+        .map(|(index, spec)| TypedVolume {
+            spec,
+            kind: kind(index).map_or("emptyDir", String::as_str),
+        })
         .collect()
 }
 
@@ -47,9 +57,20 @@ struct Files {
 
 impl Files {
     fn add(&mut self, path: &str, content: Vec<u8>, mode: Option<i32>) -> String {
-        let path = path.split('/').filter(|part| !["", "."].contains(part)).collect::<Vec<_>>().join("/");
+        let path = path
+            .split('/')
+            .filter(|part| !["", "."].contains(part))
+            .collect::<Vec<_>>()
+            .join("/");
         let mode = mode.unwrap_or(self.default_mode).unsigned_abs() & 0o777;
-        self.by_path.insert(path.clone(), proto::File { path: path.clone(), content, mode });
+        self.by_path.insert(
+            path.clone(),
+            proto::File {
+                path: path.clone(),
+                content,
+                mode,
+            },
+        );
         path
     }
 }
@@ -61,24 +82,37 @@ impl Resolver<'_> {
     }
 
     pub(super) fn sets_up(&self, volume: &TypedVolume) -> bool {
-        self.info.volume_types.iter().any(|kind| kind == "*" || kind.eq_ignore_ascii_case(volume.kind))
+        self.info
+            .volume_types
+            .iter()
+            .any(|kind| kind == "*" || kind.eq_ignore_ascii_case(volume.kind))
     }
 
     fn sends_tokens(&self) -> bool {
         self.settings.send_tokens && self.info.can(Capability::Tokens)
     }
 
-    pub(super) fn volumes(&self, volumes: &[TypedVolume], found: &mut Findings) -> Vec<proto::Volume> {
+    pub(super) fn volumes(
+        &self,
+        volumes: &[TypedVolume],
+        found: &mut Findings,
+    ) -> Vec<proto::Volume> {
         let travels = |volume: &&TypedVolume| {
-            !volume.is_injected() || (self.sends_tokens() && (self.sends_files(volume) || self.sets_up(volume)))
+            !volume.is_injected()
+                || (self.sends_tokens() && (self.sends_files(volume) || self.sets_up(volume)))
         };
         let resolved = volumes.iter().filter(travels).map(|volume| {
             let (name, mut tokens) = (volume.spec.name.clone(), Vec::new());
             let files = self.files(volume, &mut tokens, &mut found.warnings);
             let files = found.take(files, |why| {
-                Notice::new("FailedMount", format!("MountVolume.SetUp failed for volume {name:?} : {why}"))
+                Notice::new(
+                    "FailedMount",
+                    format!("MountVolume.SetUp failed for volume {name:?} : {why}"),
+                )
             });
-            found.tokens.extend(tokens.into_iter().filter(|_| files.is_some()));
+            found
+                .tokens
+                .extend(tokens.into_iter().filter(|_| files.is_some()));
             proto::Volume {
                 name,
                 r#type: volume.kind.to_owned(),
@@ -95,7 +129,14 @@ impl Resolver<'_> {
         tokens: &mut Vec<Slot>,
         warnings: &mut Vec<Notice>,
     ) -> Result<Vec<proto::File>, Gap> {
-        let Volume { name, config_map, secret, downward_api, projected, .. } = volume.spec;
+        let Volume {
+            name,
+            config_map,
+            secret,
+            downward_api,
+            projected,
+            ..
+        } = volume.spec;
         let modes = [
             config_map.as_ref().and_then(|source| source.default_mode),
             secret.as_ref().and_then(|source| source.default_mode),
@@ -103,11 +144,20 @@ impl Resolver<'_> {
             projected.as_ref().and_then(|source| source.default_mode),
         ];
         let (mut files, wanted) = (
-            Files { default_mode: modes.into_iter().flatten().next().unwrap_or(0o644), by_path: BTreeMap::new() },
+            Files {
+                default_mode: modes.into_iter().flatten().next().unwrap_or(0o644),
+                by_path: BTreeMap::new(),
+            },
             self.sends_files(volume),
         );
         if let Some(source) = config_map.as_ref().filter(|_| wanted) {
-            self.keys(&mut files, Kind::ConfigMap, &source.name, &source.items, source.optional)?;
+            self.keys(
+                &mut files,
+                Kind::ConfigMap,
+                &source.name,
+                &source.items,
+                source.optional,
+            )?;
         }
         if let Some(source) = secret.as_ref().filter(|_| wanted) {
             self.keys(
@@ -121,7 +171,10 @@ impl Resolver<'_> {
         if let Some(source) = downward_api.as_ref().filter(|_| wanted) {
             self.own_fields(&mut files, &source.items)?;
         }
-        for source in projected.iter().flat_map(|projected| projected.sources.iter().flatten()) {
+        for source in projected
+            .iter()
+            .flat_map(|projected| projected.sources.iter().flatten())
+        {
             match &source.service_account_token {
                 Some(token) if self.sends_tokens() => {
                     let seconds =
@@ -143,12 +196,27 @@ impl Resolver<'_> {
 
     fn projection(&self, files: &mut Files, source: &VolumeProjection) -> Result<(), Gap> {
         if let Some(source) = &source.config_map {
-            self.keys(files, Kind::ConfigMap, &source.name, &source.items, source.optional)?;
+            self.keys(
+                files,
+                Kind::ConfigMap,
+                &source.name,
+                &source.items,
+                source.optional,
+            )?;
         }
         if let Some(source) = &source.secret {
-            self.keys(files, Kind::Secret, &source.name, &source.items, source.optional)?;
+            self.keys(
+                files,
+                Kind::Secret,
+                &source.name,
+                &source.items,
+                source.optional,
+            )?;
         }
-        source.downward_api.iter().try_for_each(|source| self.own_fields(files, &source.items))
+        source
+            .downward_api
+            .iter()
+            .try_for_each(|source| self.own_fields(files, &source.items))
     }
 
     fn keys(
@@ -159,7 +227,9 @@ impl Resolver<'_> {
         items: &Option<Vec<KeyToPath>>,
         optional: Option<bool>,
     ) -> Result<(), Gap> {
-        let Some(content) = self.object(kind, name, optional)? else { return Ok(()) };
+        let Some(content) = self.object(kind, name, optional)? else {
+            return Ok(());
+        };
         let Some(items @ [_, ..]) = items.as_deref() else {
             content
                 .data
@@ -169,25 +239,46 @@ impl Resolver<'_> {
             return Ok(());
         };
         for item in items {
-            match content.data.get(&item.key).or(content.binary.get(&item.key)) {
+            match content
+                .data
+                .get(&item.key)
+                .or(content.binary.get(&item.key))
+            {
                 Some(value) => drop(files.add(&item.path, value.clone(), item.mode)),
                 None if optional == Some(true) => {}
                 None if kind == Kind::Secret => {
-                    return Err(Gap::Missing(format!("references non-existent secret key: {}", item.key)));
+                    return Err(Gap::Missing(format!(
+                        "references non-existent secret key: {}",
+                        item.key
+                    )));
                 }
                 None => {
-                    return Err(Gap::Missing(format!("configmap references non-existent config key: {}", item.key)));
+                    return Err(Gap::Missing(format!(
+                        "configmap references non-existent config key: {}",
+                        item.key
+                    )));
                 }
             }
         }
         Ok(())
     }
 
-    fn own_fields(&self, files: &mut Files, items: &Option<Vec<DownwardAPIVolumeFile>>) -> Result<(), Gap> {
+    fn own_fields(
+        &self,
+        files: &mut Files,
+        items: &Option<Vec<DownwardAPIVolumeFile>>,
+    ) -> Result<(), Gap> {
         for item in items.iter().flatten() {
-            let field = item.field_ref.as_ref().map(|field| self.field(&field.field_path));
-            let text =
-                field.or(item.resource_field_ref.as_ref().map(|resource| self.resource(resource, None))).transpose()?;
+            let field = item
+                .field_ref
+                .as_ref()
+                .map(|field| self.field(&field.field_path));
+            let text = field
+                .or(item
+                    .resource_field_ref
+                    .as_ref()
+                    .map(|resource| self.resource(resource, None)))
+                .transpose()?;
             files.add(&item.path, text.unwrap_or_default().into_bytes(), item.mode);
         }
         Ok(())

@@ -47,7 +47,11 @@ pub struct Original {
 
 impl Original {
     pub fn new(uid: &str, manifest: Value) -> Self {
-        Self { uid: uid.to_owned(), digest: farnode_kube::digest(format!("{uid}{manifest}")), manifest }
+        Self {
+            uid: uid.to_owned(),
+            digest: farnode_kube::digest(format!("{uid}{manifest}")),
+            manifest,
+        }
     }
 }
 
@@ -81,17 +85,32 @@ struct Namespace {
 
 impl Mirror {
     pub fn new(shared: Arc<Shared>, provider: ProviderName, events: Recorder) -> Self {
-        Self { provider, events, shared, queue: Queue::default(), state: Mutex::default() }
+        Self {
+            provider,
+            events,
+            shared,
+            queue: Queue::default(),
+            state: Mutex::default(),
+        }
     }
 
     /// `None` while the provider is not connected.
     pub fn can(&self, capability: Capability) -> Option<bool> {
-        self.state.lock().session.as_ref().map(|session| session.info.can(capability))
+        self.state
+            .lock()
+            .session
+            .as_ref()
+            .map(|session| session.info.can(capability))
     }
 
     /// How many copies the provider lists, claims aside.
     pub fn copies(&self) -> usize {
-        self.state.lock().held.keys().filter(|key| key.kind != Kind::PersistentVolumeClaim).count()
+        self.state
+            .lock()
+            .held
+            .keys()
+            .filter(|key| key.kind != Kind::PersistentVolumeClaim)
+            .count()
     }
 
     pub fn look_at(&self, key: &Key) {
@@ -102,12 +121,25 @@ impl Mirror {
     pub fn need(self: &Arc<Self>, pod: &PodUid, namespace: &str, keys: &[Key]) -> Vec<Copied> {
         let state = &mut *self.state.lock();
         if !state.pods.contains_key(pod) {
-            state.namespaces.entry(namespace.to_owned()).or_default().pods += 1;
+            state
+                .namespaces
+                .entry(namespace.to_owned())
+                .or_default()
+                .pods += 1;
         }
         let wants_services = self.shared.mirror_services
-            && state.session.as_ref().is_some_and(|session| session.info.can(Capability::Services));
-        if let Some(entry) = state.namespaces.get_mut(namespace).filter(|_| wants_services) {
-            entry.follower.get_or_insert_with(|| self.follow_services(namespace));
+            && state
+                .session
+                .as_ref()
+                .is_some_and(|session| session.info.can(Capability::Services));
+        if let Some(entry) = state
+            .namespaces
+            .get_mut(namespace)
+            .filter(|_| wants_services)
+        {
+            entry
+                .follower
+                .get_or_insert_with(|| self.follow_services(namespace));
         }
         state
             .pods
@@ -116,9 +148,17 @@ impl Mirror {
             .1
             .extend(keys.iter().cloned());
         let answer = |key: &Key| {
-            state.users.entry(key.clone()).or_default().insert(pod.clone());
+            state
+                .users
+                .entry(key.clone())
+                .or_default()
+                .insert(pod.clone());
             let copied = match state.session {
-                Some(_) => plan::progress(&self.desire(state, key), state.held.get(key), state.attempts.get(key)),
+                Some(_) => plan::progress(
+                    &self.desire(state, key),
+                    state.held.get(key),
+                    state.attempts.get(key),
+                ),
                 None => Copied::Soon,
             };
             if copied != Copied::Yes {
@@ -131,9 +171,15 @@ impl Mirror {
 
     pub fn release(&self, pod: &PodUid) {
         let state = &mut *self.state.lock();
-        let Some((namespace, keys)) = state.pods.remove(pod) else { return };
+        let Some((namespace, keys)) = state.pods.remove(pod) else {
+            return;
+        };
         for key in keys {
-            if state.users.get_mut(&key).is_some_and(|users| users.remove(pod) && users.is_empty()) {
+            if state
+                .users
+                .get_mut(&key)
+                .is_some_and(|users| users.remove(pod) && users.is_empty())
+            {
                 state.users.remove(&key);
                 self.queue.add(key);
             }
@@ -144,7 +190,11 @@ impl Mirror {
         });
         if left == Some(0) {
             state.namespaces.remove(&namespace);
-            state.held.keys().filter(|key| key.namespace == namespace).for_each(|key| self.look_at(key));
+            state
+                .held
+                .keys()
+                .filter(|key| key.namespace == namespace)
+                .for_each(|key| self.look_at(key));
         }
     }
 
@@ -158,7 +208,11 @@ impl Mirror {
                 Source::Loading | Source::Failed(_) => Desire::Unknown,
             },
             Kind::Service | Kind::EndpointSlice => {
-                match state.namespaces.get(&key.namespace).filter(|_| self.shared.mirror_services) {
+                match state
+                    .namespaces
+                    .get(&key.namespace)
+                    .filter(|_| self.shared.mirror_services)
+                {
                     None => Desire::Unused,
                     Some(namespace) => namespace.services.desire(key),
                 }
@@ -213,13 +267,22 @@ impl Mirror {
 
     fn connect(&self, session: &Session, mut objects: Entries<ObjectStatus>) {
         let state = &mut *self.state.lock();
-        state.held.keys().for_each(|key| _ = objects.entry(key.to_string()).or_default());
+        state
+            .held
+            .keys()
+            .for_each(|key| _ = objects.entry(key.to_string()).or_default());
         self.observe(state, objects);
         if state.session.replace(session.clone()).is_none() {
             state.attempts.clear();
-            state.pods.keys().for_each(|pod| self.shared.world.queue(&self.provider).add(pod.clone()));
+            state
+                .pods
+                .keys()
+                .for_each(|pod| self.shared.world.queue(&self.provider).add(pod.clone()));
         }
-        let services = state.namespaces.values().flat_map(|namespace| namespace.services.keys());
+        let services = state
+            .namespaces
+            .values()
+            .flat_map(|namespace| namespace.services.keys());
         state
             .users
             .keys()
@@ -229,7 +292,10 @@ impl Mirror {
     }
 
     fn observe(&self, state: &mut State, changes: Entries<ObjectStatus>) {
-        for (key, status) in changes.into_iter().filter_map(|(key, status)| Some((key.parse::<Key>().ok()?, status))) {
+        for (key, status) in changes
+            .into_iter()
+            .filter_map(|(key, status)| Some((key.parse::<Key>().ok()?, status)))
+        {
             if state.held.get(&key) != status.as_ref() {
                 self.wake_users(state, &key);
             }

@@ -30,7 +30,9 @@ pub struct Directory {
 
 /// The name of a slice's Service.
 fn service_of(slice: &Original) -> &str {
-    slice.manifest["metadata"]["labels"][SERVICE_NAME].as_str().unwrap_or_default()
+    slice.manifest["metadata"]["labels"][SERVICE_NAME]
+        .as_str()
+        .unwrap_or_default()
 }
 
 impl Directory {
@@ -41,7 +43,9 @@ impl Directory {
     pub fn slices_of<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Key> {
         self.shared
             .iter()
-            .filter(move |(key, slice)| key.kind == Kind::EndpointSlice && service_of(slice) == service)
+            .filter(move |(key, slice)| {
+                key.kind == Kind::EndpointSlice && service_of(slice) == service
+            })
             .map(|(key, _)| key)
     }
 
@@ -55,7 +59,10 @@ impl Directory {
 
     /// A slice is shared only along with its Service.
     pub fn get(&self, key: &Key) -> Option<&Arc<Original>> {
-        self.shared.get(key).filter(|_| self.parent(key).is_none_or(|service| self.shared.contains_key(&service)))
+        self.shared.get(key).filter(|_| {
+            self.parent(key)
+                .is_none_or(|service| self.shared.contains_key(&service))
+        })
     }
 
     pub fn desire(&self, key: &Key) -> Desire {
@@ -72,9 +79,13 @@ impl Directory {
 pub fn original(kind: Kind, json: &str, is_away: impl Fn(&str) -> bool) -> Option<Original> {
     let mut object: Value = serde_json::from_str(json).ok()?;
     let meta = ObjectMeta::deserialize(object.get("metadata")?).ok()?;
-    let is_api = meta.namespace.as_deref() == Some("default") && meta.name.as_deref() == Some("kubernetes");
+    let is_api =
+        meta.namespace.as_deref() == Some("default") && meta.name.as_deref() == Some("kubernetes");
     // A copy is never copied on, so that two clusters can point at each other.
-    let is_copy = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(keys::ORIGIN_CLUSTER));
+    let is_copy = meta
+        .labels
+        .as_ref()
+        .is_some_and(|labels| labels.contains_key(keys::ORIGIN_CLUSTER));
     if is_api || is_copy || is_set_to(&meta, keys::MIRROR, "false") {
         return None;
     }
@@ -82,10 +93,14 @@ pub fn original(kind: Kind, json: &str, is_away: impl Fn(&str) -> bool) -> Optio
     if kind == Kind::Service {
         manifest["spec"] = object["spec"].take();
     } else {
-        let Value::Array(mut endpoints) = object["endpoints"].take() else { return None };
+        let Value::Array(mut endpoints) = object["endpoints"].take() else {
+            return None;
+        };
         endpoints.retain(|endpoint| !endpoint["nodeName"].as_str().is_some_and(&is_away));
         manifest["endpoints"] = farnode_kube::non_empty(endpoints)?.into();
-        ["addressType", "ports"].into_iter().for_each(|field| manifest[field] = object[field].take());
+        ["addressType", "ports"]
+            .into_iter()
+            .for_each(|field| manifest[field] = object[field].take());
     }
     Some(Original::new(&meta.uid?, manifest))
 }
@@ -95,7 +110,10 @@ impl Mirror {
         let (mirror, namespace) = (self.clone(), namespace.to_owned());
         let follow = async move {
             let watches = [Kind::Service, Kind::EndpointSlice].map(|kind| {
-                let selector = Selector { namespace: namespace.clone(), ..cache::select(&kind.to_string(), "") };
+                let selector = Selector {
+                    namespace: namespace.clone(),
+                    ..cache::select(&kind.to_string(), "")
+                };
                 cache::follow(&mirror.shared.cache, selector).map(move |update| (kind, update))
             });
             let mut updates = stream::select_all(watches);
@@ -107,19 +125,32 @@ impl Mirror {
     }
 
     fn take_in(&self, namespace: &str, kind: Kind, update: Update) {
-        let is_away = |node: &str| self.shared.world.provider_of(node).as_ref() == Some(&self.provider);
+        let is_away =
+            |node: &str| self.shared.world.provider_of(node).as_ref() == Some(&self.provider);
         let entry = |object: &Object, exists: bool| {
             let original = original(kind, &object.json, is_away).filter(|_| exists);
-            (Key::new(kind, namespace, &object.name), original.map(Arc::new))
+            (
+                Key::new(kind, namespace, &object.name),
+                original.map(Arc::new),
+            )
         };
         let (whole, entries): (_, Vec<_>) = match &update {
-            Update::Snapshot(objects) => (true, objects.iter().map(|object| entry(object, true)).collect()),
+            Update::Snapshot(objects) => (
+                true,
+                objects.iter().map(|object| entry(object, true)).collect(),
+            ),
             Update::Applied(object) => (false, vec![entry(object, true)]),
             Update::Deleted(object) | Update::Left(object) => (false, vec![entry(object, false)]),
             Update::Current(_) => return,
         };
         let state = &mut *self.state.lock();
-        let Some(directory) = state.namespaces.get_mut(namespace).map(|entry| &mut entry.services) else { return };
+        let Some(directory) = state
+            .namespaces
+            .get_mut(namespace)
+            .map(|entry| &mut entry.services)
+        else {
+            return;
+        };
         if whole {
             directory.loaded.insert(kind);
             directory.shared.retain(|key, _| key.kind != kind);
@@ -129,7 +160,10 @@ impl Mirror {
                 Some(original) => directory.shared.insert(key.clone(), original),
                 None => directory.shared.remove(&key),
             };
-            directory.slices_of(&key.name).chain([&key]).for_each(|key| self.look_at(key));
+            directory
+                .slices_of(&key.name)
+                .chain([&key])
+                .for_each(|key| self.look_at(key));
         }
         if whole {
             state
@@ -151,13 +185,17 @@ mod tests {
         let sent = |kind, metadata: Value, nodes: &[&str]| {
             let endpoints: Vec<_> = nodes.iter().map(|node| json!({"nodeName": node})).collect();
             let object = json!({"metadata": metadata, "endpoints": endpoints}).to_string();
-            original(kind, &object, |node| node == "away").map(|original| original.manifest["endpoints"].clone())
+            original(kind, &object, |node| node == "away")
+                .map(|original| original.manifest["endpoints"].clone())
         };
         assert_eq!(
             sent(Kind::EndpointSlice, json!({"uid": "u"}), &["away", "home"]),
             Some(json!([{"nodeName": "home"}]))
         );
-        assert_eq!(sent(Kind::EndpointSlice, json!({"uid": "u"}), &["away"]), None);
+        assert_eq!(
+            sent(Kind::EndpointSlice, json!({"uid": "u"}), &["away"]),
+            None
+        );
         assert!(sent(Kind::Service, json!({"uid": "u"}), &[]).is_some());
         for unshared in [
             json!({"uid": "u", "annotations": {keys::MIRROR: " False"}}),

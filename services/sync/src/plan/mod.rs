@@ -122,10 +122,14 @@ pub fn next_step(facts: &Facts) -> Step {
         (Some(pod), _) if facts.is_withheld(pod) => facts.withheld(pod),
         (Some(pod), Err(outage)) => facts.unreachable(pod, outage),
         (Some(pod), Ok(link)) => {
-            let step =
-                facts.observed.map_or_else(|| facts.absent(pod, link), |observed| facts.held(pod, observed, link));
+            let step = facts.observed.map_or_else(
+                || facts.absent(pod, link),
+                |observed| facts.held(pod, observed, link),
+            );
             step.or(|| {
-                active_deadline(pod).and_then(|deadline| facts.time_until(deadline)).map_or(Step::Rest, Step::Wait)
+                active_deadline(pod)
+                    .and_then(|deadline| facts.time_until(deadline))
+                    .map_or(Step::Rest, Step::Wait)
             })
         }
     }
@@ -138,24 +142,50 @@ pub fn ignores_inputs(pod: &Pod, memory: &Memory) -> bool {
 
 /// The grace period, if the cluster wants the pod stopped.
 fn stop_grace(pod: &Pod) -> Option<Duration> {
-    let seconds = pod.metadata.deletion_grace_period_seconds.and_then(|seconds| u64::try_from(seconds).ok());
-    let grace = seconds.filter(|seconds| *seconds > 0).map_or(FORCED_GRACE, Duration::from_secs);
-    (pod.metadata.deletion_timestamp.is_some() || status::is_terminal(pod.status.as_ref())).then_some(grace)
+    let seconds = pod
+        .metadata
+        .deletion_grace_period_seconds
+        .and_then(|seconds| u64::try_from(seconds).ok());
+    let grace = seconds
+        .filter(|seconds| *seconds > 0)
+        .map_or(FORCED_GRACE, Duration::from_secs);
+    (pod.metadata.deletion_timestamp.is_some() || status::is_terminal(pod.status.as_ref()))
+        .then_some(grace)
 }
 
 /// When a pod that has not ended runs out of its `activeDeadlineSeconds`.
 fn active_deadline(pod: &Pod) -> Option<Timestamp> {
-    let started = pod.status.as_ref().filter(|status| !status::is_terminal(Some(status)))?.start_time.as_ref()?;
-    started.0.checked_add(Duration::from_secs(pod.spec.as_ref()?.active_deadline_seconds?.try_into().ok()?)).ok()
+    let started = pod
+        .status
+        .as_ref()
+        .filter(|status| !status::is_terminal(Some(status)))?
+        .start_time
+        .as_ref()?;
+    started
+        .0
+        .checked_add(Duration::from_secs(
+            pod.spec
+                .as_ref()?
+                .active_deadline_seconds?
+                .try_into()
+                .ok()?,
+        ))
+        .ok()
 }
 
 fn deadline_exceeded() -> Notice {
-    Notice::new("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")
+    Notice::new(
+        "DeadlineExceeded",
+        "Pod was active on the node longer than the specified deadline",
+    )
 }
 
 /// Whether running the pod again would repeat work that must be done once.
 fn is_run_once(pod: &Pod) -> bool {
-    let apps = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let apps = pod
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().flatten());
     let mut exits = apps.filter_map(|app| Some(app.state.as_ref()?.terminated.as_ref()?.exit_code));
     let policy = restart_policy(pod);
     policy == RestartPolicy::Never || exits.any(|code| !policy.restarts_after(code))
@@ -164,8 +194,9 @@ fn is_run_once(pod: &Pod) -> bool {
 impl Facts<'_> {
     /// Whether it is a DaemonSet's pod that no provider has, or is to get.
     fn is_withheld(&self, pod: &Pod) -> bool {
-        let never_sent =
-            self.observed.is_none() && self.memory.sent.is_none() && (self.link.is_ok() || !self.may_have_run(pod));
+        let never_sent = self.observed.is_none()
+            && self.memory.sent.is_none()
+            && (self.link.is_ok() || !self.may_have_run(pod));
         never_sent && pods::is_unwelcome_daemon(&pod.metadata)
     }
 
@@ -182,7 +213,13 @@ impl Facts<'_> {
             keys::PROVIDER,
             keys::ALLOW_DAEMONSET,
         );
-        self.write(pod, self.derive(pod, Report::Waiting(Some(&Notice::new("DaemonSetNotAllowed", message)))))
+        self.write(
+            pod,
+            self.derive(
+                pod,
+                Report::Waiting(Some(&Notice::new("DaemonSetNotAllowed", message))),
+            ),
+        )
     }
 
     /// Unreachable never means gone: nothing ends here.
@@ -193,40 +230,64 @@ impl Facts<'_> {
         if stop_grace(pod).is_none() && !self.may_have_run(pod) {
             let notice = Notice::new(
                 "ProviderUnavailable",
-                format!("provider {} cannot be reached: {}", self.node.provider, outage.error),
+                format!(
+                    "provider {} cannot be reached: {}",
+                    self.node.provider, outage.error
+                ),
             );
             return self.after(outage.since + QUIET_OUTAGE, || {
                 self.write(pod, status::unjudged(pod, &notice, self.node, self.time))
             });
         }
-        if self.node.ready { Step::Rest } else { self.write(pod, status::unready(pod, self.time)) }
+        if self.node.ready {
+            Step::Rest
+        } else {
+            self.write(pod, status::unready(pod, self.time))
+        }
     }
 
     fn held(&self, pod: &Pod, observed: &proto::PodStatus, link: Link) -> Step {
         let overdue = active_deadline(pod).filter(|deadline| self.time >= *deadline);
         if status::has_ended(pod, observed) {
             // It may have ended in time, while nobody looked.
-            let ends = observed
-                .containers
-                .iter()
-                .map(|container| container.terminated().and_then(|ended| to_timestamp(ended.finished_at)));
-            let late = overdue.is_some_and(|deadline| {
-                ends.into_iter().any(|end| end.map_or(observed.stopped, |end| end >= deadline))
+            let ends = observed.containers.iter().map(|container| {
+                container
+                    .terminated()
+                    .and_then(|ended| to_timestamp(ended.finished_at))
             });
-            return self.finish(pod, Report::Observed(observed, late.then(deadline_exceeded).as_ref()));
+            let late = overdue.is_some_and(|deadline| {
+                ends.into_iter()
+                    .any(|end| end.map_or(observed.stopped, |end| end >= deadline))
+            });
+            return self.finish(
+                pod,
+                Report::Observed(observed, late.then(deadline_exceeded).as_ref()),
+            );
         }
-        let grace = stop_grace(pod).into_iter().chain(overdue.map(|_| grace_period(pod))).min();
+        let grace = stop_grace(pod)
+            .into_iter()
+            .chain(overdue.map(|_| grace_period(pod)))
+            .min();
         let stop = grace.map_or(Step::Rest, |grace| self.stop(grace, link));
         if status::is_terminal(pod.status.as_ref()) {
             return stop;
         }
         // Only the last failure is remembered, so two failing calls in turn would erase each other's back-off.
-        let call = if stop == Step::Rest { self.update(observed, link) } else { stop };
+        let call = if stop == Step::Rest {
+            self.update(observed, link)
+        } else {
+            stop
+        };
         call.or(|| {
             let notice = self.memory.setback.as_ref().map(|setback| &setback.notice);
             let status = self.derive(pod, Report::Observed(observed, notice));
             let starting = status.phase.as_deref() == Some("Pending") && !status::was_taken(pod);
-            match self.memory.stop.map(|stop| stop.at).or(self.memory.accepted_at.filter(|_| starting)) {
+            match self
+                .memory
+                .stop
+                .map(|stop| stop.at)
+                .or(self.memory.accepted_at.filter(|_| starting))
+            {
                 Some(began) => self.after(began + SETTLE, || self.write(pod, status)),
                 None => self.write(pod, status),
             }
@@ -235,31 +296,41 @@ impl Facts<'_> {
     }
 
     fn replace_if_stuck(&self, pod: &Pod, observed: &proto::PodStatus) -> Step {
-        let replaceable =
-            observed.disruption.is_some() && stop_grace(pod).is_none() && pods::controller(&pod.metadata).is_some();
+        let replaceable = observed.disruption.is_some()
+            && stop_grace(pod).is_none()
+            && pods::controller(&pod.metadata).is_some();
         let due = status::disrupted_since(pod)
             .filter(|_| replaceable)
             .and_then(|since| since.checked_add(self.disruption_timeout).ok());
-        due.map_or(Step::Rest, |due| self.time_until(due).map_or(Step::Evict, Step::Wait))
+        due.map_or(Step::Rest, |due| {
+            self.time_until(due).map_or(Step::Evict, Step::Wait)
+        })
     }
 
     /// Sends the next revision if the provider's is not the wanted one, or a token in it is due.
     fn update(&self, observed: &proto::PodStatus, link: Link) -> Step {
-        let Some(Ok(Wanted { digest, .. })) = link.wanted else { return Step::Rest };
+        let Some(Ok(Wanted { digest, .. })) = link.wanted else {
+            return Step::Rest;
+        };
         let held = observed.revision.clone().unwrap_or_default();
         match &self.memory.sent {
             // A revision whose fate is unknown could still land, so even the old content needs a newer number.
             Some((sent, accepted)) if sent.number > held.number => {
-                let echo_due = self.memory.accepted_at.is_some_and(|at| at >= link.snapshot_begun);
+                let echo_due = self
+                    .memory
+                    .accepted_at
+                    .is_some_and(|at| at >= link.snapshot_begun);
                 if *accepted && sent.digest == digest && echo_due {
                     return Step::Rest;
                 }
             }
-            _ if held.digest == digest => match to_timestamp(held.tokens_renew_at).map(|due| self.time_until(due)) {
-                None => return Step::Rest,
-                Some(Some(wait)) => return Step::Wait(wait),
-                Some(None) => {}
-            },
+            _ if held.digest == digest => {
+                match to_timestamp(held.tokens_renew_at).map(|due| self.time_until(due)) {
+                    None => return Step::Rest,
+                    Some(Some(wait)) => return Step::Wait(wait),
+                    Some(None) => {}
+                }
+            }
             _ => {}
         }
         self.call(
@@ -279,15 +350,27 @@ impl Facts<'_> {
         if active_deadline(pod).is_some_and(|deadline| self.time >= deadline) {
             return self.end(pod, Some(&deadline_exceeded()), link);
         }
-        if let Some(accepted_at) = self.memory.accepted_at.filter(|at| *at >= link.snapshot_begun) {
+        if let Some(accepted_at) = self
+            .memory
+            .accepted_at
+            .filter(|at| *at >= link.snapshot_begun)
+        {
             return self.after(accepted_at + REPORT_WAIT, || Step::Resnapshot);
         }
 
-        let marked_elsewhere =
-            !self.memory.marked || self.memory.uncertain_in.is_some_and(|session| session != link.session);
+        let marked_elsewhere = !self.memory.marked
+            || self
+                .memory
+                .uncertain_in
+                .is_some_and(|session| session != link.session);
         let lost = self.may_have_run(pod) || (status::is_dispatched(pod) && marked_elsewhere);
         // A stale cache could hide that the pod has already run, or has ended.
-        if (lost || is_run_once(pod)) && self.memory.confirmed_at.is_none_or(|at| at < link.snapshot_begun) {
+        if (lost || is_run_once(pod))
+            && self
+                .memory
+                .confirmed_at
+                .is_none_or(|at| at < link.snapshot_begun)
+        {
             return Step::Confirm;
         }
         if lost && is_run_once(pod) {
@@ -309,20 +392,33 @@ impl Facts<'_> {
             Some(Err(Hold::Refuse(notice))) if restart_policy(pod) != RestartPolicy::Always => {
                 self.end(pod, Some(notice), link)
             }
-            Some(Ok(Wanted { gap: Some(notice), .. }) | Err(Hold::Wait(notice) | Hold::Refuse(notice))) => {
-                self.write(pod, self.derive(pod, Report::Waiting(Some(notice))))
-            }
+            Some(
+                Ok(Wanted {
+                    gap: Some(notice), ..
+                })
+                | Err(Hold::Wait(notice) | Hold::Refuse(notice)),
+            ) => self.write(pod, self.derive(pod, Report::Waiting(Some(notice)))),
             Some(Err(Hold::Loading)) | None => Step::Rest,
         }
     }
 
     fn start(&self, pod: &Pod, digest: &str, link: Link) -> Step {
         let earlier = status::all_statuses(pod).filter(|container| status::has_run(container));
-        let earlier =
-            earlier.map(|container| (container.name.clone(), container.restart_count.unsigned_abs() + 1)).collect();
+        let earlier = earlier
+            .map(|container| {
+                (
+                    container.name.clone(),
+                    container.restart_count.unsigned_abs() + 1,
+                )
+            })
+            .collect();
         let notice = self.memory.setback.as_ref().map(|setback| &setback.notice);
         let waiting = || self.derive(pod, Report::Waiting(notice));
-        match self.call(Call::Apply(digest.to_owned()), link, Step::Apply(self.revision(digest, 0, earlier))) {
+        match self.call(
+            Call::Apply(digest.to_owned()),
+            link,
+            Step::Apply(self.revision(digest, 0, earlier)),
+        ) {
             Step::Apply(_) if !link.durable && is_run_once(pod) && !status::is_dispatched(pod) => {
                 let mut status = waiting();
                 status::set_dispatched(pod, &mut status, true, self.time);
@@ -344,11 +440,17 @@ impl Facts<'_> {
     fn end(&self, pod: &Pod, notice: Option<&Notice>, link: Link) -> Step {
         // One that the provider has had and lost could only be there now as a second run.
         let unseen = !self.may_have_run(pod);
-        let burial = self.memory.burial.filter(|burial| unseen && burial.session == link.session);
+        let burial = self
+            .memory
+            .burial
+            .filter(|burial| unseen && burial.session == link.session);
         let tombstone = match (burial, stop_grace(pod)) {
             (Some(_), _) => (Step::Rest, burial),
             (None, None) if unseen => (self.call(Call::Bury, link, Step::Bury), None),
-            (None, grace) => (self.stop(grace.unwrap_or(FORCED_GRACE), link), self.memory.stop),
+            (None, grace) => (
+                self.stop(grace.unwrap_or(FORCED_GRACE), link),
+                self.memory.stop,
+            ),
         };
         match tombstone {
             (Step::Rest, Some(stop)) if stop.unknown || stop.at < link.snapshot_begun => {
@@ -363,7 +465,11 @@ impl Facts<'_> {
     fn finish(&self, pod: &Pod, report: Report) -> Step {
         if !status::is_terminal(pod.status.as_ref()) {
             self.write(pod, self.derive(pod, report))
-        } else if pod.metadata.deletion_grace_period_seconds.is_some_and(|seconds| seconds > 0) {
+        } else if pod
+            .metadata
+            .deletion_grace_period_seconds
+            .is_some_and(|seconds| seconds > 0)
+        {
             Step::Delete
         } else {
             Step::Rest
@@ -380,14 +486,17 @@ impl Facts<'_> {
             Some(observed) if observed.stopped && (memory.gone || memory.deleted) => {
                 self.call(Call::Remove, link, Step::Remove)
             }
-            _ if !memory.gone => {
-                self.after(memory.confirmed_at.map_or(self.now, |at| at + ORPHAN_RECHECK), || Step::Confirm)
-            }
+            _ if !memory.gone => self.after(
+                memory
+                    .confirmed_at
+                    .map_or(self.now, |at| at + ORPHAN_RECHECK),
+                || Step::Confirm,
+            ),
             None => self.call(Call::Remove, link, Step::Remove),
             Some(_) => match (self.stop(FORCED_GRACE, link), memory.stop) {
-                (Step::Rest, Some(stop)) => {
-                    self.after(stop.at + stop.grace + REPORT_WAIT, || self.call(Call::Remove, link, Step::Remove))
-                }
+                (Step::Rest, Some(stop)) => self.after(stop.at + stop.grace + REPORT_WAIT, || {
+                    self.call(Call::Remove, link, Step::Remove)
+                }),
                 (step, _) => step,
             },
         }
@@ -403,19 +512,40 @@ impl Facts<'_> {
 
     /// The step, unless the same call has failed and its retry is not due.
     fn call(&self, call: Call, link: Link, step: Step) -> Step {
-        match self.memory.setback.as_ref().filter(|setback| setback.call == call && setback.session == link.session) {
+        match self
+            .memory
+            .setback
+            .as_ref()
+            .filter(|setback| setback.call == call && setback.session == link.session)
+        {
             None => step,
-            Some(setback) => setback.retry_at.map_or(Step::Rest, |at| self.after(at, || step)),
+            Some(setback) => setback
+                .retry_at
+                .map_or(Step::Rest, |at| self.after(at, || step)),
         }
     }
 
     /// A repeated call keeps its number. New content gets one above all that the provider may have seen.
-    fn revision(&self, digest: &str, held: u64, earlier_restarts: BTreeMap<String, u32>) -> Revision {
+    fn revision(
+        &self,
+        digest: &str,
+        held: u64,
+        earlier_restarts: BTreeMap<String, u32>,
+    ) -> Revision {
         let number = match &self.memory.sent {
             Some((sent, _)) if sent.digest == digest && sent.number > held => sent.number,
-            sent => sent.as_ref().map_or(0, |(sent, _)| sent.number).max(held).saturating_add(1),
+            sent => sent
+                .as_ref()
+                .map_or(0, |(sent, _)| sent.number)
+                .max(held)
+                .saturating_add(1),
         };
-        Revision { number, digest: digest.to_owned(), earlier_restarts, tokens_renew_at: None }
+        Revision {
+            number,
+            digest: digest.to_owned(),
+            earlier_restarts,
+            tokens_renew_at: None,
+        }
     }
 
     fn may_have_run(&self, pod: &Pod) -> bool {
@@ -428,18 +558,29 @@ impl Facts<'_> {
 
     fn write(&self, pod: &Pod, status: PodStatus) -> Step {
         let altered = self.memory.altered.as_deref();
-        let futile = altered
-            .is_some_and(|(sent, version)| *sent == status && pod.metadata.resource_version.as_ref() == Some(version));
-        if futile || pod.status.as_ref() == Some(&status) { Step::Rest } else { Step::Write(status.into()) }
+        let futile = altered.is_some_and(|(sent, version)| {
+            *sent == status && pod.metadata.resource_version.as_ref() == Some(version)
+        });
+        if futile || pod.status.as_ref() == Some(&status) {
+            Step::Rest
+        } else {
+            Step::Write(status.into())
+        }
     }
 
     /// `None` once that time has come.
     fn time_until(&self, due: Timestamp) -> Option<Duration> {
-        Duration::try_from(self.time.duration_until(due)).ok().filter(|wait| !wait.is_zero())
+        Duration::try_from(self.time.duration_until(due))
+            .ok()
+            .filter(|wait| !wait.is_zero())
     }
 
     fn after(&self, due: Instant, step: impl FnOnce() -> Step) -> Step {
-        if self.now < due { Step::Wait(due - self.now) } else { step() }
+        if self.now < due {
+            Step::Wait(due - self.now)
+        } else {
+            step()
+        }
     }
 }
 

@@ -80,7 +80,9 @@ impl Model {
     }
 
     fn runs(&self) -> bool {
-        self.held.as_ref().is_some_and(|held| held.containers[0].running().is_some())
+        self.held
+            .as_ref()
+            .is_some_and(|held| held.containers[0].running().is_some())
     }
 
     fn change_pod(&mut self, change: impl FnOnce(&mut Pod)) {
@@ -117,9 +119,15 @@ impl Model {
         self.now += Duration::from_millis(1);
         match happening {
             Happening::Step(outcome) => drop(self.step(outcome)),
-            Happening::CacheCatchesUp => (self.cached, self.known) = (self.api.clone(), self.api.clone()),
+            Happening::CacheCatchesUp => {
+                (self.cached, self.known) = (self.api.clone(), self.api.clone())
+            }
             Happening::WatchCatchesUp => self.observed = self.held.clone(),
-            Happening::LateApplyArrives => drop(self.late.take().map(|revision| self.provider_apply(revision))),
+            Happening::LateApplyArrives => drop(
+                self.late
+                    .take()
+                    .map(|revision| self.provider_apply(revision)),
+            ),
             Happening::ContainerExits if self.runs() => {
                 self.held.as_mut().unwrap().containers[0].terminate(0, "", String::new())
             }
@@ -130,17 +138,20 @@ impl Model {
             Happening::ContainerExits | Happening::StopCompletes => {}
             Happening::Edit => self.digest = if self.digest == "d" { "e" } else { "d" }.into(),
             Happening::Delete => self.change_pod(|pod| {
-                pod.metadata.deletion_timestamp = Some(farnode_kube::api_time(Timestamp::UNIX_EPOCH));
+                pod.metadata.deletion_timestamp =
+                    Some(farnode_kube::api_time(Timestamp::UNIX_EPOCH));
                 pod.metadata.deletion_grace_period_seconds = Some(30);
             }),
             Happening::ForceDelete => self.api = None,
             Happening::SyncRestarts => {
-                (self.memory, self.known, self.session) = (Memory::default(), self.cached.clone(), self.session + 1);
+                (self.memory, self.known, self.session) =
+                    (Memory::default(), self.cached.clone(), self.session + 1);
                 self.snapshot();
             }
             Happening::ProviderRestarts => {
                 self.held = self.held.take().filter(|_| self.durable);
-                (self.tombstone, self.stopping, self.late, self.session) = (false, false, None, self.session + 1);
+                (self.tombstone, self.stopping, self.late, self.session) =
+                    (false, false, None, self.session + 1);
                 self.snapshot();
             }
             Happening::Seconds(seconds) => self.now += Duration::from_secs(seconds),
@@ -154,9 +165,16 @@ impl Model {
             self.memory.note_held();
         }
         let node = NodeFacts::example();
-        let wanted = Some(Ok(Wanted { digest: &self.digest, gap: None }));
-        let link =
-            |wanted| Link { session: self.session, snapshot_begun: self.snapshot_begun, durable: self.durable, wanted };
+        let wanted = Some(Ok(Wanted {
+            digest: &self.digest,
+            gap: None,
+        }));
+        let link = |wanted| Link {
+            session: self.session,
+            snapshot_begun: self.snapshot_begun,
+            durable: self.durable,
+            wanted,
+        };
         let (pod, observed, now) = (self.known.as_ref(), self.observed.as_ref(), self.now);
         let step_with = |wanted| {
             next_step(&Facts {
@@ -198,32 +216,53 @@ impl Model {
                 "resnapshot"
             }
             Step::Apply(revision) => {
-                self.late = self.late.take().or((outcome == Outcome::Delayed).then(|| revision.clone()));
+                self.late = self
+                    .late
+                    .take()
+                    .or((outcome == Outcome::Delayed).then(|| revision.clone()));
                 let result = match outcome {
                     Outcome::Declined(code) if self.held.is_none() => Err(Status::new(code, "no")),
-                    _ if lands => self.provider_apply(revision.clone()).and(answer.map_err(Clone::clone)),
+                    _ if lands => self
+                        .provider_apply(revision.clone())
+                        .and(answer.map_err(Clone::clone)),
                     _ => Err(unanswered.clone()),
                 };
                 let policy = restart_policy(self.known.as_ref().unwrap());
-                self.memory.note_apply(revision, policy, self.session, result.as_ref().copied(), now);
+                self.memory.note_apply(
+                    revision,
+                    policy,
+                    self.session,
+                    result.as_ref().copied(),
+                    now,
+                );
                 "apply"
             }
             Step::Stop(grace) => {
-                let wanted = self.api.as_ref().is_some_and(|pod| stop_grace(pod).is_none());
+                let wanted = self
+                    .api
+                    .as_ref()
+                    .is_some_and(|pod| stop_grace(pod).is_none());
                 let healthy = self.observed.is_some() || (self.held.is_some() && self.starts == 1);
                 assert!(!(wanted && healthy), "stopped a healthy pod");
                 (self.tombstone, self.stopping) = (self.tombstone || lands, self.stopping || lands);
-                self.memory.note_stop(grace, self.session, answer.map(|()| self.held.is_none()), now);
+                self.memory.note_stop(
+                    grace,
+                    self.session,
+                    answer.map(|()| self.held.is_none()),
+                    now,
+                );
                 "stop"
             }
             Step::Bury => {
                 self.tombstone |= lands;
-                self.memory.note_burial(self.session, answer.map(|()| self.held.is_none()), now);
+                self.memory
+                    .note_burial(self.session, answer.map(|()| self.held.is_none()), now);
                 "bury"
             }
             Step::Remove => {
                 assert!(self.api.is_none(), "removed a pod that the cluster has");
-                (self.tombstone, self.held) = (self.tombstone || lands, self.held.take().filter(|_| !lands));
+                (self.tombstone, self.held) =
+                    (self.tombstone || lands, self.held.take().filter(|_| !lands));
                 self.memory.note_remove(self.session, answer, now);
                 "remove"
             }
@@ -248,13 +287,25 @@ impl Model {
         self.known = self.known.take().and(self.api.clone());
     }
 
-    fn write(&mut self, status: PodStatus, lands: bool, answered: bool, name: &'static str) -> &'static str {
+    fn write(
+        &mut self,
+        status: PodStatus,
+        lands: bool,
+        answered: bool,
+        name: &'static str,
+    ) -> &'static str {
         if self.api != self.known {
             self.memory.marked &= name != "mark";
             self.confirm();
         } else if lands {
-            assert!(!status::is_terminal(self.api.as_ref().unwrap().status.as_ref()), "changed a terminal status");
-            assert!(!(status::is_terminal(Some(&status)) && self.runs()), "ended a pod that still runs");
+            assert!(
+                !status::is_terminal(self.api.as_ref().unwrap().status.as_ref()),
+                "changed a terminal status"
+            );
+            assert!(
+                !(status::is_terminal(Some(&status)) && self.runs()),
+                "ended a pod that still runs"
+            );
             self.change_pod(|pod| pod.status = Some(status));
             if answered {
                 self.known = self.api.clone();
@@ -275,7 +326,11 @@ impl Model {
             ] {
                 self.happen(happening);
             }
-            assert!((0..10).any(|_| !self.step(Outcome::Answered)), "the plan never rests: {:?}", self.log);
+            assert!(
+                (0..10).any(|_| !self.step(Outcome::Answered)),
+                "the plan never rests: {:?}",
+                self.log
+            );
             self.happen(Happening::Seconds(40));
         }
         self.log.join(" ")
@@ -300,42 +355,62 @@ fn a_quick_pod_costs_one_call_and_one_write_each_way() {
 
 #[test]
 fn a_lost_pod_runs_again_only_if_it_may() {
-    for (policy, starts, phase, restarts) in
-        [("Never", 1, "Failed", 0), ("OnFailure", 2, "Running", 1), ("Always", 2, "Running", 1)]
-    {
+    for (policy, starts, phase, restarts) in [
+        ("Never", 1, "Failed", 0),
+        ("OnFailure", 2, "Running", 1),
+        ("Always", 2, "Running", 1),
+    ] {
         let mut model = Model::new(policy, false);
         model.settle();
         model.happen(Happening::ProviderRestarts);
         model.settle();
         let status = model.status();
-        assert_eq!((model.starts, &status["phase"]), (starts, &json!(phase)), "{policy}");
+        assert_eq!(
+            (model.starts, &status["phase"]),
+            (starts, &json!(phase)),
+            "{policy}"
+        );
         assert_eq!(status["containerStatuses"][0]["restartCount"], restarts);
     }
 }
 
 #[test]
 fn a_refusal_fails_only_pods_that_would_not_be_replaced_without_end() {
-    for (policy, phase) in [("Always", "Pending"), ("OnFailure", "Failed"), ("Never", "Failed")] {
+    for (policy, phase) in [
+        ("Always", "Pending"),
+        ("OnFailure", "Failed"),
+        ("Never", "Failed"),
+    ] {
         let mut model = Model::new(policy, true);
         while !model.log.contains(&"apply") {
             model.step(Outcome::Declined(Code::InvalidArgument));
         }
         assert!(!model.settle().contains("apply"));
-        assert_eq!([&model.status()["phase"], &model.status()["reason"]], [phase, "ProviderRefused"]);
+        assert_eq!(
+            [&model.status()["phase"], &model.status()["reason"]],
+            [phase, "ProviderRefused"]
+        );
     }
 }
 
 #[test]
 fn a_declined_run_once_pod_survives_a_restart_of_sync() {
     let mut model = Model::new("Never", false);
-    for outcome in [Outcome::Answered, Outcome::Answered, Outcome::Declined(Code::ResourceExhausted), Outcome::Answered]
-    {
+    for outcome in [
+        Outcome::Answered,
+        Outcome::Answered,
+        Outcome::Declined(Code::ResourceExhausted),
+        Outcome::Answered,
+    ] {
         model.step(outcome);
     }
     assert_eq!(model.log, ["confirm", "mark", "apply", "write"]);
     model.happen(Happening::SyncRestarts);
     model.settle();
-    assert_eq!((model.starts, &model.status()["phase"]), (1, &json!("Running")));
+    assert_eq!(
+        (model.starts, &model.status()["phase"]),
+        (1, &json!("Running"))
+    );
 }
 
 #[test]
@@ -350,7 +425,10 @@ fn a_run_once_pod_that_starts_just_after_a_new_syncs_snapshot_runs_on() {
         while model.step(answer) {}
         assert_eq!(model.log, ["confirm", "mark", "apply", "confirm", "bury"]);
         assert_eq!(model.settle(), "write");
-        assert_eq!([&model.status()["phase"], &model.status()["reason"]], [&json!("Running"), &json!(null)]);
+        assert_eq!(
+            [&model.status()["phase"], &model.status()["reason"]],
+            [&json!("Running"), &json!(null)]
+        );
         model.happen(Happening::Delete);
         assert_eq!(model.settle(), "stop write delete remove");
     }
@@ -373,7 +451,10 @@ fn a_late_update_that_starts_a_lost_pod_again_is_stopped() {
 fn a_disruption_counts_only_if_it_came_before_the_deletion() {
     for (before, phase) in [(true, "Failed"), (false, "Succeeded")] {
         let mut model = Model::new("Always", false);
-        let disruption = proto::Disruption { reason: "RemoteDeleted".into(), message: String::new() };
+        let disruption = proto::Disruption {
+            reason: "RemoteDeleted".into(),
+            message: String::new(),
+        };
         model.settle();
         model.held.as_mut().unwrap().disruption = before.then(|| disruption.clone());
         model.settle();
@@ -385,7 +466,10 @@ fn a_disruption_counts_only_if_it_came_before_the_deletion() {
         model.happen(Happening::WatchCatchesUp);
         model.step(Outcome::Answered);
         assert_eq!(model.status()["phase"], phase);
-        assert_eq!(status::disrupted_since(model.api.as_ref().unwrap()).is_some(), before);
+        assert_eq!(
+            status::disrupted_since(model.api.as_ref().unwrap()).is_some(),
+            before
+        );
     }
 }
 
@@ -403,19 +487,31 @@ fn a_pod_that_only_the_cache_lacks_is_left_running() {
 fn a_failing_stop_and_a_pending_update_do_not_spin() {
     let mut model = Model::new("Always", true);
     model.settle();
-    [Happening::Edit, Happening::Delete, Happening::CacheCatchesUp]
-        .into_iter()
-        .for_each(|happening| model.happen(happening));
+    [
+        Happening::Edit,
+        Happening::Delete,
+        Happening::CacheCatchesUp,
+    ]
+    .into_iter()
+    .for_each(|happening| model.happen(happening));
     model.log.clear();
     for _ in 0..1000 {
         model.step(Outcome::Delayed);
     }
-    assert!(model.log.iter().filter(|step| **step != "write").count() < 20, "{:?}", model.log);
+    assert!(
+        model.log.iter().filter(|step| **step != "write").count() < 20,
+        "{:?}",
+        model.log
+    );
 }
 
 fn happening() -> impl Strategy<Value = Happening> {
     use Happening::*;
-    let failures = [Outcome::Unanswered, Outcome::Delayed, Outcome::Declined(Code::ResourceExhausted)];
+    let failures = [
+        Outcome::Unanswered,
+        Outcome::Delayed,
+        Outcome::Declined(Code::ResourceExhausted),
+    ];
     prop_oneof![
         12 => Just(Step(Outcome::Answered)),
         4 => proptest::sample::select(failures.map(Step).to_vec()),

@@ -94,32 +94,64 @@ struct Built {
 }
 
 impl Reconciler {
-    pub fn new(shared: Arc<Shared>, provider: ProviderName, mirror: Arc<Mirror>, events: Recorder) -> Self {
-        Self { shared, provider, mirror, events, last_recount: Default::default(), memories: Mutex::default() }
+    pub fn new(
+        shared: Arc<Shared>,
+        provider: ProviderName,
+        mirror: Arc<Mirror>,
+        events: Recorder,
+    ) -> Self {
+        Self {
+            shared,
+            provider,
+            mirror,
+            events,
+            last_recount: Default::default(),
+            memories: Mutex::default(),
+        }
     }
 
     pub async fn work(self, workers: usize) {
         let this = Arc::new(self);
-        this.shared.world.queue(&this.provider).run("pods", workers, |uid| this.clone().reconcile(uid)).await;
+        this.shared
+            .world
+            .queue(&this.provider)
+            .run("pods", workers, |uid| this.clone().reconcile(uid))
+            .await;
     }
 
     async fn reconcile(self: Arc<Self>, uid: PodUid) -> Next {
         let memory = self.memories.lock().remove(&uid).unwrap_or_default();
-        let mut turn =
-            Turn { lane: &self, shared: &self.shared, uid: &uid, memory, forget: false, parsed: None, built: None };
+        let mut turn = Turn {
+            lane: &self,
+            shared: &self.shared,
+            uid: &uid,
+            memory,
+            forget: false,
+            parsed: None,
+            built: None,
+        };
         let (mut next, mut span) = (None, None);
         for _ in 0..STEPS_A_TURN {
             let view = self.shared.world.view(
                 &self.provider,
                 &uid,
-                turn.memory.identity.as_ref().map(|identity| &*identity.node),
+                turn.memory
+                    .identity
+                    .as_ref()
+                    .map(|identity| &*identity.node),
             );
             turn.learn(&view);
             let span = span.get_or_insert_with(|| turn.span(view.pod.as_deref()));
-            next = turn.step(view).instrument(span.clone()).await.unwrap_or_else(|error| {
-                span.in_scope(|| tracing::warn!(%error, "a request to the API server failed; retrying"));
-                Some(Next::Retry)
-            });
+            next = turn
+                .step(view)
+                .instrument(span.clone())
+                .await
+                .unwrap_or_else(|error| {
+                    span.in_scope(
+                        || tracing::warn!(%error, "a request to the API server failed; retrying"),
+                    );
+                    Some(Next::Retry)
+                });
             if next.is_some() {
                 break;
             }
@@ -133,9 +165,10 @@ impl Reconciler {
 
 impl Lookup for Turn<'_> {
     fn source(&self, kind: sources::Kind, name: &str) -> Source {
-        self.shared
-            .sources
-            .read(&(self.lane.provider.clone(), self.uid.clone()), &sources::Key::new(kind, self.namespace(), name))
+        self.shared.sources.read(
+            &(self.lane.provider.clone(), self.uid.clone()),
+            &sources::Key::new(kind, self.namespace(), name),
+        )
     }
 
     fn claim(&self, name: &str) -> Option<Option<Arc<Claim>>> {
@@ -153,7 +186,10 @@ impl Lookup for Turn<'_> {
 
 impl Turn<'_> {
     fn namespace(&self) -> &str {
-        self.memory.identity.as_ref().map_or("", |identity| &identity.namespace)
+        self.memory
+            .identity
+            .as_ref()
+            .map_or("", |identity| &identity.namespace)
     }
 
     fn learn(&mut self, view: &View) {
@@ -178,7 +214,14 @@ impl Turn<'_> {
     }
 
     fn span(&self, pod: Option<&Object>) -> tracing::Span {
-        let Some(Identity { namespace, name, node }) = &self.memory.identity else { return tracing::Span::none() };
+        let Some(Identity {
+            namespace,
+            name,
+            node,
+        }) = &self.memory.identity
+        else {
+            return tracing::Span::none();
+        };
         let (uid, trace_id) = (&**self.uid, trace::id_of_pod(self.uid));
         let span = tracing::error_span!("pod", provider = %self.lane.provider, node, pod = %format_args!("{namespace}/{name}"), uid, trace_id);
         trace::in_pod(span, uid, pod.map_or("", |pod| &pod.traceparent))
@@ -192,8 +235,18 @@ impl Turn<'_> {
         Ok(self.parsed.insert(parsed).1.clone())
     }
 
-    fn inputs(&mut self, bound: &BoundPod, node: &Arc<NodeFacts>, session: &Session) -> Arc<Result<Inputs, Hold>> {
-        let resource_version = bound.typed.metadata.resource_version.clone().unwrap_or_default();
+    fn inputs(
+        &mut self,
+        bound: &BoundPod,
+        node: &Arc<NodeFacts>,
+        session: &Session,
+    ) -> Arc<Result<Inputs, Hold>> {
+        let resource_version = bound
+            .typed
+            .metadata
+            .resource_version
+            .clone()
+            .unwrap_or_default();
         let built = match self.built.take() {
             Some(built)
                 if (&built.resource_version, built.session) == (&resource_version, session.id)
@@ -202,8 +255,14 @@ impl Turn<'_> {
                 built
             }
             _ => {
-                let inputs = inputs::build(bound, node, &session.info, &self.shared.settings, self).into();
-                Built { inputs, resource_version, session: session.id, node: node.clone() }
+                let inputs =
+                    inputs::build(bound, node, &session.info, &self.shared.settings, self).into();
+                Built {
+                    inputs,
+                    resource_version,
+                    session: session.id,
+                    node: node.clone(),
+                }
             }
         };
         self.built.insert(built).inputs.clone()
@@ -221,29 +280,50 @@ impl Turn<'_> {
         };
         let bound = view.pod.as_ref().map(|pod| self.parse(pod)).transpose()?;
         let pod = bound.as_ref().map(|bound| &bound.typed);
-        let live =
-            bound.as_ref().filter(|bound| !self.memory.gone && !status::is_terminal(bound.typed.status.as_ref()));
+        let live = bound
+            .as_ref()
+            .filter(|bound| !self.memory.gone && !status::is_terminal(bound.typed.status.as_ref()));
         self.account(live.map(|live| &live.typed));
 
-        let session = if let Connection::Up { session, .. } = &view.connection { Some(session) } else { None };
-        let sendable =
-            live.filter(|live| !plan::ignores_inputs(&live.typed, &self.memory)).filter(|live| match &view.observed {
+        let session = if let Connection::Up { session, .. } = &view.connection {
+            Some(session)
+        } else {
+            None
+        };
+        let sendable = live
+            .filter(|live| !plan::ignores_inputs(&live.typed, &self.memory))
+            .filter(|live| match &view.observed {
                 Some(observed) => !observed.stopped,
                 None => !farnode_kube::pods::is_unwelcome_daemon(&live.typed.metadata),
             });
-        let inputs = sendable.zip(session).map(|(bound, session)| self.inputs(bound, node, session));
+        let inputs = sendable
+            .zip(session)
+            .map(|(bound, session)| self.inputs(bound, node, session));
         let inputs = inputs.as_deref();
         if let Some(pod) = pod {
-            self.pass_on_events(pod, view.observed.as_deref(), inputs.and_then(|inputs| inputs.as_ref().ok()));
+            self.pass_on_events(
+                pod,
+                view.observed.as_deref(),
+                inputs.and_then(|inputs| inputs.as_ref().ok()),
+            );
         }
         let link = match &view.connection {
-            Connection::Down { since, error } => Err(Outage { since: *since, error }),
-            Connection::Up { session, snapshot_begun } => Ok(Link {
+            Connection::Down { since, error } => Err(Outage {
+                since: *since,
+                error,
+            }),
+            Connection::Up {
+                session,
+                snapshot_begun,
+            } => Ok(Link {
                 session: session.id,
                 snapshot_begun: *snapshot_begun,
                 durable: session.info.can(Capability::Durable),
                 wanted: inputs.map(|inputs| {
-                    inputs.as_ref().map(|inputs| Wanted { digest: &inputs.digest, gap: inputs.gaps.first() })
+                    inputs.as_ref().map(|inputs| Wanted {
+                        digest: &inputs.digest,
+                        gap: inputs.gaps.first(),
+                    })
                 }),
             }),
         };
@@ -267,7 +347,10 @@ impl Turn<'_> {
                 return Ok(Some(Next::Rest));
             }
             (Step::Resnapshot, ..) => {
-                self.shared.world.snapshot_wanted(&self.lane.provider).notify_one();
+                self.shared
+                    .world
+                    .snapshot_wanted(&self.lane.provider)
+                    .notify_one();
                 return Ok(Some(Next::Rest));
             }
             (Step::Confirm, ..) => self.confirm(view.pod.as_deref()).await?,
@@ -280,7 +363,9 @@ impl Turn<'_> {
             (Step::Stop(grace), Some(session), _) => self.stop(session, pod, grace).await,
             (Step::Bury, Some(session), _) => self.bury(session, pod).await,
             (Step::Remove, Some(session), _) => self.remove(session).await,
-            (Step::Write(status), _, Some((pod, known))) => drop(self.write(pod, known, *status).await?),
+            (Step::Write(status), _, Some((pod, known))) => {
+                drop(self.write(pod, known, *status).await?)
+            }
             (Step::Mark(status), _, Some((pod, known))) => {
                 // Set first: the write may land even if its answer does not.
                 self.memory.marked = true;
@@ -303,7 +388,9 @@ impl Turn<'_> {
             (None, Some(identity)) => {
                 self.shared.admission.release(&identity.node, self.uid);
                 self.lane.mirror.release(self.uid);
-                self.shared.sources.release(&(self.lane.provider.clone(), self.uid.clone()));
+                self.shared
+                    .sources
+                    .release(&(self.lane.provider.clone(), self.uid.clone()));
                 self.memory.tokens.clear();
             }
         }
@@ -316,18 +403,43 @@ impl Turn<'_> {
             let newest = observed.events.last().map_or(0, |event| event.sequence);
             // What a pod that we found running has on record was passed on before our restart.
             let adopted = self.memory.sent.is_none() && status::was_taken(pod);
-            let seen = self.memory.last_event.unwrap_or(if adopted { newest } else { 0 });
+            let seen = self
+                .memory
+                .last_event
+                .unwrap_or(if adopted { newest } else { 0 });
             self.memory.last_event = Some(newest);
-            for event in observed.events.iter().rev().take(16).rev().filter(|event| event.sequence > seen) {
-                let record = if event.warning { Recorder::warning } else { Recorder::routine };
+            for event in observed
+                .events
+                .iter()
+                .rev()
+                .take(16)
+                .rev()
+                .filter(|event| event.sequence > seen)
+            {
+                let record = if event.warning {
+                    Recorder::warning
+                } else {
+                    Recorder::routine
+                };
                 record(recorder, events::about(pod), &event.reason, &event.message);
             }
         }
         if let Some(inputs) = inputs {
-            let notices: Vec<_> =
-                inputs.warnings.iter().chain(inputs.gaps.iter().filter(|_| observed.is_some())).cloned().collect();
-            for notice in notices.iter().filter(|notice| !self.memory.warned.contains(notice)) {
-                recorder.warning(events::about(pod), event_reason(&notice.reason), &notice.message);
+            let notices: Vec<_> = inputs
+                .warnings
+                .iter()
+                .chain(inputs.gaps.iter().filter(|_| observed.is_some()))
+                .cloned()
+                .collect();
+            for notice in notices
+                .iter()
+                .filter(|notice| !self.memory.warned.contains(notice))
+            {
+                recorder.warning(
+                    events::about(pod),
+                    event_reason(&notice.reason),
+                    &notice.message,
+                );
             }
             self.memory.warned = notices;
         }

@@ -16,7 +16,9 @@ const DISRUPTION: &str = "DisruptionTarget";
 type Verdict = Result<(), Notice>;
 
 fn holds(status: Option<&PodStatus>, kind: &str) -> bool {
-    let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
+    let mut conditions = status
+        .into_iter()
+        .flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == kind && condition.status == "True")
 }
 
@@ -35,22 +37,43 @@ pub fn is_dispatched(pod: &Pod) -> bool {
 }
 
 pub fn set_dispatched(pod: &Pod, status: &mut PodStatus, dispatched: bool, now: Timestamp) {
-    let verdict = if dispatched { Ok(()) } else { Err(Notice::new("Declined", "the provider did not take the pod")) };
+    let verdict = if dispatched {
+        Ok(())
+    } else {
+        Err(Notice::new("Declined", "the provider did not take the pod"))
+    };
     set(pod, status, keys::DISPATCHED, verdict, now);
 }
 
 /// Since when the pod has been on its way out.
 pub fn disrupted_since(pod: &Pod) -> Option<Timestamp> {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    Some(conditions.find(|held| held.type_ == DISRUPTION && held.status == "True")?.last_transition_time.as_ref()?.0)
+    let mut conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    Some(
+        conditions
+            .find(|held| held.type_ == DISRUPTION && held.status == "True")?
+            .last_transition_time
+            .as_ref()?
+            .0,
+    )
 }
 
 /// An eviction in the cluster that came first keeps its own words.
 pub fn mark_disrupted(pod: &Pod, status: &mut PodStatus, why: Notice, now: Timestamp) {
     if !holds(Some(status), DISRUPTION) {
         set(pod, status, DISRUPTION, Ok(()), now);
-        for condition in status.conditions.iter_mut().flatten().filter(|held| held.type_ == DISRUPTION) {
-            (condition.reason, condition.message) = (non_empty(why.reason.clone()), non_empty(why.message.clone()));
+        for condition in status
+            .conditions
+            .iter_mut()
+            .flatten()
+            .filter(|held| held.type_ == DISRUPTION)
+        {
+            (condition.reason, condition.message) = (
+                non_empty(why.reason.clone()),
+                non_empty(why.message.clone()),
+            );
         }
     }
 }
@@ -76,12 +99,18 @@ pub fn derive(
     now: Timestamp,
 ) {
     let none_lack = |reason, what, lacks: &dyn Fn(&ContainerStatus, Role) -> bool| {
-        let names: Vec<_> =
-            containers.iter().filter(|(status, role)| lacks(status, *role)).map(|(status, _)| &*status.name).collect();
+        let names: Vec<_> = containers
+            .iter()
+            .filter(|(status, role)| lacks(status, *role))
+            .map(|(status, _)| &*status.name)
+            .collect();
         if names.is_empty() {
             Ok(())
         } else {
-            Err(Notice::new(reason, format!("containers with {what} status: [{}]", names.join(" "))))
+            Err(Notice::new(
+                reason,
+                format!("containers with {what} status: [{}]", names.join(" ")),
+            ))
         }
     };
     let outcome = match status.phase.as_deref() {
@@ -91,17 +120,36 @@ pub fn derive(
     };
     // It stays true for a pod that the provider has lost, as the record that it once had it.
     let sandbox = outcome.is_ok() && (held || holds(Some(status), SANDBOX));
-    let initialized = match containers.iter().any(|(status, role)| *role == Role::App && has_run(status)) {
+    let initialized = match containers
+        .iter()
+        .any(|(status, role)| *role == Role::App && has_run(status))
+    {
         true => Ok(()),
         false => none_lack("ContainersNotInitialized", "incomplete", &|status, role| {
             role != Role::App && !has_passed(status, role)
         }),
     };
-    let containers_ready =
-        outcome.and(none_lack("ContainersNotReady", "unready", &|status, role| role != Role::Init && !status.ready));
-    let ready = containers_ready.clone().and(gates(pod, status)).and(obstacle.map_or(Ok(()), Err));
+    let containers_ready = outcome.and(none_lack(
+        "ContainersNotReady",
+        "unready",
+        &|status, role| role != Role::Init && !status.ready,
+    ));
+    let ready = containers_ready
+        .clone()
+        .and(gates(pod, status))
+        .and(obstacle.map_or(Ok(()), Err));
 
-    set(pod, status, SANDBOX, if sandbox { Ok(()) } else { Err(Notice::new("", "")) }, now);
+    set(
+        pod,
+        status,
+        SANDBOX,
+        if sandbox {
+            Ok(())
+        } else {
+            Err(Notice::new("", ""))
+        },
+        now,
+    );
     set(pod, status, "Initialized", initialized, now);
     set(pod, status, "Ready", ready, now);
     set(pod, status, "ContainersReady", containers_ready, now);
@@ -109,8 +157,14 @@ pub fn derive(
 }
 
 fn gates(pod: &Pod, status: &PodStatus) -> Verdict {
-    let gates = pod.spec.iter().flat_map(|spec| spec.readiness_gates.iter().flatten());
-    let closed: Vec<_> = gates.map(|gate| &*gate.condition_type).filter(|kind| !holds(Some(status), kind)).collect();
+    let gates = pod
+        .spec
+        .iter()
+        .flat_map(|spec| spec.readiness_gates.iter().flatten());
+    let closed: Vec<_> = gates
+        .map(|gate| &*gate.condition_type)
+        .filter(|kind| !holds(Some(status), kind))
+        .collect();
     match closed.is_empty() {
         true => Ok(()),
         false => Err(Notice::new(
@@ -125,7 +179,10 @@ fn set(pod: &Pod, status: &mut PodStatus, kind: &str, verdict: Verdict, now: Tim
     let mut fresh = PodCondition {
         type_: kind.to_owned(),
         status: if verdict.is_ok() { "True" } else { "False" }.to_owned(),
-        reason: verdict.as_ref().err().and_then(|why| non_empty(why.reason.clone())),
+        reason: verdict
+            .as_ref()
+            .err()
+            .and_then(|why| non_empty(why.reason.clone())),
         message: verdict.err().and_then(|why| non_empty(why.message)),
         last_transition_time: Some(api_time(now)),
         last_probe_time: None,

@@ -8,8 +8,8 @@ use farnode_proto::{
 use farnode_server::text::{clip, one_line};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
-    Container, ContainerState, ContainerStateRunning, ContainerStateTerminated, ContainerStateWaiting, ContainerStatus,
-    Pod,
+    Container, ContainerState, ContainerStateRunning, ContainerStateTerminated,
+    ContainerStateWaiting, ContainerStatus, Pod,
 };
 
 use super::Notice;
@@ -28,9 +28,17 @@ pub enum Role {
 pub fn specs(pod: &Pod) -> impl Iterator<Item = (&Container, Role)> {
     pod.spec.iter().flat_map(|spec| {
         let role = |init: &Container| {
-            if is_sidecar(init) { Role::Sidecar } else { Role::Init }
+            if is_sidecar(init) {
+                Role::Sidecar
+            } else {
+                Role::Init
+            }
         };
-        let inits = spec.init_containers.iter().flatten().map(move |init| (init, role(init)));
+        let inits = spec
+            .init_containers
+            .iter()
+            .flatten()
+            .map(move |init| (init, role(init)));
         inits.chain(spec.containers.iter().map(|app| (app, Role::App)))
     })
 }
@@ -38,7 +46,12 @@ pub fn specs(pod: &Pod) -> impl Iterator<Item = (&Container, Role)> {
 pub fn all_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     pod.status
         .iter()
-        .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses))
+        .flat_map(|status| {
+            status
+                .init_container_statuses
+                .iter()
+                .chain(&status.container_statuses)
+        })
         .flatten()
 }
 
@@ -51,7 +64,10 @@ fn running(status: &ContainerStatus) -> Option<&ContainerStateRunning> {
 }
 
 pub fn has_run(status: &ContainerStatus) -> bool {
-    running(status).is_some() || terminated(&status.state).or(terminated(&status.last_state)).is_some()
+    running(status).is_some()
+        || terminated(&status.state)
+            .or(terminated(&status.last_state))
+            .is_some()
 }
 
 pub fn has_succeeded(status: &ContainerStatus) -> bool {
@@ -60,16 +76,29 @@ pub fn has_succeeded(status: &ContainerStatus) -> bool {
 
 /// Whether an init container or a sidecar has let the next container start.
 pub fn has_passed(status: &ContainerStatus, role: Role) -> bool {
-    if role == Role::Sidecar { status.started == Some(true) } else { has_succeeded(status) }
+    if role == Role::Sidecar {
+        status.started == Some(true)
+    } else {
+        has_succeeded(status)
+    }
 }
 
 fn ended(state: ContainerStateTerminated) -> Option<ContainerState> {
-    Some(ContainerState { terminated: Some(state), ..Default::default() })
+    Some(ContainerState {
+        terminated: Some(state),
+        ..Default::default()
+    })
 }
 
 fn waiting(reason: &str, message: &str) -> Option<ContainerState> {
-    let waiting = ContainerStateWaiting { reason: Some(one_line(reason)), message: non_empty(one_line(message)) };
-    Some(ContainerState { waiting: Some(waiting), ..Default::default() })
+    let waiting = ContainerStateWaiting {
+        reason: Some(one_line(reason)),
+        message: non_empty(one_line(message)),
+    };
+    Some(ContainerState {
+        waiting: Some(waiting),
+        ..Default::default()
+    })
 }
 
 pub fn derive(
@@ -80,7 +109,11 @@ pub fn derive(
     now: Timestamp,
 ) -> Vec<(ContainerStatus, Role)> {
     let has_inits = specs(pod).any(|(_, role)| role != Role::App);
-    let creating = if has_inits { "PodInitializing" } else { "ContainerCreating" };
+    let creating = if has_inits {
+        "PodInitializing"
+    } else {
+        "ContainerCreating"
+    };
     let idle = match notice {
         // To a kubelet, a pod whose volumes are not ready is still being created.
         Some(notice) if notice.reason == "FailedMount" => Notice::new(creating, &notice.message),
@@ -88,8 +121,13 @@ pub fn derive(
     };
     let mut turn_came = true;
     let statuses = specs(pod).map(|(spec, role)| {
-        let blank = ContainerStatus { name: spec.name.clone(), ..Default::default() };
-        let previous = all_statuses(pod).find(|status| status.name == spec.name).unwrap_or(&blank);
+        let blank = ContainerStatus {
+            name: spec.name.clone(),
+            ..Default::default()
+        };
+        let previous = all_statuses(pod)
+            .find(|status| status.name == spec.name)
+            .unwrap_or(&blank);
         // The API server refuses a status in which a container that may not restart has done so.
         let is_final = |ended: &ContainerStateTerminated| {
             role != Role::Sidecar && !restart_policy(pod).restarts_after(ended.exit_code)
@@ -114,9 +152,14 @@ pub fn derive(
 
 /// Ephemeral containers end at once, so that `kubectl debug` does not wait for them for ever.
 pub fn refuse_ephemeral(pod: &Pod, provider: &str) -> Vec<ContainerStatus> {
-    let specs = pod.spec.iter().flat_map(|spec| spec.ephemeral_containers.iter().flatten());
+    let specs = pod
+        .spec
+        .iter()
+        .flat_map(|spec| spec.ephemeral_containers.iter().flatten());
     let refused = specs.map(|spec| {
-        let message = Some(format!("provider {provider} does not support ephemeral containers"));
+        let message = Some(format!(
+            "provider {provider} does not support ephemeral containers"
+        ));
         let state = ended(ContainerStateTerminated {
             exit_code: 128,
             reason: Some("ProviderUnsupported".to_owned()),
@@ -124,7 +167,13 @@ pub fn refuse_ephemeral(pod: &Pod, provider: &str) -> Vec<ContainerStatus> {
             ..Default::default()
         });
         let (name, image) = (spec.name.clone(), spec.image.clone().unwrap_or_default());
-        ContainerStatus { name, image, state, last_state: Some(ContainerState::default()), ..Default::default() }
+        ContainerStatus {
+            name,
+            image,
+            state,
+            last_state: Some(ContainerState::default()),
+            ..Default::default()
+        }
     });
     refused.collect()
 }
@@ -138,23 +187,46 @@ fn reported(
     now: Timestamp,
 ) -> ContainerStatus {
     let unreported = proto::ContainerStatus::default();
-    let seen = observed.containers.iter().find(|seen| seen.name == spec.name).unwrap_or(&unreported);
-    let earlier = observed.revision.as_ref().and_then(|revision| revision.earlier_restarts.get(&spec.name));
-    let count = seen.restart_count.saturating_add(earlier.copied().unwrap_or_default());
-    let restart_count = i32::try_from(count).unwrap_or(i32::MAX).max(previous.restart_count);
+    let seen = observed
+        .containers
+        .iter()
+        .find(|seen| seen.name == spec.name)
+        .unwrap_or(&unreported);
+    let earlier = observed
+        .revision
+        .as_ref()
+        .and_then(|revision| revision.earlier_restarts.get(&spec.name));
+    let count = seen
+        .restart_count
+        .saturating_add(earlier.copied().unwrap_or_default());
+    let restart_count = i32::try_from(count)
+        .unwrap_or(i32::MAX)
+        .max(previous.restart_count);
     let same_run = restart_count == previous.restart_count;
     let container_id = match seen.container_id.as_str() {
-        "" => format!("farnode://{}-{}-{restart_count}", pod.metadata.uid.as_deref().unwrap_or_default(), spec.name),
+        "" => format!(
+            "farnode://{}-{}-{restart_count}",
+            pod.metadata.uid.as_deref().unwrap_or_default(),
+            spec.name
+        ),
         given => one_line(given),
     };
 
     // Times that the provider leaves out are those at which we first saw the state.
-    let known_start = running(previous).filter(|_| same_run).and_then(|running| running.started_at.clone());
-    let convert =
-        |given: &proto::ContainerTerminated, known: Option<&ContainerStateTerminated>| ContainerStateTerminated {
+    let known_start = running(previous)
+        .filter(|_| same_run)
+        .and_then(|running| running.started_at.clone());
+    let convert = |given: &proto::ContainerTerminated, known: Option<&ContainerStateTerminated>| {
+        ContainerStateTerminated {
             exit_code: given.exit_code,
-            reason: non_empty(one_line(&given.reason))
-                .or(Some(if given.exit_code == 0 { "Completed" } else { "Error" }.to_owned())),
+            reason: non_empty(one_line(&given.reason)).or(Some(
+                if given.exit_code == 0 {
+                    "Completed"
+                } else {
+                    "Error"
+                }
+                .to_owned(),
+            )),
             message: non_empty(clip(&given.message, MAX_TERMINATION_MESSAGE).to_owned()),
             started_at: to_timestamp(given.started_at)
                 .map(api_time)
@@ -165,27 +237,45 @@ fn reported(
                 .or(Some(api_time(now))),
             container_id: Some(container_id.clone()),
             signal: None,
-        };
+        }
+    };
     let state = match &seen.state {
         Some(State::Running(running)) => {
-            let started_at =
-                to_timestamp(running.started_at).map(api_time).or(known_start.clone()).or(Some(api_time(now)));
-            Some(ContainerState { running: Some(ContainerStateRunning { started_at }), ..Default::default() })
+            let started_at = to_timestamp(running.started_at)
+                .map(api_time)
+                .or(known_start.clone())
+                .or(Some(api_time(now)));
+            Some(ContainerState {
+                running: Some(ContainerStateRunning { started_at }),
+                ..Default::default()
+            })
         }
-        Some(State::Terminated(given)) => ended(convert(given, terminated(&previous.state).filter(|_| same_run))),
-        Some(State::Waiting(given)) if !given.reason.is_empty() => waiting(&given.reason, &given.message),
+        Some(State::Terminated(given)) => ended(convert(
+            given,
+            terminated(&previous.state).filter(|_| same_run),
+        )),
+        Some(State::Waiting(given)) if !given.reason.is_empty() => {
+            waiting(&given.reason, &given.message)
+        }
         _ => waiting(&idle.reason, &idle.message),
     };
     let last_state = match &seen.last_termination {
-        Some(given) => ended(convert(given, terminated(&previous.last_state).filter(|_| same_run))),
+        Some(given) => ended(convert(
+            given,
+            terminated(&previous.last_state).filter(|_| same_run),
+        )),
         None if same_run => previous.last_state.clone(),
         None => unheld(spec, previous, idle).last_state,
     };
     let mut status = ContainerStatus {
         name: spec.name.clone(),
-        image: non_empty(one_line(&seen.image)).or(spec.image.clone()).unwrap_or_default(),
+        image: non_empty(one_line(&seen.image))
+            .or(spec.image.clone())
+            .unwrap_or_default(),
         image_id: one_line(&seen.image_id),
-        ready: seen.running().is_some_and(|running| !running.starting && !running.unready),
+        ready: seen
+            .running()
+            .is_some_and(|running| !running.starting && !running.unready),
         started: Some(seen.running().is_some_and(|running| !running.starting)),
         restart_count,
         state,
@@ -198,7 +288,9 @@ fn reported(
 
 /// A container that no provider holds. If it ran, that run has ended unseen.
 fn unheld(spec: &Container, previous: &ContainerStatus, idle: &Notice) -> ContainerStatus {
-    let last = running(previous).map(|_| unknown_end(previous)).or(terminated(&previous.state).cloned());
+    let last = running(previous)
+        .map(|_| unknown_end(previous))
+        .or(terminated(&previous.state).cloned());
     ContainerStatus {
         image: spec.image.clone().unwrap_or_default(),
         ready: false,

@@ -26,7 +26,10 @@ pub struct Notice {
 
 impl Notice {
     pub fn new(reason: &str, message: impl AsRef<str>) -> Self {
-        Self { reason: one_line(reason), message: one_line(message.as_ref()) }
+        Self {
+            reason: one_line(reason),
+            message: one_line(message.as_ref()),
+        }
     }
 }
 
@@ -45,21 +48,36 @@ pub enum Report<'a> {
 pub fn has_ended(pod: &Pod, observed: &proto::PodStatus) -> bool {
     let policy = restart_policy(pod);
     let final_code = |name: &str| {
-        let ended = observed.containers.iter().find(|container| container.name == name)?.terminated()?;
+        let ended = observed
+            .containers
+            .iter()
+            .find(|container| container.name == name)?
+            .terminated()?;
         Some(ended.exit_code).filter(|code| !policy.restarts_after(*code))
     };
-    let with_role =
-        |wanted| containers::specs(pod).filter(move |(_, role)| *role == wanted).map(|(spec, _)| &spec.name);
-    let init_failed = with_role(Role::Init).any(|name| final_code(name).is_some_and(|code| code != 0));
+    let with_role = |wanted| {
+        containers::specs(pod)
+            .filter(move |(_, role)| *role == wanted)
+            .map(|(spec, _)| &spec.name)
+    };
+    let init_failed =
+        with_role(Role::Init).any(|name| final_code(name).is_some_and(|code| code != 0));
     let work_done = with_role(Role::App).all(|name| final_code(name).is_some());
     observed.stopped
-        || ((init_failed || work_done) && observed.containers.iter().all(|container| container.running().is_none()))
+        || ((init_failed || work_done)
+            && observed
+                .containers
+                .iter()
+                .all(|container| container.running().is_none()))
 }
 
 /// The valid addresses among these, at most one of each family, as Kubernetes requires.
 pub fn one_of_each_family<'a>(addresses: impl Iterator<Item = &'a String>) -> Vec<String> {
     let mut kept: Vec<IpAddr> = Vec::new();
-    for ip in addresses.filter_map(|text| text.trim().parse::<IpAddr>().ok()).map(|ip| ip.to_canonical()) {
+    for ip in addresses
+        .filter_map(|text| text.trim().parse::<IpAddr>().ok())
+        .map(|ip| ip.to_canonical())
+    {
         if kept.iter().all(|other| other.is_ipv4() != ip.is_ipv4()) {
             kept.push(ip);
         }
@@ -81,11 +99,18 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
         .and_then(|seen| seen.disruption.as_ref())
         .filter(|_| disruptable)
         .map(|why| Notice::new(&why.reason, &why.message));
-    let notice =
-        given.cloned().or(disruption.clone()).or(from_provider.map(|seen| Notice::new(&seen.reason, &seen.message)));
+    let notice = given
+        .cloned()
+        .or(disruption.clone())
+        .or(from_provider.map(|seen| Notice::new(&seen.reason, &seen.message)));
 
     let containers = containers::derive(pod, observed, ended, notice.as_ref(), now);
-    let apps = || containers.iter().filter(|(_, role)| *role == Role::App).map(|(container, _)| container);
+    let apps = || {
+        containers
+            .iter()
+            .filter(|(_, role)| *role == Role::App)
+            .map(|(container, _)| container)
+    };
     let phase = match ended {
         true if notice.is_none() && apps().all(containers::has_succeeded) => "Succeeded",
         true => "Failed",
@@ -99,24 +124,43 @@ pub fn derive(pod: &Pod, report: Report, node: &NodeFacts, now: Timestamp) -> Po
     status.observed_generation = pod.metadata.generation;
     if !node.ips.is_empty() {
         status.host_ip = node.ips.first().cloned();
-        status.host_ips = Some(node.ips.iter().map(|ip| HostIP { ip: ip.clone() }).collect());
+        status.host_ips = Some(
+            node.ips
+                .iter()
+                .map(|ip| HostIP { ip: ip.clone() })
+                .collect(),
+        );
     }
     if let Some(ips) = observed.and_then(|seen| non_empty(one_of_each_family(seen.ips.iter()))) {
         status.pod_ip = ips.first().cloned();
         status.pod_ips = Some(ips.into_iter().map(|ip| PodIP { ip }).collect());
     }
-    let obstacle = disruption.clone().or((!node.ready).then(conditions::node_not_ready));
-    conditions::derive(pod, &mut status, &containers, observed.is_some(), obstacle, now);
+    let obstacle = disruption
+        .clone()
+        .or((!node.ready).then(conditions::node_not_ready));
+    conditions::derive(
+        pod,
+        &mut status,
+        &containers,
+        observed.is_some(),
+        obstacle,
+        now,
+    );
     if let Some(why) = disruption {
         conditions::mark_disrupted(pod, &mut status, why, now);
     }
 
     // By name, as a kubelet lists them; init containers in their order.
-    let (mut apps, inits): (Vec<_>, Vec<_>) = containers.into_iter().partition(|(_, role)| *role == Role::App);
+    let (mut apps, inits): (Vec<_>, Vec<_>) = containers
+        .into_iter()
+        .partition(|(_, role)| *role == Role::App);
     apps.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
-    status.container_statuses = non_empty(apps.into_iter().map(|(container, _)| container).collect());
-    status.init_container_statuses = non_empty(inits.into_iter().map(|(container, _)| container).collect());
-    status.ephemeral_container_statuses = non_empty(containers::refuse_ephemeral(pod, &node.provider));
+    status.container_statuses =
+        non_empty(apps.into_iter().map(|(container, _)| container).collect());
+    status.init_container_statuses =
+        non_empty(inits.into_iter().map(|(container, _)| container).collect());
+    status.ephemeral_container_statuses =
+        non_empty(containers::refuse_ephemeral(pod, &node.provider));
     status
 }
 

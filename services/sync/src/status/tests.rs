@@ -1,10 +1,13 @@
-use farnode_proto::provider::{ContainerRunning, ContainerStatus, ContainerTerminated, container_status::State};
+use farnode_proto::provider::{
+    ContainerRunning, ContainerStatus, ContainerTerminated, container_status::State,
+};
 use serde_json::{Value, json};
 
 use super::*;
 
 fn pod(spec: Value) -> Pod {
-    serde_json::from_value(json!({"metadata": {"uid": "u", "generation": 1}, "spec": spec})).unwrap()
+    serde_json::from_value(json!({"metadata": {"uid": "u", "generation": 1}, "spec": spec}))
+        .unwrap()
 }
 
 fn two(policy: &str) -> Pod {
@@ -12,7 +15,10 @@ fn two(policy: &str) -> Pod {
 }
 
 fn node(ready: bool) -> NodeFacts {
-    NodeFacts { ready, ..NodeFacts::example() }
+    NodeFacts {
+        ready,
+        ..NodeFacts::example()
+    }
 }
 
 /// Containers as "a=run b=0 c=wait".
@@ -21,25 +27,43 @@ fn seen(states: &str) -> proto::PodStatus {
         let (name, state) = pair.split_once('=').unwrap();
         let state = match state {
             "wait" => None,
-            "run" | "unready" => {
-                Some(State::Running(ContainerRunning { unready: state == "unready", ..Default::default() }))
-            }
-            code => {
-                Some(State::Terminated(ContainerTerminated { exit_code: code.parse().unwrap(), ..Default::default() }))
-            }
+            "run" | "unready" => Some(State::Running(ContainerRunning {
+                unready: state == "unready",
+                ..Default::default()
+            })),
+            code => Some(State::Terminated(ContainerTerminated {
+                exit_code: code.parse().unwrap(),
+                ..Default::default()
+            })),
         };
-        ContainerStatus { state, ..ContainerStatus::new(name) }
+        ContainerStatus {
+            state,
+            ..ContainerStatus::new(name)
+        }
     });
-    proto::PodStatus { containers: containers.collect(), ..Default::default() }
+    proto::PodStatus {
+        containers: containers.collect(),
+        ..Default::default()
+    }
 }
 
 fn advance(pod: &mut Pod, report: Report, second: i64) -> Value {
-    pod.status = Some(derive(pod, report, &node(true), Timestamp::from_second(second).unwrap()));
+    pod.status = Some(derive(
+        pod,
+        report,
+        &node(true),
+        Timestamp::from_second(second).unwrap(),
+    ));
     json!(pod.status)
 }
 
 fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
-    status["conditions"].as_array().unwrap().iter().find(|condition| condition["type"] == kind).unwrap()
+    status["conditions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap()
 }
 
 #[test]
@@ -57,9 +81,16 @@ fn the_phase_follows_the_containers_and_the_restart_policy() {
         ("Never", "a=1 b=run", false, "Running", "False"),
         ("Never", "a=1 b=0", false, "Failed", "False"),
     ] {
-        let observed = proto::PodStatus { stopped, ..seen(states) };
+        let observed = proto::PodStatus {
+            stopped,
+            ..seen(states)
+        };
         let status = advance(&mut two(policy), Report::Observed(&observed, None), 1);
-        assert_eq!([&status["phase"], &condition(&status, "Ready")["status"]], [phase, ready], "{policy} {states}");
+        assert_eq!(
+            [&status["phase"], &condition(&status, "Ready")["status"]],
+            [phase, ready],
+            "{policy} {states}"
+        );
     }
 }
 
@@ -74,9 +105,18 @@ fn init_containers_and_sidecars_hold_the_phase() {
         ("side=run init=1", "Pending", "False"),
         ("side=0 init=1", "Failed", "False"),
     ] {
-        let mut pod = pod(json!({"restartPolicy": "Never", "initContainers": inits, "containers": [{"name": "app"}]}));
+        let mut pod = pod(
+            json!({"restartPolicy": "Never", "initContainers": inits, "containers": [{"name": "app"}]}),
+        );
         let status = advance(&mut pod, Report::Observed(&seen(states), None), 1);
-        assert_eq!([&status["phase"], &condition(&status, "Initialized")["status"]], [phase, initialized], "{states}");
+        assert_eq!(
+            [
+                &status["phase"],
+                &condition(&status, "Initialized")["status"]
+            ],
+            [phase, initialized],
+            "{states}"
+        );
     }
 }
 
@@ -94,24 +134,53 @@ fn the_same_report_later_gives_the_same_status() {
         Report::Ended(Some(&notice)),
     ];
     for (index, report) in (0..).zip(reports) {
-        assert_eq!(advance(&mut pod, report, index * 100 + 1), advance(&mut pod, report, index * 100 + 50), "{index}");
+        assert_eq!(
+            advance(&mut pod, report, index * 100 + 1),
+            advance(&mut pod, report, index * 100 + 50),
+            "{index}"
+        );
     }
 }
 
 #[test]
 fn other_writers_conditions_survive_and_gate_readiness() {
-    let mut pod = pod(json!({"containers": [{"name": "a"}], "readinessGates": [{"conditionType": "x.io/gate"}]}));
+    let mut pod = pod(
+        json!({"containers": [{"name": "a"}], "readinessGates": [{"conditionType": "x.io/gate"}]}),
+    );
     let running = seen("a=run");
     let closed = advance(&mut pod, Report::Observed(&running, None), 1);
-    assert_eq!(condition(&closed, "Ready")["reason"], "ReadinessGatesNotReady");
+    assert_eq!(
+        condition(&closed, "Ready")["reason"],
+        "ReadinessGatesNotReady"
+    );
 
     let gate = json!({"type": "x.io/gate", "status": "True", "reason": "Theirs"});
-    pod.status.as_mut().unwrap().conditions.as_mut().unwrap().push(serde_json::from_value(gate.clone()).unwrap());
+    pod.status
+        .as_mut()
+        .unwrap()
+        .conditions
+        .as_mut()
+        .unwrap()
+        .push(serde_json::from_value(gate.clone()).unwrap());
     let open = advance(&mut pod, Report::Observed(&running, None), 2);
-    assert_eq!((condition(&open, "x.io/gate"), &condition(&open, "Ready")["status"]), (&gate, &json!("True")));
-    assert_eq!(condition(&open, "ContainersReady"), condition(&closed, "ContainersReady"));
+    assert_eq!(
+        (
+            condition(&open, "x.io/gate"),
+            &condition(&open, "Ready")["status"]
+        ),
+        (&gate, &json!("True"))
+    );
+    assert_eq!(
+        condition(&open, "ContainersReady"),
+        condition(&closed, "ContainersReady")
+    );
 
-    let status = json!(derive(&pod, Report::Observed(&running, None), &node(false), Timestamp::UNIX_EPOCH));
+    let status = json!(derive(
+        &pod,
+        Report::Observed(&running, None),
+        &node(false),
+        Timestamp::UNIX_EPOCH
+    ));
     assert_eq!(condition(&status, "Ready")["reason"], "NodeNotReady");
 }
 
@@ -119,7 +188,11 @@ fn other_writers_conditions_survive_and_gate_readiness() {
 fn a_lost_pod_keeps_the_exit_codes_that_are_known() {
     let mut pod = two("Never");
     advance(&mut pod, Report::Observed(&seen("a=3 b=run"), None), 1);
-    let status = advance(&mut pod, Report::Ended(Some(&Notice::new("Lost", "gone"))), 2);
+    let status = advance(
+        &mut pod,
+        Report::Ended(Some(&Notice::new("Lost", "gone"))),
+        2,
+    );
     let ended = |index: usize| &status["containerStatuses"][index]["state"]["terminated"];
     assert_eq!(
         [&status["phase"], &status["reason"], &ended(1)["reason"]],
@@ -131,10 +204,15 @@ fn a_lost_pod_keeps_the_exit_codes_that_are_known() {
 #[test]
 fn nonsense_from_a_provider_still_gives_a_valid_status() {
     let mut observed = seen("a=run stranger=run");
-    observed.ips = ["junk", "10.0.0.1", "10.0.0.2", "FD00::1"].map(String::from).into();
+    observed.ips = ["junk", "10.0.0.1", "10.0.0.2", "FD00::1"]
+        .map(String::from)
+        .into();
     observed.containers[0].restart_count = u32::MAX;
     let status = advance(&mut two("Always"), Report::Observed(&observed, None), 1);
-    assert_eq!(status["podIPs"], json!([{"ip": "10.0.0.1"}, {"ip": "fd00::1"}]));
+    assert_eq!(
+        status["podIPs"],
+        json!([{"ip": "10.0.0.1"}, {"ip": "fd00::1"}])
+    );
     assert_eq!(status["containerStatuses"].as_array().unwrap().len(), 2);
     assert_eq!(status["containerStatuses"][0]["restartCount"], i32::MAX);
 }

@@ -53,7 +53,16 @@ pub struct Placer {
 impl Placer {
     pub fn new(client: Client, nodes: Arc<Nodes>, events: Recorder, rules: Rules) -> Self {
         let (sets, queue, stranded, released) = Default::default();
-        Self { client, nodes, events, rules, sets, queue, stranded, released }
+        Self {
+            client,
+            nodes,
+            events,
+            rules,
+            sets,
+            queue,
+            stranded,
+            released,
+        }
     }
 
     pub async fn run(self: &Arc<Self>, address: &Address) {
@@ -64,28 +73,34 @@ impl Placer {
         let _ = changes.wait_for(|current| *current).await;
         let follow_nodes = async {
             while changes.changed().await.is_ok() {
-                self.sets.lock().keys().for_each(|key| self.queue.add(key.clone()));
+                self.sets
+                    .lock()
+                    .keys()
+                    .for_each(|key| self.queue.add(key.clone()));
                 tokio::time::sleep(NODE_DEBOUNCE).await;
             }
         };
         let follow_sets =
-            cache::follow(address, cache::select("DaemonSet", "")).for_each(async |update| match update {
-                Update::Snapshot(objects) => {
-                    self.sets.lock().clear();
-                    objects.into_iter().for_each(|object| self.put(object));
+            cache::follow(address, cache::select("DaemonSet", "")).for_each(async |update| {
+                match update {
+                    Update::Snapshot(objects) => {
+                        self.sets.lock().clear();
+                        objects.into_iter().for_each(|object| self.put(object));
+                    }
+                    Update::Applied(object) => self.put(object),
+                    Update::Deleted(object) | Update::Left(object) => {
+                        let key = (object.namespace, object.name);
+                        self.sets.lock().remove(&key);
+                        self.stranded.lock().remove(&key);
+                    }
+                    Update::Current(_) => {}
                 }
-                Update::Applied(object) => self.put(object),
-                Update::Deleted(object) | Update::Left(object) => {
-                    let key = (object.namespace, object.name);
-                    self.sets.lock().remove(&key);
-                    self.stranded.lock().remove(&key);
-                }
-                Update::Current(_) => {}
             });
         tokio::join!(
             follow_nodes,
             follow_sets,
-            self.queue.run("daemonsets", WORKERS, |key| self.clone().reconcile(key))
+            self.queue
+                .run("daemonsets", WORKERS, |key| self.clone().reconcile(key))
         );
     }
 
@@ -98,7 +113,12 @@ impl Placer {
     }
 
     async fn reconcile(self: Arc<Self>, key: Key) -> Next {
-        let Some(set) = self.sets.lock().get(&key).cloned().filter(|set| set.metadata.deletion_timestamp.is_none())
+        let Some(set) = self
+            .sets
+            .lock()
+            .get(&key)
+            .cloned()
+            .filter(|set| set.metadata.deletion_timestamp.is_none())
         else {
             return Next::Rest;
         };
@@ -108,7 +128,8 @@ impl Placer {
             Err(error) if error.is(409) || error.is(404) => Next::Retry,
             Err(error) => {
                 tracing::warn!(namespace = key.0, daemonset = key.1, %error, "cannot change the DaemonSet; retrying");
-                self.events.warning(events::about(&*set), "PlacementFailed", &error.message);
+                self.events
+                    .warning(events::about(&*set), "PlacementFailed", &error.message);
                 Next::Retry
             }
         }
@@ -120,13 +141,21 @@ impl Placer {
             self.released.lock().insert(key.clone());
             restore(&mut wanted);
         }
-        let changes =
-            if self.released.lock().contains(key) { Vec::new() } else { self.rules.apply(&mut wanted, &nodes) };
+        let changes = if self.released.lock().contains(key) {
+            Vec::new()
+        } else {
+            self.rules.apply(&mut wanted, &nodes)
+        };
         for change in &changes {
             // Undoing a pin rolls the DaemonSet, so the label's absence is for the API server to confirm.
             if let Change::Unpinned(label) = change {
                 let labelled = ListParams::default().labels(label).limit(1);
-                if !Api::<Node>::all(self.client.clone()).list_metadata(&labelled).await?.items.is_empty() {
+                if !Api::<Node>::all(self.client.clone())
+                    .list_metadata(&labelled)
+                    .await?
+                    .items
+                    .is_empty()
+                {
                     return Ok(Next::Retry);
                 }
             }
@@ -137,7 +166,9 @@ impl Placer {
                 .await?;
             changes.iter().for_each(|change| self.announce(set, change));
         }
-        match rules::pin_of(&wanted).filter(|_| !nodes.iter().any(|node| rules::lands_on(&wanted, node))) {
+        match rules::pin_of(&wanted)
+            .filter(|_| !nodes.iter().any(|node| rules::lands_on(&wanted, node)))
+        {
             None => drop(self.stranded.lock().remove(key)),
             Some(pin) if self.stranded.lock().insert(key.clone()) => {
                 let message = format!(
@@ -145,7 +176,8 @@ impl Placer {
                     pin.node_label
                 );
                 tracing::warn!(namespace = key.0, daemonset = key.1, "{message}");
-                self.events.warning(events::about(set), "NoEligibleNode", &message);
+                self.events
+                    .warning(events::about(set), "NoEligibleNode", &message);
             }
             Some(_) => {}
         }
@@ -155,18 +187,27 @@ impl Placer {
     fn announce(&self, set: &DaemonSet, change: &Change) {
         let (reason, message) = match change {
             Change::Pinned(label) => ("Pinned", format!("added the node selector {label}=true")),
-            Change::Unpinned(label) => {
-                ("Unpinned", format!("took back the node selector {label}=true, since no node has that label"))
-            }
-            Change::Excluded => {
-                ("ExcludedFromVirtualNodes", format!("added the node affinity {} DoesNotExist", keys::PROVIDER))
-            }
+            Change::Unpinned(label) => (
+                "Unpinned",
+                format!("took back the node selector {label}=true, since no node has that label"),
+            ),
+            Change::Excluded => (
+                "ExcludedFromVirtualNodes",
+                format!("added the node affinity {} DoesNotExist", keys::PROVIDER),
+            ),
             Change::Readmitted => (
                 "AllowedOnVirtualNodes",
-                format!("took back the node affinity, since its pods have {}", keys::ALLOW_DAEMONSET),
+                format!(
+                    "took back the node affinity, since its pods have {}",
+                    keys::ALLOW_DAEMONSET
+                ),
             ),
         };
-        tracing::info!(namespace = set.namespace(), daemonset = set.name_any(), "{message}");
+        tracing::info!(
+            namespace = set.namespace(),
+            daemonset = set.name_any(),
+            "{message}"
+        );
         self.events.normal(events::about(set), reason, &message);
     }
 }

@@ -48,11 +48,19 @@ fn pod_spec(set: &mut DaemonSet) -> &mut PodSpec {
 /// just now, and DaemonSets tolerate most of them unasked, so they do not count.
 pub fn lands_on(set: &DaemonSet, node: &Node) -> bool {
     let bars = |taint: &&Taint| {
-        taint.effect != "PreferNoSchedule" && !taint.key.starts_with("node.kubernetes.io/") && taint.key != keys::DRAIN
+        taint.effect != "PreferNoSchedule"
+            && !taint.key.starts_with("node.kubernetes.io/")
+            && taint.key != keys::DRAIN
     };
-    let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).filter(bars);
+    let mut taints = node
+        .spec
+        .iter()
+        .flat_map(|spec| spec.taints.iter().flatten())
+        .filter(bars);
     set.spec.template.spec.as_ref().is_some_and(|spec| {
-        spec.node_name.as_ref().is_none_or(|name| *name == node.name_any())
+        spec.node_name
+            .as_ref()
+            .is_none_or(|name| *name == node.name_any())
             && placement::selects(spec, &node.name_any(), node.labels())
             && taints.all(|taint| placement::tolerates(spec, taint))
     })
@@ -66,16 +74,25 @@ impl Rules {
         if let Some(pin) = pin_of(set).filter(|pin| self.pin && !in_use(&pin.node_label)) {
             changes.push(unpin(set, pin));
         }
-        let marked = set.labels().get(&self.marker_label).is_some_and(|marker| marker.eq_ignore_ascii_case("false"));
+        let marked = set
+            .labels()
+            .get(&self.marker_label)
+            .is_some_and(|marker| marker.eq_ignore_ascii_case("false"));
         if self.pin && marked && in_use(&self.node_label) {
             changes.push(self.pin(set));
         }
 
         let template = set.spec.template.metadata.as_ref();
         if template.is_some_and(|template| pods::is_marked(template, keys::ALLOW_DAEMONSET)) {
-            changes.extend(set.annotations().contains_key(keys::EXCLUDED).then(|| readmit(set)));
+            changes.extend(
+                set.annotations()
+                    .contains_key(keys::EXCLUDED)
+                    .then(|| readmit(set)),
+            );
         } else if self.exclude
-            && nodes.iter().any(|node| node.labels().contains_key(keys::PROVIDER) && lands_on(set, node))
+            && nodes
+                .iter()
+                .any(|node| node.labels().contains_key(keys::PROVIDER) && lands_on(set, node))
         {
             changes.push(exclude(set));
         }
@@ -87,12 +104,20 @@ impl Rules {
         if let Some(earlier) = pin_of(set) {
             unpin(set, earlier);
         }
-        let replaced =
-            pod_spec(set).node_selector.get_or_insert_default().insert(self.node_label.clone(), "true".to_owned());
-        let pin =
-            Pin { version: 1, node_label: self.node_label.clone(), marker_label: self.marker_label.clone(), replaced };
-        set.annotations_mut().insert(keys::PINNED.to_owned(), serde_json::json!(pin).to_string());
-        set.labels_mut().insert(self.marker_label.clone(), "true".to_owned());
+        let replaced = pod_spec(set)
+            .node_selector
+            .get_or_insert_default()
+            .insert(self.node_label.clone(), "true".to_owned());
+        let pin = Pin {
+            version: 1,
+            node_label: self.node_label.clone(),
+            marker_label: self.marker_label.clone(),
+            replaced,
+        };
+        set.annotations_mut()
+            .insert(keys::PINNED.to_owned(), serde_json::json!(pin).to_string());
+        set.labels_mut()
+            .insert(self.marker_label.clone(), "true".to_owned());
         Change::Pinned(self.node_label.clone())
     }
 }
@@ -110,36 +135,57 @@ pub fn restore(set: &mut DaemonSet) {
 
 fn unpin(set: &mut DaemonSet, pin: Pin) -> Change {
     let mut selector = pod_spec(set).node_selector.take().unwrap_or_default();
-    if selector.get(&pin.node_label).is_some_and(|value| value == "true") {
+    if selector
+        .get(&pin.node_label)
+        .is_some_and(|value| value == "true")
+    {
         selector.remove(&pin.node_label);
         selector.extend(pin.replaced.map(|value| (pin.node_label.clone(), value)));
     }
     pod_spec(set).node_selector = non_empty(selector);
-    set.labels_mut().entry(pin.marker_label).and_modify(|marker| *marker = "false".to_owned());
+    set.labels_mut()
+        .entry(pin.marker_label)
+        .and_modify(|marker| *marker = "false".to_owned());
     set.annotations_mut().remove(keys::PINNED);
     Change::Unpinned(pin.node_label)
 }
 
 fn not_virtual() -> NodeSelectorRequirement {
-    NodeSelectorRequirement { key: keys::PROVIDER.to_owned(), operator: "DoesNotExist".to_owned(), values: None }
+    NodeSelectorRequirement {
+        key: keys::PROVIDER.to_owned(),
+        operator: "DoesNotExist".to_owned(),
+        values: None,
+    }
 }
 
 /// Terms are alternatives, so the rule goes into each of them. An empty one matches nothing, and has to stay so.
 fn exclude(set: &mut DaemonSet) -> Change {
-    let affinity = pod_spec(set).affinity.get_or_insert_default().node_affinity.get_or_insert_default();
-    let terms =
-        &mut affinity.required_during_scheduling_ignored_during_execution.get_or_insert_default().node_selector_terms;
+    let affinity = pod_spec(set)
+        .affinity
+        .get_or_insert_default()
+        .node_affinity
+        .get_or_insert_default();
+    let terms = &mut affinity
+        .required_during_scheduling_ignored_during_execution
+        .get_or_insert_default()
+        .node_selector_terms;
     // If its owner has written the same rule, ours could not be told from theirs, and so is never taken back.
-    let theirs_too =
-        terms.iter().flat_map(|term| term.match_expressions.iter().flatten()).any(|rule| *rule == not_virtual());
+    let theirs_too = terms
+        .iter()
+        .flat_map(|term| term.match_expressions.iter().flatten())
+        .any(|rule| *rule == not_virtual());
     if terms.is_empty() {
-        terms.push(NodeSelectorTerm { match_expressions: Some(vec![not_virtual()]), match_fields: None });
+        terms.push(NodeSelectorTerm {
+            match_expressions: Some(vec![not_virtual()]),
+            match_fields: None,
+        });
     }
     for term in terms.iter_mut().filter(|term| !placement::is_empty(term)) {
         let rules = term.match_expressions.get_or_insert_default();
         rules.extend((!rules.contains(&not_virtual())).then(not_virtual));
     }
-    set.annotations_mut().extend((!theirs_too).then(|| (keys::EXCLUDED.to_owned(), "1".to_owned())));
+    set.annotations_mut()
+        .extend((!theirs_too).then(|| (keys::EXCLUDED.to_owned(), "1".to_owned())));
     Change::Excluded
 }
 
@@ -154,7 +200,12 @@ fn readmit(set: &mut DaemonSet) -> Change {
         .filter(|term| !placement::is_empty(term))
     {
         term.match_expressions = non_empty(
-            term.match_expressions.take().into_iter().flatten().filter(|rule| *rule != not_virtual()).collect(),
+            term.match_expressions
+                .take()
+                .into_iter()
+                .flatten()
+                .filter(|rule| *rule != not_virtual())
+                .collect(),
         );
         matches_all |= placement::is_empty(term);
     }
@@ -172,7 +223,12 @@ mod tests {
     use super::*;
 
     fn rules() -> Rules {
-        Rules { node_label: "lb".into(), marker_label: "marker".into(), pin: true, exclude: true }
+        Rules {
+            node_label: "lb".into(),
+            marker_label: "marker".into(),
+            pin: true,
+            exclude: true,
+        }
     }
 
     fn set(labels: Value, mut spec: Value) -> DaemonSet {
@@ -181,29 +237,56 @@ mod tests {
     }
 
     fn node(labels: Value) -> Arc<Node> {
-        let taints = labels.get(keys::PROVIDER).map(|_| json!([{"key": "virtual", "effect": "NoSchedule"}]));
+        let taints = labels
+            .get(keys::PROVIDER)
+            .map(|_| json!([{"key": "virtual", "effect": "NoSchedule"}]));
         Arc::new(
-            serde_json::from_value(json!({"metadata": {"name": "n", "labels": labels}, "spec": {"taints": taints}}))
-                .unwrap(),
+            serde_json::from_value(
+                json!({"metadata": {"name": "n", "labels": labels}, "spec": {"taints": taints}}),
+            )
+            .unwrap(),
         )
     }
 
     #[test]
     fn a_pin_is_undone_exactly_and_only_if_it_is_ours() {
         let labelled = [node(json!({"lb": "any"}))];
-        for selector in [json!(null), json!({"zone": "a"}), json!({"lb": "theirs"}), json!({"lb": "true"})] {
-            let before = set(json!({"marker": "false"}), json!({"nodeSelector": selector}));
+        for selector in [
+            json!(null),
+            json!({"zone": "a"}),
+            json!({"lb": "theirs"}),
+            json!({"lb": "true"}),
+        ] {
+            let before = set(
+                json!({"marker": "false"}),
+                json!({"nodeSelector": selector}),
+            );
             let mut set = before.clone();
-            assert_eq!(rules().apply(&mut set, &labelled), [Change::Pinned("lb".into())]);
+            assert_eq!(
+                rules().apply(&mut set, &labelled),
+                [Change::Pinned("lb".into())]
+            );
             assert_eq!(rules().apply(&mut set, &labelled), []);
-            assert_eq!(pod_spec(&mut set).node_selector.as_ref().unwrap()["lb"], "true");
+            assert_eq!(
+                pod_spec(&mut set).node_selector.as_ref().unwrap()["lb"],
+                "true"
+            );
             set.labels_mut().insert("marker".into(), "false".into());
             rules().apply(&mut set, &labelled);
-            assert_eq!(rules().apply(&mut set, &[]), [Change::Unpinned("lb".into())]);
+            assert_eq!(
+                rules().apply(&mut set, &[]),
+                [Change::Unpinned("lb".into())]
+            );
             assert_eq!(set, before);
         }
         assert_eq!(
-            rules().apply(&mut set(json!({"marker": "true"}), json!({"nodeSelector": {"lb": "true"}})), &[]),
+            rules().apply(
+                &mut set(
+                    json!({"marker": "true"}),
+                    json!({"nodeSelector": {"lb": "true"}})
+                ),
+                &[]
+            ),
             []
         );
     }
@@ -213,27 +296,49 @@ mod tests {
     fn a_pin_of_version_1_is_undone() {
         let mut pinned = set(json!({"m": "true"}), json!({"nodeSelector": {"k": "true"}}));
         let pin = r#"{"markerLabel":"m","nodeLabel":"k","replaced":"was","version":1}"#;
-        pinned.annotations_mut().insert(keys::PINNED.into(), pin.into());
+        pinned
+            .annotations_mut()
+            .insert(keys::PINNED.into(), pin.into());
         rules().apply(&mut pinned, &[]);
-        assert_eq!(pinned, set(json!({"m": "false"}), json!({"nodeSelector": {"k": "was"}})));
+        assert_eq!(
+            pinned,
+            set(json!({"m": "false"}), json!({"nodeSelector": {"k": "was"}}))
+        );
     }
 
     #[test]
     fn exclusion_keeps_the_meaning_of_the_affinity_on_every_real_node() {
         let zone = |name| json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": [name]}]});
-        let real = [json!({}), json!({"zone": "a"}), json!({"zone": "b"}), json!({"zone": "c"})].map(node);
+        let real = [
+            json!({}),
+            json!({"zone": "a"}),
+            json!({"zone": "b"}),
+            json!({"zone": "c"}),
+        ]
+        .map(node);
         let ours = [node(json!({keys::PROVIDER: "p", "zone": "a"}))];
-        for terms in [None, Some(json!([zone("a"), zone("b")])), Some(json!([zone("a"), {}]))] {
+        for terms in [
+            None,
+            Some(json!([zone("a"), zone("b")])),
+            Some(json!([zone("a"), {}])),
+        ] {
             let affinity = terms.map(|terms| json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}}));
-            let mut before = set(json!({}), json!({"affinity": affinity, "tolerations": [{"operator": "Exists"}]}));
+            let mut before = set(
+                json!({}),
+                json!({"affinity": affinity, "tolerations": [{"operator": "Exists"}]}),
+            );
             let mut after = before.clone();
             assert_eq!(rules().apply(&mut after, &ours), [Change::Excluded]);
             assert_eq!(rules().apply(&mut after, &ours), []);
-            assert!(real.iter().all(|node| lands_on(&after, node) == lands_on(&before, node)));
+            assert!(
+                real.iter()
+                    .all(|node| lands_on(&after, node) == lands_on(&before, node))
+            );
 
             for set in [&mut before, &mut after] {
                 set.spec.template.metadata =
-                    serde_json::from_value(json!({"labels": {keys::ALLOW_DAEMONSET: "true"}})).unwrap();
+                    serde_json::from_value(json!({"labels": {keys::ALLOW_DAEMONSET: "true"}}))
+                        .unwrap();
                 rules().apply(set, &ours);
             }
             assert_eq!(after, before);

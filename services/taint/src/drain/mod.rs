@@ -55,13 +55,32 @@ pub struct Drainer {
 }
 
 fn left_pod(pod: &Pod, state: &str) -> LeftPod {
-    LeftPod { namespace: pod.namespace().unwrap_or_default(), name: pod.name_any(), state: clip(state, 300).to_owned() }
+    LeftPod {
+        namespace: pod.namespace().unwrap_or_default(),
+        name: pod.name_any(),
+        state: clip(state, 300).to_owned(),
+    }
 }
 
 impl Drainer {
-    pub fn new(nodes: Arc<Nodes>, evictor: Evictor, events: Recorder, limit: usize, scope: Selector) -> Self {
+    pub fn new(
+        nodes: Arc<Nodes>,
+        evictor: Evictor,
+        events: Recorder,
+        limit: usize,
+        scope: Selector,
+    ) -> Self {
         let (queue, starting, passes) = Default::default();
-        Self { nodes, evictor, events, limit, scope, queue, starting, passes }
+        Self {
+            nodes,
+            evictor,
+            events,
+            limit,
+            scope,
+            queue,
+            starting,
+            passes,
+        }
     }
 
     pub fn covers(&self, node: &Node) -> bool {
@@ -69,7 +88,10 @@ impl Drainer {
     }
 
     fn drains(&self) -> impl Iterator<Item = Arc<Node>> {
-        self.nodes.all().into_iter().filter(|node| state::has_drain(node) && self.covers(node))
+        self.nodes
+            .all()
+            .into_iter()
+            .filter(|node| state::has_drain(node) && self.covers(node))
     }
 
     pub async fn run(self: &Arc<Self>) {
@@ -78,16 +100,26 @@ impl Drainer {
             // The queue cannot be judged from some of the Nodes.
             let _ = changes.wait_for(|current| *current).await;
             loop {
-                self.drains().for_each(|node| self.queue.add(node.name_any().as_str().into()));
+                self.drains()
+                    .for_each(|node| self.queue.add(node.name_any().as_str().into()));
                 sleep(Duration::from_millis(50)).await;
                 let _ = changes.changed().await;
             }
         };
-        tokio::join!(notice, self.queue.run("drains", WORKERS, |name| self.clone().reconcile(name)));
+        tokio::join!(
+            notice,
+            self.queue
+                .run("drains", WORKERS, |name| self.clone().reconcile(name))
+        );
     }
 
     async fn reconcile(self: Arc<Self>, name: NodeName) -> Next {
-        if let Some(wait) = self.passes.lock().get(&name).and_then(|last| PASS.checked_sub(last.elapsed())) {
+        if let Some(wait) = self
+            .passes
+            .lock()
+            .get(&name)
+            .and_then(|last| PASS.checked_sub(last.elapsed()))
+        {
             return Next::After(wait);
         }
         let next = match self.advance(&name).await {
@@ -105,17 +137,33 @@ impl Drainer {
     }
 
     async fn advance(&self, name: &NodeName) -> Result<Next, ApiError> {
-        let Some(cached) = self.nodes.get(name).filter(|node| state::has_drain(node) && self.covers(node)) else {
+        let Some(cached) = self
+            .nodes
+            .get(name)
+            .filter(|node| state::has_drain(node) && self.covers(node))
+        else {
             return Ok(Next::Rest);
         };
-        if Record::read(&cached).is_some_and(|record| record.has_ended() && record.is_current(&cached)) {
+        if Record::read(&cached)
+            .is_some_and(|record| record.has_ended() && record.is_current(&cached))
+        {
             return Ok(Next::Rest);
         }
         // From here on the live Node decides: a stale cache must not keep a cancelled drain evicting.
-        let (node, _) = self.nodes.edit(name, |node| state::acknowledge(node, Timestamp::now())).await?;
-        let Some(record) = Record::read(&node).filter(|record| !record.has_ended()) else { return Ok(Next::Rest) };
-        let Ok(order) = Order::read(&node, record.ordered_at) else { return Ok(Next::Rest) };
-        let drain = Drain { order: &order, ordered_at: record.ordered_at };
+        let (node, _) = self
+            .nodes
+            .edit(name, |node| state::acknowledge(node, Timestamp::now()))
+            .await?;
+        let Some(record) = Record::read(&node).filter(|record| !record.has_ended()) else {
+            return Ok(Next::Rest);
+        };
+        let Ok(order) = Order::read(&node, record.ordered_at) else {
+            return Ok(Next::Rest);
+        };
+        let drain = Drain {
+            order: &order,
+            ordered_at: record.ordered_at,
+        };
         if record.phase == Phase::Queued {
             return self.leave_queue(&node, record, drain).await;
         }
@@ -123,14 +171,24 @@ impl Drainer {
         self.pass(&node, record, drain).await
     }
 
-    async fn leave_queue(&self, node: &Node, record: Record, drain: Drain<'_>) -> Result<Next, ApiError> {
+    async fn leave_queue(
+        &self,
+        node: &Node,
+        record: Record,
+        drain: Drain<'_>,
+    ) -> Result<Next, ApiError> {
         let (name, _starting) = (node.name_any(), self.starting.lock().await);
         let others: Vec<_> = self
             .drains()
-            .filter_map(|node| Record::read(&node).map(|held| (node.name_any(), held.phase, held.ordered_at)))
+            .filter_map(|node| {
+                Record::read(&node).map(|held| (node.name_any(), held.phase, held.ordered_at))
+            })
             .collect();
-        let ahead =
-            if drain.order.deadline.is_some() { 0 } else { plan::ahead(&name, record.ordered_at, &others, self.limit) };
+        let ahead = if drain.order.deadline.is_some() {
+            0
+        } else {
+            plan::ahead(&name, record.ordered_at, &others, self.limit)
+        };
         if ahead == 0 {
             let start = |node: &mut Node| {
                 if record.is_current(node) {
@@ -139,39 +197,83 @@ impl Drainer {
             };
             if self.nodes.edit(&name, start).await?.1 {
                 tracing::info!(node = name, reason = drain.order.reason, "draining");
-                self.events.normal(events::about(node), "DrainStarted", &drain.order.reason);
+                self.events
+                    .normal(events::about(node), "DrainStarted", &drain.order.reason);
             }
             return Ok(Next::After(Duration::ZERO));
         }
         let Some(cause) = drain.overdue(Timestamp::now()) else {
-            let message = format!("queued, since {} may run at once", count(self.limit, "drain"));
-            self.note(node, &record, |record| record.message.clone_from(&message)).await?;
+            let message = format!(
+                "queued, since {} may run at once",
+                count(self.limit, "drain")
+            );
+            self.note(node, &record, |record| record.message.clone_from(&message))
+                .await?;
             // Any change to another drain wakes it too.
-            return Ok(Next::After(if drain.order.timeout.is_some() { PASS } else { PASS * 30 }));
+            return Ok(Next::After(if drain.order.timeout.is_some() {
+                PASS
+            } else {
+                PASS * 30
+            }));
         };
         let pods = self.evictor.pods_on(&name).await?;
         let evictable = drain
             .judge(&pods, Timestamp::now())
             .into_iter()
             .filter(|(_, verdict)| !matches!(verdict, Verdict::Skip(_)));
-        let left = evictable.map(|(pod, _)| left_pod(pod, "the drain never left the queue")).collect();
-        self.conclude(node, &record, Phase::Failed, format!("{cause}, still queued"), left, true).await
+        let left = evictable
+            .map(|(pod, _)| left_pod(pod, "the drain never left the queue"))
+            .collect();
+        self.conclude(
+            node,
+            &record,
+            Phase::Failed,
+            format!("{cause}, still queued"),
+            left,
+            true,
+        )
+        .await
     }
 
     /// One look at the node's pods, with every eviction that is possible now.
     async fn pass(&self, node: &Node, record: Record, drain: Drain<'_>) -> Result<Next, ApiError> {
-        let (name, pods) = (node.name_any(), self.evictor.pods_on(&node.name_any()).await?);
+        let (name, pods) = (
+            node.name_any(),
+            self.evictor.pods_on(&node.name_any()).await?,
+        );
         let mut verdicts = drain.judge(&pods, Timestamp::now());
         verdicts.retain(|(_, verdict)| !matches!(verdict, Verdict::Skip(_)));
         if verdicts.is_empty() {
-            return self.conclude(node, &record, Phase::Drained, "drained".to_owned(), Vec::new(), false).await;
+            return self
+                .conclude(
+                    node,
+                    &record,
+                    Phase::Drained,
+                    "drained".to_owned(),
+                    Vec::new(),
+                    false,
+                )
+                .await;
         }
         let refused = verdicts.iter().filter_map(|(pod, verdict)| {
-            if let Verdict::Refuse(why) = verdict { Some(left_pod(pod, why)) } else { None }
+            if let Verdict::Refuse(why) = verdict {
+                Some(left_pod(pod, why))
+            } else {
+                None
+            }
         });
         if let refused @ [_, ..] = &refused.collect::<Vec<_>>()[..] {
             let message = needs_flag(refused);
-            return self.conclude(node, &record, Phase::Failed, message, refused.to_vec(), false).await;
+            return self
+                .conclude(
+                    node,
+                    &record,
+                    Phase::Failed,
+                    message,
+                    refused.to_vec(),
+                    false,
+                )
+                .await;
         }
 
         // Once time is up, evictions are only tried on paper, to say what blocks each pod.
@@ -179,21 +281,43 @@ impl Drainer {
         let attempts = verdicts.into_iter().map(|(pod, verdict)| {
             let (record, name, on_paper) = (&record, &name, overdue.is_some());
             async move {
-                let cancelled = self.nodes.get(name).is_none_or(|node| !record.is_current(&node));
+                let cancelled = self
+                    .nodes
+                    .get(name)
+                    .is_none_or(|node| !record.is_current(&node));
                 match self.attempt(pod, verdict, on_paper || cancelled).await {
                     Err(blocker) => (false, left_pod(pod, &blocker)),
-                    Ok(()) => (true, left_pod(pod, if on_paper { "not evicted in time" } else { "terminating" })),
+                    Ok(()) => (
+                        true,
+                        left_pod(
+                            pod,
+                            if on_paper {
+                                "not evicted in time"
+                            } else {
+                                "terminating"
+                            },
+                        ),
+                    ),
                 }
             }
         });
-        let mut left: Vec<_> = stream::iter(attempts.collect::<Vec<_>>()).buffered(EVICTIONS_AT_ONCE).collect().await;
+        let mut left: Vec<_> = stream::iter(attempts.collect::<Vec<_>>())
+            .buffered(EVICTIONS_AT_ONCE)
+            .collect()
+            .await;
         left.sort_by_key(|(moving, pod)| {
-            (*moving || pod.state == "terminating", pod.namespace.clone(), pod.name.clone())
+            (
+                *moving || pod.state == "terminating",
+                pod.namespace.clone(),
+                pod.name.clone(),
+            )
         });
         let left: Vec<_> = left.into_iter().map(|(_, pod)| pod).collect();
         if let Some(cause) = overdue {
             let message = format!("{cause}, with {} left", count(left.len(), "pod"));
-            return self.conclude(node, &record, Phase::Failed, message, left, true).await;
+            return self
+                .conclude(node, &record, Phase::Failed, message, left, true)
+                .await;
         }
         self.note(node, &record, |record| {
             record.message = format!("{} left", count(left.len(), "pod"));
@@ -230,16 +354,27 @@ impl Drainer {
             return Ok(Next::After(Duration::ZERO));
         }
         let summary = report::with_pods(&message, &left);
-        tracing::info!(node = node.name_any(), result = summary, "the drain has ended");
+        tracing::info!(
+            node = node.name_any(),
+            result = summary,
+            "the drain has ended"
+        );
         match phase {
-            Phase::Failed => self.events.warning(events::about(node), "DrainFailed", &summary),
+            Phase::Failed => self
+                .events
+                .warning(events::about(node), "DrainFailed", &summary),
             _ => self.events.normal(events::about(node), "Drained", &summary),
         }
         Ok(Next::Rest)
     }
 
     /// Changes the record, unless the drain has been cancelled or replaced. Returns whether that was a change.
-    async fn note(&self, node: &Node, record: &Record, change: impl Fn(&mut Record)) -> Result<bool, ApiError> {
+    async fn note(
+        &self,
+        node: &Node,
+        record: &Record,
+        change: impl Fn(&mut Record),
+    ) -> Result<bool, ApiError> {
         let mut changed = record.clone();
         change(&mut changed);
         if changed == *record {
@@ -257,17 +392,30 @@ impl Drainer {
 
 fn set_left(record: &mut Record, left: &[LeftPod], most_named: usize) {
     let number = u32::try_from(left.len()).unwrap_or(u32::MAX);
-    (record.gone, record.left) = (record.gone.saturating_add(record.left.saturating_sub(number)), number);
+    (record.gone, record.left) = (
+        record
+            .gone
+            .saturating_add(record.left.saturating_sub(number)),
+        number,
+    );
     let mut bytes = 0;
     let fits = |pod: &&LeftPod| {
         bytes += serde_json::json!(pod).to_string().len();
         bytes <= NAMED_BYTES
     };
-    record.pods = left.iter().take(most_named).take_while(fits).cloned().collect();
+    record.pods = left
+        .iter()
+        .take(most_named)
+        .take_while(fits)
+        .cloned()
+        .collect();
 }
 
 fn needs_flag(refused: &[LeftPod]) -> String {
-    format!("{} cannot be evicted without a flag", count(refused.len(), "pod"))
+    format!(
+        "{} cannot be evicted without a flag",
+        count(refused.len(), "pod")
+    )
 }
 
 fn count(number: usize, noun: &str) -> String {

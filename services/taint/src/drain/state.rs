@@ -13,7 +13,12 @@ use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-const ORDER_KEYS: [&str; 4] = [keys::DRAIN, keys::DRAIN_DEADLINE, keys::DRAIN_TIMEOUT, keys::DRAIN_OPTIONS];
+const ORDER_KEYS: [&str; 4] = [
+    keys::DRAIN,
+    keys::DRAIN_DEADLINE,
+    keys::DRAIN_TIMEOUT,
+    keys::DRAIN_OPTIONS,
+];
 
 /// What was asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,12 +80,18 @@ pub struct LeftPod {
 
 impl Order {
     pub fn from_request(request: &DrainRequest) -> Result<Self, &'static str> {
-        let deadline =
-            request.deadline.map(|at| time::to_timestamp(Some(at)).ok_or("the deadline is not a valid time"));
+        let deadline = request
+            .deadline
+            .map(|at| time::to_timestamp(Some(at)).ok_or("the deadline is not a valid time"));
         if request.delete_blocked && deadline.is_none() {
-            return Err("deleting blocked pods needs a deadline; give one, or leave that option off");
+            return Err(
+                "deleting blocked pods needs a deadline; give one, or leave that option off",
+            );
         }
-        if request.timeout.is_some_and(|timeout| timeout.seconds < 0 || timeout.nanos < 0) {
+        if request
+            .timeout
+            .is_some_and(|timeout| timeout.seconds < 0 || timeout.nanos < 0)
+        {
             return Err("the timeout is negative; leave it out to wait for ever");
         }
         Ok(Self {
@@ -105,13 +116,25 @@ impl Order {
 
     /// Reads the Node's annotations. A deadline that is a duration counts from `ordered_at`.
     pub fn read(node: &Node, ordered_at: Timestamp) -> Result<Self, String> {
-        let given = |key: &str| node.annotations().get(key).filter(|text| !text.trim().is_empty());
-        let deadline = given(keys::DRAIN_DEADLINE).map(|text| flags::moment(text, ordered_at)).transpose();
-        let timeout = given(keys::DRAIN_TIMEOUT).map(|text| flags::duration(text)).transpose();
+        let given = |key: &str| {
+            node.annotations()
+                .get(key)
+                .filter(|text| !text.trim().is_empty())
+        };
+        let deadline = given(keys::DRAIN_DEADLINE)
+            .map(|text| flags::moment(text, ordered_at))
+            .transpose();
+        let timeout = given(keys::DRAIN_TIMEOUT)
+            .map(|text| flags::duration(text))
+            .transpose();
         let mut order = Self {
-            reason: given(keys::DRAIN).map(|reason| one_line(reason)).unwrap_or_default(),
+            reason: given(keys::DRAIN)
+                .map(|reason| one_line(reason))
+                .unwrap_or_default(),
             deadline: deadline.map_err(|error| format!("{}: {error}", keys::DRAIN_DEADLINE))?,
-            timeout: timeout.map_err(|error| format!("{}: {error}", keys::DRAIN_TIMEOUT))?.and_then(non_empty),
+            timeout: timeout
+                .map_err(|error| format!("{}: {error}", keys::DRAIN_TIMEOUT))?
+                .and_then(non_empty),
             ..Self::default()
         };
         for word in given(keys::DRAIN_OPTIONS)
@@ -120,18 +143,37 @@ impl Order {
             .filter(|word| !word.is_empty())
         {
             let names = order.switches().map(|(name, _)| name).join(", ");
-            let switch =
-                order.switches().into_iter().find(|(name, _)| name.eq_ignore_ascii_case(word.trim_start_matches('-')));
-            *switch.ok_or_else(|| format!("{}: {:?} is not one of {names}", keys::DRAIN_OPTIONS, one_line(word)))?.1 =
-                true;
+            let switch = order
+                .switches()
+                .into_iter()
+                .find(|(name, _)| name.eq_ignore_ascii_case(word.trim_start_matches('-')));
+            *switch
+                .ok_or_else(|| {
+                    format!(
+                        "{}: {:?} is not one of {names}",
+                        keys::DRAIN_OPTIONS,
+                        one_line(word)
+                    )
+                })?
+                .1 = true;
         }
         Ok(order)
     }
 
     fn write(mut self, node: &mut Node) {
-        let options: Vec<_> = self.switches().into_iter().filter(|(_, on)| **on).map(|(name, _)| name).collect();
+        let options: Vec<_> = self
+            .switches()
+            .into_iter()
+            .filter(|(_, on)| **on)
+            .map(|(name, _)| name)
+            .collect();
         let timeout = self.timeout.map(flags::show_exactly);
-        let values = [Some(self.reason), self.deadline.map(|at| at.to_string()), timeout, non_empty(options.join(","))];
+        let values = [
+            Some(self.reason),
+            self.deadline.map(|at| at.to_string()),
+            timeout,
+            non_empty(options.join(",")),
+        ];
         for (key, value) in ORDER_KEYS.into_iter().zip(values) {
             match value {
                 Some(value) => node.annotations_mut().insert(key.to_owned(), value),
@@ -147,8 +189,12 @@ impl Record {
     }
 
     pub fn write(&self, node: &mut Node) {
-        node.annotations_mut().insert(keys::DRAIN_STATE.to_owned(), format!("{:?}", self.phase));
-        node.annotations_mut().insert(keys::DRAIN_STATUS.to_owned(), serde_json::json!(self).to_string());
+        node.annotations_mut()
+            .insert(keys::DRAIN_STATE.to_owned(), format!("{:?}", self.phase));
+        node.annotations_mut().insert(
+            keys::DRAIN_STATUS.to_owned(),
+            serde_json::json!(self).to_string(),
+        );
     }
 
     pub fn has_ended(&self) -> bool {
@@ -164,15 +210,22 @@ impl Record {
 }
 
 fn order_texts(node: &Node) -> Vec<Option<String>> {
-    ORDER_KEYS.iter().map(|key| node.annotations().get(*key).cloned()).collect()
+    ORDER_KEYS
+        .iter()
+        .map(|key| node.annotations().get(*key).cloned())
+        .collect()
 }
 
 fn is_cordoned(node: &Node) -> bool {
-    node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+    node.spec
+        .as_ref()
+        .is_some_and(|spec| spec.unschedulable == Some(true))
 }
 
 pub fn has_drain(node: &Node) -> bool {
-    [keys::DRAIN, keys::DRAIN_STATUS].iter().any(|key| node.annotations().contains_key(*key))
+    [keys::DRAIN, keys::DRAIN_STATUS]
+        .iter()
+        .any(|key| node.annotations().contains_key(*key))
 }
 
 /// Asks for a drain, or joins the same one if it is under way.
@@ -184,7 +237,11 @@ pub fn order(node: &mut Node, order: &Order, now: Timestamp) {
     // The machine goes when it was said to, whoever asks again, and no timeout of theirs may end its drain.
     if let Some(urgent) = running.clone().filter(|running| running.deadline.is_some()) {
         let deadline = order.deadline.into_iter().chain(urgent.deadline).min();
-        order = Order { deadline, delete_blocked: order.delete_blocked || urgent.delete_blocked, ..urgent };
+        order = Order {
+            deadline,
+            delete_blocked: order.delete_blocked || urgent.delete_blocked,
+            ..urgent
+        };
     }
     if running.as_ref() != Some(&order) {
         order.write(node);
@@ -208,12 +265,17 @@ fn begin(node: &mut Node, now: Timestamp) {
     let (phase, message) = match Order::read(node, now) {
         Err(error) => (Phase::Failed, error),
         // It keeps its place among the running drains.
-        Ok(_) if before.as_ref().is_some_and(|before| before.phase == Phase::Draining) => {
+        Ok(_)
+            if before
+                .as_ref()
+                .is_some_and(|before| before.phase == Phase::Draining) =>
+        {
             (Phase::Draining, String::new())
         }
         Ok(_) => (Phase::Queued, String::new()),
     };
-    let (closed, cordoned) = before.map_or((false, false), |before| (before.closed, before.cordoned));
+    let (closed, cordoned) =
+        before.map_or((false, false), |before| (before.closed, before.cordoned));
     let (order, pods) = (order_texts(node), Vec::new());
     Record {
         version: 1,
@@ -233,14 +295,20 @@ fn begin(node: &mut Node, now: Timestamp) {
 
 /// Starts a queued drain, and keeps new pods off the node.
 pub fn close(node: &mut Node, now: Timestamp) {
-    let Some(mut record) = Record::read(node).filter(|record| !record.has_ended()) else { return };
+    let Some(mut record) = Record::read(node).filter(|record| !record.has_ended()) else {
+        return;
+    };
     if record.phase == Phase::Queued {
         (record.phase, record.message) = (Phase::Draining, String::new());
     }
     (record.closed, record.cordoned) = (true, record.cordoned || !is_cordoned(node));
     record.write(node);
     node.spec.get_or_insert_default().unschedulable = Some(true);
-    let taint = Taint { key: keys::DRAIN.to_owned(), effect: "NoSchedule".to_owned(), ..Default::default() };
+    let taint = Taint {
+        key: keys::DRAIN.to_owned(),
+        effect: "NoSchedule".to_owned(),
+        ..Default::default()
+    };
     taints::edit(node, |held| taints::set(held, &taint, now));
 }
 
@@ -252,7 +320,10 @@ pub fn cancel(node: &mut Node) {
     taints::edit(node, |held| held.retain(|taint| taint.key != keys::DRAIN));
     if let Some(annotations) = &mut node.metadata.annotations {
         annotations.retain(|key, _| {
-            !ORDER_KEYS.iter().chain(&[keys::DRAIN_STATE, keys::DRAIN_STATUS]).any(|ours| key == ours)
+            !ORDER_KEYS
+                .iter()
+                .chain(&[keys::DRAIN_STATE, keys::DRAIN_STATUS])
+                .any(|ours| key == ours)
         });
     }
 }
@@ -261,7 +332,11 @@ pub fn cancel(node: &mut Node) {
 pub fn cordon(node: &mut Node) {
     node.spec.get_or_insert_default().unschedulable = Some(true);
     if let Some(record) = Record::read(node) {
-        Record { cordoned: false, ..record }.write(node);
+        Record {
+            cordoned: false,
+            ..record
+        }
+        .write(node);
     }
 }
 
@@ -281,7 +356,8 @@ mod tests {
     }
 
     fn node(annotations: Value, spec: Value) -> Node {
-        serde_json::from_value(json!({"metadata": {"annotations": annotations}, "spec": spec})).unwrap()
+        serde_json::from_value(json!({"metadata": {"annotations": annotations}, "spec": spec}))
+            .unwrap()
     }
 
     fn draining(mut node: Node, asked: &Order) -> Node {
@@ -291,16 +367,31 @@ mod tests {
     }
 
     fn plain() -> Order {
-        Order { reason: "r".into(), timeout: Some(Duration::from_millis(1500)), force: true, ..Default::default() }
+        Order {
+            reason: "r".into(),
+            timeout: Some(Duration::from_millis(1500)),
+            force: true,
+            ..Default::default()
+        }
     }
 
     #[test]
     fn cancelling_undoes_only_what_the_drain_did() {
-        for spec in [json!({}), json!({"unschedulable": true, "taints": [{"key": "theirs", "effect": "NoSchedule"}]})] {
+        for spec in [
+            json!({}),
+            json!({"unschedulable": true, "taints": [{"key": "theirs", "effect": "NoSchedule"}]}),
+        ] {
             let before = node(json!({"theirs": "1"}), spec);
             let mut node = draining(before.clone(), &plain());
             assert!(is_cordoned(&node));
-            order(&mut node, &Order { force: false, ..plain() }, at(2));
+            order(
+                &mut node,
+                &Order {
+                    force: false,
+                    ..plain()
+                },
+                at(2),
+            );
             close(&mut node, at(2));
             cancel(&mut node);
             assert_eq!(node, before);
@@ -314,15 +405,39 @@ mod tests {
 
     #[test]
     fn the_same_order_joins_and_another_keeps_the_deadline() {
-        let urgent = Order { deadline: Some(at(100)), ..plain() };
+        let urgent = Order {
+            deadline: Some(at(100)),
+            ..plain()
+        };
         let first = draining(Node::default(), &urgent);
         let mut node = first.clone();
         order(&mut node, &urgent, at(2));
         assert_eq!(node, first);
-        order(&mut node, &Order { reason: "other".into(), timeout: Some(Duration::from_secs(1)), ..plain() }, at(3));
+        order(
+            &mut node,
+            &Order {
+                reason: "other".into(),
+                timeout: Some(Duration::from_secs(1)),
+                ..plain()
+            },
+            at(3),
+        );
         assert_eq!(node, first);
-        order(&mut node, &Order { deadline: Some(at(50)), ..Default::default() }, at(4));
-        assert_eq!(Order::read(&node, at(4)), Ok(Order { deadline: Some(at(50)), ..urgent }));
+        order(
+            &mut node,
+            &Order {
+                deadline: Some(at(50)),
+                ..Default::default()
+            },
+            at(4),
+        );
+        assert_eq!(
+            Order::read(&node, at(4)),
+            Ok(Order {
+                deadline: Some(at(50)),
+                ..urgent
+            })
+        );
         assert!(!Record::read(&first).unwrap().is_current(&node));
     }
 
@@ -341,7 +456,10 @@ mod tests {
             let mut node = node(json!({keys::DRAIN: "x", *key: "soon"}), json!({}));
             acknowledge(&mut node, at(1));
             let record = Record::read(&node).unwrap();
-            assert!(record.phase == Phase::Failed && record.message.starts_with(key), "{record:?}");
+            assert!(
+                record.phase == Phase::Failed && record.message.starts_with(key),
+                "{record:?}"
+            );
         }
     }
 
@@ -355,7 +473,10 @@ mod tests {
             let mut node = draining(Node::default(), &plain());
             undo(&mut node);
             acknowledge(&mut node, at(2));
-            assert!(node.annotations().is_empty() && node.spec == Some(Default::default()), "{node:?}");
+            assert!(
+                node.annotations().is_empty() && node.spec == Some(Default::default()),
+                "{node:?}"
+            );
         }
     }
 
@@ -364,7 +485,12 @@ mod tests {
     fn a_record_of_version_1_is_read() {
         let status = r#"{"version":1,"phase":"Draining","message":"","order":["r",null,null,null],"orderedAt":"2026-01-01T00:00:00Z",
             "closed":true,"cordoned":true,"timedOut":false,"gone":1,"left":1,"pods":[{"namespace":"a","name":"b","state":"c"}]}"#;
-        let node = node(json!({keys::DRAIN: "r", keys::DRAIN_STATUS: status}), json!({"unschedulable": true}));
-        assert!(Record::read(&node).is_some_and(|record| record.is_current(&node) && record.cordoned));
+        let node = node(
+            json!({keys::DRAIN: "r", keys::DRAIN_STATUS: status}),
+            json!({"unschedulable": true}),
+        );
+        assert!(
+            Record::read(&node).is_some_and(|record| record.is_current(&node) && record.cordoned)
+        );
     }
 }

@@ -25,7 +25,10 @@ pub async fn snapshot<P: Page>(
         watch.snapshot().await.map(|entries| (watch, entries))
     };
     let late = |_| Status::deadline_exceeded("its snapshot never ended");
-    tokio::time::timeout(Duration::from_secs(120), read).await.map_err(late).flatten()
+    tokio::time::timeout(Duration::from_secs(120), read)
+        .await
+        .map_err(late)
+        .flatten()
 }
 
 /// A message of a provider's watch.
@@ -93,7 +96,12 @@ pub struct Watch<P> {
 
 impl<P: Page> Watch<P> {
     pub(super) fn new(messages: Messages) -> Self {
-        Self { messages, present: HashMap::new(), bytes: 0, page: PhantomData }
+        Self {
+            messages,
+            present: HashMap::new(),
+            bytes: 0,
+            page: PhantomData,
+        }
     }
 
     /// Everything up to the snapshot's marker.
@@ -116,12 +124,25 @@ impl<P: Page> Watch<P> {
         let sizes = wire::item_sizes(&message)?;
         let page = P::decode(message).map_err(|error| Status::internal(error.to_string()))?;
         let (items, removed, complete) = page.into_parts();
-        let too_much = |what: String| Err(Status::resource_exhausted(format!("the provider lists {what}")));
-        if items.iter().map(P::key).chain(removed.iter().map(String::as_str)).any(|key| key.len() > MAX_KEY_BYTES) {
+        let too_much = |what: String| {
+            Err(Status::resource_exhausted(format!(
+                "the provider lists {what}"
+            )))
+        };
+        if items
+            .iter()
+            .map(P::key)
+            .chain(removed.iter().map(String::as_str))
+            .any(|key| key.len() > MAX_KEY_BYTES)
+        {
             return too_much(format!("a name or UID of more than {MAX_KEY_BYTES} bytes"));
         }
         for (item, size) in items.into_iter().zip(sizes) {
-            self.bytes = self.bytes + size - self.present.insert(P::key(&item).to_owned(), size).unwrap_or_default();
+            self.bytes = self.bytes + size
+                - self
+                    .present
+                    .insert(P::key(&item).to_owned(), size)
+                    .unwrap_or_default();
             entries.insert(P::key(&item).to_owned(), Some(item));
         }
         for key in removed {
@@ -145,54 +166,128 @@ mod tests {
     use super::*;
 
     fn watch<P: Page + 'static>(pages: impl Iterator<Item = P> + Send + 'static) -> Watch<P> {
-        Watch::new(stream::iter(pages.map(|page| Ok(page.encode_to_vec().into()))).chain(stream::pending()).boxed())
+        Watch::new(
+            stream::iter(pages.map(|page| Ok(page.encode_to_vec().into())))
+                .chain(stream::pending())
+                .boxed(),
+        )
     }
 
     /// Why a snapshot that begins with these pages fails.
     async fn failure<P: Page + 'static>(pages: impl Iterator<Item = P> + Send + 'static) -> String {
-        snapshot(async { Ok(watch(pages)) }).await.err().unwrap().message().to_owned()
+        snapshot(async { Ok(watch(pages)) })
+            .await
+            .err()
+            .unwrap()
+            .message()
+            .to_owned()
     }
 
     fn pods(pods: impl IntoIterator<Item = PodStatus>) -> WatchPodsResponse {
-        WatchPodsResponse { pods: pods.into_iter().collect(), ..Default::default() }
+        WatchPodsResponse {
+            pods: pods.into_iter().collect(),
+            ..Default::default()
+        }
     }
 
     fn pod(uid: impl ToString) -> PodStatus {
-        PodStatus { uid: uid.to_string(), ..Default::default() }
+        PodStatus {
+            uid: uid.to_string(),
+            ..Default::default()
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn items_are_limited_and_a_snapshot_has_two_minutes() {
-        let node = |number: usize| Node { name: number.to_string(), ..Default::default() };
-        let nodes = |count| WatchNodesResponse { nodes: (0..count).map(node).collect(), ..Default::default() };
+        let node = |number: usize| Node {
+            name: number.to_string(),
+            ..Default::default()
+        };
+        let nodes = |count| WatchNodesResponse {
+            nodes: (0..count).map(node).collect(),
+            ..Default::default()
+        };
         let began = tokio::time::Instant::now();
-        assert_eq!(failure([nodes(10_000)].into_iter()).await, "its snapshot never ended");
+        assert_eq!(
+            failure([nodes(10_000)].into_iter()).await,
+            "its snapshot never ended"
+        );
         assert_eq!(began.elapsed(), Duration::from_secs(120));
-        assert!(failure([nodes(10_001)].into_iter()).await.contains("more than 10000 items"));
-        assert!(failure([pods((0..200_001).map(pod))].into_iter()).await.contains("more than 200000 items"));
+        assert!(
+            failure([nodes(10_001)].into_iter())
+                .await
+                .contains("more than 10000 items")
+        );
+        assert!(
+            failure([pods((0..200_001).map(pod))].into_iter())
+                .await
+                .contains("more than 200000 items")
+        );
         let removals = (0..200_001).map(|number: u32| number.to_string()).collect();
-        let objects = WatchObjectsResponse { removed: removals, ..Default::default() };
-        assert!(failure([objects].into_iter()).await.contains("more than 200000 items"));
+        let objects = WatchObjectsResponse {
+            removed: removals,
+            ..Default::default()
+        };
+        assert!(
+            failure([objects].into_iter())
+                .await
+                .contains("more than 200000 items")
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn only_what_is_still_listed_counts_towards_the_size() {
-        let fat = |uid| pods([PodStatus { message: "?".repeat(15 << 20), ..pod(uid) }]);
-        let replacing = move |uid: i32| WatchPodsResponse { removed: vec![(uid - 1).to_string()], ..fat(uid) };
+        let fat = |uid| {
+            pods([PodStatus {
+                message: "?".repeat(15 << 20),
+                ..pod(uid)
+            }])
+        };
+        let replacing = move |uid: i32| WatchPodsResponse {
+            removed: vec![(uid - 1).to_string()],
+            ..fat(uid)
+        };
         let mut watch = watch((0..40).map(replacing).chain((40..).map(fat)));
         for _ in 0..40 + 33 {
             watch.changes().await.unwrap();
         }
-        assert!(watch.changes().await.unwrap_err().message().contains("more than 512 MiB"));
+        assert!(
+            watch
+                .changes()
+                .await
+                .unwrap_err()
+                .message()
+                .contains("more than 512 MiB")
+        );
     }
 
     #[tokio::test(start_paused = true)]
     async fn neither_long_keys_nor_empty_entries_get_around_the_size() {
         let uid = "u".repeat(1025);
-        let hidden = WatchPodsResponse { removed: vec![uid.clone()], ..pods([pod(uid)]) };
-        assert!(failure([hidden].into_iter()).await.contains("more than 1024 bytes"));
-        let hollow = |uid, count| pods([PodStatus { containers: vec![Default::default(); count], ..pod(uid) }]);
-        assert!(failure([hollow(0, 500_001)].into_iter()).await.contains("more than 500000 entries"));
-        assert!(failure((0..6).map(move |uid| hollow(uid, 400_000))).await.contains("more than 512 MiB"));
+        let hidden = WatchPodsResponse {
+            removed: vec![uid.clone()],
+            ..pods([pod(uid)])
+        };
+        assert!(
+            failure([hidden].into_iter())
+                .await
+                .contains("more than 1024 bytes")
+        );
+        let hollow = |uid, count| {
+            pods([PodStatus {
+                containers: vec![Default::default(); count],
+                ..pod(uid)
+            }])
+        };
+        assert!(
+            failure([hollow(0, 500_001)].into_iter())
+                .await
+                .contains("more than 500000 entries")
+        );
+        assert!(
+            failure((0..6).map(move |uid| hollow(uid, 400_000)))
+                .await
+                .contains("more than 512 MiB")
+        );
     }
 }

@@ -26,9 +26,16 @@ pub type Messages = BoxStream<'static, Result<Bytes, Status>>;
 /// Calls a method whose request is empty.
 pub async fn open(channel: &Channel, method: &'static str) -> Result<Messages, Status> {
     let mut client = Grpc::new(channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES);
-    client.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+    client
+        .ready()
+        .await
+        .map_err(|error| Status::unavailable(error.to_string()))?;
     let path = tonic::codegen::http::uri::PathAndQuery::from_static(method);
-    Ok(client.server_streaming(Request::new(()), path, Undecoded).await?.into_inner().boxed())
+    Ok(client
+        .server_streaming(Request::new(()), path, Undecoded)
+        .await?
+        .into_inner()
+        .boxed())
 }
 
 /// About how much memory each item of the message will take.
@@ -39,7 +46,9 @@ pub fn item_sizes(message: &[u8]) -> Result<Vec<usize>, Status> {
         let entries = 1 + if tag == ITEMS { repeats(content, 2) } else { 0 };
         total += entries;
         if total > MAX_ENTRIES {
-            let why = format!("a message of the provider has more than {MAX_ENTRIES} entries in its lists");
+            let why = format!(
+                "a message of the provider has more than {MAX_ENTRIES} entries in its lists"
+            );
             return Err(Status::resource_exhausted(why));
         }
         sizes.extend((tag == ITEMS).then_some(content.len() + entries * ENTRY_BYTES));
@@ -54,7 +63,12 @@ fn repeats(message: &[u8], depth: u8) -> usize {
         let bit = 1 << (tag % u64::BITS);
         let again = seen & bit != 0;
         seen |= bit;
-        usize::from(again) + if depth > 1 { repeats(content, depth - 1) } else { 0 }
+        usize::from(again)
+            + if depth > 1 {
+                repeats(content, depth - 1)
+            } else {
+                0
+            }
     };
     parts(message).map(count).sum()
 }

@@ -65,7 +65,9 @@ fn name(text: &str) -> Result<String, &'static str> {
 }
 
 fn whole_seconds(text: &str) -> Result<Duration, String> {
-    Some(flags::period(text)?).filter(|time| time.subsec_nanos() == 0).ok_or_else(|| "use whole seconds".to_owned())
+    Some(flags::period(text)?)
+        .filter(|time| time.subsec_nanos() == 0)
+        .ok_or_else(|| "use whole seconds".to_owned())
 }
 
 pub struct Election {
@@ -96,32 +98,63 @@ struct Seen {
 }
 
 pub fn holder(lease: &Lease) -> Option<&str> {
-    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+    lease
+        .spec
+        .as_ref()?
+        .holder_identity
+        .as_deref()
+        .filter(|holder| !holder.is_empty())
 }
 
 pub fn duration(lease: &Lease) -> Duration {
-    let seconds = lease.spec.as_ref().and_then(|spec| spec.lease_duration_seconds).unwrap_or_default();
+    let seconds = lease
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.lease_duration_seconds)
+        .unwrap_or_default();
     Duration::from_secs(seconds.unsigned_abs().into())
 }
 
 impl Election {
-    pub fn new(args: &ElectionArgs, cluster: &Cluster, service: &'static str) -> Result<Self, ConfigError> {
+    pub fn new(
+        args: &ElectionArgs,
+        cluster: &Cluster,
+        service: &'static str,
+    ) -> Result<Self, ConfigError> {
         if !args.leader_elect {
-            return Ok(Self { term: Term::default(), contest: None });
+            return Ok(Self {
+                term: Term::default(),
+                contest: None,
+            });
         }
-        let fresh = || format!("{}_{:08x}", rustix::system::uname().nodename().to_string_lossy(), fastrand::u32(..));
+        let fresh = || {
+            format!(
+                "{}_{:08x}",
+                rustix::system::uname().nodename().to_string_lossy(),
+                fastrand::u32(..)
+            )
+        };
         let contest = Contest {
             // Its own connections, so that no other work can cost the term.
             client: cluster.client(Bucket::per_second(50, 50))?,
-            namespace: args.leader_elect_namespace.clone().unwrap_or_else(|| cluster.namespace().to_owned()),
-            name: args.leader_elect_name.clone().unwrap_or_else(|| format!("farnode-{service}")),
+            namespace: args
+                .leader_elect_namespace
+                .clone()
+                .unwrap_or_else(|| cluster.namespace().to_owned()),
+            name: args
+                .leader_elect_name
+                .clone()
+                .unwrap_or_else(|| format!("farnode-{service}")),
             service,
             identity: restart::earlier_identity().unwrap_or_else(fresh),
             duration: args.leader_elect_lease_duration,
             seen: Sender::default(),
             held: Mutex::default(),
         };
-        Ok(Self { term: Term::elective(), contest: Some(contest) })
+        Ok(Self {
+            term: Term::elective(),
+            contest: Some(contest),
+        })
     }
 
     /// Waits to be elected, and then does the work. `standing_by` is called once the Lease has been read.
@@ -134,13 +167,23 @@ impl Election {
         work: impl Future<Output = ()>,
     ) {
         LEADS.set(self.contest.is_none().into());
-        let Some(contest) = &self.contest else { return work.await };
+        let Some(contest) = &self.contest else {
+            return work.await;
+        };
         restart::notice_signals();
         let campaign = async {
-            let _ = contest.seen.subscribe().wait_for(|seen| seen.at.is_some()).await;
+            let _ = contest
+                .seen
+                .subscribe()
+                .wait_for(|seen| seen.at.is_some())
+                .await;
             standing_by();
             let token = contest.win(&self.term).await;
-            tracing::info!(identity = contest.identity, fencing_token = token, "leading");
+            tracing::info!(
+                identity = contest.identity,
+                fencing_token = token,
+                "leading"
+            );
             LEADS.set(1);
             let expiry = async {
                 while let Some(left) = crate::non_empty(self.term.time_left()) {
@@ -167,7 +210,13 @@ impl Election {
     /// Ends the term, and frees the Lease so that a standby need not wait.
     pub async fn resign(&self) {
         self.term.set(0, Instant::now());
-        let Some(contest) = self.contest.as_ref().filter(|contest| contest.held.lock().is_some()) else { return };
+        let Some(contest) = self
+            .contest
+            .as_ref()
+            .filter(|contest| contest.held.lock().is_some())
+        else {
+            return;
+        };
         let release = async {
             loop {
                 let mut lease = contest.api().get(&contest.name).await?;
@@ -175,7 +224,11 @@ impl Election {
                     return Ok(());
                 }
                 lease.spec.get_or_insert_default().holder_identity = None;
-                match contest.api().replace(&contest.name, &PostParams::default(), &lease).await.map_err(ApiError::from)
+                match contest
+                    .api()
+                    .replace(&contest.name, &PostParams::default(), &lease)
+                    .await
+                    .map_err(ApiError::from)
                 {
                     // Our own last renewal may still have been on its way.
                     Err(error) if error.is(409) => {}
@@ -183,9 +236,14 @@ impl Election {
                 }
             }
         };
-        match timeout(Duration::from_secs(5), release).await.unwrap_or_else(|late| Err(ApiError::other(&late))) {
+        match timeout(Duration::from_secs(5), release)
+            .await
+            .unwrap_or_else(|late| Err(ApiError::other(&late)))
+        {
             Ok(()) => tracing::info!("gave up the lead"),
-            Err(error) => tracing::warn!(%error, "cannot free the Lease; a standby will wait until it expires"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot free the Lease; a standby will wait until it expires")
+            }
         }
     }
 }
@@ -196,9 +254,18 @@ impl Contest {
     }
 
     async fn follow(&self) {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", self.namespace);
-        let (target, mut listed) =
-            (Target { path, labels: None, fields: Some(format!("metadata.name={}", self.name)) }, false);
+        let path = format!(
+            "/apis/coordination.k8s.io/v1/namespaces/{}/leases",
+            self.namespace
+        );
+        let (target, mut listed) = (
+            Target {
+                path,
+                labels: None,
+                fields: Some(format!("metadata.name={}", self.name)),
+            },
+            false,
+        );
         watch::follow(&self.client, &target, |event: Event<Lease>| match event {
             Event::Listing => listed = false,
             Event::Applied(lease) => {
@@ -214,9 +281,14 @@ impl Contest {
 
     fn observe(&self, lease: Option<Lease>) {
         self.seen.send_if_modified(|seen| {
-            let same = seen.at.is_some() && seen.lease.as_ref().filter(|_| !seen.deleted) == lease.as_ref();
+            let same = seen.at.is_some()
+                && seen.lease.as_ref().filter(|_| !seen.deleted) == lease.as_ref();
             if !same {
-                *seen = Seen { at: Some(Instant::now()), deleted: lease.is_none(), lease: lease.or(seen.lease.take()) };
+                *seen = Seen {
+                    at: Some(Instant::now()),
+                    deleted: lease.is_none(),
+                    lease: lease.or(seen.lease.take()),
+                };
             }
             !same
         });
@@ -225,7 +297,13 @@ impl Contest {
     /// Returns the term's fencing token.
     async fn win(&self, term: &Term) -> u64 {
         let (mut changes, mut failures) = (self.seen.subscribe(), 0u32);
-        let mark = |seen: &Seen| seen.lease.as_ref()?.annotations().get(keys::UNINSTALL).cloned();
+        let mark = |seen: &Seen| {
+            seen.lease
+                .as_ref()?
+                .annotations()
+                .get(keys::UNINSTALL)
+                .cloned()
+        };
         let mark_at_start = mark(&changes.borrow());
         loop {
             let seen = changes.borrow_and_update().clone();
@@ -236,16 +314,32 @@ impl Contest {
                 return std::future::pending().await;
             }
             // A deleted Lease frees nothing: its holder may not know yet.
-            let wait = seen.lease.as_ref().filter(|lease| holder(lease).is_some_and(|holder| holder != self.identity));
+            let wait = seen
+                .lease
+                .as_ref()
+                .filter(|lease| holder(lease).is_some_and(|holder| holder != self.identity));
             tokio::select! {
                 biased;
                 _ = changes.changed() => continue,
                 () = sleep_until(seen.at.unwrap_or_else(Instant::now) + wait.map(duration).unwrap_or_default()) => {}
             }
             // The clock keeps tokens rising even if the Lease, and with it the last token, has been deleted.
-            let last = seen.lease.as_ref().map_or(0, |lease| Report::on(lease).fencing_token);
-            let token = last.saturating_add(1).max(Timestamp::now().as_microsecond().unsigned_abs());
-            match self.write(term, seen.lease.filter(|_| !seen.deleted), token, BTreeMap::new()).await {
+            let last = seen
+                .lease
+                .as_ref()
+                .map_or(0, |lease| Report::on(lease).fencing_token);
+            let token = last
+                .saturating_add(1)
+                .max(Timestamp::now().as_microsecond().unsigned_abs());
+            match self
+                .write(
+                    term,
+                    seen.lease.filter(|_| !seen.deleted),
+                    token,
+                    BTreeMap::new(),
+                )
+                .await
+            {
                 Ok(()) => return token,
                 Err(error) if !error.is(409) && failures == 0 => {
                     tracing::warn!(%error, "cannot take the Lease; retrying")
@@ -262,7 +356,12 @@ impl Contest {
     }
 
     /// Renews the Lease until somebody else turns out to hold it.
-    async fn keep(&self, term: &Term, token: u64, providers: impl Fn() -> BTreeMap<String, Standing>) {
+    async fn keep(
+        &self,
+        term: &Term,
+        token: u64,
+        providers: impl Fn() -> BTreeMap<String, Standing>,
+    ) {
         let (mut changes, mut failures) = (self.seen.subscribe(), 0u32);
         let is_ours = |lease: &Lease| holder(lease).is_none_or(|holder| holder == self.identity);
         loop {
@@ -270,13 +369,18 @@ impl Contest {
             let disturbed = async {
                 while changes.changed().await.is_ok() {
                     let seen = changes.borrow_and_update();
-                    if seen.deleted || seen.lease.as_ref().and_then(holder) != Some(&self.identity) {
+                    if seen.deleted || seen.lease.as_ref().and_then(holder) != Some(&self.identity)
+                    {
                         break;
                     }
                 }
             };
             let _ = timeout(
-                if failures == 0 { RENEWAL.min(self.duration / 7) } else { RETRY.jittered(failures) },
+                if failures == 0 {
+                    RENEWAL.min(self.duration / 7)
+                } else {
+                    RETRY.jittered(failures)
+                },
                 disturbed,
             )
             .await;
@@ -289,7 +393,11 @@ impl Contest {
                 }
             }
             let renewed = self.write(term, base, token, providers()).await;
-            failures = if renewed.is_ok() { 0 } else { failures.saturating_add(1) };
+            failures = if renewed.is_ok() {
+                0
+            } else {
+                failures.saturating_add(1)
+            };
             if let (Err(error), 2) = (renewed, failures) {
                 tracing::warn!(%error, "cannot renew the leader's Lease; retrying");
             }
@@ -306,25 +414,48 @@ impl Contest {
     ) -> Result<(), ApiError> {
         let (began, now, exists) = (Instant::now(), MicroTime(Timestamp::now()), base.is_some());
         let mut lease = base.unwrap_or_default();
-        let (renewal, old) = (holder(&lease) == Some(&self.identity), lease.spec.take().unwrap_or_default());
+        let (renewal, old) = (
+            holder(&lease) == Some(&self.identity),
+            lease.spec.take().unwrap_or_default(),
+        );
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: self.duration.as_secs().try_into().ok(),
             acquire_time: old.acquire_time.filter(|_| renewal).or(Some(now.clone())),
-            lease_transitions: Some(old.lease_transitions.map_or(0, |count| count.saturating_add((!renewal).into()))),
+            lease_transitions: Some(
+                old.lease_transitions
+                    .map_or(0, |count| count.saturating_add((!renewal).into())),
+            ),
             renew_time: Some(now),
             ..Default::default()
         });
         lease.metadata.name = Some(self.name.clone());
-        lease.labels_mut().insert(keys::SERVICE.to_owned(), self.service.to_owned());
-        let report = Report { version: Report::VERSION, fencing_token, providers };
-        lease.annotations_mut().insert(keys::LEADER.to_owned(), serde_json::json!(report).to_string());
+        lease
+            .labels_mut()
+            .insert(keys::SERVICE.to_owned(), self.service.to_owned());
+        let report = Report {
+            version: Report::VERSION,
+            fencing_token,
+            providers,
+        };
+        lease.annotations_mut().insert(
+            keys::LEADER.to_owned(),
+            serde_json::json!(report).to_string(),
+        );
 
         let (api, params) = (self.api(), PostParams::default());
         let write = async {
-            if exists { api.replace(&self.name, &params, &lease).await } else { api.create(&params, &lease).await }
+            if exists {
+                api.replace(&self.name, &params, &lease).await
+            } else {
+                api.create(&params, &lease).await
+            }
         };
-        *self.held.lock() = Some(timeout(self.duration / 3, write).await.map_err(|late| ApiError::other(&late))??);
+        *self.held.lock() = Some(
+            timeout(self.duration / 3, write)
+                .await
+                .map_err(|late| ApiError::other(&late))??,
+        );
         term.set(fencing_token, began + self.duration * 2 / 3);
         Ok(())
     }

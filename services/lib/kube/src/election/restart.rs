@@ -44,11 +44,21 @@ pub fn request(identity: &str) {
 /// No other thread may be writing to a socket: SIGPIPE is fatal from here on.
 pub fn restart_if_deposed() -> io::Result<()> {
     RESTARTING.store(DEPOSED.get().is_some(), Ordering::SeqCst);
-    let Some(identity) = DEPOSED.get().filter(|_| !STOP_ASKED.load(Ordering::SeqCst)) else { return Ok(()) };
+    let Some(identity) = DEPOSED.get().filter(|_| !STOP_ASKED.load(Ordering::SeqCst)) else {
+        return Ok(());
+    };
     let mut args = std::env::args_os();
     let name = args.next().unwrap_or_default();
     // This link holds even if the file has been replaced since.
     let own = PathBuf::from("/proc/self/exe");
-    let program = if own.exists() { own } else { std::env::current_exe()? };
-    Err(Command::new(program).arg0(name).args(args).env(IDENTITY_VARIABLE, identity).exec())
+    let program = if own.exists() {
+        own
+    } else {
+        std::env::current_exe()?
+    };
+    Err(Command::new(program)
+        .arg0(name)
+        .args(args)
+        .env(IDENTITY_VARIABLE, identity)
+        .exec())
 }

@@ -26,10 +26,23 @@ pub type Headers = Vec<(String, String)>;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
-    Open { stream: u32, headers: Headers, fin: bool },
-    Reply { stream: u32 },
-    Data { stream: u32, data: Bytes, fin: bool },
-    Reset { stream: u32, status: u32 },
+    Open {
+        stream: u32,
+        headers: Headers,
+        fin: bool,
+    },
+    Reply {
+        stream: u32,
+    },
+    Data {
+        stream: u32,
+        data: Bytes,
+        fin: bool,
+    },
+    Reset {
+        stream: u32,
+        status: u32,
+    },
     Ping(u32),
     GoAway,
 }
@@ -67,9 +80,16 @@ impl Decoder {
             if buffer.len() < 8 + length {
                 break;
             }
-            let (mut body, fin) = (buffer.split_to(8 + length).freeze().slice(8..), flags & FIN != 0);
+            let (mut body, fin) = (
+                buffer.split_to(8 + length).freeze().slice(8..),
+                flags & FIN != 0,
+            );
             if word & CONTROL == 0 {
-                return Ok(Some(Frame::Data { stream: word, data: body, fin }));
+                return Ok(Some(Frame::Data {
+                    stream: word,
+                    data: body,
+                    fin,
+                }));
             }
             if (word & !CONTROL) >> 16 != u32::from(VERSION) {
                 return Err(Error::Version);
@@ -86,10 +106,17 @@ impl Decoder {
                     self.headers(&body)?;
                     match kind {
                         SYN_REPLY => Frame::Reply { stream },
-                        _ => Frame::Data { stream, data: Bytes::new(), fin },
+                        _ => Frame::Data {
+                            stream,
+                            data: Bytes::new(),
+                            fin,
+                        },
                     }
                 }
-                RST_STREAM => Frame::Reset { stream: number()? & !CONTROL, status: number()? },
+                RST_STREAM => Frame::Reset {
+                    stream: number()? & !CONTROL,
+                    status: number()?,
+                },
                 PING => Frame::Ping(number()?),
                 GOAWAY => Frame::GoAway,
                 _ => continue,
@@ -107,7 +134,10 @@ impl Decoder {
             let length = rest.try_get_u32().ok()?;
             String::from_utf8(rest.split_off(..length as usize)?.to_vec()).ok()
         };
-        (0..count).map(|_| Some((text()?.to_ascii_lowercase(), text()?))).collect::<Option<_>>().ok_or(Error::Malformed)
+        (0..count)
+            .map(|_| Some((text()?.to_ascii_lowercase(), text()?)))
+            .collect::<Option<_>>()
+            .ok_or(Error::Malformed)
     }
 
     fn inflate(&mut self, mut input: &[u8]) -> Result<Vec<u8>, Error> {
@@ -115,12 +145,19 @@ impl Decoder {
         let mut block = Vec::with_capacity(MAX_HEADER_BYTES + 1);
         while !input.is_empty() {
             let (taken, made) = (self.0.total_in(), block.len());
-            let result = self.0.decompress_vec(input, &mut block, FlushDecompress::Sync);
-            input = input.get((self.0.total_in() - taken) as usize..).ok_or(Error::Malformed)?;
+            let result = self
+                .0
+                .decompress_vec(input, &mut block, FlushDecompress::Sync);
+            input = input
+                .get((self.0.total_in() - taken) as usize..)
+                .ok_or(Error::Malformed)?;
             match result {
                 _ if block.len() > MAX_HEADER_BYTES => return Err(Error::HeadersTooLarge),
                 Err(error) if error.needs_dictionary().is_some() => {
-                    _ = self.0.set_dictionary(DICTIONARY).map_err(|_| Error::Malformed)?
+                    _ = self
+                        .0
+                        .set_dictionary(DICTIONARY)
+                        .map_err(|_| Error::Malformed)?
                 }
                 Ok(_) if (self.0.total_in(), block.len()) != (taken, made) => {}
                 _ => return Err(Error::Malformed),
@@ -145,16 +182,35 @@ impl Encoder {
     /// Appends a frame. Data must be within the limit of a frame.
     pub fn encode(&mut self, frame: &Frame, output: &mut Vec<u8>) {
         let control = |kind: u16| CONTROL | u32::from(VERSION) << 16 | u32::from(kind);
-        let numbers = |numbers: &[u32]| numbers.iter().flat_map(|number| number.to_be_bytes()).collect::<Vec<_>>();
+        let numbers = |numbers: &[u32]| {
+            numbers
+                .iter()
+                .flat_map(|number| number.to_be_bytes())
+                .collect::<Vec<_>>()
+        };
         let (word, fin, body): (_, _, Bytes) = match frame {
             Frame::Data { stream, data, fin } => (*stream, *fin, data.clone()),
-            Frame::Open { stream, headers, fin } => {
-                (control(SYN_STREAM), *fin, [numbers(&[*stream, 0]), vec![0, 0], self.headers(headers)].concat().into())
-            }
-            Frame::Reply { stream } => {
-                (control(SYN_REPLY), false, [numbers(&[*stream]), self.headers(&[])].concat().into())
-            }
-            Frame::Reset { stream, status } => (control(RST_STREAM), false, numbers(&[*stream, *status]).into()),
+            Frame::Open {
+                stream,
+                headers,
+                fin,
+            } => (
+                control(SYN_STREAM),
+                *fin,
+                [numbers(&[*stream, 0]), vec![0, 0], self.headers(headers)]
+                    .concat()
+                    .into(),
+            ),
+            Frame::Reply { stream } => (
+                control(SYN_REPLY),
+                false,
+                [numbers(&[*stream]), self.headers(&[])].concat().into(),
+            ),
+            Frame::Reset { stream, status } => (
+                control(RST_STREAM),
+                false,
+                numbers(&[*stream, *status]).into(),
+            ),
             Frame::Ping(id) => (control(PING), false, numbers(&[*id]).into()),
             Frame::GoAway => (control(GOAWAY), false, numbers(&[0, 0]).into()),
         };
@@ -176,7 +232,9 @@ impl Encoder {
     pub fn compress(&mut self, block: &[u8]) -> Vec<u8> {
         // More than deflate can ever need, so one call does it.
         let mut compressed = Vec::with_capacity(block.len() * 2 + 128);
-        let _ = self.0.compress_vec(block, &mut compressed, FlushCompress::Sync);
+        let _ = self
+            .0
+            .compress_vec(block, &mut compressed, FlushCompress::Sync);
         compressed
     }
 }

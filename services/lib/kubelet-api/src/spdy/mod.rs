@@ -76,7 +76,10 @@ pub struct Writer {
 
 impl Stream {
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+        self.headers
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 }
 
@@ -87,7 +90,9 @@ impl Reader {
     }
 
     pub fn into_stream(self) -> impl futures::Stream<Item = Bytes> {
-        futures::stream::unfold(self, async |mut reader| Some((reader.read().await?, reader)))
+        futures::stream::unfold(self, async |mut reader| {
+            Some((reader.read().await?, reader))
+        })
     }
 }
 
@@ -96,12 +101,26 @@ impl Writer {
         let mut rest = data.into();
         while !rest.is_empty() {
             let data = rest.split_to(rest.len().min(OUTBOUND_FRAME_BYTES));
-            let _ = self.frames.send(Frame::Data { stream: self.id, data, fin: false }).await;
+            let _ = self
+                .frames
+                .send(Frame::Data {
+                    stream: self.id,
+                    data,
+                    fin: false,
+                })
+                .await;
         }
     }
 
     pub async fn close(&self) {
-        let _ = self.frames.send(Frame::Data { stream: self.id, data: Bytes::new(), fin: true }).await;
+        let _ = self
+            .frames
+            .send(Frame::Data {
+                stream: self.id,
+                data: Bytes::new(),
+                fin: true,
+            })
+            .await;
     }
 
     /// Resolves once the client has reset the stream.
@@ -126,7 +145,8 @@ where
     F: Future<Output = ()>,
 {
     let (mut input, output) = tokio::io::split(io);
-    let ((frames, outbound), (opened, streams)) = (mpsc::channel(OUTBOUND_FRAMES), mpsc::channel(1));
+    let ((frames, outbound), (opened, streams)) =
+        (mpsc::channel(OUTBOUND_FRAMES), mpsc::channel(1));
     let active = Mutex::new(Instant::now());
     let watchdog = async {
         let due = || *active.lock() + idle;
@@ -161,7 +181,10 @@ async fn read(
     stall: Duration,
 ) -> Result<(), Error> {
     let (mut decoder, mut buffer, mut last_id) = (Decoder::default(), BytesMut::new(), 0);
-    let (mut entries, room) = (HashMap::<u32, Entry>::new(), Arc::new(Semaphore::new(INBOUND_BYTES)));
+    let (mut entries, room) = (
+        HashMap::<u32, Entry>::new(),
+        Arc::new(Semaphore::new(INBOUND_BYTES)),
+    );
     loop {
         let Some(frame) = decoder.decode(&mut buffer)? else {
             buffer.reserve(64 << 10);
@@ -171,15 +194,26 @@ async fn read(
             continue;
         };
         match frame {
-            Frame::Open { stream: id, headers, fin } => {
+            Frame::Open {
+                stream: id,
+                headers,
+                fin,
+            } => {
                 entries.retain(|_, entry| Arc::strong_count(&entry.alive) > 1);
                 if id % 2 == 0 || id <= last_id {
                     return Err(Error::StreamId);
                 } else if entries.len() >= MAX_STREAMS {
                     return Err(Error::TooManyStreams);
                 }
-                let ((data, received), alive) = (mpsc::unbounded_channel(), Arc::new(Semaphore::new(0)));
-                entries.insert(id, Entry { data: Some(data).filter(|_| !fin), alive: alive.clone() });
+                let ((data, received), alive) =
+                    (mpsc::unbounded_channel(), Arc::new(Semaphore::new(0)));
+                entries.insert(
+                    id,
+                    Entry {
+                        data: Some(data).filter(|_| !fin),
+                        alive: alive.clone(),
+                    },
+                );
                 (last_id, *active.lock()) = (id, Instant::now());
                 let _ = frames.send(Frame::Reply { stream: id }).await;
                 let _ = opened
@@ -187,17 +221,27 @@ async fn read(
                         id,
                         headers,
                         reader: Reader(received),
-                        writer: Writer { id, frames: frames.clone(), alive },
+                        writer: Writer {
+                            id,
+                            frames: frames.clone(),
+                            alive,
+                        },
                     })
                     .await;
             }
             Frame::Data { stream, data, fin } => {
                 *active.lock() = Instant::now();
-                let Some(entry) = entries.get_mut(&stream) else { continue };
+                let Some(entry) = entries.get_mut(&stream) else {
+                    continue;
+                };
                 if let Some(queue) = entry.data.as_ref().filter(|_| !data.is_empty())
-                    && let Ok(room) = timeout(stall, room.clone().acquire_many_owned(data.len().max(FRAME_COST) as u32))
-                        .await
-                        .map_err(|_| Error::Stalled)?
+                    && let Ok(room) = timeout(
+                        stall,
+                        room.clone()
+                            .acquire_many_owned(data.len().max(FRAME_COST) as u32),
+                    )
+                    .await
+                    .map_err(|_| Error::Stalled)?
                 {
                     // A copy, or a small frame would keep the whole read buffer alive.
                     let _ = queue.send((Bytes::copy_from_slice(&data), room));
@@ -230,10 +274,15 @@ async fn write(
             Err(_) => batch.push(Frame::Ping(2)),
         }
         buffer.clear();
-        batch.iter().for_each(|frame| encoder.encode(frame, &mut buffer));
+        batch
+            .iter()
+            .for_each(|frame| encoder.encode(frame, &mut buffer));
         output.write_all(&buffer).await?;
         output.flush().await?;
-        if batch.drain(..).any(|frame| matches!(frame, Frame::Data { .. })) {
+        if batch
+            .drain(..)
+            .any(|frame| matches!(frame, Frame::Data { .. }))
+        {
             *active.lock() = Instant::now();
         }
     }

@@ -31,49 +31,97 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 /// Each container of a list of pods, with its pod and its key. `identity` is the field that names a pod.
-fn containers<'a>(pods: &'a Value, identity: &'a str) -> impl Iterator<Item = (&'a Value, &'a Value, (Place, String))> {
+fn containers<'a>(
+    pods: &'a Value,
+    identity: &'a str,
+) -> impl Iterator<Item = (&'a Value, &'a Value, (Place, String))> {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     list(pods).flat_map(move |pod| {
-        let place = (text(&pod[identity]["namespace"]), text(&pod[identity]["name"]));
-        list(&pod["containers"]).map(move |container| (pod, container, (place.clone(), text(&container["name"]))))
+        let place = (
+            text(&pod[identity]["namespace"]),
+            text(&pod[identity]["name"]),
+        );
+        list(&pod["containers"])
+            .map(move |container| (pod, container, (place.clone(), text(&container["name"]))))
     })
 }
 
 fn from_rates(metrics: &Value, earlier: &Readings) -> Readings {
     let readings = containers(&metrics["items"], "metadata").filter_map(|(pod, container, key)| {
-        let (time, cpu) = (pod["timestamp"].as_str()?.parse::<Timestamp>().ok()?, container["usage"]["cpu"].as_str()?);
+        let (time, cpu) = (
+            pod["timestamp"].as_str()?.parse::<Timestamp>().ok()?,
+            container["usage"]["cpu"].as_str()?,
+        );
         // An amount is too coarse for what the API usually gives.
         let nanocores = cpu
             .strip_suffix('n')
             .and_then(|count| count.parse().ok())
             .or_else(|| Some(cpu.parse::<Amount>().ok()?.millis() as f64 * 1e6))?;
-        let before = earlier.get(&key).and_then(|usage| Some((usage.cpu_nanoseconds, usage.time?.seconds)));
-        let (total, seconds) = before.map_or((1, 0), |(total, then)| (total, (time.as_second() - then).max(0)));
-        let memory = container["usage"]["memory"].as_str()?.parse::<Amount>().ok()?.in_units_of(Amount::ONE);
+        let before = earlier
+            .get(&key)
+            .and_then(|usage| Some((usage.cpu_nanoseconds, usage.time?.seconds)));
+        let (total, seconds) = before.map_or((1, 0), |(total, then)| {
+            (total, (time.as_second() - then).max(0))
+        });
+        let memory = container["usage"]["memory"]
+            .as_str()?
+            .parse::<Amount>()
+            .ok()?
+            .in_units_of(Amount::ONE);
         let cpu_nanoseconds = total.saturating_add((nanocores * seconds as f64) as u64);
-        Some((key, Usage { time: Some(from_timestamp(time)), cpu_nanoseconds, memory_bytes: memory.try_into().ok()? }))
+        Some((
+            key,
+            Usage {
+                time: Some(from_timestamp(time)),
+                cpu_nanoseconds,
+                memory_bytes: memory.try_into().ok()?,
+            },
+        ))
     });
     readings.collect()
 }
 
 fn from_summary(summary: &Value) -> Readings {
     let readings = containers(&summary["pods"], "podRef").filter_map(|(_, container, key)| {
-        let time = container["cpu"]["time"].as_str().and_then(|time| time.parse().ok()).map(from_timestamp);
-        let (cpu_nanoseconds, memory_bytes) =
-            (container["cpu"]["usageCoreNanoSeconds"].as_u64()?, container["memory"]["workingSetBytes"].as_u64()?);
-        Some((key, Usage { time, cpu_nanoseconds, memory_bytes }))
+        let time = container["cpu"]["time"]
+            .as_str()
+            .and_then(|time| time.parse().ok())
+            .map(from_timestamp);
+        let (cpu_nanoseconds, memory_bytes) = (
+            container["cpu"]["usageCoreNanoSeconds"].as_u64()?,
+            container["memory"]["workingSetBytes"].as_u64()?,
+        );
+        Some((
+            key,
+            Usage {
+                time,
+                cpu_nanoseconds,
+                memory_bytes,
+            },
+        ))
     });
     readings.collect()
 }
 
 impl Provider {
     pub async fn measure(&self, node: &str) -> Result<StatsResponse, Status> {
-        let running = self.ledger.pods_on(node).into_iter().filter(|status| !status.stopped);
-        let pods: Vec<_> = running.filter_map(|status| Some((self.remote_pod(&status.uid)?, status))).collect();
-        let selector: String = form_urlencoded::byte_serialize(self.origin()?.selector().as_bytes()).collect();
+        let running = self
+            .ledger
+            .pods_on(node)
+            .into_iter()
+            .filter(|status| !status.stopped);
+        let pods: Vec<_> = running
+            .filter_map(|status| Some((self.remote_pod(&status.uid)?, status)))
+            .collect();
+        let selector: String =
+            form_urlencoded::byte_serialize(self.origin()?.selector().as_bytes()).collect();
         let readings = match self
             .remote
-            .send("GET", &format!("/apis/metrics.k8s.io/v1beta1/pods?labelSelector={selector}"), None)
+            .send(
+                "GET",
+                &format!("/apis/metrics.k8s.io/v1beta1/pods?labelSelector={selector}"),
+                None,
+            )
             .await
         {
             Ok(json) => {
@@ -83,14 +131,17 @@ impl Provider {
                 totals.clone()
             }
             Err(error) if error.is(404) => {
-                self.ask_kubelets(pods.iter().map(|(pod, _)| pod.node_name.clone()).collect()).await?
+                self.ask_kubelets(pods.iter().map(|(pod, _)| pod.node_name.clone()).collect())
+                    .await?
             }
             Err(error) => return Err(refusal(error)),
         };
         let containers = pods.iter().flat_map(|(pod, status)| {
             status.containers.iter().filter_map(|container| {
-                let (usage, name) =
-                    (Some(*readings.get(&(place(pod), container.name.clone()))?), container.name.clone());
+                let (usage, name) = (
+                    Some(*readings.get(&(place(pod), container.name.clone()))?),
+                    container.name.clone(),
+                );
                 Some(ContainerStats {
                     uid: status.uid.clone(),
                     name,
@@ -99,14 +150,26 @@ impl Provider {
                 })
             })
         });
-        Ok(StatsResponse { node: None, containers: containers.collect() })
+        Ok(StatsResponse {
+            node: None,
+            containers: containers.collect(),
+        })
     }
 
     /// Fails only if none of them answers.
     async fn ask_kubelets(&self, nodes: BTreeSet<String>) -> Result<Readings, Status> {
-        let asks = nodes.into_iter().filter(|node| !node.is_empty()).map(|node| self.ask_kubelet(node));
-        let answers: Vec<_> = stream::iter(Vec::from_iter(asks)).buffer_unordered(KUBELETS_AT_ONCE).collect().await;
-        match answers.first().filter(|_| answers.iter().all(Result::is_err)) {
+        let asks = nodes
+            .into_iter()
+            .filter(|node| !node.is_empty())
+            .map(|node| self.ask_kubelet(node));
+        let answers: Vec<_> = stream::iter(Vec::from_iter(asks))
+            .buffer_unordered(KUBELETS_AT_ONCE)
+            .collect()
+            .await;
+        match answers
+            .first()
+            .filter(|_| answers.iter().all(Result::is_err))
+        {
             Some(Err(error)) => Err(Status::unavailable(format!(
                 "the remote cluster has no metrics API, and its kubelets cannot be read: {error}"
             ))),
@@ -115,19 +178,43 @@ impl Provider {
     }
 
     async fn ask_kubelet(&self, node: String) -> Result<Readings, ApiError> {
-        let member =
-            self.nodes.members.lock().as_ref().and_then(|members| members.get(&node).cloned()).unwrap_or_default();
-        let url = member.kubelet.and_then(|address| format!("https://{address}").parse().ok());
-        let url = url.ok_or_else(|| ApiError { code: None, message: format!("the node {node} has no address") })?;
-        let client =
-            self.remote.cluster.at(url).client(Bucket::per_second(1, 1)).map_err(|error| ApiError::other(&error))?;
+        let member = self
+            .nodes
+            .members
+            .lock()
+            .as_ref()
+            .and_then(|members| members.get(&node).cloned())
+            .unwrap_or_default();
+        let url = member
+            .kubelet
+            .and_then(|address| format!("https://{address}").parse().ok());
+        let url = url.ok_or_else(|| ApiError {
+            code: None,
+            message: format!("the node {node} has no address"),
+        })?;
+        let client = self
+            .remote
+            .cluster
+            .at(url)
+            .client(Bucket::per_second(1, 1))
+            .map_err(|error| ApiError::other(&error))?;
         // farnode serves all of its nodes on one port.
-        let prefix = if member.labels.contains_key(keys::PROVIDER) { format!("/nodes/{node}") } else { String::new() };
-        let request = http::Request::get(format!("{prefix}/stats/summary?only_cpu_and_memory=true")).body(Vec::new());
-        let answer =
-            tokio::time::timeout(KUBELET_TIMEOUT, client.request(request.map_err(|error| ApiError::other(&error))?))
-                .await;
-        Ok(from_summary(&answer.map_err(|error| ApiError::other(&error))??))
+        let prefix = if member.labels.contains_key(keys::PROVIDER) {
+            format!("/nodes/{node}")
+        } else {
+            String::new()
+        };
+        let request =
+            http::Request::get(format!("{prefix}/stats/summary?only_cpu_and_memory=true"))
+                .body(Vec::new());
+        let answer = tokio::time::timeout(
+            KUBELET_TIMEOUT,
+            client.request(request.map_err(|error| ApiError::other(&error))?),
+        )
+        .await;
+        Ok(from_summary(
+            &answer.map_err(|error| ApiError::other(&error))??,
+        ))
     }
 }
 
@@ -148,6 +235,14 @@ mod tests {
             );
             totals.values().map(|usage| (usage.cpu_nanoseconds, usage.memory_bytes)).next().unwrap()
         });
-        assert_eq!(sums, [(1, 1024), (2_500_000_001, 1024), (2_500_000_001, 1024), (2_500_000_015, 1024)]);
+        assert_eq!(
+            sums,
+            [
+                (1, 1024),
+                (2_500_000_001, 1024),
+                (2_500_000_001, 1024),
+                (2_500_000_015, 1024)
+            ]
+        );
     }
 }

@@ -45,29 +45,56 @@ pub async fn open(
         .header("connection", "Upgrade")
         .header("upgrade", "SPDY/3.1")
         .header("x-stream-protocol-version", protocol);
-    let response =
-        client.send(request.body(Body::empty()).map_err(broken)?).await.map_err(|error| refusal(error.into()))?;
+    let response = client
+        .send(request.body(Body::empty()).map_err(broken)?)
+        .await
+        .map_err(|error| refusal(error.into()))?;
     if response.status() != http::StatusCode::SWITCHING_PROTOCOLS {
-        let (code, body) =
-            (Some(response.status().as_u16()), response.into_body().collect_bytes().await.unwrap_or_default());
-        let message = serde_json::from_slice::<kube::core::Status>(&body)
-            .map_or_else(|_| String::from_utf8_lossy(&body).into(), |status| status.message);
-        return Err(refusal(ApiError { code, message: farnode_server::text::one_line(&message) }));
+        let (code, body) = (
+            Some(response.status().as_u16()),
+            response
+                .into_body()
+                .collect_bytes()
+                .await
+                .unwrap_or_default(),
+        );
+        let message = serde_json::from_slice::<kube::core::Status>(&body).map_or_else(
+            |_| String::from_utf8_lossy(&body).into(),
+            |status| status.message,
+        );
+        return Err(refusal(ApiError {
+            code,
+            message: farnode_server::text::one_line(&message),
+        }));
     }
-    let (socket, output) = tokio::io::split(TokioIo::new(hyper::upgrade::on(response).await.map_err(broken)?));
+    let (socket, output) = tokio::io::split(TokioIo::new(
+        hyper::upgrade::on(response).await.map_err(broken)?,
+    ));
     let streams: Vec<_> = (1..).step_by(2).zip(kinds.iter().copied()).collect();
     let openings = streams.iter().map(|(id, kind)| {
-        let headers = headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.to_string(), value.clone()));
         Frame::Open {
             stream: *id,
-            headers: headers.chain([("streamtype".to_owned(), kind.to_string())]).collect(),
+            headers: headers
+                .chain([("streamtype".to_owned(), kind.to_string())])
+                .collect(),
             fin: false,
         }
     });
     let (heard, hearing) = mpsc::channel(16);
-    let writer =
-        AbortOnDropHandle::new(tokio::spawn(write(output, openings.collect(), streams.clone(), hearing, input)));
-    let open = streams.into_iter().filter(|(_, kind)| !["stdin", "resize"].contains(kind)).collect();
+    let writer = AbortOnDropHandle::new(tokio::spawn(write(
+        output,
+        openings.collect(),
+        streams.clone(),
+        hearing,
+        input,
+    )));
+    let open = streams
+        .into_iter()
+        .filter(|(_, kind)| !["stdin", "resize"].contains(kind))
+        .collect();
     let reader = Reader {
         socket,
         decoder: Decoder::default(),
@@ -77,7 +104,10 @@ pub async fn open(
         heard,
         _writer: writer,
     };
-    Ok(stream::try_unfold(reader, async |mut reader| Ok(reader.next().await?.map(|item| (item, reader)))).boxed())
+    Ok(stream::try_unfold(reader, async |mut reader| {
+        Ok(reader.next().await?.map(|item| (item, reader)))
+    })
+    .boxed())
 }
 
 async fn write(
@@ -87,13 +117,18 @@ async fn write(
     mut hearing: mpsc::Receiver<Frame>,
     input: Incoming<(Kind, Option<Bytes>)>,
 ) -> std::io::Result<()> {
-    let (mut encoder, mut input, mut openings) =
-        (Encoder::default(), input.chain(stream::pending()), openings.into_iter());
+    let (mut encoder, mut input, mut openings) = (
+        Encoder::default(),
+        input.chain(stream::pending()),
+        openings.into_iter(),
+    );
     // Each stream is opened once the one before has been accepted, and data waits for the last.
     let (mut frames, mut opening) = (Vec::from_iter(openings.next()), true);
     loop {
         let mut buffer = Vec::new();
-        frames.drain(..).for_each(|frame| encoder.encode(&frame, &mut buffer));
+        frames
+            .drain(..)
+            .for_each(|frame| encoder.encode(&frame, &mut buffer));
         output.write_all(&buffer).await?;
         output.flush().await?;
         tokio::select! {
@@ -138,15 +173,27 @@ impl Reader {
                 None => {
                     self.buffer.reserve(2 * FRAME_BYTES);
                     // A kubelet may drop the connection with no farewell once it has said all.
-                    if self.socket.read_buf(&mut self.buffer).await.unwrap_or_default() == 0 {
+                    if self
+                        .socket
+                        .read_buf(&mut self.buffer)
+                        .await
+                        .unwrap_or_default()
+                        == 0
+                    {
                         self.open.clear();
                     }
                 }
                 Some(Frame::Data { stream, data, fin }) => {
-                    let kind = self.open.iter().find(|(id, _)| *id == stream).map(|(_, kind)| *kind);
+                    let kind = self
+                        .open
+                        .iter()
+                        .find(|(id, _)| *id == stream)
+                        .map(|(_, kind)| *kind);
                     self.open.retain(|(id, _)| !fin || *id != stream);
                     match (kind, &mut self.said) {
-                        (Some("error"), Some(said)) => said.extend(data.iter().take(MAX_ERROR_BYTES - said.len())),
+                        (Some("error"), Some(said)) => {
+                            said.extend(data.iter().take(MAX_ERROR_BYTES - said.len()))
+                        }
                         (Some(kind), _) if !data.is_empty() => return Ok(Some((kind, data))),
                         _ => {}
                     }
@@ -154,7 +201,9 @@ impl Reader {
                 Some(Frame::Reset { stream, .. }) => self.open.retain(|(id, _)| *id != stream),
                 // Odd pings are the echoes of ours.
                 Some(Frame::Ping(id)) if id % 2 == 1 => {}
-                Some(frame @ (Frame::Reply { .. } | Frame::Ping(_))) => drop(self.heard.try_send(frame)),
+                Some(frame @ (Frame::Reply { .. } | Frame::Ping(_))) => {
+                    drop(self.heard.try_send(frame))
+                }
                 Some(Frame::Open { .. } | Frame::GoAway) => {}
             }
         }

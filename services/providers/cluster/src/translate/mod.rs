@@ -7,18 +7,28 @@ use serde_json::Value;
 
 /// Removes fields of an object.
 fn remove(object: &mut Value, fields: &[&str]) {
-    object.as_object_mut().into_iter().for_each(|all| all.retain(|key, _| !fields.contains(&key.as_str())));
+    object
+        .as_object_mut()
+        .into_iter()
+        .for_each(|all| all.retain(|key, _| !fields.contains(&key.as_str())));
 }
 
 /// The object in the text. The parser's own message would quote it.
 fn parse(json: &str) -> Result<Value, farnode_provider_kit::Status> {
     let shaped = |object: &Value| {
-        object.is_object() && ["metadata", "spec"].iter().all(|part| object[part].is_object() || object[part].is_null())
+        object.is_object()
+            && ["metadata", "spec"]
+                .iter()
+                .all(|part| object[part].is_object() || object[part].is_null())
     };
     serde_json::from_str(json)
         .ok()
         .filter(shaped)
-        .ok_or_else(|| farnode_provider_kit::Status::invalid_argument("manifest_json is not a Kubernetes object"))
+        .ok_or_else(|| {
+            farnode_provider_kit::Status::invalid_argument(
+                "manifest_json is not a Kubernetes object",
+            )
+        })
 }
 
 /// Labels or annotations.

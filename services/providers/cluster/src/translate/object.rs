@@ -23,26 +23,47 @@ pub fn copy(
     request: &ApplyObjectRequest,
 ) -> Result<Value, Status> {
     let mut home = parse(&request.manifest_json)?;
-    let (mut labels, annotations) = (entries(&home["metadata"]["labels"]), entries(&home["metadata"]["annotations"]));
+    let (mut labels, annotations) = (
+        entries(&home["metadata"]["labels"]),
+        entries(&home["metadata"]["annotations"]),
+    );
     // Never immutable, so that it can follow an original that is made again.
     let mut copy = match key.kind {
-        Kind::ConfigMap => json!({"data": home["data"].take(), "binaryData": home["binaryData"].take()}),
+        Kind::ConfigMap => {
+            json!({"data": home["data"].take(), "binaryData": home["binaryData"].take()})
+        }
         Kind::Secret => {
             // The remote would fill these with an identity of its own, or accept them as one.
-            let active = ["kubernetes.io/service-account-token", "bootstrap.kubernetes.io/token"];
-            let kind = home["type"].as_str().filter(|kind| !active.contains(kind)).unwrap_or("Opaque").to_owned();
+            let active = [
+                "kubernetes.io/service-account-token",
+                "bootstrap.kubernetes.io/token",
+            ];
+            let kind = home["type"]
+                .as_str()
+                .filter(|kind| !active.contains(kind))
+                .unwrap_or("Opaque")
+                .to_owned();
             json!({"type": kind, "data": home["data"].take()})
         }
         Kind::Service => json!({"spec": service(origin, &key.namespace, home["spec"].take())}),
         Kind::EndpointSlice => {
-            each(home.get_mut("endpoints"))
-                .for_each(|endpoint| remove(endpoint, &["targetRef", "nodeName", "hints", "deprecatedTopology"]));
-            labels.insert("endpointslice.kubernetes.io/managed-by".to_owned(), "farnode.dev".to_owned());
+            each(home.get_mut("endpoints")).for_each(|endpoint| {
+                remove(
+                    endpoint,
+                    &["targetRef", "nodeName", "hints", "deprecatedTopology"],
+                )
+            });
+            labels.insert(
+                "endpointslice.kubernetes.io/managed-by".to_owned(),
+                "farnode.dev".to_owned(),
+            );
             json!({"addressType": home["addressType"], "endpoints": home["endpoints"], "ports": home["ports"]})
         }
         Kind::PersistentVolumeClaim => {
-            let mapped =
-                classes.iter().rfind(|(name, _)| home["spec"]["storageClassName"] == **name).map(|(_, remote)| remote);
+            let mapped = classes
+                .iter()
+                .rfind(|(name, _)| home["spec"]["storageClassName"] == **name)
+                .map(|(_, remote)| remote);
             home["spec"]["storageClassName"] = json!(
                 annotations
                     .get(REMOTE_CLASS)
@@ -54,8 +75,15 @@ pub fn copy(
         }
     };
     labels.extend(origin.labels_for(&key.namespace, &request.uid));
-    copy["metadata"] = json!({"name": origin.object_name(key), "labels": labels, "annotations": annotations});
-    Ok(seal(copy, Record { key: key.to_string(), ..Record::new(&request.digest) }))
+    copy["metadata"] =
+        json!({"name": origin.object_name(key), "labels": labels, "annotations": annotations});
+    Ok(seal(
+        copy,
+        Record {
+            key: key.to_string(),
+            ..Record::new(&request.digest)
+        },
+    ))
 }
 
 /// It is reached from inside the remote only: no load balancer is paid for, and no node port is taken.
@@ -76,16 +104,27 @@ fn service(origin: &Origin, namespace: &str, home: Value) -> Value {
     );
     remove(
         &mut spec,
-        &["allocateLoadBalancerNodePorts", "loadBalancerClass", "loadBalancerIP", "loadBalancerSourceRanges"],
+        &[
+            "allocateLoadBalancerNodePorts",
+            "loadBalancerClass",
+            "loadBalancerIP",
+            "loadBalancerSourceRanges",
+        ],
     );
     each(spec.get_mut("ports")).for_each(|port| remove(port, &["nodePort"]));
-    spec["type"] = json!(if external { "ExternalName" } else { "ClusterIP" });
+    spec["type"] = json!(if external {
+        "ExternalName"
+    } else {
+        "ClusterIP"
+    });
     if headless {
         spec["clusterIP"] = json!("None");
     }
     // Somebody else's pods with the same labels must get none of its traffic.
-    if let Some(selector) =
-        spec.get_mut("selector").and_then(Value::as_object_mut).filter(|selector| !selector.is_empty())
+    if let Some(selector) = spec
+        .get_mut("selector")
+        .and_then(Value::as_object_mut)
+        .filter(|selector| !selector.is_empty())
     {
         selector.extend(
             origin
@@ -100,21 +139,51 @@ fn service(origin: &Origin, namespace: &str, home: Value) -> Value {
 
 /// Adds the record, with the object's fingerprint.
 pub fn seal(mut object: Value, record: Record) -> Value {
-    object["metadata"]["annotations"][RECORD] = Record { fingerprint: fingerprint(&object), ..record }.text().into();
+    object["metadata"]["annotations"][RECORD] = Record {
+        fingerprint: fingerprint(&object),
+        ..record
+    }
+    .text()
+    .into();
     object
 }
 
 /// A digest of the fields that we keep in step. It is the same before and after the API server has stored them.
 pub fn fingerprint(object: &Value) -> String {
-    const TOP: &[&str] =
-        &["data", "binaryData", "type", "endpoints", "ports", "imagePullSecrets", "automountServiceAccountToken"];
-    const OF_SERVICE: &[&str] =
-        &["type", "selector", "ports", "externalName", "externalIPs", "sessionAffinity", "publishNotReadyAddresses"];
-    let of_service =
-        OF_SERVICE.iter().map(|field| &object["spec"][field]).filter(|_| object["spec"]["accessModes"].is_null());
-    let parts =
-        TOP.iter().map(|field| &object[field]).chain(of_service).chain([&object["metadata"]["labels"][SERVICE_NAME]]);
-    let shown = parts.map(|part| if *part == json!({}) || *part == json!([]) { &Value::Null } else { part });
+    const TOP: &[&str] = &[
+        "data",
+        "binaryData",
+        "type",
+        "endpoints",
+        "ports",
+        "imagePullSecrets",
+        "automountServiceAccountToken",
+    ];
+    const OF_SERVICE: &[&str] = &[
+        "type",
+        "selector",
+        "ports",
+        "externalName",
+        "externalIPs",
+        "sessionAffinity",
+        "publishNotReadyAddresses",
+    ];
+    let of_service = OF_SERVICE
+        .iter()
+        .map(|field| &object["spec"][field])
+        .filter(|_| object["spec"]["accessModes"].is_null());
+    let parts = TOP
+        .iter()
+        .map(|field| &object[field])
+        .chain(of_service)
+        .chain([&object["metadata"]["labels"][SERVICE_NAME]]);
+    let shown = parts.map(|part| {
+        if *part == json!({}) || *part == json!([]) {
+            &Value::Null
+        } else {
+            part
+        }
+    });
     digest(json!(shown.collect::<Vec<_>>()).to_string())
 }
 
@@ -124,22 +193,34 @@ mod tests {
     use crate::origin::example;
 
     fn copied(key: Key, manifest: Value) -> Value {
-        let request = ApplyObjectRequest { uid: "u".into(), manifest_json: manifest.to_string(), ..Default::default() };
-        copy(&example("c"), &[("fast".into(), "ssd".into())], &key, &request).unwrap()
+        let request = ApplyObjectRequest {
+            uid: "u".into(),
+            manifest_json: manifest.to_string(),
+            ..Default::default()
+        };
+        copy(
+            &example("c"),
+            &[("fast".into(), "ssd".into())],
+            &key,
+            &request,
+        )
+        .unwrap()
     }
 
     #[test]
     fn a_service_becomes_internal_and_selects_only_our_pods() {
         let spec = json!({"type": "LoadBalancer", "clusterIP": "10.0.0.1", "ports": [{"port": 1, "nodePort": 2}], "selector": {"a": "b"}, "novel": 1});
         let copy = copied(Key::new(Kind::Service, "ns", "s"), json!({"spec": spec}));
-        let selector =
-            json!({"a": "b", "farnode.dev/origin-cluster": "c", "farnode.dev/origin-provider": "far", NAMESPACE: "ns"});
+        let selector = json!({"a": "b", "farnode.dev/origin-cluster": "c", "farnode.dev/origin-provider": "far", NAMESPACE: "ns"});
         assert_eq!(
             copy["spec"],
             json!({"type": "ClusterIP", "ports": [{"port": 1}], "selector": selector, "novel": 1})
         );
         assert_eq!(
-            copied(Key::new(Kind::Service, "ns", "s"), json!({"spec": {"clusterIP": "None"}}))["spec"]["clusterIP"],
+            copied(
+                Key::new(Kind::Service, "ns", "s"),
+                json!({"spec": {"clusterIP": "None"}})
+            )["spec"]["clusterIP"],
             "None"
         );
     }
@@ -147,7 +228,10 @@ mod tests {
     #[test]
     fn a_token_secret_becomes_opaque_and_classes_are_mapped() {
         assert_eq!(
-            copied(Key::new(Kind::Secret, "ns", "s"), json!({"type": "kubernetes.io/service-account-token"}))["type"],
+            copied(
+                Key::new(Kind::Secret, "ns", "s"),
+                json!({"type": "kubernetes.io/service-account-token"})
+            )["type"],
             "Opaque"
         );
         for (class, annotations, expected) in [
@@ -156,7 +240,10 @@ mod tests {
             ("fast", json!({REMOTE_CLASS: "own"}), json!("own")),
         ] {
             let claim = json!({"metadata": {"annotations": annotations}, "spec": {"storageClassName": class}});
-            assert_eq!(copied(Key::claim("ns", "c", "u"), claim)["spec"]["storageClassName"], expected);
+            assert_eq!(
+                copied(Key::claim("ns", "c", "u"), claim)["spec"]["storageClassName"],
+                expected
+            );
         }
     }
 }

@@ -18,11 +18,17 @@ const QUOTED_BYTES: u64 = 512;
 const DRAIN: Duration = Duration::from_millis(100);
 
 /// `Err` says how it failed.
-pub async fn perform(sandbox: &Sandbox, action: Option<&Action>, timeout: Duration) -> Result<(), String> {
+pub async fn perform(
+    sandbox: &Sandbox,
+    action: Option<&Action>,
+    timeout: Duration,
+) -> Result<(), String> {
     let performed = async {
         match action.and_then(|action| action.kind.as_ref()) {
             Some(Kind::Exec(exec)) => run(sandbox, exec.command.clone()).await,
-            Some(Kind::Http(http)) => get(address(&http.host, http.port)?, http.clone(), timeout).await,
+            Some(Kind::Http(http)) => {
+                get(address(&http.host, http.port)?, http.clone(), timeout).await
+            }
             Some(Kind::Tcp(tcp)) => address(&tcp.host, tcp.port)?
                 .connect()
                 .await
@@ -45,19 +51,38 @@ pub async fn perform(sandbox: &Sandbox, action: Option<&Action>, timeout: Durati
 
 /// Pods share the machine's network, so the pod itself is on loopback.
 fn address(host: &str, port: u32) -> Result<Address, String> {
-    let port = u16::try_from(port).ok().filter(|port| *port > 0).ok_or("the container has no port of that name")?;
-    Ok(if host.is_empty() { Address::loopback(port) } else { Address::Tcp { host: host.to_owned(), port } })
+    let port = u16::try_from(port)
+        .ok()
+        .filter(|port| *port > 0)
+        .ok_or("the container has no port of that name")?;
+    Ok(if host.is_empty() {
+        Address::loopback(port)
+    } else {
+        Address::Tcp {
+            host: host.to_owned(),
+            port,
+        }
+    })
 }
 
 async fn run(sandbox: &Sandbox, command: Vec<String>) -> Result<(), String> {
-    let (mut process, streams) = sandbox.spawn(command, Wiring::default()).await.map_err(|error| error.to_string())?;
+    let (mut process, streams) = sandbox
+        .spawn(command, Wiring::default())
+        .await
+        .map_err(|error| error.to_string())?;
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
     let output = async {
-        tokio::join!(quote(Some(streams.stdout), &mut stdout), quote(streams.stderr, &mut stderr));
+        tokio::join!(
+            quote(Some(streams.stdout), &mut stdout),
+            quote(streams.stderr, &mut stderr)
+        );
     };
     match super::with_output(process.fate.exit(), output, DRAIN).await {
         0 => Ok(()),
-        code => Err(format!("exit code {code}: {}", String::from_utf8_lossy(&[stdout, stderr].concat()))),
+        code => Err(format!(
+            "exit code {code}: {}",
+            String::from_utf8_lossy(&[stdout, stderr].concat())
+        )),
     }
 }
 
@@ -81,22 +106,48 @@ async fn get(address: Address, http: HttpAction, timeout: Duration) -> Result<()
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false);
-        let agent: ureq::Agent = config.tls_config(tls).user_agent("kube-probe/farnode").build().into();
+        let agent: ureq::Agent = config
+            .tls_config(tls)
+            .user_agent("kube-probe/farnode")
+            .build()
+            .into();
         let url = format!(
             "{}://{address}/{}",
             if http.https { "https" } else { "http" },
             http.path.strip_prefix('/').unwrap_or(&http.path)
         );
-        let headers = http.headers.iter().filter_map(|header| header.split_once(": "));
-        let response = headers.fold(agent.get(url), |request, (name, value)| request.header(name, value)).call();
-        match response.map_err(|error| format!("GET from {address}: {error}"))?.status().as_u16() {
+        let headers = http
+            .headers
+            .iter()
+            .filter_map(|header| header.split_once(": "));
+        let response = headers
+            .fold(agent.get(url), |request, (name, value)| {
+                request.header(name, value)
+            })
+            .call();
+        match response
+            .map_err(|error| format!("GET from {address}: {error}"))?
+            .status()
+            .as_u16()
+        {
             200..400 => Ok(()),
             status => Err(format!("HTTP probe failed with statuscode: {status}")),
         }
     };
-    tokio::task::spawn_blocking(request).await.map_err(|error| error.to_string())?
+    tokio::task::spawn_blocking(request)
+        .await
+        .map_err(|error| error.to_string())?
 }
 
-async fn check_grpc(address: &Address, service: &str, timeout: Duration) -> Result<(), tonic::Status> {
-    farnode_clients::check_health(farnode_clients::connect(address, "").await?, service, timeout).await
+async fn check_grpc(
+    address: &Address,
+    service: &str,
+    timeout: Duration,
+) -> Result<(), tonic::Status> {
+    farnode_clients::check_health(
+        farnode_clients::connect(address, "").await?,
+        service,
+        timeout,
+    )
+    .await
 }

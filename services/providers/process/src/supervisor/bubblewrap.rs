@@ -14,8 +14,9 @@ use tokio::process::Command;
 use super::{Settings, mounts::Mounts};
 
 /// What a container sees of the machine, read-only.
-const SYSTEM: &[&str] =
-    &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/nix", "/sys"];
+const SYSTEM: &[&str] = &[
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/nix", "/sys",
+];
 
 const INIT: &str = "/.farnode/init";
 pub const HOME: &str = "/.farnode/home";
@@ -27,7 +28,13 @@ fn resolve(path: &Path, visible: &[PathBuf]) -> PathBuf {
         .filter(|part| visible.iter().any(|dir| part.starts_with(dir)))
         .find_map(|part| Some((part, part.canonicalize().ok()?)));
     known
-        .and_then(|(part, real)| Some(real.join(path.strip_prefix(part).ok()?).components().collect()))
+        .and_then(|(part, real)| {
+            Some(
+                real.join(path.strip_prefix(part).ok()?)
+                    .components()
+                    .collect(),
+            )
+        })
         .unwrap_or_else(|| path.to_owned())
 }
 
@@ -44,7 +51,10 @@ pub fn command(
     let mut add = |options: &str, paths: &[&dyn AsRef<OsStr>]| {
         command.args(options.split(' ')).args(paths);
     };
-    add("--die-with-parent --as-pid-1 --unshare-pid --unshare-ipc --unshare-uts --hostname", &[&hostname]);
+    add(
+        "--die-with-parent --as-pid-1 --unshare-pid --unshare-ipc --unshare-uts --hostname",
+        &[&hostname],
+    );
     if settings.isolation.user.is_some() {
         // What the init needs to start processes as that user, who gets none of it.
         add(
@@ -64,28 +74,46 @@ pub fn command(
         .filter(|dir| dir.exists())
         .chain(settings.isolation.shared.iter().cloned())
         .collect();
-    let targets: Vec<_> = mounts.binds.iter().map(|bind| resolve(&bind.target, &visible)).collect();
+    let targets: Vec<_> = mounts
+        .binds
+        .iter()
+        .map(|bind| resolve(&bind.target, &visible))
+        .collect();
     let directory = resolve(directory, &visible);
     for dir in &visible {
-        dir.parent().into_iter().for_each(|parent| add("--dir", &[&parent]));
+        dir.parent()
+            .into_iter()
+            .for_each(|parent| add("--dir", &[&parent]));
         match dir.read_link() {
             Ok(target) => add("--symlink", &[&target, dir]),
             Err(_) => add("--ro-bind", &[dir, dir]),
         }
     }
     // An overlay lets a path be made in a directory that is read-only, but only at its top if that is another user's.
-    let in_a_volume = |path: &Path| targets.iter().any(|target| path != target && path.starts_with(target));
-    let new_paths = targets
+    let in_a_volume = |path: &Path| {
+        targets
+            .iter()
+            .any(|target| path != target && path.starts_with(target))
+    };
+    let new_paths = targets.iter().chain([&directory]).filter(|path| {
+        visible.iter().any(|dir| path.starts_with(dir)) && !path.exists() && !in_a_volume(path)
+    });
+    let overlaid: BTreeSet<_> = new_paths
+        .filter_map(|path| path.ancestors().find(|parent| parent.exists()))
+        .collect();
+    overlaid
         .iter()
-        .chain([&directory])
-        .filter(|path| visible.iter().any(|dir| path.starts_with(dir)) && !path.exists() && !in_a_volume(path));
-    let overlaid: BTreeSet<_> = new_paths.filter_map(|path| path.ancestors().find(|parent| parent.exists())).collect();
-    overlaid.iter().for_each(|dir| add("--overlay-src", &[dir, &"--tmp-overlay", dir]));
+        .for_each(|dir| add("--overlay-src", &[dir, &"--tmp-overlay", dir]));
 
     // Each can be a link out of /etc, or a mount of its own that an overlay does not show.
-    for (path, own) in [("/etc/resolv.conf", None), ("/etc/hosts", Some(&mounts.hosts))] {
+    for (path, own) in [
+        ("/etc/resolv.conf", None),
+        ("/etc/hosts", Some(&mounts.hosts)),
+    ] {
         if let Ok(file) = Path::new(path).canonicalize() {
-            file.parent().into_iter().for_each(|parent| add("--dir", &[&parent]));
+            file.parent()
+                .into_iter()
+                .for_each(|parent| add("--dir", &[&parent]));
             add("--ro-bind", &[own.unwrap_or(&file), &file]);
         }
     }
@@ -95,8 +123,19 @@ pub fn command(
         .iter()
         .filter(|path| path.exists() && visible.iter().any(|dir| path.starts_with(dir)))
         .collect();
-    for path in exposed.iter().filter(|path| !exposed.iter().any(|outer| outer != *path && path.starts_with(outer))) {
-        add(if path.is_dir() { "--perms 000 --tmpfs" } else { "--ro-bind /dev/null" }, &[path]);
+    for path in exposed.iter().filter(|path| {
+        !exposed
+            .iter()
+            .any(|outer| outer != *path && path.starts_with(outer))
+    }) {
+        add(
+            if path.is_dir() {
+                "--perms 000 --tmpfs"
+            } else {
+                "--ro-bind /dev/null"
+            },
+            &[path],
+        );
     }
 
     add("--dir /.farnode --ro-bind", &[&settings.program, &INIT]);
@@ -109,10 +148,21 @@ pub fn command(
             .into_iter()
             .for_each(|parent| add("--dir", &[&parent]));
         fcntl_setfd(&bind.handle, FdFlags::empty())?;
-        add(if bind.writable { "--bind-fd" } else { "--ro-bind-fd" }, &[&bind.handle.as_raw_fd().to_string(), target]);
+        add(
+            if bind.writable {
+                "--bind-fd"
+            } else {
+                "--ro-bind-fd"
+            },
+            &[&bind.handle.as_raw_fd().to_string(), target],
+        );
     }
     // As in a container, a working directory that does not exist is made.
-    if mounts.binds.iter().all(|bind| !directory.starts_with(&bind.target)) {
+    if mounts
+        .binds
+        .iter()
+        .all(|bind| !directory.starts_with(&bind.target))
+    {
         add("--dir", &[&directory.parent().unwrap_or(&directory)]);
         add("--perms 777 --dir", &[&directory]);
     }

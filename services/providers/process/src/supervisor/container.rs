@@ -25,17 +25,31 @@ pub enum Outcome {
 pub async fn live(context: &Context, index: usize) -> Outcome {
     let pod = context.pod.borrow().clone();
     let (policy, is_init) = (pod.restart_policy(), index < pod.init_containers.len());
-    let is_sidecar = pod.init_containers.get(index).is_some_and(|init| init.sidecar);
+    let is_sidecar = pod
+        .init_containers
+        .get(index)
+        .is_some_and(|init| init.sidecar);
     drop(pod);
     tokio::select! {
         () = context.turn(index) => {}
         () = context.stopping() => {}
     }
 
-    let (mut crashes, mut wait, mut owed) = (CrashLoop::new(context.settings.restart_backoff), Duration::ZERO, false);
+    let (mut crashes, mut wait, mut owed) = (
+        CrashLoop::new(context.settings.restart_backoff),
+        Duration::ZERO,
+        false,
+    );
     loop {
-        match context.container(index).terminated().map(|ended| ended.exit_code).filter(|_| !owed && !is_sidecar) {
-            Some(code) if code != 0 && is_init && policy == RestartPolicy::Never => return Outcome::Fatal,
+        match context
+            .container(index)
+            .terminated()
+            .map(|ended| ended.exit_code)
+            .filter(|_| !owed && !is_sidecar)
+        {
+            Some(code) if code != 0 && is_init && policy == RestartPolicy::Never => {
+                return Outcome::Fatal;
+            }
             Some(code) if (is_init && code == 0) || !policy.restarts_after(code) => {
                 context.pass(index);
                 return Outcome::Done;
@@ -60,7 +74,12 @@ pub async fn live(context: &Context, index: usize) -> Outcome {
             context.pass(index);
         }
         // A container that we stopped is owed its restart even if it left with code 0.
-        owed = cause == Some(Cause::NewImage) || (cause == Some(Cause::Unhealthy) && policy != RestartPolicy::Never);
-        wait = if cause == Some(Cause::NewImage) { Duration::ZERO } else { crashes.after_run(began.elapsed()) };
+        owed = cause == Some(Cause::NewImage)
+            || (cause == Some(Cause::Unhealthy) && policy != RestartPolicy::Never);
+        wait = if cause == Some(Cause::NewImage) {
+            Duration::ZERO
+        } else {
+            crashes.after_run(began.elapsed())
+        };
     }
 }

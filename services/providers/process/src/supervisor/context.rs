@@ -37,8 +37,10 @@ pub struct Context {
 
 impl Context {
     pub fn new(dir: PodDir, settings: Settings, pod: Pod, status: PodStatus) -> Self {
-        let (ended, (kill_at, saved, passed, sessions)) =
-            (Sender::new(vec![false; status.containers.len()]), Default::default());
+        let (ended, (kill_at, saved, passed, sessions)) = (
+            Sender::new(vec![false; status.containers.len()]),
+            Default::default(),
+        );
         Self {
             dir,
             settings,
@@ -55,11 +57,20 @@ impl Context {
     /// Takes in the provider's orders: a stop, and the newest revision.
     pub fn reread(&self) -> io::Result<()> {
         if let Some(kill_at) = self.dir.read_stop()? {
-            self.kill_in(Timestamp::now().duration_until(kill_at).try_into().unwrap_or_default());
+            self.kill_in(
+                Timestamp::now()
+                    .duration_until(kill_at)
+                    .try_into()
+                    .unwrap_or_default(),
+            );
         }
         let pod = Arc::new(self.dir.read_pod()?.0);
         self.pod.send_replace(pod.clone());
-        volumes::write_all(&self.dir.volumes(), &pod.volumes, self.settings.isolation.user)
+        volumes::write_all(
+            &self.dir.volumes(),
+            &pod.volumes,
+            self.settings.isolation.user,
+        )
     }
 
     pub fn grace_period(&self) -> Duration {
@@ -68,7 +79,8 @@ impl Context {
 
     pub fn kill_in(&self, grace: Duration) {
         let at = Instant::now() + grace;
-        self.kill_at.send_modify(|kill_at| *kill_at = Some(kill_at.map_or(at, |sooner| sooner.min(at))));
+        self.kill_at
+            .send_modify(|kill_at| *kill_at = Some(kill_at.map_or(at, |sooner| sooner.min(at))));
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -82,12 +94,17 @@ impl Context {
 
     /// Resolves once the container may start.
     pub async fn turn(&self, index: usize) {
-        let _ = self.passed.subscribe().wait_for(|passed| *passed >= index).await;
+        let _ = self
+            .passed
+            .subscribe()
+            .wait_for(|passed| *passed >= index)
+            .await;
     }
 
     /// Lets the container after this one start.
     pub fn pass(&self, index: usize) {
-        self.passed.send_modify(|passed| *passed = (index + 1).max(*passed));
+        self.passed
+            .send_modify(|passed| *passed = (index + 1).max(*passed));
     }
 
     /// Resolves once a revision names another image than the container last ran with.
@@ -96,25 +113,40 @@ impl Context {
         let _ = self
             .pod
             .subscribe()
-            .wait_for(|pod| pod.all_containers().nth(index).is_some_and(|new| new.image != ran))
+            .wait_for(|pod| {
+                pod.all_containers()
+                    .nth(index)
+                    .is_some_and(|new| new.image != ran)
+            })
             .await;
     }
 
     pub async fn later_ones_ended(&self, index: usize) {
-        let _ = self.ended.subscribe().wait_for(|ended| ended.iter().skip(index + 1).all(|ended| *ended)).await;
+        let _ = self
+            .ended
+            .subscribe()
+            .wait_for(|ended| ended.iter().skip(index + 1).all(|ended| *ended))
+            .await;
     }
 
     pub fn container(&self, index: usize) -> ContainerStatus {
-        self.status.borrow().containers.get(index).cloned().unwrap_or_default()
+        self.status
+            .borrow()
+            .containers
+            .get(index)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// Changes a container's status in memory. [`Context::save`] makes it known.
     pub fn change(&self, index: usize, change: impl FnOnce(&mut ContainerStatus)) {
-        self.status.send_modify(|status| status.containers.get_mut(index).map_or((), change));
+        self.status
+            .send_modify(|status| status.containers.get_mut(index).map_or((), change));
     }
 
     pub async fn event(&self, warning: bool, reason: &str, message: String) {
-        self.status.send_modify(|status| status.add_event(warning, reason, one_line(&message)));
+        self.status
+            .send_modify(|status| status.add_event(warning, reason, one_line(&message)));
         self.save().await;
     }
 

@@ -24,10 +24,15 @@ impl Health<'_> {
     pub async fn until_unhealthy(&self) -> Duration {
         let (context, spec) = (self.context, self.spec);
         if spec.post_start.is_some()
-            && let Err(why) = actions::perform(self.sandbox, spec.post_start.as_ref(), flags::LONGEST).await
+            && let Err(why) =
+                actions::perform(self.sandbox, spec.post_start.as_ref(), flags::LONGEST).await
         {
             context
-                .event(true, "FailedPostStartHook", format!("PostStartHook of container {} failed: {why}", spec.name))
+                .event(
+                    true,
+                    "FailedPostStartHook",
+                    format!("PostStartHook of container {} failed: {why}", spec.name),
+                )
                 .await;
             return context.grace_period();
         }
@@ -43,16 +48,22 @@ impl Health<'_> {
         if spec.sidecar {
             context.pass(self.index);
         }
-        let Some(probe) = &spec.liveness_probe else { return std::future::pending().await };
+        let Some(probe) = &spec.liveness_probe else {
+            return std::future::pending().await;
+        };
         self.probe("Liveness", probe).verdict(Some(true)).await;
         self.condemn("liveness", probe).await
     }
 
     /// Keeps the container's readiness up to date, also while it stops. Never returns.
     pub async fn track_readiness<T>(&self) -> T {
-        let Some(probe) = &self.spec.readiness_probe else { return std::future::pending().await };
+        let Some(probe) = &self.spec.readiness_probe else {
+            return std::future::pending().await;
+        };
         let has_started = |status: &farnode_proto::provider::PodStatus| {
-            status.containers[self.index].running().is_some_and(|running| !running.starting)
+            status.containers[self.index]
+                .running()
+                .is_some_and(|running| !running.starting)
         };
         let _ = self.context.status.subscribe().wait_for(has_started).await;
         let (mut prober, mut ready) = (self.probe("Readiness", probe), false);
@@ -64,13 +75,27 @@ impl Health<'_> {
 
     fn probe<'p>(&'p self, kind: &'static str, probe: &'p Probe) -> Prober<'p> {
         let first = (self.started_at + to_duration(probe.initial_delay)).max(Instant::now());
-        let mut ticks = interval_at(first, to_duration(probe.period).max(Duration::from_millis(100)));
+        let mut ticks = interval_at(
+            first,
+            to_duration(probe.period).max(Duration::from_millis(100)),
+        );
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Prober { health: self, kind, probe, ticks }
+        Prober {
+            health: self,
+            kind,
+            probe,
+            ticks,
+        }
     }
 
     async fn condemn(&self, kind: &str, probe: &Probe) -> Duration {
-        self.context.event(false, "Killing", format!("Container {} failed {kind} probe", self.spec.name)).await;
+        self.context
+            .event(
+                false,
+                "Killing",
+                format!("Container {} failed {kind} probe", self.spec.name),
+            )
+            .await;
         to_duration(probe.termination_grace_period)
     }
 
@@ -101,14 +126,31 @@ impl Prober<'_> {
         loop {
             self.ticks.tick().await;
             let timeout = to_duration(self.probe.timeout).max(Duration::from_secs(1));
-            let result = actions::perform(self.health.sandbox, self.probe.action.as_ref(), timeout).await;
+            let result =
+                actions::perform(self.health.sandbox, self.probe.action.as_ref(), timeout).await;
             let passed = result.is_ok();
             if let Err(why) = result {
-                self.health.context.event(true, "Unhealthy", format!("{} probe failed: {why}", self.kind)).await;
+                self.health
+                    .context
+                    .event(
+                        true,
+                        "Unhealthy",
+                        format!("{} probe failed: {why}", self.kind),
+                    )
+                    .await;
             }
-            in_a_row = if last.replace(passed) == Some(passed) { u32::saturating_add(in_a_row, 1) } else { 1 };
+            in_a_row = if last.replace(passed) == Some(passed) {
+                u32::saturating_add(in_a_row, 1)
+            } else {
+                1
+            };
             if present != Some(passed)
-                && in_a_row >= if passed { self.probe.success_threshold } else { self.probe.failure_threshold }
+                && in_a_row
+                    >= if passed {
+                        self.probe.success_threshold
+                    } else {
+                        self.probe.failure_threshold
+                    }
             {
                 return passed;
             }

@@ -15,7 +15,10 @@ pub fn identify(pid: Pid) -> String {
 
 /// The process that a running container's ID names, if that PID provably is still the same process.
 pub fn pid_of(container: &ContainerStatus) -> Option<Pid> {
-    let (pid, _) = container.container_id.strip_prefix("process://")?.split_once('-')?;
+    let (pid, _) = container
+        .container_id
+        .strip_prefix("process://")?
+        .split_once('-')?;
     let pid = Pid::from_raw(pid.parse::<u32>().ok()?.try_into().ok()?)?;
     (container.running().is_some() && identify(pid) == container.container_id).then_some(pid)
 }

@@ -83,7 +83,8 @@ pub(crate) enum Order {
 pub async fn run(args: Args) -> io::Result<()> {
     // Out of the provider's session, so that neither its Ctrl-C nor its terminal's hang-up reaches the pod.
     let _ = rustix::process::setsid();
-    let listener = std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let listener =
+        std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
     let shutdown = farnode_server::shutdown_signal()?;
@@ -93,7 +94,10 @@ pub async fn run(args: Args) -> io::Result<()> {
         fs::set_permissions(&dir.0, fs::Permissions::from_mode(0o711))?;
     }
     let (pod, _) = dir.read_pod()?;
-    let status = PodStatus { ips: settings.ips.clone(), ..resume(&pod, dir.read_status()?.unwrap_or_default()) };
+    let status = PodStatus {
+        ips: settings.ips.clone(),
+        ..resume(&pod, dir.read_status()?.unwrap_or_default())
+    };
     let context = Context::new(dir, settings, pod, status);
     // A stop that cannot be read must not be taken for none. Volumes are tried again as each container starts.
     context.dir.read_stop()?;
@@ -124,28 +128,50 @@ pub async fn run(args: Args) -> io::Result<()> {
 fn listen(dir: &PodDir) -> io::Result<UnixListenerStream> {
     optional(fs::remove_file(dir.0.join(STREAMS_SOCKET)))?;
     let listener = dir.with_socket(STREAMS_SOCKET, |path| UnixListener::bind(path))?;
-    fs::set_permissions(dir.0.join(STREAMS_SOCKET), fs::Permissions::from_mode(0o600))?;
+    fs::set_permissions(
+        dir.0.join(STREAMS_SOCKET),
+        fs::Permissions::from_mode(0o600),
+    )?;
     Ok(UnixListenerStream::new(listener))
 }
 
 /// The status to go on from. A container that the last supervisor left running was killed when that died.
 fn resume(pod: &Pod, mut status: PodStatus) -> PodStatus {
-    for container in status.containers.iter_mut().filter(|container| container.running().is_some()) {
+    for container in status
+        .containers
+        .iter_mut()
+        .filter(|container| container.running().is_some())
+    {
         leftovers::kill(container);
-        container.terminate(137, "ContainerStatusUnknown", "the pod's supervisor died while this ran".to_owned());
+        container.terminate(
+            137,
+            "ContainerStatusUnknown",
+            "the pod's supervisor died while this ran".to_owned(),
+        );
     }
     if status.containers.is_empty() {
-        status.containers = pod.all_containers().map(|container| ContainerStatus::new(&container.name)).collect();
+        status.containers = pod
+            .all_containers()
+            .map(|container| ContainerStatus::new(&container.name))
+            .collect();
     }
     status
 }
 
 /// Runs the containers until none is due to run again.
 async fn live(context: &Context) {
-    let (inits, all) = (context.pod.borrow().init_containers.len(), context.ended.borrow().len());
-    let runnable = if context.status.borrow().stopped { 0..0 } else { 0..all };
-    let mut containers: FuturesUnordered<_> =
-        runnable.map(async |index| (index, container::live(context, index).await)).collect();
+    let (inits, all) = (
+        context.pod.borrow().init_containers.len(),
+        context.ended.borrow().len(),
+    );
+    let runnable = if context.status.borrow().stopped {
+        0..0
+    } else {
+        0..all
+    };
+    let mut containers: FuturesUnordered<_> = runnable
+        .map(async |index| (index, container::live(context, index).await))
+        .collect();
     let (mut unfinished, mut done) = (all - inits, containers.is_empty());
     // Saved alongside, since a full disk must not keep the other containers from being stopped.
     let mut saves = FuturesUnordered::new();
@@ -164,18 +190,29 @@ async fn live(context: &Context) {
         }
     }
     // After a mere halt, the pod goes on under its next supervisor.
-    let stopped = done || context.dir.read_stop().is_ok_and(|ordered| ordered.is_some());
-    context.status.send_modify(|status| status.stopped = stopped);
+    let stopped = done
+        || context
+            .dir
+            .read_stop()
+            .is_ok_and(|ordered| ordered.is_some());
+    context
+        .status
+        .send_modify(|status| status.stopped = stopped);
     context.save().await;
 }
 
 async fn take_orders(context: &Context, listener: UnixListener) -> io::Result<()> {
     let behind = std::cell::Cell::new(false);
     let reread = async || match context.reread() {
-        Err(error) if !behind.replace(true) => context.event(true, "FailedMount", error.to_string()).await,
+        Err(error) if !behind.replace(true) => {
+            context.event(true, "FailedMount", error.to_string()).await
+        }
         result => behind.set(result.is_err()),
     };
-    let (mut providers, mut checks) = (FuturesUnordered::new(), tokio::time::interval(CHECK_INTERVAL));
+    let (mut providers, mut checks) = (
+        FuturesUnordered::new(),
+        tokio::time::interval(CHECK_INTERVAL),
+    );
     loop {
         tokio::select! {
             accepted = listener.accept() => providers.extend(accepted.map(|(socket, _)| talk(context, socket, &reread))),
@@ -207,7 +244,11 @@ async fn talk(context: &Context, mut socket: UnixStream, reread: &impl AsyncFn()
 }
 
 /// Waits for `work` while `output` is read, and then gives that a little longer to end.
-async fn with_output<T>(work: impl Future<Output = T>, output: impl Future<Output = ()>, drain: Duration) -> T {
+async fn with_output<T>(
+    work: impl Future<Output = T>,
+    output: impl Future<Output = ()>,
+    drain: Duration,
+) -> T {
     match future::select(pin!(work), pin!(output)).await {
         future::Either::Right(((), work)) => work.await,
         future::Either::Left((result, output)) => {

@@ -52,7 +52,11 @@ pub async fn once(context: &Context, index: usize) -> Option<Cause> {
         (status.container_id, status.image) = (String::new(), spec.image.clone());
         if let Some(State::Running(running)) = &mut status.state {
             let starting = spec.post_start.is_some() || spec.startup_probe.is_some();
-            *running = ContainerRunning { starting, unready: spec.readiness_probe.is_some(), ..*running };
+            *running = ContainerRunning {
+                starting,
+                unready: spec.readiness_probe.is_some(),
+                ..*running
+            };
         }
     });
     context.write().await;
@@ -60,17 +64,40 @@ pub async fn once(context: &Context, index: usize) -> Option<Cause> {
     let (sandbox, process, streams, log) = match start(context, index, &pod, spec).await {
         Ok(started) => started,
         Err(error) => {
-            context.change(index, |status| status.terminate(128, "StartError", error.to_string()));
+            context.change(index, |status| {
+                status.terminate(128, "StartError", error.to_string())
+            });
             return None;
         }
     };
-    let leader = if context.settings.isolation.bubblewrap.is_some() { None } else { Pid::from_raw(process.pid) };
-    context.change(index, |status| status.container_id = leftovers::identify(leader.unwrap_or(sandbox.pid)));
+    let leader = if context.settings.isolation.bubblewrap.is_some() {
+        None
+    } else {
+        Pid::from_raw(process.pid)
+    };
+    context.change(index, |status| {
+        status.container_id = leftovers::identify(leader.unwrap_or(sandbox.pid))
+    });
 
-    let running = Arc::new(Running::new(sandbox, streams.stdin, spec.tty, spec.stdin_once));
-    context.sessions.0.lock().insert(spec.name.clone(), running.clone());
+    let running = Arc::new(Running::new(
+        sandbox,
+        streams.stdin,
+        spec.tty,
+        spec.stdin_once,
+    ));
+    context
+        .sessions
+        .0
+        .lock()
+        .insert(spec.name.clone(), running.clone());
     let sandbox = &running.sandbox;
-    let run = Run { context, index, spec, sandbox, cause: Cell::new(None) };
+    let run = Run {
+        context,
+        index,
+        spec,
+        sandbox,
+        cause: Cell::new(None),
+    };
     let life = async {
         let (exit_code, ()) = tokio::join!(run.until_exit(process), context.save());
         context.sessions.0.lock().remove(&spec.name);
@@ -80,8 +107,12 @@ pub async fn once(context: &Context, index: usize) -> Option<Cause> {
     };
     let output = async {
         tokio::join!(
-            log.copy("stdout", Some(streams.stdout), async |data| running.show(|| Output::Stdout(data.to_vec())).await),
-            log.copy("stderr", streams.stderr, async |data| running.show(|| Output::Stderr(data.to_vec())).await),
+            log.copy("stdout", Some(streams.stdout), async |data| running
+                .show(|| Output::Stdout(data.to_vec()))
+                .await),
+            log.copy("stderr", streams.stderr, async |data| running
+                .show(|| Output::Stderr(data.to_vec()))
+                .await),
         );
     };
     let exit_code = super::with_output(life, output, DRAIN).await;
@@ -93,7 +124,13 @@ pub async fn once(context: &Context, index: usize) -> Option<Cause> {
     if message.is_empty() && exit_code != 0 && spec.termination_message_from_logs {
         message = log.tail();
     }
-    context.change(index, |status| status.terminate(exit_code, "", String::from_utf8_lossy(&message).into_owned()));
+    context.change(index, |status| {
+        status.terminate(
+            exit_code,
+            "",
+            String::from_utf8_lossy(&message).into_owned(),
+        )
+    });
     run.cause.get()
 }
 
@@ -103,14 +140,31 @@ async fn start(
     pod: &Pod,
     spec: &Container,
 ) -> io::Result<(Sandbox, Process, Streams, Log)> {
-    let log = Log::create(&context.dir.logs(&spec.name), context.container(index).restart_count)?;
+    let log = Log::create(
+        &context.dir.logs(&spec.name),
+        context.container(index).restart_count,
+    )?;
     let sandbox = Sandbox::start(context, pod, spec)?;
-    let command = spec.command.iter().chain(&spec.args).map(|word| pod.complete(word, &context.settings.ips)).collect();
-    match sandbox.spawn(command, Wiring { stdin: spec.stdin, terminal: spec.tty }).await {
+    let command = spec
+        .command
+        .iter()
+        .chain(&spec.args)
+        .map(|word| pod.complete(word, &context.settings.ips))
+        .collect();
+    match sandbox
+        .spawn(
+            command,
+            Wiring {
+                stdin: spec.stdin,
+                terminal: spec.tty,
+            },
+        )
+        .await
+    {
         Ok((process, streams)) => Ok((sandbox, process, streams, log)),
-        Err(error) => {
-            Err(Some(sandbox.close().await).filter(|complaint| !complaint.is_empty()).map_or(error, io::Error::other))
-        }
+        Err(error) => Err(Some(sandbox.close().await)
+            .filter(|complaint| !complaint.is_empty())
+            .map_or(error, io::Error::other)),
     }
 }
 
@@ -123,9 +177,28 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn until_exit(&self, Process { mut signals, mut fate, .. }: Process) -> i32 {
-        let Self { context, index, spec, sandbox, .. } = *self;
-        let health = Health { context, index, spec, sandbox, started_at: Instant::now() };
+    async fn until_exit(
+        &self,
+        Process {
+            mut signals,
+            mut fate,
+            ..
+        }: Process,
+    ) -> i32 {
+        let Self {
+            context,
+            index,
+            spec,
+            sandbox,
+            ..
+        } = *self;
+        let health = Health {
+            context,
+            index,
+            spec,
+            sandbox,
+            started_at: Instant::now(),
+        };
         let exit_code = {
             let mut stop = pin!(self.stop_when_due(&health, &mut signals));
             let exit_code = tokio::select! {
@@ -146,7 +219,9 @@ impl Run<'_> {
             return code;
         }
         signals.kill().await;
-        tokio::time::timeout(DRAIN, fate.exit()).await.unwrap_or(137)
+        tokio::time::timeout(DRAIN, fate.exit())
+            .await
+            .unwrap_or(137)
     }
 
     /// Waits for a cause to stop the container, asks it to end, and returns when it is time to kill it.
@@ -164,10 +239,15 @@ impl Run<'_> {
         let prepare = async {
             in_hook.set(spec.pre_stop.is_some());
             if in_hook.get()
-                && let Err(why) = actions::perform(self.sandbox, spec.pre_stop.as_ref(), flags::LONGEST).await
+                && let Err(why) =
+                    actions::perform(self.sandbox, spec.pre_stop.as_ref(), flags::LONGEST).await
             {
                 context
-                    .event(true, "FailedPreStopHook", format!("PreStopHook of container {} failed: {why}", spec.name))
+                    .event(
+                        true,
+                        "FailedPreStopHook",
+                        format!("PreStopHook of container {} failed: {why}", spec.name),
+                    )
                     .await;
             }
             in_hook.set(false);
@@ -192,7 +272,11 @@ impl Run<'_> {
     async fn kill_time(&self, own: Option<Instant>) {
         let mut pods = self.context.kill_at.subscribe();
         loop {
-            let Some(at) = own.into_iter().chain(*pods.borrow_and_update()).min().filter(|at| *at > Instant::now())
+            let Some(at) = own
+                .into_iter()
+                .chain(*pods.borrow_and_update())
+                .min()
+                .filter(|at| *at > Instant::now())
             else {
                 return;
             };

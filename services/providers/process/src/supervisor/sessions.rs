@@ -65,8 +65,14 @@ struct Keyboard {
 
 impl Keyboard {
     fn new(stdin: Option<pipe::Sender>, terminal: bool) -> Self {
-        let terminal = stdin.as_ref().filter(|_| terminal).and_then(|master| master.as_fd().try_clone_to_owned().ok());
-        Self { stdin: stdin.into(), terminal }
+        let terminal = stdin
+            .as_ref()
+            .filter(|_| terminal)
+            .and_then(|master| master.as_fd().try_clone_to_owned().ok());
+        Self {
+            stdin: stdin.into(),
+            terminal,
+        }
     }
 
     /// Passes on a user's input. `closing` says whether the end of theirs is the end of the process's.
@@ -79,11 +85,19 @@ impl Keyboard {
                     }
                 }
                 Some(Input::Resize(TerminalSize { width, height })) => {
-                    let [ws_col, ws_row] = [width, height].map(|size| size.try_into().unwrap_or(u16::MAX));
-                    let _ = self
-                        .terminal
-                        .as_ref()
-                        .map(|terminal| tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }));
+                    let [ws_col, ws_row] =
+                        [width, height].map(|size| size.try_into().unwrap_or(u16::MAX));
+                    let _ = self.terminal.as_ref().map(|terminal| {
+                        tcsetwinsize(
+                            terminal,
+                            Winsize {
+                                ws_row,
+                                ws_col,
+                                ws_xpixel: 0,
+                                ws_ypixel: 0,
+                            },
+                        )
+                    });
                 }
                 Some(Input::CloseStdin(_)) if closing => self.close().await,
                 Some(Input::Start(_) | Input::CloseStdin(_)) => {}
@@ -95,15 +109,31 @@ impl Keyboard {
 
     async fn close(&self) {
         // A terminal has no half-close, only its end-of-file character.
-        if let Some(stdin) = self.stdin.lock().await.take().filter(|_| self.terminal.is_some()) {
+        if let Some(stdin) = self
+            .stdin
+            .lock()
+            .await
+            .take()
+            .filter(|_| self.terminal.is_some())
+        {
             let _ = stdin.try_write(b"\x04");
         }
     }
 }
 
 impl Running {
-    pub fn new(sandbox: Sandbox, stdin: Option<pipe::Sender>, terminal: bool, stdin_once: bool) -> Self {
-        Self { sandbox, keyboard: Keyboard::new(stdin, terminal), stdin_once, attached: Mutex::new(Some(Vec::new())) }
+    pub fn new(
+        sandbox: Sandbox,
+        stdin: Option<pipe::Sender>,
+        terminal: bool,
+        stdin_once: bool,
+    ) -> Self {
+        Self {
+            sandbox,
+            keyboard: Keyboard::new(stdin, terminal),
+            stdin_once,
+            attached: Mutex::new(Some(Vec::new())),
+        }
     }
 
     /// Shows some of the container's output to those who are attached.
@@ -113,9 +143,14 @@ impl Running {
             // The last place in its queue is kept for saying why it was cut off.
             let room = tokio::time::timeout(ATTACH_PATIENCE, reader.reserve_many(2)).await;
             if let Ok(Ok(mut places)) = room {
-                places.next().into_iter().for_each(|place| place.send(Ok(output())));
+                places
+                    .next()
+                    .into_iter()
+                    .for_each(|place| place.send(Ok(output())));
             } else {
-                let _ = reader.try_send(Err(Status::resource_exhausted("the container's output was read too slowly")));
+                let _ = reader.try_send(Err(Status::resource_exhausted(
+                    "the container's output was read too slowly",
+                )));
                 self.attached
                     .lock()
                     .iter_mut()
@@ -140,32 +175,46 @@ pub fn beside<T>(
     output.inspect(move |_| _ = &task).boxed()
 }
 
-fn received(mut queue: mpsc::Receiver<Result<Output, Status>>) -> impl Stream<Item = Result<Output, Status>> {
+fn received(
+    mut queue: mpsc::Receiver<Result<Output, Status>>,
+) -> impl Stream<Item = Result<Output, Status>> {
     stream::poll_fn(move |context| queue.poll_recv(context))
 }
 
 impl Sessions {
     fn running(&self, name: &str) -> Result<Arc<Running>, Status> {
-        self.0
-            .lock()
-            .get(name)
-            .cloned()
-            .ok_or_else(|| Status::failed_precondition(format!("container {:?} is not running", one_line(name))))
+        self.0.lock().get(name).cloned().ok_or_else(|| {
+            Status::failed_precondition(format!("container {:?} is not running", one_line(name)))
+        })
     }
 }
 
 #[async_trait]
 impl streams::Streams for Sessions {
-    async fn exec(&self, start: ProcessStart, input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn exec(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         let spawned = self
             .running(&start.container)?
             .sandbox
-            .spawn(start.command, Wiring { stdin: start.stdin, terminal: start.tty })
+            .spawn(
+                start.command,
+                Wiring {
+                    stdin: start.stdin,
+                    terminal: start.tty,
+                },
+            )
             .await;
-        let (mut process, streams) = spawned.map_err(|error| Status::failed_precondition(error.to_string()))?;
+        let (mut process, streams) =
+            spawned.map_err(|error| Status::failed_precondition(error.to_string()))?;
         let (sender, queue) = mpsc::channel(QUEUE);
         let session = async move {
-            let (keyboard, exited) = (Keyboard::new(streams.stdin, start.tty), watch::Sender::new(false));
+            let (keyboard, exited) = (
+                Keyboard::new(streams.stdin, start.tty),
+                watch::Sender::new(false),
+            );
             let exit = async {
                 let code = process.fate.exit().await;
                 exited.send_replace(true);
@@ -193,14 +242,23 @@ impl streams::Streams for Sessions {
         Ok(beside(received(queue), session))
     }
 
-    async fn attach(&self, start: ProcessStart, input: Incoming<Input>) -> Result<Outgoing<Output>, Status> {
+    async fn attach(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
         let (running, (sender, queue)) = (self.running(&start.container)?, mpsc::channel(QUEUE));
         if let Some(attached) = running.attached.lock().as_mut() {
             attached.retain(|reader| !reader.is_closed());
             attached.push(sender);
         }
         // Not tied to the output: if the user vanishes, the input ends too, and `stdinOnce` has to see that.
-        tokio::spawn(async move { running.keyboard.feed(input, start.stdin && running.stdin_once).await });
+        tokio::spawn(async move {
+            running
+                .keyboard
+                .feed(input, start.stdin && running.stdin_once)
+                .await
+        });
         Ok(received(queue).boxed())
     }
 }
@@ -211,11 +269,21 @@ async fn relay(
     sender: &Reader,
     exited: &watch::Sender<bool>,
 ) {
-    let (Some(mut source), mut patience, mut allowance) = (source, DRAIN, DRAIN_BYTES) else { return };
+    let (Some(mut source), mut patience, mut allowance) = (source, DRAIN, DRAIN_BYTES) else {
+        return;
+    };
     while allowance > 0 {
-        let (mut chunk, began, is_over) = (Vec::with_capacity(CHUNK_BYTES), Instant::now(), *exited.borrow());
+        let (mut chunk, began, is_over) = (
+            Vec::with_capacity(CHUNK_BYTES),
+            Instant::now(),
+            *exited.borrow(),
+        );
         let given_up = async {
-            let _ = exited.subscribe().wait_for(|exited| *exited).await.map(drop);
+            let _ = exited
+                .subscribe()
+                .wait_for(|exited| *exited)
+                .await
+                .map(drop);
             sleep(patience).await;
         };
         tokio::select! {
@@ -224,7 +292,10 @@ async fn relay(
             () = given_up => return,
         }
         if is_over {
-            (patience, allowance) = (patience.saturating_sub(began.elapsed()), allowance.saturating_sub(chunk.len()));
+            (patience, allowance) = (
+                patience.saturating_sub(began.elapsed()),
+                allowance.saturating_sub(chunk.len()),
+            );
         }
         if sender.send(Ok(wrap(chunk))).await.is_err() {
             return;
