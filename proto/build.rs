@@ -35,10 +35,9 @@ const SECRET: &[&str] = &[
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=farnode");
     let descriptors = protox::compile(FILES, ["."])?;
-    fs::write(
-        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
-        descriptors.encode_to_vec(),
-    )?;
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out_dir.join("descriptors.bin"), descriptors.encode_to_vec())?;
+
     tonic_prost_build::configure()
         // Ordered maps encode the same way every time, which digests rely on.
         .btree_map(".")

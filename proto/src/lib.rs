@@ -1,4 +1,13 @@
 //! farnode's gRPC APIs. The comments in the `.proto` files are their specification.
+//!
+//! - [`provider`], [`cache`] and [`taint`] are the messages, clients and servers, which `build.rs`
+//!   generates.
+//! - [`object`] parses the keys by which ObjectProvider names its objects, and [`time`] converts
+//!   protobuf's times.
+//! - `pod.rs` adds to the generated messages the rules that both sides of the provider contract
+//!   apply, and `redact.rs` keeps their secrets out of `Debug`.
+
+#![warn(missing_docs)]
 
 pub mod object;
 mod pod;
@@ -6,19 +15,19 @@ mod redact;
 pub mod time;
 
 /// `farnode.cache.v1`
-#[allow(clippy::all)]
+#[allow(clippy::all, missing_docs)]
 pub mod cache {
     tonic::include_proto!("farnode.cache.v1");
 }
 
 /// `farnode.provider.v1`
-#[allow(clippy::all)]
+#[allow(clippy::all, missing_docs)]
 pub mod provider {
     tonic::include_proto!("farnode.provider.v1");
 }
 
 /// `farnode.taint.v1`
-#[allow(clippy::all)]
+#[allow(clippy::all, missing_docs)]
 pub mod taint {
     tonic::include_proto!("farnode.taint.v1");
 }

@@ -1,19 +1,26 @@
-//! The keys of ObjectProvider.
+//! The keys by which ObjectProvider names the objects that a provider gets copies of.
 
 use std::{fmt, str::FromStr};
 
 use crate::provider::Capability;
 
+/// A kind of object that a provider can get copies of. It is displayed as Kubernetes spells it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
+    /// A ConfigMap that a pod names.
     ConfigMap,
+    /// A Secret that a pod names.
     Secret,
+    /// A Service in a pod's namespace.
     Service,
+    /// The endpoints of such a Service.
     EndpointSlice,
+    /// A claim whose storage the provider supplies.
     PersistentVolumeClaim,
 }
 
 impl Kind {
+    /// Every kind.
     pub const ALL: [Self; 5] = [
         Self::ConfigMap,
         Self::Secret,
@@ -22,6 +29,7 @@ impl Kind {
         Self::PersistentVolumeClaim,
     ];
 
+    /// The capability that a provider must have to be sent this kind.
     pub fn capability(self) -> Capability {
         match self {
             Self::ConfigMap => Capability::ConfigMaps,
@@ -31,6 +39,7 @@ impl Kind {
         }
     }
 
+    /// The `apiVersion` in the JSON of such an object.
     pub fn api_version(self) -> &'static str {
         if self == Self::EndpointSlice {
             "discovery.k8s.io/v1"
@@ -39,21 +48,21 @@ impl Kind {
         }
     }
 
-    /// The path of its collection, in one namespace or in all.
+    /// A released method. `farnode_kube::paths::collection` has taken its place.
+    #[doc(hidden)]
     pub fn path(self, namespace: Option<&str>) -> String {
-        let root = if self == Self::EndpointSlice {
-            "apis"
-        } else {
-            "api"
+        let (root, plural) = match self {
+            Self::ConfigMap => ("api", "configmaps"),
+            Self::Secret => ("api", "secrets"),
+            Self::Service => ("api", "services"),
+            Self::EndpointSlice => ("apis", "endpointslices"),
+            Self::PersistentVolumeClaim => ("api", "persistentvolumeclaims"),
         };
-        let scope = namespace
-            .map(|namespace| format!("namespaces/{namespace}/"))
-            .unwrap_or_default();
-        format!(
-            "/{root}/{}/{scope}{}s",
-            self.api_version(),
-            self.to_string().to_lowercase()
-        )
+        let version = self.api_version();
+        match namespace {
+            Some(namespace) => format!("/{root}/{version}/namespaces/{namespace}/{plural}"),
+            None => format!("/{root}/{version}/{plural}"),
+        }
     }
 }
 
@@ -63,16 +72,24 @@ impl fmt::Display for Kind {
     }
 }
 
+/// Names one object. As text it is `KIND/NAMESPACE/NAME`, followed by `/UID` for a claim.
+///
+/// Every part of a key that was parsed is safe to put into the path of a request or a file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
+    /// The object's kind.
     pub kind: Kind,
+    /// Its namespace in the cluster that farnode serves.
     pub namespace: String,
+    /// Its name in that cluster.
     pub name: String,
-    /// Empty for all but claims.
+    /// A claim's UID, so that a new claim never gets the data of an old one with its name. It is
+    /// empty for other kinds.
     pub uid: String,
 }
 
 impl Key {
+    /// The key of any object but a claim. The parts are not checked.
     pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
         Self {
             kind,
@@ -82,6 +99,7 @@ impl Key {
         }
     }
 
+    /// The key of a claim. The parts are not checked.
     pub fn claim(namespace: &str, name: &str, uid: &str) -> Self {
         Self {
             uid: uid.to_owned(),
@@ -92,17 +110,11 @@ impl Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            kind,
-            namespace,
-            name,
-            uid,
-        } = self;
-        write!(
-            f,
-            "{kind}/{namespace}/{name}{}{uid}",
-            if uid.is_empty() { "" } else { "/" }
-        )
+        write!(f, "{}/{}/{}", self.kind, self.namespace, self.name)?;
+        if !self.uid.is_empty() {
+            write!(f, "/{}", self.uid)?;
+        }
+        Ok(())
     }
 }
 
@@ -110,28 +122,31 @@ impl FromStr for Key {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // The parts go into the paths of requests.
-        let plain = |part: &&str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.len() <= 253
-                && part
-                    .chars()
-                    .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
-        };
+        const SYNTAX: &str = "a key is KIND/NAMESPACE/NAME, and a claim's ends in /UID";
+
         let parts: Vec<_> = text.split('/').collect();
+        if !parts.iter().all(|part| is_safe_in_path(part)) {
+            return Err(SYNTAX);
+        }
         let kind = Kind::ALL
             .into_iter()
-            .find(|kind| parts[0] == kind.to_string() && parts.iter().all(plain));
-        match (kind, &parts[1..]) {
-            (Some(Kind::PersistentVolumeClaim), [namespace, name, uid]) => {
-                Ok(Self::claim(namespace, name, uid))
-            }
-            (Some(kind), [namespace, name]) if kind != Kind::PersistentVolumeClaim => {
-                Ok(Self::new(kind, namespace, name))
-            }
-            _ => Err("a key is KIND/NAMESPACE/NAME, and a claim's ends in /UID"),
+            .find(|kind| parts[0] == kind.to_string())
+            .ok_or(SYNTAX)?;
+        let is_claim = kind == Kind::PersistentVolumeClaim;
+        match parts[1..] {
+            [namespace, name, uid] if is_claim => Ok(Self::claim(namespace, name, uid)),
+            [namespace, name] if !is_claim => Ok(Self::new(kind, namespace, name)),
+            _ => Err(SYNTAX),
         }
     }
+}
+
+fn is_safe_in_path(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.len() <= 253
+        && part
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-.".contains(c))
 }
 
 #[cfg(test)]

@@ -7,12 +7,16 @@ use crate::provider::{
 };
 use crate::time;
 
+/// How many events a [`PodStatus`] keeps.
+const MAX_EVENTS: usize = 16;
+
 impl GetInfoResponse {
+    /// Whether the provider has the capability.
     pub fn can(&self, capability: Capability) -> bool {
         self.capabilities.contains(&capability.into())
     }
 
-    /// Whether it serves ObjectProvider.
+    /// Whether the provider serves ObjectProvider, for any kind of object.
     pub fn takes_objects(&self) -> bool {
         [
             Capability::ConfigMaps,
@@ -43,48 +47,36 @@ impl Pod {
 
     /// The text, with the pod's addresses in place of their placeholders.
     pub fn complete(&self, text: &str, ips: &[String]) -> String {
-        let values = [
-            (
-                &self.pod_ip_placeholder,
-                ips.first().cloned().unwrap_or_default(),
-            ),
-            (&self.pod_ips_placeholder, ips.join(",")),
-        ];
-        let known = values
-            .iter()
-            .filter(|(placeholder, _)| !placeholder.is_empty());
-        known.fold(text.to_owned(), |text, (placeholder, value)| {
-            text.replace(*placeholder, value)
-        })
+        let mut text = text.to_owned();
+        if !self.pod_ip_placeholder.is_empty() {
+            let first_ip = ips.first().map_or("", String::as_str);
+            text = text.replace(&self.pod_ip_placeholder, first_ip);
+        }
+        if !self.pod_ips_placeholder.is_empty() {
+            text = text.replace(&self.pod_ips_placeholder, &ips.join(","));
+        }
+        text
     }
 
-    /// Takes whatever this revision leaves unresolved from the one before.
+    /// Fills in the volumes and containers that this revision leaves unresolved from the revision
+    /// before. One that the earlier revision lacks stays unresolved.
     pub fn inherit(&mut self, earlier: &Pod) {
         for volume in self.volumes.iter_mut().filter(|volume| volume.unresolved) {
-            earlier
-                .volumes
-                .iter()
-                .find(|old| old.name == volume.name)
-                .into_iter()
-                .for_each(|old| volume.clone_from(old));
+            if let Some(old) = earlier.volumes.iter().find(|old| old.name == volume.name) {
+                volume.clone_from(old);
+            }
         }
-        for container in self
-            .init_containers
-            .iter_mut()
-            .chain(&mut self.containers)
-            .filter(|container| container.unresolved)
-        {
+
+        let containers = self.init_containers.iter_mut().chain(&mut self.containers);
+        for container in containers.filter(|container| container.unresolved) {
             if let Some(old) = earlier
                 .all_containers()
                 .find(|old| old.name == container.name)
-                .cloned()
             {
-                (
-                    container.command,
-                    container.args,
-                    container.env,
-                    container.mounts,
-                ) = (old.command, old.args, old.env, old.mounts);
+                container.command = old.command.clone();
+                container.args = old.args.clone();
+                container.env = old.env.clone();
+                container.mounts = old.mounts.clone();
                 container.unresolved = false;
             }
         }
@@ -92,10 +84,11 @@ impl Pod {
 }
 
 impl PodStatus {
-    /// Adds an event, and drops the oldest beyond sixteen.
+    /// Adds an event with the next sequence number. Only the newest sixteen are kept.
     pub fn add_event(&mut self, warning: bool, reason: &str, message: String) {
         let sequence = self.events.last().map_or(1, |last| last.sequence + 1);
-        self.events.drain(..self.events.len().saturating_sub(15));
+        let excess = (self.events.len() + 1).saturating_sub(MAX_EVENTS);
+        self.events.drain(..excess);
         self.events.push(PodEvent {
             sequence,
             reason: reason.to_owned(),
@@ -137,6 +130,7 @@ impl ContainerStatus {
         }
     }
 
+    /// The current run, if the container is running.
     pub fn running(&self) -> Option<&ContainerRunning> {
         match &self.state {
             Some(State::Running(running)) => Some(running),
@@ -144,6 +138,7 @@ impl ContainerStatus {
         }
     }
 
+    /// How the container ended, if it has ended and does not wait for a restart.
     pub fn terminated(&self) -> Option<&ContainerTerminated> {
         match &self.state {
             Some(State::Terminated(terminated)) => Some(terminated),
@@ -151,7 +146,7 @@ impl ContainerStatus {
         }
     }
 
-    /// Waits, keeping the end of the run before as the last termination.
+    /// Makes the container wait. If it had terminated, that becomes its last termination.
     pub fn wait(&mut self, reason: &str, message: String) {
         self.enter(State::Waiting(ContainerWaiting {
             reason: reason.to_owned(),
@@ -165,7 +160,9 @@ impl ContainerStatus {
             started_at: Some(time::now()),
             ..Default::default()
         }));
-        self.restart_count += u32::from(self.last_termination.is_some());
+        if self.last_termination.is_some() {
+            self.restart_count += 1;
+        }
     }
 
     /// Ends the current run now.

@@ -8,7 +8,9 @@ macro_rules! debug_only {
     ($message:ty: $($field:ident),*) => {
         impl fmt::Debug for $message {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($message))$(.field(stringify!($field), &self.$field))*.finish_non_exhaustive()
+                f.debug_struct(stringify!($message))
+                    $(.field(stringify!($field), &self.$field))*
+                    .finish_non_exhaustive()
             }
         }
     };
@@ -22,9 +24,9 @@ debug_only!(provider::ExecAction:);
 debug_only!(provider::File: path, mode);
 debug_only!(provider::HttpAction: host, port);
 debug_only!(provider::ImagePullSecret: name);
-debug_only!(provider::Pod: uid, namespace, name, node_name, init_containers, containers, volumes, image_pull_secrets);
-
 debug_only!(provider::LogsResponse:);
+debug_only!(provider::Pod:
+    uid, namespace, name, node_name, init_containers, containers, volumes, image_pull_secrets);
 debug_only!(provider::PortForwardRequest: uid, port);
 debug_only!(provider::PortForwardResponse:);
 debug_only!(provider::ProcessInput:);

@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: its subcommands, and the `FARNODE_*` variable of every flag.
 
 use clap::{
     Arg, ArgAction, CommandFactory, FromArgMatches, builder::BoolishValueParser, error::ErrorKind,
@@ -19,122 +19,132 @@ const VERSION: &str = concat!(
     reason = "there is one, for the life of the process"
 )]
 pub enum Command {
-    /// Run a local cluster with a node whose pods are processes on this machine
-    Dev(farnode_dev::Args),
+    /// Run a local cluster with a node whose pods are processes on this machine, or containers
+    Dev(farnode_dev::DevArgs),
     /// Share one watch of the API server between the other services
-    InformerCache(farnode_informer_cache::Args),
+    InformerCache(farnode_informer_cache::InformerCacheArgs),
     /// Keep a Node and a Lease for every node that the providers offer
-    NodeController(farnode_node_controller::Args),
+    NodeController(farnode_node_controller::NodeControllerArgs),
     /// Take pods to the providers, and their status back
-    Sync(farnode_sync::Args),
+    Sync(farnode_sync::SyncArgs),
     /// Serve taints, cordons and drains for any node, and place DaemonSets
-    Taint(farnode_taint::Args),
+    Taint(farnode_taint::TaintServiceArgs),
     /// List, taint, cordon and drain nodes, through the taint service
-    Nodes(crate::nodes::Args),
+    Nodes(crate::nodes::NodesArgs),
     /// Show why a node or a pod is not working
-    Status(crate::status::Args),
-    /// Drain and remove our nodes, and undo our changes to the cluster. Run it before the services are stopped
-    Uninstall(crate::uninstall::Args),
+    Status(crate::status::StatusArgs),
+    /// Drain and remove our nodes, and undo our changes to the cluster. Run it before the services
+    /// are stopped
+    Uninstall(crate::uninstall::UninstallArgs),
     /// Print the completions for a shell, as in: source <(farnode completions bash)
     Completions {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
     /// Check a provider against the contract, with no cluster
-    Conformance(farnode_conformance::Args),
+    Conformance(farnode_conformance::ConformanceArgs),
+    /// List, import and prune the images of a container provider
+    #[cfg(target_os = "linux")]
+    Images(farnode_provider_container::images::ImagesArgs),
     /// Run one of the built-in providers
     #[command(subcommand)]
-    Provider(Provider),
+    Provider(ProviderCommand),
+
+    // farnode starts the hidden subcommands itself, as its own child processes.
     #[command(name = farnode_provider_process::supervisor::SUBCOMMAND, hide = true)]
-    Supervisor(farnode_provider_process::supervisor::Args),
+    Supervisor(farnode_provider_process::supervisor::ProcessSupervisorArgs),
     #[command(name = farnode_provider_process::init::SUBCOMMAND, hide = true)]
     Init,
     #[command(name = farnode_dev::janitor::SUBCOMMAND, hide = true)]
     Janitor,
+    #[cfg(target_os = "linux")]
+    #[command(name = farnode_provider_container::helper::SUBCOMMAND, hide = true)]
+    ContainerHelper(farnode_provider_container::helper::ContainerHelperArgs),
 }
 
 #[derive(clap::Subcommand)]
-pub enum Provider {
+pub enum ProviderCommand {
     /// One node, whose containers are processes on this machine
-    Process(farnode_provider_process::Args),
+    Process(farnode_provider_process::ProcessProviderArgs),
+    /// One node, whose containers are images under runc, with no daemon and no need for root
+    #[cfg(target_os = "linux")]
+    Container(farnode_provider_container::ContainerProviderArgs),
     /// A second Kubernetes cluster, as one node or several
-    Cluster(farnode_provider_cluster::Args),
+    Cluster(farnode_provider_cluster::ClusterProviderArgs),
     /// Any number of nodes, whose pods only pretend to run
-    Sim(farnode_provider_sim::Args),
+    Sim(farnode_provider_sim::SimArgs),
 }
 
 /// Parses the process's arguments, or exits with one line that says what is wrong with them.
 pub fn parse() -> Command {
-    let parsed = with_variables(Command::command())
+    with_variables(Command::command())
         .try_get_matches()
-        .and_then(|matches| Command::from_arg_matches(&matches));
-    parsed.unwrap_or_else(|error| {
-        if !error.use_stderr()
-            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-        {
-            error.exit();
-        }
-        let text = error.render().to_string();
-        let paragraphs = text
-            .split("\n\n")
-            .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-        let paragraphs: Vec<_> = paragraphs
-            .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
-            .collect();
-        eprintln!("{}", farnode_server::text::one_line(&paragraphs.join("; ")));
-        std::process::exit(error.exit_code())
-    })
+        .and_then(|matches| Command::from_arg_matches(&matches))
+        .unwrap_or_else(|error| exit_with(error))
 }
 
+fn exit_with(error: clap::Error) -> ! {
+    // clap returns help and the version as errors too. Those are printed in full.
+    let is_help = error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand;
+    if is_help || !error.use_stderr() {
+        error.exit();
+    }
+
+    let text = error.render().to_string();
+    let paragraphs: Vec<_> = text
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    eprintln!("{}", farnode_server::text::one_line(&paragraphs.join("; ")));
+    std::process::exit(error.exit_code())
+}
+
+/// The script that makes a shell complete farnode's commands and flags.
 pub fn completions(shell: clap_complete::Shell) -> String {
+    let mut command = with_variables(Command::command());
     let mut script = Vec::new();
-    clap_complete::generate(
-        shell,
-        &mut with_variables(Command::command()),
-        "farnode",
-        &mut script,
-    );
+    clap_complete::generate(shell, &mut command, "farnode", &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }
 
 /// Gives each flag its `FARNODE_*` variable, and lets each switch be written `--switch=false` too.
 fn with_variables(command: clap::Command) -> clap::Command {
-    let name = command.get_name().to_owned();
+    let is_dev = command.get_name() == "dev";
     let has_positionals = command.get_positionals().next().is_some();
-    let with_variable = |arg: Arg| match arg.get_long() {
-        // Joining a cluster lets its users run commands here, so it never happens through the environment.
-        Some("kubeconfig") if name == "dev" => arg,
-        Some(long) => {
-            let variable = format!("FARNODE_{}", long.to_uppercase().replace('-', "_"));
-            as_switch(arg, has_positionals)
-                .env(variable)
-                .hide_env_values(true)
+
+    let with_variable = |mut arg: Arg| {
+        let Some(flag) = arg.get_long() else {
+            return arg;
+        };
+        // Joining a cluster lets its users run commands here, so it takes the flag itself.
+        if is_dev && flag == "kubeconfig" {
+            return arg;
         }
-        None => arg,
+        let variable = format!("FARNODE_{}", flag.to_uppercase().replace('-', "_"));
+
+        if matches!(arg.get_action(), ArgAction::SetTrue) {
+            // Without the `=`, a positional argument after the switch would be taken for its value.
+            arg = with_optional_value(arg).require_equals(has_positionals);
+        }
+        arg.env(variable).hide_env_values(true)
     };
     command
         .mut_args(with_variable)
         .mut_subcommands(with_variables)
 }
 
-/// A `bool` flag is false unless it has a default of its own. Its value needs the `=` only where a word after it
-/// could be something else.
-fn as_switch(arg: Arg, has_positionals: bool) -> Arg {
-    if !matches!(arg.get_action(), ArgAction::SetTrue) {
-        return arg;
+/// Lets a switch take a value. It is false when absent, unless it has a default of its own.
+fn with_optional_value(mut switch: Arg) -> Arg {
+    if switch.get_default_values().is_empty() {
+        switch = switch.default_value("false").hide_default_value(true);
     }
-    let arg = if arg.get_default_values().is_empty() {
-        arg.default_value("false").hide_default_value(true)
-    } else {
-        arg
-    };
-    let arg = arg
+    switch
         .action(ArgAction::Set)
         .value_parser(BoolishValueParser::new())
         .value_name("BOOL")
-        .hide_possible_values(true);
-    arg.num_args(0..=1)
-        .require_equals(has_positionals)
+        .hide_possible_values(true)
+        .num_args(0..=1)
         .default_missing_value("true")
 }
 
@@ -142,18 +152,16 @@ fn as_switch(arg: Arg, has_positionals: bool) -> Arg {
 mod tests {
     use super::*;
 
-    fn flags(command: &clap::Command) -> Vec<(String, Option<String>)> {
-        let own = command.get_arguments().filter_map(|arg| {
-            let variable = arg
-                .get_env()
-                .map(|name| name.to_string_lossy().into_owned());
-            Some((
-                format!("{} --{}", command.get_name(), arg.get_long()?),
-                variable,
-            ))
-        });
-        own.chain(command.get_subcommands().flat_map(flags))
-            .collect()
+    /// Every flag of the command and its subcommands, as `COMMAND --FLAG`, with its definition.
+    fn flags(command: &clap::Command) -> Vec<(String, &Arg)> {
+        let mut found = Vec::new();
+        for arg in command.get_arguments() {
+            if let Some(flag) = arg.get_long() {
+                found.push((format!("{} --{flag}", command.get_name()), arg));
+            }
+        }
+        found.extend(command.get_subcommands().flat_map(flags));
+        found
     }
 
     #[test]
@@ -162,10 +170,11 @@ mod tests {
         let flags = flags(&command);
         let without: Vec<_> = flags
             .iter()
-            .filter(|(_, variable)| variable.is_none())
+            .filter(|(_, arg)| arg.get_env().is_none())
             .map(|(flag, _)| flag)
             .collect();
         assert_eq!(without, ["dev --kubeconfig"]);
+        // Kubernetes gives pods a variable such as FARNODE_SYNC_PORT for each Service.
         assert!(flags.iter().all(|(flag, _)| !flag.ends_with("-port")));
         command.debug_assert();
     }

@@ -2,86 +2,84 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use farnode_kube::{ApiError, KubeArgs, election, keys, report::Report};
-use jiff::Timestamp;
+use farnode_core::keys;
+use farnode_kube::{
+    ApiError, KubeArgs, answers,
+    election::{self, LeaderReport},
+};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 
+use crate::output::since;
+
+const PAGE_SIZE: u32 = 500;
+
+/// A client that does not retry a 429. A disruption budget refuses an eviction with that code, and
+/// the user should be told.
 pub async fn connect(args: &KubeArgs) -> anyhow::Result<Client> {
-    // A disruption budget answers 429, which is news and not something to sit out.
-    Ok(args.client(&args.cluster().await?.without_retries())?)
+    let cluster = args.cluster().await?.without_retries();
+    Ok(args.client(&cluster)?)
 }
 
-/// In every namespace.
+/// Lists the objects of every namespace that match both selectors. An empty selector matches all.
 pub async fn list<K>(client: &Client, labels: &str, fields: &str) -> Result<Vec<K>, ApiError>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
 {
-    let (mut params, mut all) = (
-        ListParams::default()
-            .labels(labels)
-            .fields(fields)
-            .limit(500),
-        Vec::new(),
-    );
-    loop {
-        let page = Api::<K>::all(client.clone()).list(&params).await?;
-        all.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
+    let api = Api::<K>::all(client.clone());
+    let params = ListParams::default()
+        .labels(labels)
+        .fields(fields)
+        .limit(PAGE_SIZE);
+    answers::list(&api, &params).await
 }
 
+/// The name of the node's provider, which is empty if the node is not one of ours.
 pub fn provider_of(node: &Node) -> &str {
     node.labels().get(keys::PROVIDER).map_or("", String::as_str)
 }
 
+/// `NAMESPACE/NAME`.
 pub fn full_name(object: &impl ResourceExt) -> String {
-    format!(
-        "{}/{}",
-        object.namespace().unwrap_or_default(),
-        object.name_any()
-    )
+    let namespace = object.namespace().unwrap_or_default();
+    format!("{namespace}/{}", object.name_any())
 }
 
-pub fn since(time: Timestamp) -> Duration {
-    Duration::from_secs(
-        Timestamp::now()
-            .duration_since(time)
-            .as_secs()
-            .try_into()
-            .unwrap_or_default(),
-    )
+/// How long ago the Lease was renewed, if it ever was.
+pub fn since_renewal(lease: &Lease) -> Option<Duration> {
+    let renewed_at = lease.spec.as_ref()?.renew_time.as_ref()?;
+    Some(since(renewed_at.0))
 }
 
-pub fn age(lease: &Lease) -> Option<Duration> {
-    Some(since(lease.spec.as_ref()?.renew_time.as_ref()?.0))
-}
-
-pub fn is_live(lease: &Lease) -> bool {
-    election::holder(lease).is_some()
-        && age(lease).is_some_and(|age| age <= election::duration(lease))
-}
-
-/// The Lease of one service's election.
+/// The Lease of one service's election. Its holder may have died.
 pub struct Leader {
     pub service: String,
     pub lease: Lease,
-    pub report: Report,
+    /// What the last holder wrote on the Lease about its providers.
+    pub report: LeaderReport,
 }
 
+impl Leader {
+    /// Whether the Lease has a holder, and has not expired.
+    pub fn is_live(&self) -> bool {
+        let lease = &self.lease;
+        election::holder(lease).is_some()
+            && since_renewal(lease).is_some_and(|age| age <= election::duration(lease))
+    }
+
+    pub fn is_sync(&self) -> bool {
+        self.service == "sync"
+    }
+}
+
+/// The elections of our services, in every namespace.
 pub async fn leaders(client: &Client) -> Result<Vec<Leader>, ApiError> {
-    let leader = |lease: Lease| Leader {
+    let leases: Vec<Lease> = list(client, keys::SERVICE, "").await?;
+    let leaders = leases.into_iter().map(|lease| Leader {
         service: lease.labels()[keys::SERVICE].clone(),
-        report: Report::on(&lease),
+        report: LeaderReport::on(&lease),
         lease,
-    };
-    Ok(list(client, keys::SERVICE, "")
-        .await?
-        .into_iter()
-        .map(leader)
-        .collect())
+    });
+    Ok(leaders.collect())
 }

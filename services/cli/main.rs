@@ -1,68 +1,108 @@
 //! The `farnode` program: every service, provider and tool is one of its subcommands.
+//!
+//! [`args`] turns the command line and the `FARNODE_*` variables into a [`Command`]. Most commands
+//! go straight to the `run` of their own crate. These tools live here, and keep no state:
+//!
+//! | module        | reads                                | writes                             |
+//! | ------------- | ------------------------------------ | ---------------------------------- |
+//! | [`nodes`]     | the taint service                    | taints, cordons and drains, by it  |
+//! | [`status`]    | Nodes, Leases and pods               | only its report                    |
+//! | [`uninstall`] | all that farnode has made or changed | its undoing, at the API server     |
+//! | `images`      | a container provider's image store   | imported and pruned images         |
+//!
+//! [`cluster`] has the reads that `status` and `uninstall` share, and [`output`] lays out tables.
 
 mod args;
 mod cluster;
+#[cfg(target_os = "linux")]
+mod images;
 mod nodes;
 mod output;
 mod status;
 mod uninstall;
 
-use std::process::ExitCode;
+use std::{io, process::ExitCode, time::Duration};
 
-use args::{Command, Provider};
-use farnode_provider_process::supervisor;
-use tokio::runtime::Builder;
+use args::{Command, ProviderCommand};
+use farnode_server::text;
+use tokio::runtime::{Builder, Runtime};
 
-/// The system's allocator takes a fifth of a pod's CPU time.
+/// With the system's allocator, allocation is a fifth of the CPU time that farnode spends on a pod.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// How long blocking work may go on after the command has returned.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
     match run(args::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", farnode_server::text::causes(&*error));
+            eprintln!("error: {}", text::causes(&*error));
             ExitCode::FAILURE
         }
     }
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
-    let mut runtime = match command {
+    let runtime = runtime_for(&command)?;
+    let result = runtime.block_on(dispatch(command));
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
+    result?;
+
+    farnode_kube::election::restart_if_deposed()?;
+    Ok(())
+}
+
+fn runtime_for(command: &Command) -> io::Result<Runtime> {
+    let mut builder = match command {
         // These relay streams or work on files, which must not hold up heartbeats and pings.
         Command::NodeController(_)
-        | Command::Provider(Provider::Process(_) | Provider::Cluster(_))
+        | Command::Provider(ProviderCommand::Process(_) | ProviderCommand::Cluster(_))
         | Command::Dev(_) => Builder::new_multi_thread(),
-        // One thread is plenty for the rest, and saves both memory and the wake-ups between threads.
+        #[cfg(target_os = "linux")]
+        Command::Provider(ProviderCommand::Container(_)) => Builder::new_multi_thread(),
+        // One thread is plenty for the rest, and saves memory and the wake-ups between threads.
+        // Some of them enter a user namespace, which Linux refuses to a process with more threads.
         _ => Builder::new_current_thread(),
     };
-    let runtime = runtime.enable_all().build()?;
-    let result: anyhow::Result<()> = runtime.block_on(async {
-        match command {
-            Command::Dev(args) => farnode_dev::run(args).await?,
-            Command::InformerCache(args) => farnode_informer_cache::run(args).await?,
-            Command::NodeController(args) => farnode_node_controller::run(args).await?,
-            Command::Sync(args) => farnode_sync::run(args).await?,
-            Command::Taint(args) => farnode_taint::run(args).await?,
-            Command::Status(args) => status::run(args).await?,
-            Command::Uninstall(args) => uninstall::run(args).await?,
-            Command::Completions { shell } => farnode_server::text::say(args::completions(shell)),
-            Command::Conformance(args) => farnode_conformance::run(args).await?,
-            Command::Nodes(args) => nodes::run(args).await?,
-            Command::Provider(Provider::Process(args)) => {
-                farnode_provider_process::run(args).await?
-            }
-            Command::Provider(Provider::Cluster(args)) => {
-                farnode_provider_cluster::run(args).await?
-            }
-            Command::Provider(Provider::Sim(args)) => farnode_provider_sim::run(args).await?,
-            Command::Supervisor(args) => supervisor::run(args).await?,
-            Command::Init => farnode_provider_process::init::run().await?,
-            Command::Janitor => farnode_dev::janitor::run()?,
-        }
-        farnode_server::flush_spans().await;
-        Ok(())
-    });
-    runtime.shutdown_timeout(std::time::Duration::from_secs(5));
-    result.and_then(|()| Ok(farnode_kube::election::restart_if_deposed()?))
+    builder.enable_all().build()
+}
+
+async fn dispatch(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Dev(args) => farnode_dev::run(args).await?,
+        Command::InformerCache(args) => farnode_informer_cache::run(args).await?,
+        Command::NodeController(args) => farnode_node_controller::run(args).await?,
+        Command::Sync(args) => farnode_sync::run(args).await?,
+        Command::Taint(args) => farnode_taint::run(args).await?,
+        Command::Provider(provider) => run_provider(provider).await?,
+
+        Command::Status(args) => status::run(args).await?,
+        Command::Uninstall(args) => uninstall::run(args).await?,
+        Command::Completions { shell } => text::say(args::completions(shell)),
+        Command::Conformance(args) => farnode_conformance::run(args).await?,
+        Command::Nodes(args) => nodes::run(args).await?,
+        #[cfg(target_os = "linux")]
+        Command::Images(args) => images::run(args)?,
+
+        #[cfg(target_os = "linux")]
+        Command::ContainerHelper(args) => farnode_provider_container::helper::run(args).await?,
+        Command::Supervisor(args) => farnode_provider_process::supervisor::run(args).await?,
+        Command::Init => farnode_provider_process::init::run().await?,
+        Command::Janitor => farnode_dev::janitor::run()?,
+    }
+    farnode_server::flush_spans().await;
+    Ok(())
+}
+
+async fn run_provider(provider: ProviderCommand) -> anyhow::Result<()> {
+    match provider {
+        ProviderCommand::Process(args) => farnode_provider_process::run(args).await?,
+        ProviderCommand::Cluster(args) => farnode_provider_cluster::run(args).await?,
+        ProviderCommand::Sim(args) => farnode_provider_sim::run(args).await?,
+        #[cfg(target_os = "linux")]
+        ProviderCommand::Container(args) => farnode_provider_container::run(args).await?,
+    }
+    Ok(())
 }

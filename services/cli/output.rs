@@ -1,21 +1,34 @@
-//! The tables that the tools print.
+//! How the tools show tables and ages.
 
-use farnode_server::text::one_line;
+use std::time::Duration;
 
-/// Columns as kubectl sets them.
+use farnode_core::{duration, text::one_line};
+use jiff::Timestamp;
+
+/// Lays out columns as kubectl does. Each cell is cut to one line, since it may hold outside text.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let mut table = comfy_table::Table::new();
-    table
-        .load_style(comfy_table::presets::NOTHING)
-        .set_header(header);
-    for column in table
-        .add_rows(rows.into_iter().map(|row| row.map(|cell| one_line(&cell))))
-        .column_iter_mut()
-    {
+    table.load_style(comfy_table::presets::NOTHING);
+    table.set_header(header);
+    for row in rows {
+        table.add_row(row.map(|cell| one_line(&cell)));
+    }
+    for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }
     table.trim_fmt()
+}
+
+/// The whole seconds that have passed since `time`, or none if it is in the future.
+pub fn since(time: Timestamp) -> Duration {
+    let seconds = Timestamp::now().duration_since(time).as_secs();
+    Duration::from_secs(seconds.try_into().unwrap_or_default())
+}
+
+/// An age such as `5s ago`.
+pub fn ago(age: Duration) -> String {
+    format!("{} ago", duration::show(age))
 }

@@ -1,9 +1,16 @@
-//! `farnode uninstall`: takes farnode out of a cluster while its services still run. Safe to interrupt and repeat.
+//! `farnode uninstall`: takes farnode out of a cluster while its services still run.
+//!
+//! Every step reads what is there before it acts, so the command is safe to interrupt and repeat.
 
 use std::{collections::BTreeSet, fmt::Debug, time::Duration};
 
 use anyhow::{Context, bail};
-use farnode_kube::{ApiError, KubeArgs, keys, names::is_label_value, patch, pods};
+use farnode_core::{keys, names::is_label_value};
+use farnode_kube::{
+    ApiError, KubeArgs, answers,
+    edit::{LiveEditOptions, edit_live},
+};
+use farnode_rules::pods;
 use farnode_server::{flags, text::say};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
@@ -12,20 +19,22 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{DeleteParams, EvictParams, PatchParams, Preconditions},
+    api::{DeleteParams, EvictParams, Preconditions},
+    core::{NamespaceResourceScope, Request},
 };
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::{self, full_name, list};
+use crate::cluster::{self, Leader, full_name, list};
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// How long a running taint service gets to restore a DaemonSet by itself, which is how it learns to leave it alone.
+/// How long a running taint service gets to restore a DaemonSet. It should do that itself, because
+/// it then knows to leave the DaemonSet alone.
 const TAINT_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct UninstallArgs {
     /// Remove only this provider's nodes and finalizers, and leave DaemonSets as they are
     #[arg(long, value_name = "NAME", value_parser = provider_name)]
     provider: Option<String>,
@@ -43,116 +52,319 @@ pub struct Args {
 }
 
 fn provider_name(text: &str) -> Result<String, &'static str> {
-    Some(text.trim().to_owned())
-        .filter(|name| !name.is_empty() && is_label_value(name))
-        .ok_or("it is not a provider's name")
+    let name = text.trim();
+    if name.is_empty() || !is_label_value(name) {
+        return Err("it is not a provider's name");
+    }
+    Ok(name.to_owned())
 }
 
+/// One run of the command.
 struct Uninstall {
     client: Client,
-    /// For our Nodes, claims and volumes.
+    /// The label selector of our Nodes, claims and volumes.
     selector: String,
     dry_run: bool,
+    /// When `--timeout` ends.
     deadline: Instant,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    let selector = args
-        .provider
-        .as_ref()
-        .map_or(keys::PROVIDER.to_owned(), |name| {
-            format!("{}={name}", keys::PROVIDER)
-        });
-    let (client, deadline) = (
-        cluster::connect(&args.kube).await?,
-        Instant::now() + args.timeout,
-    );
-    let this = Uninstall {
-        client,
-        selector,
-        dry_run: args.dry_run,
-        deadline,
-    };
-    let nodes: Vec<Node> = list(&this.client, &this.selector, "")
-        .await
-        .context("cannot list the Nodes")?;
-    if nodes.is_empty() {
-        say(format_args!("no Node has the label {}", this.selector));
-    }
-    // First, since an evicted pod's ephemeral claim is deleted with it, and its data would go too.
-    this.release_claims().await?;
-    if args.provider.is_none() {
-        this.hold_back_standbys().await?;
-    }
-    for node in &nodes {
-        this.edit(Api::all(this.client.clone()), node, "cordoned", |node| {
-            node.spec.get_or_insert_default().unschedulable = Some(true);
-            node.annotations_mut()
-                .insert(keys::UNINSTALL.to_owned(), "true".to_owned());
-        })
-        .await?;
-    }
-    let names: BTreeSet<_> = nodes.iter().map(Node::name_any).collect();
-    this.empty(&names, false).await?;
-    for node in &nodes {
-        if !this.dry_run {
-            absent_is_fine(
-                Api::<Node>::all(this.client.clone())
-                    .delete(&node.name_any(), &only(node))
-                    .await,
-            )?;
+/// Which of a node's pods are removed, and how.
+#[derive(Clone, Copy, PartialEq)]
+enum PodRemoval {
+    /// The pods that a drain would evict are evicted, so disruption budgets apply.
+    Evict,
+    /// The pods that a drain would leave, such as those of DaemonSets, are deleted.
+    Delete,
+}
+
+impl PodRemoval {
+    fn of(pod: &Pod) -> Self {
+        match pods::stays_on_drain(&pod.metadata) {
+            Some(_) => Self::Delete,
+            None => Self::Evict,
         }
-        this.tell(&format!("node/{}", node.name_any()), "deleted");
     }
-    // DaemonSets would have replaced theirs for as long as the Nodes were there.
-    this.empty(&names, true).await?;
-    if !this.dry_run {
-        this.release_claims().await?;
-        this.wait_for_providers(args.provider.as_deref()).await?;
+}
+
+pub async fn run(args: UninstallArgs) -> anyhow::Result<()> {
+    let provider = args.provider.as_deref();
+    let uninstall = Uninstall {
+        client: cluster::connect(&args.kube).await?,
+        selector: match provider {
+            Some(name) => format!("{}={name}", keys::PROVIDER),
+            None => keys::PROVIDER.to_owned(),
+        },
+        dry_run: args.dry_run,
+        deadline: Instant::now() + args.timeout,
+    };
+    let nodes = uninstall.list_nodes().await?;
+
+    // Claims come first: an evicted pod's ephemeral claim is deleted with it, and its data too.
+    uninstall.release_claims().await?;
+    if provider.is_none() {
+        uninstall.hold_back_standbys().await?;
     }
-    if args.provider.is_none() {
-        this.restore_daemon_sets().await?;
+
+    uninstall.cordon(&nodes).await?;
+    uninstall.remove_pods(&nodes, PodRemoval::Evict).await?;
+    uninstall.delete_nodes(&nodes).await?;
+    // DaemonSets would have replaced their pods for as long as the Nodes were there.
+    uninstall.remove_pods(&nodes, PodRemoval::Delete).await?;
+
+    if !args.dry_run {
+        // sync may have taken up more claims since the first time.
+        uninstall.release_claims().await?;
+        uninstall.wait_for_providers(provider).await?;
     }
-    if !this.dry_run {
-        let next = if args.provider.is_some() {
-            "take the provider out of the services' flags"
-        } else {
-            "stop the services"
+    if provider.is_none() {
+        uninstall.restore_daemon_sets().await?;
+    }
+
+    if !args.dry_run {
+        let next = match provider {
+            Some(_) => "take the provider out of the services' flags",
+            None => "stop the services",
         };
         say(format_args!(
-            "Done. Now {next}: a node-controller that restarts before then registers the nodes again."
+            "Done. Now {next}: a node-controller that restarts before then registers the nodes \
+             again."
         ));
     }
     Ok(())
 }
 
-fn only(object: &impl ResourceExt) -> DeleteParams {
-    DeleteParams {
-        preconditions: Some(Preconditions {
-            uid: object.uid(),
-            resource_version: None,
-        }),
-        ..Default::default()
-    }
-}
-
-/// 409 means that the name is another object's by now.
-fn absent_is_fine<T>(answer: kube::Result<T>) -> Result<(), ApiError> {
-    match answer.map_err(ApiError::from) {
-        Err(error) if !error.is(404) && !error.is(409) => Err(error),
-        _ => Ok(()),
-    }
-}
-
 impl Uninstall {
-    fn tell(&self, what: &str, done: &str) {
-        say(format_args!(
-            "{what} {done}{}",
-            if self.dry_run { " (dry run)" } else { "" }
-        ));
+    async fn list_nodes(&self) -> anyhow::Result<Vec<Node>> {
+        let nodes = list(&self.client, &self.selector, "")
+            .await
+            .context("cannot list the Nodes")?;
+        if nodes.is_empty() {
+            say(format_args!("no Node has the label {}", self.selector));
+        }
+        Ok(nodes)
     }
 
-    /// Changes the live object, trying again on conflict.
+    /// Keeps the data of our claims. Without our finalizer, nothing ever deletes their storage.
+    async fn release_claims(&self) -> anyhow::Result<()> {
+        let retain = |volume: &mut PersistentVolume| {
+            let spec = volume.spec.get_or_insert_default();
+            spec.persistent_volume_reclaim_policy = Some("Retain".to_owned());
+        };
+        for volume in list(&self.client, &self.selector, "").await? {
+            let api = Api::all(self.client.clone());
+            self.edit(api, &volume, "set to Retain", retain).await?;
+        }
+
+        let release = |claim: &mut PersistentVolumeClaim| {
+            if let Some(finalizers) = &mut claim.metadata.finalizers {
+                finalizers.retain(|finalizer| finalizer != keys::CLAIM_FINALIZER);
+            }
+        };
+        for claim in list(&self.client, &self.selector, "").await? {
+            let done = "lost our finalizer, and keeps its data";
+            self.edit(self.api_of(&claim), &claim, done, release)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Marks the Leases of node-controller and taint, so that no standby takes over. Only their
+    /// leaders will remember what was uninstalled, and a standby would put it all back.
+    async fn hold_back_standbys(&self) -> anyhow::Result<()> {
+        let now = jiff::Timestamp::now().to_string();
+        let mark = |lease: &mut Lease| mark_uninstalled(lease, &now);
+
+        for leader in cluster::leaders(&self.client).await? {
+            if !leader.is_sync() {
+                let lease = &leader.lease;
+                self.edit(self.api_of(lease), lease, "closed to standbys", mark)
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Cordons the Nodes, and marks them so that node-controller will not create them again.
+    async fn cordon(&self, nodes: &[Node]) -> anyhow::Result<()> {
+        let cordon = |node: &mut Node| {
+            node.spec.get_or_insert_default().unschedulable = Some(true);
+            mark_uninstalled(node, "true");
+        };
+        for node in nodes {
+            let api = Api::all(self.client.clone());
+            self.edit(api, node, "cordoned", cordon).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_nodes(&self, nodes: &[Node]) -> Result<(), ApiError> {
+        let api = Api::<Node>::all(self.client.clone());
+        for node in nodes {
+            let name = node.name_any();
+            if !self.dry_run {
+                ignore_gone(api.delete(&name, &by_uid(node)).await)?;
+            }
+            self.say_done(&format!("node/{name}"), "deleted");
+        }
+        Ok(())
+    }
+
+    /// Removes the nodes' pods that `removal` applies to, and waits until they have gone.
+    async fn remove_pods(&self, nodes: &[Node], removal: PodRemoval) -> anyhow::Result<()> {
+        let node_names: BTreeSet<_> = nodes.iter().map(Node::name_any).collect();
+        loop {
+            let mut left = Vec::new();
+            for node in &node_names {
+                let on_node = format!("spec.nodeName={node}");
+                for pod in list::<Pod>(&self.client, "", &on_node).await? {
+                    if PodRemoval::of(&pod) == removal
+                        && let Some(why) = self.remove_pod(&pod, removal).await?
+                    {
+                        left.push(format!("{} ({why})", full_name(&pod)));
+                    }
+                }
+            }
+
+            if left.is_empty() || self.dry_run {
+                return Ok(());
+            }
+            if Instant::now() > self.deadline {
+                let count = left.len();
+                let examples = left[..count.min(5)].join(", ");
+                bail!("{count} pods have not gone, so run this again later: {examples}");
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Asks for the pod to go, and returns why it has to be waited for, if it has.
+    async fn remove_pod(&self, pod: &Pod, removal: PodRemoval) -> anyhow::Result<Option<String>> {
+        const STOPPING: &str = "it is stopping; sync and its provider must be running";
+
+        let has_ended = pods::is_terminal(pod.status.as_ref());
+        if pod.metadata.deletion_timestamp.is_some() {
+            if has_ended {
+                return Ok(None);
+            }
+            return Ok(Some(STOPPING.to_owned()));
+        }
+
+        if !self.dry_run {
+            match self.request_removal(pod, removal).await {
+                // A disruption budget forbids it for now.
+                Err(error) if error.is(429) => return Ok(Some(error.message)),
+                other => other.with_context(|| format!("cannot evict {}", full_name(pod)))?,
+            }
+        }
+
+        let done = if pods::controller(&pod.metadata).is_none() && !has_ended {
+            "evicted, with no controller to replace it"
+        } else {
+            "evicted"
+        };
+        self.say_done(&format!("pod/{}", full_name(pod)), done);
+        Ok(Some(STOPPING.to_owned()))
+    }
+
+    async fn request_removal(&self, pod: &Pod, removal: PodRemoval) -> Result<(), ApiError> {
+        let api = self.api_of(pod);
+        let name = pod.name_any();
+        match removal {
+            PodRemoval::Delete => {
+                // The answer is the pod, which our types may not be able to hold.
+                let request = Request::new(api.resource_url()).delete(&name, &by_uid(pod))?;
+                ignore_gone(answers::text(&self.client, request).await)
+            }
+            PodRemoval::Evict => {
+                let params = EvictParams {
+                    delete_options: Some(by_uid(pod)),
+                    ..Default::default()
+                };
+                ignore_gone(api.evict(&name, &params).await)
+            }
+        }
+    }
+
+    /// Waits until the providers, or `only` that one, hold nothing. sync deletes a provider's
+    /// copies of objects after their last pod, and says on its Lease how many are left.
+    async fn wait_for_providers(&self, only: Option<&str>) -> anyhow::Result<()> {
+        let mut lease_versions = BTreeSet::new();
+        loop {
+            let mut syncs = cluster::leaders(&self.client).await?;
+            syncs.retain(Leader::is_sync);
+
+            // A count of zero may be from before there was anything to count, so it is believed
+            // only after the Leases have been renewed twice.
+            let versions: Vec<_> = syncs
+                .iter()
+                .map(|sync| sync.lease.resource_version())
+                .collect();
+            lease_versions.insert(versions);
+            let counts_are_fresh = lease_versions.len() > 2;
+
+            let leftovers = ProviderLeftovers::reported_by(&syncs, only);
+            if let Some((name, count)) = leftovers.holding.first() {
+                if Instant::now() > self.deadline {
+                    bail!(
+                        "provider {name} still holds {count} pods or objects; \
+                         see farnode status, and run this again"
+                    );
+                }
+            } else if counts_are_fresh || leftovers.empty.is_empty() {
+                for name in leftovers.disconnected {
+                    say(format_args!(
+                        "warning: sync is not connected to provider {name}, \
+                         so copies of objects may be left there"
+                    ));
+                }
+                return Ok(());
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Asks the taint service to restore the DaemonSets that it has changed, and then restores
+    /// any that are left.
+    async fn restore_daemon_sets(&self) -> anyhow::Result<()> {
+        let ask = |set: &mut DaemonSet| mark_uninstalled(set, "true");
+        for set in self.changed_daemon_sets().await? {
+            self.edit(self.api_of(&set), &set, "restored", ask).await?;
+        }
+        if self.dry_run {
+            return Ok(());
+        }
+
+        let deadline = Instant::now() + TAINT_WAIT;
+        while !self.changed_daemon_sets().await?.is_empty() && Instant::now() < deadline {
+            sleep(POLL_INTERVAL).await;
+        }
+
+        for set in self.changed_daemon_sets().await? {
+            let done = "restored without the taint service";
+            self.edit(
+                self.api_of(&set),
+                &set,
+                done,
+                farnode_taint::restore_daemon_set,
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn changed_daemon_sets(&self) -> Result<Vec<DaemonSet>, ApiError> {
+        let marks = [keys::PINNED, keys::EXCLUDED, keys::UNINSTALL];
+        let mut sets: Vec<DaemonSet> = list(&self.client, "", "").await?;
+        sets.retain(|set| {
+            marks
+                .iter()
+                .any(|mark| set.annotations().contains_key(*mark))
+        });
+        Ok(sets)
+    }
+
+    /// Applies `change` to the live object, and prints `done` if that changed anything.
     async fn edit<K>(
         &self,
         api: Api<K>,
@@ -164,251 +376,94 @@ impl Uninstall {
         K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
         let name = object.name_any();
-        let place = if object.namespace().is_some() {
-            full_name(object)
-        } else {
-            name.clone()
+        let kind = K::kind(&()).to_lowercase();
+        let what = match object.namespace() {
+            Some(namespace) => format!("{kind}/{namespace}/{name}"),
+            None => format!("{kind}/{name}"),
         };
-        let what = format!("{}/{place}", K::kind(&()).to_lowercase());
-        let attempts = async {
-            while let Some(live) = api.get_opt(&name).await? {
-                let mut wanted = live.clone();
-                change(&mut wanted);
-                let Some(patch) = patch::between(live.meta(), &live, &wanted) else {
-                    break;
-                };
-                let params = PatchParams {
-                    dry_run: self.dry_run,
-                    ..Default::default()
-                };
-                match api
-                    .patch(&name, &params, &patch)
-                    .await
-                    .map_err(ApiError::from)
-                {
-                    Err(error) if error.is(409) && Instant::now() < self.deadline => {}
-                    other => return other.map(|_| self.tell(&what, done)),
-                }
-            }
-            Ok(())
-        };
-        attempts
-            .await
-            .with_context(|| format!("cannot change {what}"))
-    }
 
-    /// Without our finalizer, nothing ever deletes a claim's storage.
-    async fn release_claims(&self) -> anyhow::Result<()> {
-        for volume in list::<PersistentVolume>(&self.client, &self.selector, "").await? {
-            self.edit(
-                Api::all(self.client.clone()),
-                &volume,
-                "set to Retain",
-                |volume| {
-                    volume
-                        .spec
-                        .get_or_insert_default()
-                        .persistent_volume_reclaim_policy = Some("Retain".to_owned());
-                },
-            )
-            .await?;
-        }
-        for claim in list::<PersistentVolumeClaim>(&self.client, &self.selector, "").await? {
-            let api = Api::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default());
-            self.edit(
-                api,
-                &claim,
-                "lost our finalizer, and keeps its data",
-                |claim| {
-                    claim
-                        .metadata
-                        .finalizers
-                        .iter_mut()
-                        .for_each(|all| all.retain(|held| held != keys::CLAIM_FINALIZER));
-                },
-            )
-            .await?;
+        let options = LiveEditOptions {
+            retry_until: self.deadline,
+            dry_run: self.dry_run,
+        };
+        match edit_live(&api, &name, options, change).await {
+            Ok(edited) if edited.changed => self.say_done(&what, done),
+            Ok(_) => {}
+            Err(error) if error.is(404) => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot change {what}")),
         }
         Ok(())
     }
 
-    /// Evicts the pods that a drain would, or else those that it would leave, and waits until they have gone.
-    async fn empty(&self, nodes: &BTreeSet<String>, staying: bool) -> anyhow::Result<()> {
-        loop {
-            let mut left = Vec::new();
-            for node in nodes {
-                let bound: Vec<Pod> =
-                    list(&self.client, "", &format!("spec.nodeName={node}")).await?;
-                for pod in bound
-                    .iter()
-                    .filter(|pod| pods::stays_on_drain(&pod.metadata).is_some() == staying)
-                {
-                    left.extend(
-                        self.evict(pod, staying)
-                            .await?
-                            .map(|why| format!("{} ({why})", full_name(pod))),
-                    );
+    /// The API for the object's kind, in the object's namespace.
+    fn api_of<K>(&self, object: &K) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        Api::namespaced(self.client.clone(), &object.namespace().unwrap_or_default())
+    }
+
+    fn say_done(&self, what: &str, done: &str) {
+        let dry_run = if self.dry_run { " (dry run)" } else { "" };
+        say(format_args!("{what} {done}{dry_run}"));
+    }
+}
+
+/// The providers' names, sorted by what sync says is left at each.
+#[derive(Default)]
+struct ProviderLeftovers<'a> {
+    /// These hold so many pods and copies of objects.
+    holding: Vec<(&'a str, usize)>,
+    /// These hold nothing, says a live sync that is connected to them.
+    empty: Vec<&'a str>,
+    /// Nobody knows what these hold.
+    disconnected: Vec<&'a str>,
+}
+
+impl<'a> ProviderLeftovers<'a> {
+    fn reported_by(syncs: &'a [Leader], only: Option<&str>) -> Self {
+        let mut leftovers = Self::default();
+        for sync in syncs {
+            for (name, health) in &sync.report.providers {
+                if only.is_some_and(|only| only != name) {
+                    continue;
+                }
+                if health.holds > 0 {
+                    leftovers.holding.push((name, health.holds));
+                } else if health.up && sync.is_live() {
+                    leftovers.empty.push(name);
+                } else {
+                    leftovers.disconnected.push(name);
                 }
             }
-            if left.is_empty() || self.dry_run {
-                return Ok(());
-            }
-            if Instant::now() > self.deadline {
-                bail!(
-                    "{} pods have not gone, so run this again later: {}",
-                    left.len(),
-                    left[..left.len().min(5)].join(", ")
-                );
-            }
-            sleep(POLL).await;
         }
+        leftovers
     }
+}
 
-    /// Returns what the pod waits for, if it has to be waited for.
-    async fn evict(&self, pod: &Pod, regardless: bool) -> anyhow::Result<Option<String>> {
-        const STOPPING: &str = "it is stopping; sync and its provider must be running";
-        if pod.metadata.deletion_timestamp.is_some() {
-            return Ok((!pods::is_terminal(pod.status.as_ref())).then(|| STOPPING.to_owned()));
-        }
-        let (api, name) = (
-            Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default()),
-            pod.name_any(),
-        );
-        let answer = match (self.dry_run, regardless) {
-            (true, _) => Ok(()),
-            (false, true) => absent_is_fine(api.delete(&name, &only(pod)).await),
-            (false, false) => absent_is_fine(
-                api.evict(
-                    &name,
-                    &EvictParams {
-                        delete_options: Some(only(pod)),
-                        ..Default::default()
-                    },
-                )
-                .await,
-            ),
-        };
-        match answer {
-            Err(error) if error.is(429) => return Ok(Some(error.message)),
-            other => other.with_context(|| format!("cannot evict {}", full_name(pod)))?,
-        }
-        let bare =
-            pods::controller(&pod.metadata).is_none() && !pods::is_terminal(pod.status.as_ref());
-        self.tell(
-            &format!("pod/{}", full_name(pod)),
-            if bare {
-                "evicted, with no controller to replace it"
-            } else {
-                "evicted"
-            },
-        );
-        Ok(Some(STOPPING.to_owned()))
+/// Sets the annotation that tells the running services that the object is being uninstalled.
+fn mark_uninstalled(object: &mut impl ResourceExt, value: &str) {
+    object
+        .annotations_mut()
+        .insert(keys::UNINSTALL.to_owned(), value.to_owned());
+}
+
+/// Parameters that delete this very object, and never a successor of the same name.
+fn by_uid(object: &impl ResourceExt) -> DeleteParams {
+    let preconditions = Preconditions {
+        uid: object.uid(),
+        resource_version: None,
+    };
+    DeleteParams {
+        preconditions: Some(preconditions),
+        ..Default::default()
     }
+}
 
-    /// Only the leaders will know what to leave alone. A standby that took over would put it all back.
-    async fn hold_back_standbys(&self) -> anyhow::Result<()> {
-        let now = jiff::Timestamp::now().to_string();
-        for leader in cluster::leaders(&self.client)
-            .await?
-            .iter()
-            .filter(|leader| leader.service != "sync")
-        {
-            let api = Api::namespaced(
-                self.client.clone(),
-                &leader.lease.namespace().unwrap_or_default(),
-            );
-            let mark = |lease: &mut Lease| {
-                drop(
-                    lease
-                        .annotations_mut()
-                        .insert(keys::UNINSTALL.to_owned(), now.clone()),
-                )
-            };
-            self.edit(api, &leader.lease, "closed to standbys", mark)
-                .await?;
-        }
-        Ok(())
-    }
-
-    /// sync deletes the providers' copies after their last pod, and says on its Lease how many are left.
-    async fn wait_for_providers(&self, only: Option<&str>) -> anyhow::Result<()> {
-        let mut renewals = BTreeSet::new();
-        loop {
-            let mut syncs = cluster::leaders(&self.client).await?;
-            syncs.retain(|leader| leader.service == "sync");
-            let reported = syncs.iter().flat_map(|sync| {
-                sync.report
-                    .providers
-                    .iter()
-                    .map(move |(name, standing)| (sync, name, standing))
-            });
-            let (known, unknown): (Vec<_>, Vec<_>) = reported
-                .filter(|(_, name, _)| only.is_none_or(|only| only == *name))
-                .partition(|(sync, _, standing)| {
-                    standing.holds > 0 || (standing.up && cluster::is_live(&sync.lease))
-                });
-            // The first counts may be from before there was anything to count.
-            renewals.insert(Vec::from_iter(
-                syncs.iter().map(|sync| sync.lease.resource_version()),
-            ));
-            match known.iter().find(|(.., standing)| standing.holds > 0) {
-                None if known.is_empty() || renewals.len() > 2 => {
-                    for (_, name, _) in unknown {
-                        say(format_args!(
-                            "warning: sync is not connected to provider {name}, so copies of objects may be left there"
-                        ));
-                    }
-                    return Ok(());
-                }
-                Some((_, name, standing)) if Instant::now() > self.deadline => {
-                    bail!(
-                        "provider {name} still holds {} pods or objects; see farnode status, and run this again",
-                        standing.holds
-                    )
-                }
-                _ => sleep(POLL).await,
-            }
-        }
-    }
-
-    async fn restore_daemon_sets(&self) -> anyhow::Result<()> {
-        let changed = async || -> Result<Vec<DaemonSet>, ApiError> {
-            let marked = |set: &DaemonSet| {
-                [keys::PINNED, keys::EXCLUDED, keys::UNINSTALL]
-                    .iter()
-                    .any(|key| set.annotations().contains_key(*key))
-            };
-            Ok(list(&self.client, "", "")
-                .await?
-                .into_iter()
-                .filter(marked)
-                .collect())
-        };
-        let api = |set: &DaemonSet| {
-            Api::namespaced(self.client.clone(), &set.namespace().unwrap_or_default())
-        };
-        for set in changed().await? {
-            let ask = |set: &mut DaemonSet| {
-                drop(
-                    set.annotations_mut()
-                        .insert(keys::UNINSTALL.to_owned(), "true".to_owned()),
-                )
-            };
-            self.edit(api(&set), &set, "restored", ask).await?;
-        }
-        let given_up = Instant::now() + TAINT_WAIT;
-        while !self.dry_run && !changed().await?.is_empty() && Instant::now() < given_up {
-            sleep(POLL).await;
-        }
-        for set in changed().await?.iter().filter(|_| !self.dry_run) {
-            self.edit(
-                api(set),
-                set,
-                "restored without the taint service",
-                farnode_taint::restore_daemon_set,
-            )
-            .await?;
-        }
-        Ok(())
+/// Takes a delete for done if the object had gone: 404, or 409 if a successor has its name.
+fn ignore_gone<T>(answer: Result<T, impl Into<ApiError>>) -> Result<(), ApiError> {
+    match answer.map_err(Into::into) {
+        Err(error) if !error.is(404) && !error.is(409) => Err(error),
+        _ => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, process::Command, sync::LazyLock, time::Duration};
 
-use farnode_dev::process::Process;
+use farnode_dev::{control_plane::wait_until, process::LoggedProcess};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::stage::{FARNODE, Stage, Tally};
@@ -32,10 +32,8 @@ impl Kind {
 }
 
 static VIRTUAL_KUBELET: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (program, mut go) = (
-        PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/virtual-kubelet")),
-        Command::new("go"),
-    );
+    let program = PathBuf::from(concat!(env!("CARGO_TARGET_TMPDIR"), "/virtual-kubelet"));
+    let mut go = Command::new("go");
     go.args(["build", "-ldflags=-s -w", "-o"])
         .arg(&program)
         .current_dir(concat!(
@@ -46,6 +44,8 @@ static VIRTUAL_KUBELET: LazyLock<PathBuf> = LazyLock::new(|| {
     program
 });
 
+const CACHE: &str = "informer-cache --listen unix:cache";
+
 /// As the chart runs them, but for TLS.
 const ELECTED: [&str; 3] = [
     "node-controller --provider sim=unix:sim --kubelet-listen 127.0.0.1:0 --leader-elect",
@@ -53,17 +53,17 @@ const ELECTED: [&str; 3] = [
     "taint --cache unix:cache --listen 127.0.0.1:0 --leader-elect",
 ];
 
-fn spawn(program: &std::path::Path, line: &str, stage: &Stage) -> Process {
+fn spawn(program: &std::path::Path, line: &str, stage: &Stage) -> LoggedProcess {
     let mut command = Command::new(program);
     command
         .args(line.split(' '))
         .current_dir(&stage.dir)
         .env_clear()
         .env("KUBECONFIG", &stage.plane.kubeconfig);
-    Process::start("contender", command, &stage.dir, &stage.janitor).unwrap()
+    LoggedProcess::start("contender", command, &stage.dir, &stage.janitor).unwrap()
 }
 
-pub fn signal_to(process: &Process, signal: Signal) {
+pub fn signal_to(process: &LoggedProcess, signal: Signal) {
     kill_process(
         Pid::from_raw(process.pid().unwrap() as i32).unwrap(),
         signal,
@@ -71,8 +71,14 @@ pub fn signal_to(process: &Process, signal: Signal) {
     .unwrap();
 }
 
+/// The PSS in the text of a process's `smaps_rollup`.
+pub fn proportional_kibibytes(rollup: &str) -> f64 {
+    let (_, rest) = rollup.split_once("\nPss:").unwrap();
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
 /// It serves the nodes `sim-0` and so on.
-pub struct Contender(Vec<Process>);
+pub struct Contender(Vec<LoggedProcess>);
 
 impl Contender {
     /// Returns once its nodes are Ready.
@@ -95,13 +101,28 @@ impl Contender {
         contender
     }
 
+    /// farnode's services, for a provider that listens on `unix:sim` and offers one node. Returns
+    /// once that is Ready.
+    pub async fn around(provider: LoggedProcess, stage: &mut Stage) -> Self {
+        let mut processes = vec![provider];
+        for line in [CACHE].iter().chain(&ELECTED) {
+            processes.push(spawn(FARNODE.as_ref(), line, stage));
+        }
+        let nodes = stage.view("/api/v1/nodes", None);
+        let is_ready = async || nodes.0.lock().unwrap().ready == 1;
+        wait_until("the node", &mut processes, is_ready)
+            .await
+            .unwrap();
+        Self(processes)
+    }
+
     pub fn spawn(kind: Kind, nodes: usize, stage: &Stage) -> Self {
         let mut commands = Vec::new();
         match kind {
             Kind::Farnode => {
                 let lines = [
                     &format!("provider sim --nodes {nodes} --listen unix:sim"),
-                    "informer-cache --listen unix:cache",
+                    CACHE,
                 ];
                 commands.extend(
                     lines
@@ -143,7 +164,7 @@ impl Contender {
     }
 
     /// Returns the replicas that were there before.
-    pub fn add_standbys(&mut self, stage: &Stage) -> Vec<Process> {
+    pub fn add_standbys(&mut self, stage: &Stage) -> Vec<LoggedProcess> {
         self.0
             .splice(
                 2..,
@@ -169,16 +190,7 @@ impl Contender {
 
     /// PSS, in MiB.
     pub fn memory(&mut self) -> f64 {
-        self.sum("smaps_rollup", |text| {
-            text.split("\nPss:")
-                .nth(1)
-                .unwrap()
-                .split_whitespace()
-                .next()
-                .unwrap()
-                .parse()
-                .unwrap()
-        }) / 1024.0
+        self.sum("smaps_rollup", proportional_kibibytes) / 1024.0
     }
 
     /// User and system time so far, in seconds.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use farnode_kube::{
     Bucket,
     client::Cluster,
-    watch::{self, Event, Target},
+    watch::{self, Event, WatchTarget},
 };
 use serde_json::json;
 use tokio::sync::Semaphore;
@@ -16,11 +16,9 @@ pub async fn run(node: &str) {
     let cluster = Cluster::from_file(std::env::var("KUBECONFIG").unwrap().as_ref())
         .await
         .unwrap();
-    let (client, workers) = (
-        cluster.client(Bucket::per_second(500, 1000)).unwrap(),
-        Arc::new(Semaphore::new(50)),
-    );
-    let target = Target {
+    let client = cluster.client(Bucket::per_second(500, 1000)).unwrap();
+    let workers = Arc::new(Semaphore::new(50));
+    let target = WatchTarget {
         path: "/api/v1/pods".to_owned(),
         labels: None,
         fields: Some(format!("spec.nodeName={node}")),
@@ -28,11 +26,14 @@ pub async fn run(node: &str) {
     let mut done = HashSet::new();
     watch::follow(&client, &target, |event: Event<Seen>| {
         let Event::Applied(Seen { metadata, .. }) = event else { return };
-        let (path, deleted) = (format!("/api/v1/namespaces/default/pods/{}", metadata.name), metadata.deletion_timestamp.is_some());
+        let path = format!("/api/v1/namespaces/default/pods/{}", metadata.name);
+        let deleted = metadata.deletion_timestamp.is_some();
         if !done.insert((metadata.name, deleted)) {
             return;
         }
-        let (client, workers, now) = (client.clone(), workers.clone(), farnode_kube::api_time(jiff::Timestamp::now()));
+        let client = client.clone();
+        let workers = workers.clone();
+        let now = farnode_rules::meta::api_time(jiff::Timestamp::now());
         tokio::spawn(async move {
             let _turn = workers.acquire().await;
             let conditions = ["PodScheduled", "Initialized", "ContainersReady", "Ready"].map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));

@@ -1,11 +1,17 @@
-//! farnode beside virtual-kubelet and a bare client, on the real control plane. docs/performance.md has the method.
+//! farnode beside virtual-kubelet and a bare client, on the real control plane.
+//! docs/performance.md has the method.
 
 #![allow(clippy::unwrap_used)]
 
+mod containers;
 mod contender;
 mod floor;
+mod image;
 mod report;
 mod scenarios;
+#[allow(dead_code, reason = "only the tests need the paths of the programs")]
+#[path = "../e2e/harness/scratch.rs"]
+mod scratch;
 mod stage;
 
 use std::path::PathBuf;

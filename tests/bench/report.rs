@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write, path::Path};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::{contender::Kind, scenarios::*};
+use crate::{containers, contender::Kind, scenarios::*};
 
 /// farnode's median, over the other contender's if there is one, may be at most the limit.
 const TARGETS: &[(&str, Option<Kind>, f64)] = &[
@@ -34,8 +34,11 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (GROWTH[5], None, 12.0),
     (HANDOVER, None, 2.0),
     (TAKEOVER, None, 20.0),
+    (containers::START_P50, None, 200.0),
+    (containers::IDLE_MEMORY, None, 4.0),
 ];
 
+/// The rows of the table that has every contender.
 const COMPARED: [&str; 10] = [
     READY,
     BACKLOG,
@@ -49,21 +52,74 @@ const COMPARED: [&str; 10] = [
     FLEET,
 ];
 
+/// The tables of farnode alone: the heading of each, and its rows.
+const ALONE: [(&str, &[&str]); 2] = [
+    (
+        "farnode",
+        &[
+            UNRELATED,
+            PEAK,
+            LARGE,
+            NOT_READY,
+            LATENESS,
+            IDLE_WRITES,
+            HANDOVER,
+            TAKEOVER,
+        ],
+    ),
+    (
+        "the container provider, with the image present",
+        &[
+            containers::START_P50,
+            containers::START_P90,
+            containers::IDLE_MEMORY,
+        ],
+    ),
+];
+
+/// How farnode did against one of the [`TARGETS`].
+struct TargetResult {
+    measure: &'static str,
+    against: Option<Kind>,
+    limit: f64,
+    reached: f64,
+}
+
+impl TargetResult {
+    fn is_met(&self) -> bool {
+        self.reached <= self.limit
+    }
+}
+
 /// Samples by measure and contender, in rising order.
 #[derive(Default)]
 pub struct Results(BTreeMap<String, BTreeMap<String, Vec<f64>>>);
 
 fn figure(value: f64) -> String {
-    format!(
-        "{value:.*}",
-        if value >= 100.0 || value == 0.0 {
-            0
-        } else if value >= 3.0 {
-            1
-        } else {
-            2
-        }
-    )
+    let decimals = if value >= 100.0 || value == 0.0 {
+        0
+    } else if value >= 3.0 {
+        1
+    } else {
+        2
+    };
+    format!("{value:.decimals$}")
+}
+
+/// A Markdown table, or nothing if it has no rows.
+fn table(head: &[&str], rows: Vec<Vec<String>>) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    let mut text = format!(
+        "| {} |\n|{}\n",
+        head.join(" | "),
+        " --- |".repeat(head.len())
+    );
+    for row in rows {
+        writeln!(text, "| {} |", row.join(" | ")).unwrap();
+    }
+    text + "\n"
 }
 
 impl Results {
@@ -93,60 +149,87 @@ impl Results {
         ])
     }
 
-    fn verdicts(&self) -> impl Iterator<Item = (&'static str, Option<Kind>, f64, f64)> {
-        TARGETS.iter().filter_map(|&(measure, other, limit)| {
-            let base = other.map_or(Some(1.0), |other| Some(self.spread(measure, other)?[0]))?;
-            Some((
+    /// The targets whose measures have samples.
+    fn targets(&self) -> impl Iterator<Item = TargetResult> {
+        TARGETS.iter().filter_map(|&(measure, against, limit)| {
+            let median = |kind| self.spread(measure, kind).map(|[median, ..]| median);
+            let base = match against {
+                Some(other) => median(other)?,
+                None => 1.0,
+            };
+            Some(TargetResult {
                 measure,
-                other,
+                against,
                 limit,
-                self.spread(measure, Kind::Farnode)?[0] / base,
-            ))
+                reached: median(Kind::Farnode)? / base,
+            })
         })
     }
 
-    pub fn tables(&self) -> String {
-        let kinds = Kind::value_variants();
-        let mut text = format!(
-            "| median (least–most) | {} |\n|{}\n",
-            Vec::from_iter(kinds.iter().map(|kind| kind.name())).join(" | "),
-            " --- |".repeat(kinds.len() + 1)
-        );
-        for measure in COMPARED {
-            let cell =
-                |kind: &Kind| match self.spread(measure, *kind).map(|spread| spread.map(figure)) {
-                    Some([median, least, most]) if least != most => {
-                        format!("{median} ({least}–{most})")
-                    }
-                    other => other.map(|[median, ..]| median).unwrap_or_default(),
-                };
-            writeln!(
-                text,
-                "| {measure} | {} |",
-                Vec::from_iter(kinds.iter().map(cell)).join(" | ")
-            )
-            .unwrap();
+    /// The median, with the spread if there is one.
+    fn cell(&self, measure: &str, kind: Kind) -> Option<String> {
+        let [median, least, most] = self.spread(measure, kind)?.map(figure);
+        if least == most {
+            Some(median)
+        } else {
+            Some(format!("{median} ({least}–{most})"))
         }
-        text +=
-            "\n| measure | against | at most | reached | met |\n| --- | --- | --- | --- | --- |\n";
-        for (measure, other, limit, reached) in self.verdicts() {
-            let (against, unit, met) = (
-                other.map_or("", Kind::name),
-                if other.is_some() { "×" } else { "" },
-                if reached <= limit { "yes" } else { "**no**" },
-            );
-            let reached = if other.is_some() {
-                format!("{reached:.3}")
-            } else {
-                figure(reached)
-            };
-            writeln!(
-                text,
-                "| {measure} | {against} | {limit}{unit} | {reached}{unit} | {met} |"
-            )
-            .unwrap();
+    }
+
+    /// The tables of docs/performance.md.
+    pub fn tables(&self) -> String {
+        let mut text = self.comparison() + &self.missed_targets();
+        for (heading, measures) in ALONE {
+            text += &self.farnode_alone(heading, measures);
         }
         text
+    }
+
+    fn comparison(&self) -> String {
+        let kinds = Kind::value_variants();
+        let mut head = vec!["median (least–most)"];
+        head.extend(kinds.iter().map(|kind| kind.name()));
+        let rows = COMPARED.map(|measure| {
+            let mut row = vec![measure.to_owned()];
+            row.extend(
+                kinds
+                    .iter()
+                    .map(|kind| self.cell(measure, *kind).unwrap_or_default()),
+            );
+            row
+        });
+        table(&head, rows.into())
+    }
+
+    fn missed_targets(&self) -> String {
+        let missed = self.targets().filter(|target| !target.is_met());
+        let rows = missed.map(|target| {
+            let unit = if target.against.is_some() { "×" } else { "" };
+            vec![
+                target.measure.to_owned(),
+                target.against.map_or("", Kind::name).to_owned(),
+                format!("{:.3}{unit}", target.reached),
+                format!("{}{unit}", target.limit),
+            ]
+        });
+        table(
+            &["missed target", "against", "reached", "at most"],
+            rows.collect(),
+        )
+    }
+
+    fn farnode_alone(&self, heading: &str, measures: &[&str]) -> String {
+        let rows = measures.iter().filter_map(|&measure| {
+            let target = self.targets().find(|target| target.measure == measure);
+            Some(vec![
+                measure.to_owned(),
+                self.cell(measure, Kind::Farnode)?,
+                target
+                    .map(|target| target.limit.to_string())
+                    .unwrap_or_default(),
+            ])
+        });
+        table(&[heading, "median (least–most)", "at most"], rows.collect())
     }
 
     pub fn write(&self, file: &Path) {
@@ -166,15 +249,22 @@ impl Results {
                 .keys()
                 .map(|measure| (measure.clone(), summary(measure))),
         );
-        let targets = self.verdicts().map(|(measure, other, limit, reached)| {
-            json!({"measure": measure, "against": other.map(Kind::name), "limit": limit, "reached": reached, "met": reached <= limit})
-        });
-        let all = json!({"samples": self.0, "summaries": summaries, "targets": Value::from_iter(targets)});
+        let targets = Value::from_iter(self.targets().map(|target| {
+            json!({
+                "measure": target.measure,
+                "against": target.against.map(Kind::name),
+                "limit": target.limit,
+                "reached": target.reached,
+                "met": target.is_met(),
+            })
+        }));
+        let all = json!({"samples": self.0, "summaries": summaries, "targets": targets});
         std::fs::write(file, format!("{all:#}\n")).unwrap();
         std::fs::write(file.with_extension("svg"), self.plot()).unwrap();
     }
 
-    /// Bars of the medians, with a line from the least to the most. The limited variants would dwarf the rest.
+    /// Bars of the medians, with a line from the least to the most. The limited variants are left
+    /// out, since they would dwarf the rest.
     fn plot(&self) -> String {
         let kinds = [
             (Kind::Farnode, "#1b6ca8"),
@@ -186,7 +276,8 @@ impl Results {
             .into_iter()
             .enumerate()
         {
-            let (left, top) = (16 + index % 2 * 440, 26 + index / 2 * 100);
+            let left = 16 + index % 2 * 440;
+            let top = 26 + index / 2 * 100;
             writeln!(
                 body,
                 r#"<text x="{left}" y="{top}" font-weight="bold">{measure}</text>"#
@@ -204,16 +295,23 @@ impl Results {
                     .map(|(.., spread)| spread[2])
                     .fold(f64::MIN_POSITIVE, f64::max);
             for (row, (name, colour, spread)) in bars.into_iter().enumerate() {
-                let (y, [width, from, to], value) = (
-                    top + 22 + row * 22,
-                    spread.map(|value| (value * scale).round()),
-                    figure(spread[0]),
-                );
-                writeln!(body, r#"<g transform="translate({},{y})"><text x="-8" text-anchor="end">{name}</text><rect y="-12" width="{width}" height="16" fill="{colour}"/><path d="M{from} -4H{to}" stroke="black"/><text x="{}">{value}</text></g>"#, left + 180, to + 6.0).unwrap();
+                let x = left + 180;
+                let y = top + 22 + row * 22;
+                let [width, from, to] = spread.map(|value| (value * scale).round());
+                let parts = [
+                    format!(r#"<text x="-8" text-anchor="end">{name}</text>"#),
+                    format!(r#"<rect y="-12" width="{width}" height="16" fill="{colour}"/>"#),
+                    format!(r#"<path d="M{from} -4H{to}" stroke="black"/>"#),
+                    format!(r#"<text x="{}">{}</text>"#, to + 6.0, figure(spread[0])),
+                ];
+                let bar = parts.concat();
+                writeln!(body, r#"<g transform="translate({x},{y})">{bar}</g>"#).unwrap();
             }
         }
         format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"890\" height=\"310\" font-family=\"sans-serif\" font-size=\"12\">\n<rect width=\"890\" height=\"310\" fill=\"white\"/>\n{body}</svg>\n"
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"890\" height=\"310\" \
+             font-family=\"sans-serif\" font-size=\"12\">\n\
+             <rect width=\"890\" height=\"310\" fill=\"white\"/>\n{body}</svg>\n"
         )
     }
 }

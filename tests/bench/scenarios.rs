@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
+    containers,
     contender::{Contender, Kind, signal_to},
     stage::{Stage, send},
 };
 
 pub const READY: &str = "2,000 pods until Ready (s)";
-pub const BACKLOG: &str = "the same, bound before it starts (s)";
-pub const DELETED: &str = "deleting them (s)";
+pub const BACKLOG: &str = "2,000 pods bound before it starts, until Ready (s)";
+pub const DELETED: &str = "deleting 2,000 pods (s)";
 pub const P50: &str = "one pod, bound to Ready, p50 (ms)";
 pub const P99: &str = "one pod, bound to Ready, p99 (ms)";
 pub const STATUS_WRITES: &str = "status writes for each pod";
@@ -31,9 +32,9 @@ const SIZES: [&str; 5] = [
     "memory, 1,000 nodes and 1,000 pods (MiB)",
     "CPU, 1,000 nodes and 10,000 pods (s)",
 ];
-pub const NOT_READY: &str = "there: times that a node was NotReady";
-pub const LATENESS: &str = "there: the latest Lease at rest (s)";
-pub const IDLE_WRITES: &str = "there: writes at rest, heartbeats aside";
+pub const NOT_READY: &str = "at that size, times that a node was NotReady";
+pub const LATENESS: &str = "at that size, the most that a Lease was late at rest (s)";
+pub const IDLE_WRITES: &str = "at that size, writes at rest, heartbeats aside";
 pub const GROWTH: [&str; 6] = [
     "CPU, ten times the nodes (×)",
     "memory, ten times the nodes (×)",
@@ -49,7 +50,7 @@ pub const TAKEOVER: &str = "new leaders after kill -9 (s)";
 const PODS: usize = 2000;
 const CHURNED_PODS: usize = 5000;
 const SINGLE_PODS: usize = 200;
-const SETTLE: Duration = Duration::from_secs(3);
+pub const SETTLE: Duration = Duration::from_secs(3);
 const REST: Duration = Duration::from_secs(25);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A Node's status is refreshed this often, as a kubelet's is, which is a heartbeat too.
@@ -64,9 +65,10 @@ pub enum Scenario {
     Churn,
     Scale,
     Failover,
+    Containers,
 }
 
-type Samples = Vec<(&'static str, f64)>;
+pub type Samples = Vec<(&'static str, f64)>;
 
 impl Scenario {
     pub fn suits(self, kind: Kind) -> bool {
@@ -88,13 +90,15 @@ impl Scenario {
             Self::Churn => churn().await,
             Self::Scale => scale().await,
             Self::Failover => failover().await,
+            Self::Containers => containers::run().await,
         }
     }
 }
 
 async fn pods(kind: Kind) -> Samples {
     let mut stage = Stage::new().await;
-    let (mut contender, view) = (Contender::start(kind, 1, &mut stage).await, stage.pods());
+    let mut contender = Contender::start(kind, 1, &mut stage).await;
+    let view = stage.pods();
     // The first ten warm it up.
     let singles = PODS..PODS + SINGLE_PODS + 10;
     let mut latencies = Vec::new();
@@ -110,12 +114,16 @@ async fn pods(kind: Kind) -> Samples {
     view.until(|tally| tally.objects.is_empty()).await;
     sleep(SETTLE).await;
 
-    let (before, cpu, began) = (stage.writes().await, contender.cpu(), Instant::now());
+    let before = stage.writes().await;
+    let cpu = contender.cpu();
+    let began = Instant::now();
     stage.create_pods(0..PODS, "sim", 1).await;
     view.until(|tally| tally.ready == PODS).await;
     let ready = began.elapsed();
     sleep(SETTLE).await;
-    let (after, memory, began) = (stage.writes().await, contender.memory(), Instant::now());
+    let after = stage.writes().await;
+    let memory = contender.memory();
+    let began = Instant::now();
     stage.delete_pods(0..PODS).await;
     view.until(|tally| tally.objects.is_empty()).await;
     let each = |what: &str| {
@@ -142,7 +150,8 @@ async fn backlog(kind: Kind) -> Samples {
     stage.create_pods(0..PODS, "sim", 1).await;
     view.until(|tally| tally.objects.len() == PODS).await;
     sleep(SETTLE).await;
-    let (began, _contender) = (Instant::now(), Contender::spawn(kind, 1, &stage));
+    let began = Instant::now();
+    let _contender = Contender::spawn(kind, 1, &stage);
     view.until(|tally| tally.ready == PODS).await;
     vec![(BACKLOG, began.elapsed().as_secs_f64())]
 }
@@ -157,10 +166,8 @@ async fn fleet(kind: Kind) -> Samples {
 /// The larger of what they add as they arrive, and what they add to services that start after them.
 async fn unrelated() -> Samples {
     let mut stage = Stage::new().await;
-    let (view, mut running) = (
-        stage.pods(),
-        Contender::start(Kind::Farnode, 1, &mut stage).await,
-    );
+    let view = stage.pods();
+    let mut running = Contender::start(Kind::Farnode, 1, &mut stage).await;
     stage.create_pods(0..100, "sim", 1).await;
     view.until(|tally| tally.ready == 100).await;
     let before = running.memory();
@@ -191,10 +198,8 @@ async fn unrelated() -> Samples {
 
 async fn churn() -> Samples {
     let mut stage = Stage::new().await;
-    let (view, mut contender) = (
-        stage.pods(),
-        Contender::start(Kind::Farnode, 1, &mut stage).await,
-    );
+    let view = stage.pods();
+    let mut contender = Contender::start(Kind::Farnode, 1, &mut stage).await;
     let work = async {
         for generation in 0..4 {
             let pods = generation * CHURNED_PODS..(generation + 1) * CHURNED_PODS;
@@ -243,17 +248,17 @@ async fn quiet(stage: &Stage) {
 /// CPU until the pods are Ready and over a rest, memory after it, and the measures of the rest itself.
 async fn at_size(nodes: usize, pods: usize) -> (f64, f64, Samples) {
     let mut stage = Stage::new().await;
-    let (node_view, pod_view) = (stage.view("/api/v1/nodes", None), stage.pods());
-    let (began, mut contender) = (
-        Instant::now(),
-        Contender::start(Kind::Farnode, nodes, &mut stage).await,
-    );
+    let node_view = stage.view("/api/v1/nodes", None);
+    let pod_view = stage.pods();
+    let began = Instant::now();
+    let mut contender = Contender::start(Kind::Farnode, nodes, &mut stage).await;
     stage.create_pods(0..pods, "sim", nodes).await;
     pod_view.until(|tally| tally.ready == pods).await;
     let cpu = contender.cpu();
     quiet(&stage).await;
 
-    let (before, rest_began) = (stage.writes().await, contender.cpu());
+    let before = stage.writes().await;
+    let rest_began = contender.cpu();
     let leases = stage.view(
         "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases",
         None,
@@ -299,11 +304,9 @@ async fn at_size(nodes: usize, pods: usize) -> (f64, f64, Samples) {
 }
 
 async fn scale() -> Samples {
-    let (small, wide, large) = (
-        at_size(100, 1000).await,
-        at_size(1000, 1000).await,
-        at_size(1000, 10_000).await,
-    );
+    let small = at_size(100, 1000).await;
+    let wide = at_size(1000, 1000).await;
+    let large = at_size(1000, 10_000).await;
     let steps = [(&wide, &small), (&large, &wide), (&large, &small)];
     let growth = GROWTH.into_iter().zip(
         steps
@@ -324,10 +327,8 @@ async fn scale() -> Samples {
 /// Until the last of the three services has its new leader.
 async fn failover() -> Samples {
     let mut stage = Stage::new().await;
-    let (mut contender, mut samples) = (
-        Contender::start(Kind::Farnode, 1, &mut stage).await,
-        Vec::new(),
-    );
+    let mut contender = Contender::start(Kind::Farnode, 1, &mut stage).await;
+    let mut samples = Vec::new();
     let holders =
         async || {
             let leases = send(
@@ -348,7 +349,8 @@ async fn failover() -> Samples {
         sleep(SETTLE).await;
         let leaders = contender.add_standbys(&stage);
         sleep(SETTLE).await;
-        let (old, began) = (holders().await, Instant::now());
+        let old = holders().await;
+        let began = Instant::now();
         assert_eq!(old.len(), 3);
         leaders.iter().for_each(|leader| signal_to(leader, signal));
         while holders()

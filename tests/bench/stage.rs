@@ -3,21 +3,16 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     ops::Range,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use farnode_dev::{
-    Progress,
-    control_plane::ControlPlane,
-    janitor::{Chore, Janitor},
-    programs::{self, Programs, Sources},
-};
+use farnode_dev::{control_plane::ControlPlane, janitor::Janitor};
 use farnode_kube::{
     ApiError, Bucket,
     client::Cluster,
-    watch::{self, Event, Target},
+    watch::{self, Event, WatchTarget},
 };
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -26,7 +21,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::{task::JoinSet, time::sleep};
 
-pub const FARNODE: &str = env!("CARGO_BIN_EXE_farnode");
+pub use crate::scratch::FARNODE;
+use crate::scratch::ScratchCluster;
 
 /// How many of the benchmark's own requests are in flight.
 const IN_FLIGHT: usize = 32;
@@ -99,7 +95,8 @@ impl Tally {
                 let (_, ready_at) = self.objects.entry(metadata.name).or_insert((now, None));
                 self.relapses += usize::from(ready_at.is_some() && !is_ready);
                 if is_ready && ready_at.is_none() {
-                    (*ready_at, self.ready) = (Some(now), self.ready + 1);
+                    *ready_at = Some(now);
+                    self.ready += 1;
                 }
             }
             Event::Deleted(seen) => self.remove(&seen.metadata.name),
@@ -175,26 +172,12 @@ pub async fn send(client: &Client, method: &str, path: &str, body: Value) -> Str
 
 impl Stage {
     pub async fn new() -> Self {
-        let (janitor, progress) = (
-            Arc::new(Janitor::start(Path::new(FARNODE)).unwrap()),
-            Progress::default(),
-        );
-        let dir = tempfile::Builder::new()
-            .prefix("fn-")
-            .tempdir_in("/tmp")
-            .unwrap()
-            .keep();
-        janitor.add(Chore::Delete(dir.clone()));
-        let programs = Programs::find(
-            &Sources::from_environment(None).unwrap(),
-            programs::CONTROL_PLANE,
-            &progress,
-        )
-        .await;
-        let plane = ControlPlane::start(&dir, &programs.unwrap(), &janitor, &progress)
-            .await
-            .unwrap();
-        progress.finish();
+        let ScratchCluster {
+            plane,
+            dir,
+            janitor,
+            ..
+        } = ScratchCluster::start(&[]).await;
         let client = Cluster::from_file(&plane.kubeconfig)
             .await
             .unwrap()
@@ -210,15 +193,14 @@ impl Stage {
     }
 
     pub fn view(&mut self, path: &str, labels: Option<&str>) -> View {
-        let (client, tally) = (self.client.clone(), Arc::new(Mutex::new(Tally::default())));
-        let (target, view) = (
-            Target {
-                path: path.to_owned(),
-                labels: labels.map(str::to_owned),
-                fields: None,
-            },
-            View(tally.clone()),
-        );
+        let client = self.client.clone();
+        let tally = Arc::new(Mutex::new(Tally::default()));
+        let target = WatchTarget {
+            path: path.to_owned(),
+            labels: labels.map(str::to_owned),
+            fields: None,
+        };
+        let view = View(tally.clone());
         self.tasks.spawn(async move {
             watch::follow(&client, &target, |event| tally.lock().unwrap().take(event)).await
         });
@@ -232,7 +214,7 @@ impl Stage {
 
     /// A Node that is Ready, with nothing behind it.
     pub async fn bare_node(&mut self, name: &str) {
-        let status = || json!({"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": farnode_kube::api_time(Timestamp::now())}]});
+        let status = || json!({"conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": farnode_rules::meta::api_time(Timestamp::now())}]});
         send(
             &self.client,
             "POST",
@@ -240,7 +222,8 @@ impl Stage {
             json!({"metadata": {"name": name}, "status": status()}),
         )
         .await;
-        let (client, path) = (self.client.clone(), format!("/api/v1/nodes/{name}/status"));
+        let client = self.client.clone();
+        let path = format!("/api/v1/nodes/{name}/status");
         self.tasks.spawn(async move {
             loop {
                 sleep(Duration::from_secs(10)).await;

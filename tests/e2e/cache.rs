@@ -115,6 +115,7 @@ async fn grpcurl_reads_the_cache_and_is_told_what_it_got_wrong() {
 
 #[tokio::test]
 async fn readers_share_one_watch_that_survives_every_fault() {
+    const CREDENTIAL_PROBE: &str = "GET /version";
     let mut rig = Rig::new("relist").await;
     let proxy = Proxy::before(&mut rig).await;
     proxy.set_rule(|_| Verdict::Fail(500));
@@ -139,10 +140,8 @@ async fn readers_share_one_watch_that_survives_every_fault() {
         namespace: "relist".into(),
         ..cache::select("Service", "tier=web")
     };
-    let (mut updates, mut other) = (
-        cache::follow(&rig.socket("cache"), selector.clone()),
-        cache::follow(&rig.socket("cache"), selector),
-    );
+    let mut updates = cache::follow(&rig.socket("cache"), selector.clone());
+    let mut other = cache::follow(&rig.socket("cache"), selector);
     assert_eq!(
         next(&mut updates).await,
         r#"snapshot ["goes", "leaves", "replaced"]"#
@@ -169,8 +168,8 @@ async fn readers_share_one_watch_that_survives_every_fault() {
     }
     service(&rig, "replaced").await;
     let mut expired = false;
-    proxy.set_rule(move |_| {
-        if std::mem::replace(&mut expired, true) {
+    proxy.set_rule(move |line| {
+        if line == CREDENTIAL_PROBE || std::mem::replace(&mut expired, true) {
             Verdict::Pass
         } else {
             Verdict::Fail(410)
@@ -184,7 +183,7 @@ async fn readers_share_one_watch_that_survives_every_fault() {
             && proxy
                 .requests(&[])
                 .iter()
-                .all(|line| line.starts_with("GET /api/v1/services?"))
+                .all(|line| line.starts_with("GET /api/v1/services?") || line == CREDENTIAL_PROBE)
     );
 }
 

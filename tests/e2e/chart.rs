@@ -1,6 +1,6 @@
 //! The Helm chart, from its installation to its removal. It is one story, since it has a whole cluster to itself.
 
-use farnode_dev::{control_plane::free_port, janitor::Chore, programs};
+use farnode_dev::{control_plane::free_port, janitor::JanitorChore, programs};
 
 use crate::harness::*;
 
@@ -100,7 +100,7 @@ async fn pods_are_restricted_and_keep_off_our_nodes(release: &Release) {
     {
         let spec = serde_json::from_value(pod["spec"].clone()).unwrap();
         let selects = |labels: Value| {
-            farnode_kube::placement::selects(&spec, "n", &serde_json::from_value(labels).unwrap())
+            farnode_rules::placement::selects(&spec, "n", &serde_json::from_value(labels).unwrap())
         };
         assert!(
             selects(json!({}))
@@ -280,8 +280,9 @@ async fn certificates_open_only_their_own_doors(release: &Release) {
 }
 
 async fn with_every_kind_of_provider(release: &Release, far: &Pair) -> Value {
-    let (rig, state) = (&release.rig, release.rig.state());
-    rig.cluster.janitor.add(Chore::Halt(state.clone()));
+    let rig = &release.rig;
+    let state = release.rig.state();
+    rig.cluster.janitor.add(JanitorChore::Halt(state.clone()));
     let credentials = json!({"metadata": {"name": "remote"}, "stringData": {"config": std::fs::read_to_string(&far.credentials).unwrap()}});
     rig.create("/api/v1/namespaces/system/secrets", credentials)
         .await;
@@ -328,17 +329,13 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
     };
     logs(rig).await;
 
-    let (processes, nodes, pods) = (
-        rig.pod_processes("steady"),
-        rig.history("nodes", "").await,
-        rig.history("pods", "").await,
-    );
+    let processes = rig.pod_processes("steady");
+    let nodes = rig.history("nodes", "").await;
+    let pods = rig.history("pods", "").await;
     // As a kubelet would, for the chart to see that these providers work.
     for provider in ["sim", "chart"] {
-        let (selector, pods) = (
-            format!("labelSelector=app.kubernetes.io/component=provider-{provider}"),
-            "/api/v1/namespaces/system/pods",
-        );
+        let selector = format!("labelSelector=app.kubernetes.io/component=provider-{provider}");
+        let pods = "/api/v1/namespaces/system/pods";
         let pod = rig
             .wait_all(pods, &selector, |pods| pods.len() == 1)
             .await
@@ -379,10 +376,8 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
         "sealed\n"
     );
     // With a token, as metrics-server asks. This one is recognised, and may not.
-    let (node, token) = (
-        rig.get("nodes", "chart").await,
-        rig.kubeconfig_of("chart", "default").await,
-    );
+    let node = rig.get("nodes", "chart").await;
+    let token = rig.kubeconfig_of("chart", "default").await;
     let kubelet = format!(
         "https://{}:10250",
         text(&node["status"]["addresses"][0]["address"])
@@ -395,6 +390,14 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
         .await
         .fails_with("system:serviceaccount:chart:default");
     rig.round_trip().await;
+    // sync works on one pod serially, so it shows this edit only after all that the upgrade did.
+    let edit = json!({"spec": {"activeDeadlineSeconds": 86_400}});
+    let edited = rig.patch("pods", "steady", edit).await;
+    pods.wait(|pod| {
+        name_of(pod) == "steady"
+            && pod["status"]["observedGeneration"] == edited["metadata"]["generation"]
+    })
+    .await;
     assert!(
         nodes.states().iter().all(is_ready) && rig.pod_processes("steady").starts_with(&processes)
     );
@@ -403,7 +406,7 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
     assert!(
         pods.states()
             .iter()
-            .filter(|pod| !name_of(pod).starts_with("probe"))
+            .filter(|pod| !is_probe(name_of(pod)))
             .all(untouched)
     );
 
@@ -428,7 +431,8 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &mut Release, values: Value)
 }
 
 async fn start_prometheus(release: &Release) -> String {
-    let (rig, address) = (&release.rig, format!("127.0.0.1:{}", free_port().unwrap()));
+    let rig = &release.rig;
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
     let own = release
         .replicas()
         .into_iter()

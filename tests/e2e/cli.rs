@@ -1,6 +1,12 @@
 //! Flags, and what every server offers.
 
-use tokio::process::Command;
+use std::sync::{Arc, Mutex};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpSocket, TcpStream},
+    process::Command,
+};
 
 use crate::harness::*;
 
@@ -175,4 +181,141 @@ async fn every_server_has_health_and_reflection_and_stops_cleanly() {
         }
         rig.terminate(server).await;
     }
+}
+
+/// A proxy on loopback that leads every tunnel to the rig's API server, if it has the password.
+struct TunnelProxy {
+    address: String,
+    /// The head of each request.
+    requests: Arc<Mutex<Vec<String>>>,
+}
+
+impl TunnelProxy {
+    /// `user:hunter2`, as Basic authentication sends it.
+    const CREDENTIALS: &str = "Basic dXNlcjpodW50ZXIy";
+
+    async fn start(api_port: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let proxy = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            requests: Arc::default(),
+        };
+        let requests = proxy.requests.clone();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(Self::tunnel(client, api_port, requests.clone()));
+            }
+        });
+        proxy
+    }
+
+    async fn tunnel(
+        client: TcpStream,
+        api_port: u16,
+        requests: Arc<Mutex<Vec<String>>>,
+    ) -> std::io::Result<()> {
+        let mut client = BufReader::new(client);
+        let mut head = String::new();
+        while client.read_line(&mut head).await? > "\r\n".len() {}
+        let has_password = head.contains(Self::CREDENTIALS);
+        requests.lock().unwrap().push(head);
+        if !has_password {
+            return client.write_all(b"HTTP/1.1 407 No\r\n\r\n").await;
+        }
+        let mut server = TcpStream::connect(("127.0.0.1", api_port)).await?;
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+        tokio::io::copy_bidirectional(&mut client, &mut server).await?;
+        Ok(())
+    }
+
+    fn take_requests(&self) -> Vec<String> {
+        std::mem::take(&mut self.requests.lock().unwrap())
+    }
+}
+
+#[tokio::test]
+async fn a_proxy_is_chosen_as_kubectl_chooses_it_and_its_password_is_never_shown() {
+    let rig = Rig::new("proxied").await;
+    rig.pod("a", json!({})).await;
+    let cluster = farnode_kube::client::Cluster::from_file(&rig.kubeconfig).await;
+    let port = cluster.unwrap().url().port_u16().unwrap();
+    let proxy = TunnelProxy::start(port).await;
+    let status = async |host: &str, proxy_url: Option<&str>, variables: &[(&str, &str)]| {
+        let kubeconfig = rig.kubeconfig_with("kubeconfig", |config| {
+            let cluster = &mut config["clusters"][0]["cluster"];
+            cluster["server"] = json!(format!("https://{host}:{port}"));
+            cluster["tls-server-name"] = json!("localhost");
+            cluster["proxy-url"] = json!(proxy_url);
+        });
+        let output = run(Command::new(FARNODE)
+            .args(["status", "pod", "proxied/a"])
+            .env_clear()
+            .env("KUBECONFIG", kubeconfig)
+            .envs(variables.iter().copied()))
+        .await;
+        assert!(!format!("{output:?}").contains("hunter"), "{output:?}");
+        output
+    };
+    // Linux takes this address to loopback, although the rules do not count it as loopback.
+    let far = "0.0.0.0";
+    let bare = &*format!("user:hunter2@{}", proxy.address);
+    let url = &*format!("http://{bare}");
+    // This port is ours, and refuses connections because nothing listens on it.
+    let reserved = TcpSocket::new_v4().unwrap();
+    reserved.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let dead_proxy = &*format!("user:hunter2@{}", reserved.local_addr().unwrap());
+
+    for (host, proxy_url, variables, is_proxied) in [
+        (far, None, &[("HTTPS_PROXY", url)][..], true),
+        (far, None, &[("https_proxy", bare)], true),
+        (
+            far,
+            None,
+            &[("HTTPS_PROXY", url), ("NO_PROXY", "a.test,")],
+            true,
+        ),
+        (
+            far,
+            None,
+            &[("HTTPS_PROXY", url), ("NO_PROXY", "a.test, 0.0.0.0/8,")],
+            false,
+        ),
+        (far, None, &[("HTTP_PROXY", url)], false),
+        ("127.0.0.1", None, &[("HTTPS_PROXY", url)], false),
+        ("localhost", None, &[("HTTPS_PROXY", "not a URL")], false),
+        (
+            "127.0.0.1",
+            Some(url),
+            &[("HTTPS_PROXY", dead_proxy), ("NO_PROXY", "*")],
+            true,
+        ),
+    ] {
+        let output = status(host, proxy_url, variables).await;
+        assert!(
+            output.stdout.contains("proxied/a"),
+            "{variables:?}: {output:?}"
+        );
+        let requests = proxy.take_requests();
+        assert_eq!(!requests.is_empty(), is_proxied, "{host} {variables:?}");
+        let line = format!("CONNECT {host}:{port} ");
+        assert!(
+            requests.iter().all(|head| head.starts_with(&line)),
+            "{requests:?}"
+        );
+    }
+
+    let wrong_password = url.replace("hunter2", "hunter3");
+    let socks = format!("socks5://{bare}");
+    for (value, words) in [
+        (&*wrong_password, "proxy auth"),
+        (dead_proxy, "tunnel"),
+        (&socks, "HTTPS_PROXY must be"),
+    ] {
+        status(far, None, &[("HTTPS_PROXY", value)])
+            .await
+            .fails_with(words);
+    }
+    status(far, Some(&socks), &[])
+        .await
+        .fails_with("proxy-url must be");
 }

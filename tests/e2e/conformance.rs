@@ -4,7 +4,8 @@ use crate::harness::*;
 
 /// Runs it, and restarts the provider whenever it asks.
 async fn check(rig: &Rig, flags: &str) -> String {
-    let (request, socket) = (rig.dir.join("restart"), rig.socket(&rig.name));
+    let request = rig.dir.join("restart");
+    let socket = rig.socket(&rig.name);
     let restart = format!(
         "touch {0}; while [ -e {0} ]; do sleep 0.05; done",
         request.display()
@@ -58,10 +59,8 @@ async fn the_sim_provider_passes() {
         report.lines().filter(|line| line.starts_with("ok")).count() >= 40,
         "{report}"
     );
-    let (xml, names) = (
-        std::fs::read_to_string(junit).unwrap(),
-        farnode("conformance --list").await.ok(),
-    );
+    let xml = std::fs::read_to_string(junit).unwrap();
+    let names = farnode("conformance --list").await.ok();
     assert_eq!(xml.matches("<testcase ").count(), names.lines().count());
     assert_eq!(xml.matches("<skipped ").count(), skipped(&report).len());
 

@@ -50,10 +50,8 @@ async fn init_containers_and_sidecars_start_in_order_and_stop_in_reverse() {
         "echo flaky >> notes; test -e tried || { touch tried; exit 1; }",
     );
     let spec = json!({"restartPolicy": "OnFailure", "initContainers": [sidecar("one"), second_time, sidecar("two")], "containers": [shell("main", "echo main >> notes")]});
-    let (history, uid) = (
-        rig.history("pods", "").await,
-        rig.pod("a", shared(spec)).await,
-    );
+    let history = rig.history("pods", "").await;
+    let uid = rig.pod("a", shared(spec)).await;
     let done = rig.wait("pods", "a", |pod| phase(pod) == "Succeeded").await;
     assert_eq!(
         notes(&rig, &uid),
@@ -86,11 +84,10 @@ async fn init_containers_and_sidecars_start_in_order_and_stop_in_reverse() {
 #[tokio::test]
 async fn a_failing_readiness_probe_takes_a_pod_out_of_its_endpoint_slice() {
     let rig = Rig::with_processes("ready", "--pod-ip 198.18.7.7").await;
-    let (code, listener) = (
-        Arc::new(AtomicU16::new(200)),
-        tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
-    let (port, answer) = (listener.local_addr().unwrap().port(), code.clone());
+    let code = Arc::new(AtomicU16::new(200));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let answer = code.clone();
     let serve = async move |headers: http::HeaderMap| {
         http::StatusCode::from_u16(
             if headers.get("x-probe").is_some_and(|value| value == "yes") {
@@ -167,10 +164,8 @@ async fn every_kind_of_probe_passes_and_fails() {
         .await;
 
     // It leaves with code 0, and is owed its restart all the same.
-    let (polite, on_failure) = (
-        "trap 'exit 0' TERM; sleep 600 & wait",
-        json!({"spec": {"restartPolicy": "OnFailure"}}),
-    );
+    let polite = "trap 'exit 0' TERM; sleep 600 & wait";
+    let on_failure = json!({"spec": {"restartPolicy": "OnFailure"}});
     rig.script(
         "dead",
         polite,

@@ -64,10 +64,8 @@ async fn marked_daemon_sets_follow_the_node_label() {
         ),
     );
 
-    let (own, pinned) = (
-        json!({"farnode.dev/provider": "pin"}),
-        json!({"farnode.dev/provider": "pin", NODE_LABEL: "true"}),
-    );
+    let own = json!({"farnode.dev/provider": "pin"});
+    let pinned = json!({"farnode.dev/provider": "pin", NODE_LABEL: "true"});
     let is = |wanted: &Value, marker: &'static str| {
         let wanted = wanted.clone();
         move |set: &Value| *selector(set) == wanted && set["metadata"]["labels"][MARKER] == marker
@@ -118,7 +116,7 @@ async fn marked_daemon_sets_follow_the_node_label() {
 #[tokio::test]
 async fn daemon_set_pods_stay_off_providers_unless_allowed() {
     let _exclusive = DAEMON_SETS.lock().await;
-    let (rig, mut mock) = Rig::with_mock("daemons").await;
+    let (rig, mut mock) = Rig::with_mock_and("daemons", ONE_WORKER).await;
     let history = rig.history("pods", "").await;
     rig.workload("daemonsets", "agent", blanket(&rig, "agent"), json!({}))
         .await;
@@ -138,7 +136,7 @@ async fn daemon_set_pods_stay_off_providers_unless_allowed() {
         .all(|words| advice.contains(words)),
         "{advice}"
     );
-    rig.round_trip().await;
+    rig.barrier().await;
     let pods = rig.list("pods", "").await;
     assert!(
         pods.len() == 1
@@ -177,11 +175,11 @@ async fn daemon_set_pods_stay_off_providers_unless_allowed() {
         set["status"]["numberReady"] == 1
     })
     .await;
-    assert_eq!(
-        mock.calls("start").len(),
-        2,
-        "only the probe and the allowed pod may reach the provider"
-    );
+    rig.wait_all("pods", "labelSelector=app=agent", |pods| !pods.is_empty())
+        .await;
+    rig.barrier().await;
+    // Only the allowed pod may reach the provider.
+    mock.wire.assert_each_sent_once(1);
 
     rig.taint("--exclude-daemonsets").await;
     rig.event("agent", "ExcludedFromVirtualNodes").await;

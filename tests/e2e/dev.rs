@@ -12,11 +12,16 @@ async fn start(rig: &Rig, flags: &str) -> Vec<String> {
     // None of these may make it join that cluster, or go untainted in it.
     command
         .env("KUBECONFIG", &rig.kubeconfig)
+        .envs(NO_RESYNCS)
         .env("FARNODE_KUBECONFIG", &rig.kubeconfig)
         .env(
             "FARNODE_DISABLE_TAINT",
             flags.contains("--kubeconfig").to_string(),
         );
+    // Its clusters are on loopback, so nothing may go to this proxy, which is not there.
+    command
+        .env("HTTPS_PROXY", "127.0.0.1:1")
+        .env("NO_PROXY", "example.test,");
     rig.adopt("dev", command);
     until("dev to be ready", async || {
         rig.process("dev", |dev| dev.check())
@@ -82,6 +87,17 @@ async fn dev_runs_a_job_restarts_a_service_and_leaves_nothing() {
         assert!(output.contains(words), "no {words:?} in {output}");
     }
     assert!(lines[0].contains("/a b/kubeconfig") && rig.get("nodes", "local").await.is_null());
+
+    for name in [
+        "10.96.0.1",
+        "kubernetes",
+        "kubernetes.default",
+        "kubernetes.default.svc",
+        "kubernetes.default.svc.cluster.local",
+    ] {
+        let as_a_pod = format!("kubectl --tls-server-name {name} get --raw /version");
+        paste(&rig, &[&lines[0], &as_a_pod]).await;
+    }
 
     let [sync] = processes_with(&format!("sync --kubeconfig={}/kubeconfig", home(&rig)))[..] else {
         panic!("not one sync")
@@ -158,4 +174,21 @@ async fn dev_joins_a_cluster_only_by_its_flag_and_keeps_the_taint() {
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn a_node_that_ran_containers_is_made_anew_with_what_its_user_put_on_it() {
+    let name = "switched";
+    let rig = Rig::new(name).await;
+    let labels = json!({"farnode.dev/provider": name, "team": "blue"});
+    let spec = json!({"providerID": "container:///switched", "unschedulable": true});
+    let node = json!({"metadata": {"name": name, "labels": labels}, "spec": spec});
+    rig.create("nodes", node).await;
+
+    let flags = format!("--kubeconfig {} --node {name}", rig.kubeconfig.display());
+    start(&rig, &flags).await;
+    let node = rig.get("nodes", name).await;
+    assert_eq!(node["spec"]["providerID"], "process:///switched");
+    assert_eq!(node["spec"]["unschedulable"], true);
+    assert_eq!(node["metadata"]["labels"]["team"], "blue");
 }

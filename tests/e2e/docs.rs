@@ -1,11 +1,15 @@
 //! The pages that are generated, or whose commands are run.
 
-use std::fmt::Write;
+use std::{fmt::Write, process::Stdio};
 
 use prost::Message;
 use prost_types::{
     DescriptorProto, FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet,
     field_descriptor_proto::Label,
+};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Command,
 };
 
 use crate::harness::*;
@@ -91,10 +95,8 @@ fn describe(file: &FileDescriptorProto, page: &mut String) -> std::fmt::Result {
             let side = |streams, name| {
                 format!("{}{}", if streams { "stream of " } else { "" }, link(name))
             };
-            let (request, reply) = (
-                side(method.client_streaming(), method.input_type()),
-                side(method.server_streaming(), method.output_type()),
-            );
+            let request = side(method.client_streaming(), method.input_type());
+            let reply = side(method.server_streaming(), method.output_type());
             writeln!(
                 page,
                 "\n#### {}\n\n{request} → {reply}\n\n{}",
@@ -186,6 +188,7 @@ pub fn commands(page: &str) -> Vec<(String, String)> {
         ))
     });
     let shown: Vec<_> = shown.collect();
+    assert!(!shown.is_empty(), "{page} has no commands");
     assert_eq!(
         shown.len(),
         lines
@@ -197,51 +200,63 @@ pub fn commands(page: &str) -> Vec<(String, String)> {
     shown
 }
 
+/// Reads a watch until a line holds the expected words.
+async fn watch_shows(mut command: Command, expected: &str) -> bool {
+    let command = command.stdout(Stdio::piped()).kill_on_drop(true);
+    let mut grpcurl = command.spawn().unwrap();
+    let mut lines = BufReader::new(grpcurl.stdout.take().unwrap()).lines();
+    while let Some(line) = lines.next_line().await.unwrap() {
+        if line.contains(expected) {
+            return true;
+        }
+    }
+    false
+}
+
+/// Each command runs once, in the page's order, as a reader would run it.
 #[tokio::test]
 async fn the_grpcurl_page_shows_what_it_says() {
     let rig = Rig::new("manual").await;
     rig.start("manual", "provider sim --node-prefix manual");
     rig.start("spare", "provider sim --node-prefix manual");
     rig.services(&["manual"], "", "");
-    rig.taint("").await;
     rig.pod("hello", json!({"spec": {"nodeName": "manual-0"}}))
         .await;
     rig.wait("pods", "hello", is_ready).await;
-    for (command, expected) in commands("docs/grpcurl.md") {
-        let servers = [
-            ("7450", "manual"),
-            ("7460", "spare"),
-            ("7440", "cache"),
-            ("7441", "taint"),
-        ];
-        let local = |line: String, (port, name)| {
-            line.replace(
-                &format!("127.0.0.1:{port}"),
-                &rig.socket(name).grpcurl_target(),
-            )
-        };
-        let line = servers
-            .into_iter()
-            .fold(command.replace("sim-0", "manual-0"), local);
-        let (grpcurl, expected) = (
-            SHARED
-                .programs
-                .path(&farnode_dev::programs::GRPCURL)
-                .unwrap(),
-            expected.replace("sim-0", "manual-0"),
+    // taint starts last, so that its first snapshot has the node.
+    rig.taint("").await;
+    rig.serving("spare").await;
+
+    let grpcurl = SHARED
+        .programs
+        .path(&farnode_dev::programs::GRPCURL)
+        .unwrap();
+    let servers = [
+        ("7450", "manual"),
+        ("7460", "spare"),
+        ("7440", "cache"),
+        ("7441", "taint"),
+    ];
+    for (documented, expected) in commands("docs/grpcurl.md") {
+        let expected = expected.replace("sim-0", "manual-0");
+        // A busy machine can use up a watch's two seconds before its first message.
+        let mut line = documented.replace("sim-0", "manual-0").replace(
+            "-max-time 2 ",
+            &format!("-max-time {} ", PATIENCE.as_secs()),
         );
-        // A watch is read for two seconds, which a busy machine can use up before its first message.
-        eventually(async || {
-            match run(tokio::process::Command::new(&grpcurl).args(&words(&line)[1..])).await {
-                output
-                    if (output.code == 0 || line.contains("-max-time"))
-                        && output.stdout.contains(&expected) =>
-                {
-                    Ok(())
-                }
-                output => Err(format!("{command} gave {output:?}")),
-            }
-        })
-        .await;
+        for (port, name) in servers {
+            let socket = rig.socket(name).grpcurl_target();
+            line = line.replace(&format!("127.0.0.1:{port}"), &socket);
+        }
+
+        let mut command = Command::new(&grpcurl);
+        command.args(&words(&line)[1..]);
+        if line.contains("-max-time") {
+            let shown = watch_shows(command, &expected).await;
+            assert!(shown, "{documented} never showed {expected}");
+        } else {
+            let output = run(&mut command).await.ok();
+            assert!(output.contains(&expected), "{documented} gave {output}");
+        }
     }
 }

@@ -73,7 +73,7 @@ fn uid(pod: &Value) -> &str {
 
 #[tokio::test]
 async fn a_drain_filters_pods_as_kubectl_does() {
-    let (rig, mock) = rig("filter", "").await;
+    let (rig, _mock) = rig("filter", "").await;
     deployment(&rig, "web", 1, json!({})).await;
     deployment(
         &rig,
@@ -121,7 +121,12 @@ async fn a_drain_filters_pods_as_kubectl_does() {
         .await
         .fails_with("filter/bare: no controller would replace it: pass --force")
         .fails_with("--delete-emptydir-data");
-    assert!(mock.calls("stop").is_empty());
+    // The drain has ended, and an eviction would have marked its pod at once.
+    let pods = rig.list("pods", "").await;
+    assert_eq!(pods.len(), 5);
+    for pod in &pods {
+        assert!(pod["metadata"]["deletionTimestamp"].is_null(), "{pod}");
+    }
 
     let request = json!({"node": "filter", "force": true, "delete_emptydir_data": true});
     let progress = rig
@@ -282,17 +287,19 @@ async fn a_workload_without_a_budget_loses_one_replica_at_a_time() {
     assert!(drained.ok().contains("has 2 of 3 replicas available"));
 
     // Replay what the API server saw.
-    let (mut serving, mut fewest) = (std::collections::HashMap::new(), [usize::MAX; 2]);
+    let mut serving = std::collections::HashMap::new();
+    let mut fewest = [usize::MAX; 2];
     for (index, pod) in history.states().iter().enumerate() {
         let up = is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null();
         serving.insert(uid(pod).to_owned(), (name(pod).starts_with("db"), up));
-        for is_db in [false, true].into_iter().filter(|_| index >= 4) {
-            fewest[usize::from(is_db)] = fewest[usize::from(is_db)].min(
-                serving
-                    .values()
-                    .filter(|pod| **pod == (is_db, true))
-                    .count(),
-            );
+        // The first four states only bring the five replicas in.
+        if index < 4 {
+            continue;
+        }
+        for is_db in [false, true] {
+            let up = serving.values().filter(|pod| **pod == (is_db, true));
+            let least = &mut fewest[usize::from(is_db)];
+            *least = up.count().min(*least);
         }
     }
     assert_eq!(fewest, [2, 1]);

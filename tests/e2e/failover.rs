@@ -7,11 +7,9 @@ use crate::harness::*;
 const SERVICES: [&str; 3] = ["node-controller", "sync", "taint"];
 
 fn replica(rig: &Rig, service: &str, suffix: &str, flags: &str) {
-    let (name, cache, provider) = (
-        &rig.name,
-        rig.socket("cache"),
-        rig.provider_flags(&[&rig.name]),
-    );
+    let name = &rig.name;
+    let cache = rig.socket("cache");
+    let provider = rig.provider_flags(&[&rig.name]);
     let own = match service {
         "node-controller" => format!("{provider} {}", kubelet_flags()),
         "sync" => format!("{provider} --cache {cache}"),
@@ -69,10 +67,8 @@ async fn token(rig: &Rig) -> u64 {
 /// With a Lease of an hour, only the hand-over can explain a new leader.
 #[tokio::test]
 async fn a_clean_stop_hands_over_at_once_and_logs_follow() {
-    let (rig, hour) = (
-        Rig::new("handover").await,
-        "--leader-elect-lease-duration 1h",
-    );
+    let rig = Rig::new("handover").await;
+    let hour = "--leader-elect-lease-duration 1h";
     rig.process_provider("");
     rig.start("cache", "informer-cache");
     lead(&rig, "a", hour).await;
@@ -81,7 +77,8 @@ async fn a_clean_stop_hands_over_at_once_and_logs_follow() {
         .await;
     rig.wait("pods", "p", is_ready).await;
     let port = |node: &Value| node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"].clone();
-    let (node, first) = (rig.get("nodes", "handover").await, token(&rig).await);
+    let node = rig.get("nodes", "handover").await;
+    let first = token(&rig).await;
     let standby = format!("nodes --server {}", rig.socket("taint-b"));
     assert_eq!(
         farnode(&format!("{standby} taint handover a:NoSchedule"))
@@ -170,15 +167,11 @@ async fn a_killed_leader_is_replaced_and_a_frozen_one_wakes_to_do_nothing() {
         slices.len() == 1 && serving(&slices[0]) == 50
     })
     .await;
-    let (slices, nodes) = (
-        rig.history("endpointslices", "").await,
-        rig.history("nodes", "metadata.name=frozen-0").await,
-    );
+    let slices = rig.history("endpointslices", "").await;
+    let nodes = rig.history("nodes", "metadata.name=frozen-0").await;
 
-    let (old_token, frozen) = (
-        token(&rig).await,
-        SERVICES.map(|service| rig.pid(&format!("{service}-a"))),
-    );
+    let old_token = token(&rig).await;
+    let frozen = SERVICES.map(|service| rig.pid(&format!("{service}-a")));
     frozen.iter().for_each(|pid| signal(*pid, Signal::STOP));
     taken_over(&rig, "b").await;
     // Work for the sleepers: a pod to start and to stop, and a Node whose port is no longer theirs.

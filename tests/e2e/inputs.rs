@@ -9,7 +9,8 @@ use crate::harness::*;
 
 async fn rig_with(name: &str, capabilities: &[Capability], sync_flags: &str) -> (Rig, Mock, Proxy) {
     let mut rig = Rig::new(name).await;
-    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock(name).await);
+    let proxy = Proxy::before(&mut rig).await;
+    let mock = rig.mock(name).await;
     mock.script()
         .info
         .capabilities
@@ -54,7 +55,7 @@ async fn review(rig: &Rig, token: &str) -> Value {
 
 #[tokio::test]
 async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
-    let (rig, mock, proxy) = rig_with("missing", &[Capability::VolumeFiles], "").await;
+    let (rig, mock, proxy) = rig_with("missing", &[Capability::VolumeFiles], ONE_WORKER).await;
     rig.kubectl("create secret generic unrelated --from-literal=k=v")
         .await
         .ok();
@@ -106,7 +107,7 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
         ),
     )
     .await;
-    assert!(mock.calls("start").is_empty());
+    assert_eq!(mock.wire.total_applies(), 0);
     rig.patch("secrets", "late", json!({"stringData": {"k": "opened"}}))
         .await;
     assert!(rig.wait("pods", "a", is_ready).await["status"]["reason"].is_null());
@@ -133,10 +134,14 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
             .all(|line| line.contains("metadata.name%3Dlate"))
     );
     assert!(proxy.requests(&["/token"]).is_empty() && proxy.requests(&["kube-root-ca"]).is_empty());
+
+    // A pod that has ended needs no watches.
+    let open = || ["/secrets", "/configmaps"].map(|kinds| proxy.open_watches(kinds));
+    until("a watch of each kind", async || !open().contains(&0)).await;
     mock.exit(&uid, 0, "", false);
     rig.wait("pods", "a", |pod| phase(pod) == "Succeeded").await;
-    rig.round_trip().await;
-    // Watches that were still held would be opened again, as those of Nodes are.
+    until("the pod's watches to close", async || open() == [0, 0]).await;
+    // Nor are they opened again after a cut, as those of Nodes are.
     let count = |words| proxy.requests(&[words, "watch=true"]).len();
     let before = [count("/secrets"), count("/configmaps"), count("/nodes")];
     proxy.cut();
@@ -144,18 +149,23 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
         count("/nodes") >= before[2] + 2
     })
     .await;
-    rig.round_trip().await;
+    rig.barrier().await;
     assert_eq!([count("/secrets"), count("/configmaps")], before[..2]);
 }
 
 #[tokio::test]
 async fn a_token_is_bound_to_its_pod_and_due_at_four_fifths_of_its_life() {
-    let (rig, mock, proxy) =
-        rig_with("token", &[Capability::VolumeFiles, Capability::Tokens], "").await;
+    let (rig, mock, proxy) = rig_with(
+        "token",
+        &[Capability::VolumeFiles, Capability::Tokens],
+        ONE_WORKER,
+    )
+    .await;
     let before = jiff::Timestamp::now();
     let uid = rig.pod("a", with_token(600)).await;
     rig.wait("pods", "a", is_ready).await;
-    let (pod, after) = (mock.received(&uid, |_| true).await, jiff::Timestamp::now());
+    let pod = mock.received(&uid, |_| true).await;
+    let after = jiff::Timestamp::now();
     let due = to_timestamp(
         mock.ledger
             .pod(&uid)
@@ -190,13 +200,14 @@ async fn a_token_is_bound_to_its_pod_and_due_at_four_fifths_of_its_life() {
     )
     .await;
     rig.wait("pods", "b", is_ready).await;
+    let issued = || proxy.requests(&["/default/token?"]).len();
+    rig.barrier().await;
     assert_eq!(
-        (
-            proxy.requests(&["/default/token?"]).len(),
-            mock.calls("update").len()
-        ),
-        (2, 0)
+        issued(),
+        4,
+        "pod a has two tokens, and each of the barrier's probes has one"
     );
+    mock.wire.assert_each_sent_once(2);
     rig.delete("pods", "a", None).await;
     until("the token to stop working", async || {
         review(&rig, &token).await["authenticated"] != true
@@ -206,11 +217,8 @@ async fn a_token_is_bound_to_its_pod_and_due_at_four_fifths_of_its_life() {
     rig.sync(&["token"], "--enable-serviceaccount=false");
     let without = rig.pod("c", with_token(600)).await;
     let pod = mock.received(&without, |_| true).await;
-    assert!(
-        pod.volumes.len() == 1
-            && pod.volumes[0].files.is_empty()
-            && proxy.requests(&["/default/token?"]).len() == 2
-    );
+    assert!(pod.volumes.len() == 1 && pod.volumes[0].files.is_empty());
+    assert_eq!(issued(), 4);
     rig.event("c", "TokenNotSent").await;
 }
 
@@ -256,6 +264,29 @@ async fn tokens_are_renewed_across_a_restart_and_while_terminating() {
         }
     }
     assert_eq!(mock.calls("start").len(), 1);
+    // The renewals are later revisions.
+    let requests = mock.wire.of(&uid);
+    let is_first = |request: &&PodRequest| **request == PodRequest::Apply(1);
+    assert_eq!(requests.iter().filter(is_first).count(), 1, "{requests:?}");
+}
+
+#[tokio::test]
+async fn a_routed_providers_pods_keep_the_api_servers_service() {
+    let rig = Rig::new("routed").await;
+    let routed = rig.mock("routed").await;
+    let other = rig.mock("unrouted").await;
+    let flags = "--home-api-server https://home.example.test:6443 --routed-provider routed";
+    rig.services(&["routed", "unrouted"], "", flags);
+    for (node, mock, address) in [
+        ("routed", &routed, ["10.96.0.1", "443"]),
+        ("unrouted", &other, ["home.example.test", "6443"]),
+    ] {
+        rig.wait("nodes", node, is_ready).await;
+        let uid = rig.pod(node, json!({"spec": {"nodeName": node}})).await;
+        let pod = mock.received(&uid, |_| true).await;
+        let names = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"];
+        assert_eq!(names.map(|name| variable(&pod, name)), address);
+    }
 }
 
 #[tokio::test]
@@ -374,7 +405,7 @@ async fn what_a_provider_lacks_is_named_and_what_it_has_shows_on_the_node() {
             (expected, format!("provider lacks does not support {words}"))
         );
     }
-    assert!(mock.calls("start").is_empty());
+    assert_eq!(mock.wire.total_applies(), 0);
 
     let uid = rig.pod("talks", json!({})).await;
     rig.wait("pods", "talks", is_ready).await;
@@ -397,7 +428,7 @@ async fn what_a_provider_lacks_is_named_and_what_it_has_shows_on_the_node() {
 
 #[tokio::test]
 async fn a_pod_that_does_not_fit_is_refused_and_one_that_started_never_is() {
-    let (rig, mock) = Rig::with_mock("fit").await;
+    let (rig, mock) = Rig::with_mock_and("fit", ONE_WORKER).await;
     let cpu = |amount: &str| json!({"resources": {"requests": {"cpu": amount}}});
     let big = rig
         .script(
@@ -436,8 +467,9 @@ async fn a_pod_that_does_not_fit_is_refused_and_one_that_started_never_is() {
     })
     .await;
     rig.restart("sync");
-    rig.round_trip().await;
+    rig.barrier().await;
     assert!(is_ready(&rig.get("pods", "big").await));
+    assert_eq!(mock.wire.of(&big), [PodRequest::Apply(1)]);
     mock.exit(&big, 0, "", true);
     rig.wait("pods", "big", |pod| phase(pod) == "Succeeded")
         .await;
@@ -471,4 +503,35 @@ async fn an_active_deadline_fails_a_pod_whether_it_runs_or_waits() {
         rig.event(name, "DeadlineExceeded").await;
     }
     assert_eq!(mock.calls("stop"), [format!("stop {uid} 30")]);
+}
+
+#[tokio::test]
+async fn edits_still_arrive_when_no_token_can_be_had() {
+    let capabilities = [Capability::VolumeFiles, Capability::Tokens];
+    let (rig, mock, _proxy) = rig_with("tokenless", &capabilities, "").await;
+    rig.kubectl("create serviceaccount own").await.ok();
+    rig.kubectl("create configmap settings --from-literal=file=1")
+        .await
+        .ok();
+    let volume = json!({"name": "v", "configMap": {"name": "settings"}});
+    let spec = json!({"serviceAccountName": "own", "volumes": [volume]});
+    let uid = rig.pod("a", json!({"spec": spec})).await;
+    rig.wait("pods", "a", is_ready).await;
+
+    rig.delete("serviceaccounts", "own", None).await;
+    rig.restart("sync");
+    rig.patch("configmaps", "settings", json!({"data": {"file": "2"}}))
+        .await;
+    let is_edited = |pod: &Pod| file(pod, "v", "file").as_deref() == Some("2");
+    let edited = mock.received(&uid, is_edited).await;
+    let with_token = edited.volumes.iter().find(|volume| volume.name != "v");
+    assert!(with_token.unwrap().unresolved);
+    assert!(rig.event("a", "FailedMount").await.contains("token"));
+
+    rig.kubectl("create serviceaccount own").await.ok();
+    let has_token = |pod: &Pod| file(pod, "kube-api-access", "token").is_some();
+    mock.received(&uid, has_token).await;
+    rig.wait("pods", "a", |pod| pod["status"]["reason"].is_null())
+        .await;
+    assert_eq!(mock.wire.applies(&uid), 3);
 }

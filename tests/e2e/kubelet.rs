@@ -184,10 +184,8 @@ async fn metrics_server_can_read_real_use() {
         "198.18.3.3"
     );
 
-    let (client, node) = (
-        direct(&rig, "usage", scraper, true).await,
-        rig.get("nodes", "usage").await,
-    );
+    let client = direct(&rig, "usage", scraper, true).await;
+    let node = rig.get("nodes", "usage").await;
     let path = text(&node["metadata"]["annotations"]["metrics.k8s.io/resource-metrics-path"]);
     assert_eq!(
         (path, items(&node["status"]["addresses"]).len()),
@@ -294,7 +292,8 @@ async fn pods_run_while_a_csr_waits_and_its_certificate_is_rotated() {
     );
     rig.kubectl("logs a").await.fails_with("certificate");
 
-    let (pid, mut expiry) = (rig.pid("node-controller"), std::time::SystemTime::now());
+    let pid = rig.pid("node-controller");
+    let mut expiry = std::time::SystemTime::now();
     for seconds in [8, 3600] {
         let unsigned = |request: &Value| request["status"]["certificate"].is_null();
         let requests = rig
@@ -309,10 +308,8 @@ async fn pods_run_while_a_csr_waits_and_its_certificate_is_rotated() {
             request["status"]["conditions"].is_null(),
             "it approved its own request unasked"
         );
-        let (name, pem) = (
-            text(&request["metadata"]["name"]),
-            serde_json::from_value::<ByteString>(request["spec"]["request"].clone()).unwrap(),
-        );
+        let name = text(&request["metadata"]["name"]);
+        let pem = serde_json::from_value::<ByteString>(request["spec"]["request"].clone()).unwrap();
         let mut asked =
             CertificateSigningRequestParams::from_pem(str::from_utf8(&pem.0).unwrap()).unwrap();
         let now = std::time::SystemTime::now();

@@ -38,10 +38,8 @@ async fn beats(rig: &Rig, node: &str, count: usize) {
 #[tokio::test]
 async fn a_node_is_created_whole_with_its_lease() {
     let rig = Rig::new("whole").await;
-    let (history, mock) = (
-        rig.history("nodes", "metadata.name=whole").await,
-        rig.mock("whole").await,
-    );
+    let history = rig.history("nodes", "metadata.name=whole").await;
+    let mock = rig.mock("whole").await;
     mock.ledger.offer(proto::Node {
         provider_id: "mock:///zone/i-1".into(),
         allocatable: [("cpu".into(), "3500m".into())].into(),
@@ -141,7 +139,8 @@ async fn a_node_is_created_whole_with_its_lease() {
 #[tokio::test]
 async fn changes_show_and_other_writers_entries_survive() {
     let mut rig = Rig::new("shared").await;
-    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("shared").await);
+    let proxy = Proxy::before(&mut rig).await;
+    let mock = rig.mock("shared").await;
     let offer = |label: &str, memory: &str| {
         mock.ledger.offer(proto::Node {
             labels: [(label.into(), "1".into())].into(),
@@ -258,7 +257,7 @@ async fn a_deleted_node_or_lease_comes_back_without_waiting_for_a_heartbeat() {
     let rig = Rig::new("back").await;
     let mock = rig.mock("back").await;
     rig.services(&["back"], "--heartbeat-interval 100h", "");
-    let uid = rig.pod("a", json!({})).await;
+    rig.pod("a", json!({})).await;
     rig.wait("pods", "a", is_ready).await;
     for line in [
         "taint node back theirs=1:NoSchedule",
@@ -288,8 +287,19 @@ async fn a_deleted_node_or_lease_comes_back_without_waiting_for_a_heartbeat() {
         owned(again) && again["metadata"]["uid"] != lease["metadata"]["uid"]
     })
     .await;
-    rig.round_trip().await;
-    assert!(is_ready(&rig.get("pods", "a").await) && mock.calls(&format!("stop {uid}")).is_empty());
+    // Once the pod shows the new Node's address, sync has acted on the old Node's deletion.
+    mock.ledger.offer(proto::Node {
+        addresses: vec![proto::NodeAddress {
+            r#type: "InternalIP".into(),
+            address: "127.0.0.2".into(),
+        }],
+        ..node("back")
+    });
+    rig.wait("pods", "a", |pod| {
+        is_ready(pod) && pod["status"]["hostIP"] == "127.0.0.2"
+    })
+    .await;
+    assert!(mock.calls("stop").is_empty());
 
     mock.ledger.offer(node("back-witness"));
     rig.controller(
@@ -344,7 +354,7 @@ async fn a_silent_provider_makes_its_node_and_pods_unready_until_it_is_back() {
         rig.wait("nodes", "silent", is_ready).await;
         rig.wait("pods", "a", is_ready).await;
     }
-    assert_eq!(mock.calls("start").len(), 1);
+    mock.wire.assert_each_sent_once(1);
 }
 
 #[tokio::test]
@@ -354,7 +364,7 @@ async fn a_restart_within_the_grace_changes_nothing() {
     rig.services(
         &["brief"],
         "--provider-grace 10m --heartbeat-interval 1s",
-        "",
+        ONE_WORKER,
     );
     rig.pod("a", json!({})).await;
     let pod = rig.wait("pods", "a", is_ready).await;
@@ -362,9 +372,19 @@ async fn a_restart_within_the_grace_changes_nothing() {
     mock.stop();
     beats(&rig, "brief", 3).await;
     mock.serve().await;
-    rig.round_trip().await;
-    assert!(history.states().iter().all(is_ready));
+    rig.barrier().await;
     assert_eq!(rig.get("pods", "a").await, pod);
+    mock.wire.assert_each_sent_once(1);
+
+    // node-controller writes one Node serially, so the label comes after all that the outage did.
+    mock.ledger.offer(proto::Node {
+        labels: [("back".into(), "yes".into())].into(),
+        ..node("brief")
+    });
+    history
+        .wait(|node| node["metadata"]["labels"]["back"] == "yes")
+        .await;
+    assert!(history.states().iter().all(is_ready));
 }
 
 #[tokio::test]
@@ -416,7 +436,7 @@ async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
         capacity: [("memory".into(), "8GB".into())].into(),
         ..node("clash-quantity")
     });
-    rig.services(&["clash"], "", "");
+    rig.services(&["clash"], "--node-sync-workers 1", ONE_WORKER);
     for words in [
         "a Node clash-real exists and is not farnode's",
         "clash-other belongs to provider other",
@@ -429,7 +449,12 @@ async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
         .pod("foreign", json!({"spec": {"nodeName": "clash-other"}}))
         .await;
     mock.ledger.withdraw("clash-other");
-    rig.round_trip().await;
+    // As in `Rig::barrier`, the second of these nodes is queued behind the withdrawal.
+    for name in ["clash-first", "clash-second"] {
+        mock.ledger.offer(node(name));
+        rig.wait("nodes", name, is_ready).await;
+    }
+    rig.barrier().await;
     for name in ["clash-real", "clash-other"] {
         let node = rig.get("nodes", name).await;
         assert!(
@@ -442,7 +467,7 @@ async fn foreign_nodes_are_never_touched_and_an_invalid_one_stops_no_other() {
             node["metadata"]["labels"]["type"].is_null() && rig.get("leases", name).await.is_null()
         );
     }
-    assert!(mock.calls(&format!("start {foreign}")).is_empty());
+    assert_eq!(mock.wire.of(&foreign), []);
 
     // The label is how a virtual-kubelet node is handed over.
     rig.kubectl("label node clash-real farnode.dev/provider=clash")

@@ -29,19 +29,15 @@ impl Collector {
     }
 
     async fn listen(&self) -> String {
-        let (listener, this) = (
-            tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap(),
-            self.clone(),
-        );
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let this = self.clone();
         let post = axum::routing::post(async move |body: axum::body::Bytes| {
             this.take(Message::decode(body).unwrap())
         });
         let routes = tonic::service::Routes::from(axum::Router::new().route("/v1/traces", post))
             .add_service(TraceServiceServer::new(self.clone()));
-        let (url, incoming) = (
-            format!("http://{}", listener.local_addr().unwrap()),
-            tonic::transport::server::TcpIncoming::from(listener),
-        );
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let incoming = tonic::transport::server::TcpIncoming::from(listener);
         tokio::spawn(
             tonic::transport::Server::builder()
                 .accept_http1(true)
@@ -81,6 +77,8 @@ fn start_traced(rig: &Rig, endpoint: &str) {
             .env("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
             .env("OTEL_EXPORTER_OTLP_PROTOCOL", protocol);
         command
+            // The collector is on loopback, so nothing may go to this proxy, which is not there.
+            .env("HTTPS_PROXY", "127.0.0.1:1")
             .env("OTEL_BSP_SCHEDULE_DELAY", "100")
             .env("OTEL_RESOURCE_ATTRIBUTES", "team=blue");
         rig.adopt(process, command);
@@ -104,7 +102,8 @@ async fn run_pod(rig: &Rig, name: &str) -> String {
 
 #[tokio::test]
 async fn one_trace_follows_a_pod_and_its_logs_name_it() {
-    let (rig, collector) = (Rig::new("traced").await, Collector::default());
+    let rig = Rig::new("traced").await;
+    let collector = Collector::default();
     start_traced(&rig, &collector.listen().await);
     // So that the next one arrives through the watch, and not in the first list.
     run_pod(&rig, "first").await;
@@ -169,10 +168,8 @@ async fn one_trace_follows_a_pod_and_its_logs_name_it() {
 
 #[tokio::test]
 async fn a_collector_that_never_answers_holds_nothing_up() {
-    let (rig, silent) = (
-        Rig::new("untraced").await,
-        std::net::TcpListener::bind("127.0.0.1:0").unwrap(),
-    );
+    let rig = Rig::new("untraced").await;
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     start_traced(&rig, &format!("http://{}", silent.local_addr().unwrap()));
     run_pod(&rig, "p").await;
     for process in ["sync", "cache", "untraced"] {

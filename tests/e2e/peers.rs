@@ -20,13 +20,15 @@ use crate::harness::{
 };
 
 /// A good provider under the rig's name, and `NAME-bad`, whose messages are twisted.
-async fn beside_a_bad_one(name: &str, twist: Twist) -> (Rig, Mock, Mock, String) {
-    let (rig, bad) = (Rig::new(name).await, format!("{name}-bad"));
-    let (good, mut inner) = (rig.mock(name).await, Mock::new(rig.socket("inner")));
+async fn beside_a_bad_one(name: &str, twist: Twist, sync_flags: &str) -> (Rig, Mock, Mock, String) {
+    let rig = Rig::new(name).await;
+    let bad = format!("{name}-bad");
+    let good = rig.mock(name).await;
+    let mut inner = Mock::new(rig.socket("inner"));
     inner.ledger.offer(node(&bad));
     inner.serve().await;
-    drop(Twisted::serve(&rig.socket(&bad), &rig.socket("inner"), twist).await);
-    rig.services(&[name, &bad], "", "");
+    Twisted::serve(&rig.socket(&bad), &rig.socket("inner"), twist).await;
+    rig.services(&[name, &bad], "", sync_flags);
     for node in [name, &bad] {
         rig.wait("nodes", node, is_ready).await;
     }
@@ -34,7 +36,9 @@ async fn beside_a_bad_one(name: &str, twist: Twist) -> (Rig, Mock, Mock, String)
 }
 
 fn invented(uid: String, node: &str, message: String) -> PodStatus {
-    let (namespace, name, node_name) = ("nowhere".into(), "nothing".into(), node.into());
+    let namespace = "nowhere".into();
+    let name = "nothing".into();
+    let node_name = node.into();
     PodStatus {
         uid,
         namespace,
@@ -89,7 +93,7 @@ async fn a_flood_of_reports_starves_no_other_provider() {
         // Those that stay each cost a request to the API server, a stop and a removal.
         page.removed.extend(uids.into_iter().skip(1));
     });
-    let (rig, _good, inner, bad) = beside_a_bad_one("flood", flood).await;
+    let (rig, _good, inner, bad) = beside_a_bad_one("flood", flood, "").await;
     let uid = rig.pod("noisy", json!({"spec": {"nodeName": bad}})).await;
     rig.wait("pods", "noisy", is_ready).await;
     let noise = async {
@@ -119,11 +123,9 @@ async fn a_flood_of_reports_starves_no_other_provider() {
 #[tokio::test]
 async fn one_providers_backlog_of_events_delays_no_others() {
     let mut rig = Rig::new("chatter").await;
-    let (proxy, _good, chatty) = (
-        Proxy::before(&mut rig).await,
-        rig.mock("chatter").await,
-        rig.mock("chatty").await,
-    );
+    let proxy = Proxy::before(&mut rig).await;
+    let _good = rig.mock("chatter").await;
+    let chatty = rig.mock("chatty").await;
     let slow = "/namespaces/chatty/events";
     proxy.set_rule(move |request| {
         if request.contains(slow) {
@@ -169,19 +171,20 @@ async fn oversized_reports_end_only_that_providers_watch() {
             }),
         },
     );
-    let (rig, _good, inner, bad) = beside_a_bad_one("bloat", bloat).await;
+    let (rig, _good, inner, bad) = beside_a_bad_one("bloat", bloat, ONE_WORKER).await;
     let uid = rig.pod("own", json!({"spec": {"nodeName": bad}})).await;
     rig.wait("pods", "own", is_ready).await;
     for (size, words) in [(1, "16777216 bytes"), (2, "more than 500000 entries")] {
         mode.store(size, Ordering::Relaxed);
-        until(words, async || {
-            inner.report(&uid, |pod| pod.message = fastrand::u64(..).to_string());
-            rig.log("sync").contains(words)
-        })
-        .await;
+        inner.report(&uid, |pod| pod.message = words.to_owned());
+        rig.wait_for_log("sync", words).await;
         rig.round_trip().await;
     }
-    assert!(is_ready(&rig.get("pods", "own").await) && inner.calls("stop").is_empty());
+
+    mode.store(0, Ordering::Relaxed);
+    rig.barrier_on(&bad).await;
+    assert!(is_ready(&rig.get("pods", "own").await));
+    inner.wire.assert_each_sent_once(1);
 }
 
 #[tokio::test]
@@ -196,7 +199,7 @@ async fn too_many_nodes_make_only_that_providers_nodes_unready() {
         page.nodes
             .extend((0..count.load(Ordering::Relaxed)).map(named));
     });
-    let (rig, _good, inner, bad) = beside_a_bad_one("crowd", bloat).await;
+    let (rig, good, inner, bad) = beside_a_bad_one("crowd", bloat, "").await;
     extra.store(10_000, Ordering::Relaxed);
     inner.ledger.offer(Node {
         labels: [("changed".into(), "yes".into())].into(),
@@ -207,7 +210,12 @@ async fn too_many_nodes_make_only_that_providers_nodes_unready() {
     })
     .await;
     rig.round_trip().await;
-    assert!(is_ready(&rig.get("nodes", "crowd").await));
+    good.ledger.offer(Node {
+        labels: [("later".into(), "yes".into())].into(),
+        ..node("crowd")
+    });
+    let has_later_label = |node: &Value| node["metadata"]["labels"]["later"] == "yes";
+    assert!(is_ready(&rig.wait("nodes", "crowd", has_later_label).await));
     assert_eq!(
         rig.list(
             "nodes",
@@ -228,7 +236,7 @@ async fn nonsense_and_reports_on_anothers_pods_change_nothing() {
             seconds: i64::MAX,
             nanos: -1,
         });
-        for pod in &mut page.pods {
+        for pod in page.pods.iter_mut().filter(|pod| !is_probe(&pod.name)) {
             pod.ips = ["not an address", "192.0.2.1", "192.0.2.2"]
                 .map(String::from)
                 .into();
@@ -259,7 +267,7 @@ async fn nonsense_and_reports_on_anothers_pods_change_nothing() {
             ..invented("../x".into(), "liar-bad", String::new())
         });
     });
-    let (rig, good, _inner, bad) = beside_a_bad_one("liar", lie).await;
+    let (rig, good, _inner, bad) = beside_a_bad_one("liar", lie, ONE_WORKER).await;
     *victim.lock().unwrap() = rig.pod("victim", json!({})).await;
     let before = rig.wait("pods", "victim", is_ready).await;
     rig.pod("own", json!({"spec": {"nodeName": bad}})).await;
@@ -268,11 +276,10 @@ async fn nonsense_and_reports_on_anothers_pods_change_nothing() {
         own["status"]["podIPs"] == json!([{"ip": "192.0.2.1"}])
             && items(&own["status"]["containerStatuses"]).len() == 1
     );
-    rig.round_trip().await;
-    assert!(
-        rig.get("pods", "victim").await == before
-            && good.calls(&format!("stop {}", uid_of(&before))).is_empty()
-    );
+    rig.barrier_on(&bad).await;
+    rig.barrier().await;
+    assert_eq!(rig.get("pods", "victim").await, before);
+    good.wire.assert_each_sent_once(1);
     assert!(!rig.log("sync").contains('\u{1b}'));
 }
 
@@ -340,35 +347,32 @@ async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
         .map(|text| text.trim().parse::<usize>().unwrap());
     let count = long.unwrap_or(100);
     let mut rig = Rig::new("throttle").await;
-    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("throttle").await);
+    let proxy = Proxy::before(&mut rig).await;
+    let mock = rig.mock("throttle").await;
     let mut roomy = node("throttle");
     roomy
         .capacity
         .insert("pods".into(), (count + 1).to_string());
     mock.ledger.offer(roomy);
     mock.script().hanging.insert("stuck".into());
-    let (too_soon, mut refused, mut writes) = (
-        Arc::new(AtomicU64::new(0)),
-        std::collections::HashMap::<String, Instant>::new(),
-        0,
-    );
+    let too_soon = Arc::new(AtomicU64::new(0));
+    let mut refused = std::collections::HashMap::<String, Instant>::new();
+    let mut writes = 0;
     let renewals = Arc::new(std::sync::Mutex::new(Vec::new()));
-    let (counter, renewed) = (too_soon.clone(), renewals.clone());
+    let counter = too_soon.clone();
+    let renewed = renewals.clone();
     proxy.set_rule(move |request| {
-        renewed.lock().unwrap().extend(
-            (request.starts_with("PATCH") && request.contains("/leases/")).then(Instant::now),
-        );
+        if request.starts_with("PATCH") && request.contains("/leases/") {
+            renewed.lock().unwrap().push(Instant::now());
+        }
         if request.starts_with("GET") || !request.contains("/pods/") {
             return Verdict::Pass;
         }
         writes += 1;
-        counter.fetch_add(
-            refused
-                .remove(request)
-                .is_some_and(|at| at.elapsed() < Duration::from_secs(1))
-                .into(),
-            Ordering::Relaxed,
-        );
+        let last_refusal = refused.remove(request);
+        if last_refusal.is_some_and(|at| at.elapsed() < Duration::from_secs(1)) {
+            counter.fetch_add(1, Ordering::Relaxed);
+        }
         if writes % 5 != 0 {
             return Verdict::Pass;
         }
@@ -417,7 +421,8 @@ async fn throttled_writes_wait_as_told_while_a_stuck_pod_blocks_nothing() {
 #[tokio::test]
 async fn a_crowd_that_does_not_fit_shares_its_looks_at_the_api_server() {
     let mut rig = Rig::new("overfull").await;
-    let (proxy, _mock) = (Proxy::before(&mut rig).await, rig.mock("overfull").await);
+    let proxy = Proxy::before(&mut rig).await;
+    let _mock = rig.mock("overfull").await;
     rig.controller(&["overfull"], "");
     rig.wait("nodes", "overfull", is_ready).await;
     for number in 0..20 {

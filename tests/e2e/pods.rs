@@ -5,7 +5,7 @@ use std::time::Duration;
 use farnode_proto::provider::{Capability, Pod, Revision};
 use tonic::Status;
 
-use crate::harness::*;
+use crate::harness::{PodRequest::*, *};
 
 fn never() -> Value {
     json!({"spec": {"restartPolicy": "Never"}})
@@ -14,10 +14,15 @@ fn never() -> Value {
 #[tokio::test]
 async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
     let mut rig = Rig::new("life").await;
-    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("life").await);
-    rig.services(&["life"], "", "");
+    let proxy = Proxy::before(&mut rig).await;
+    let mock = rig.mock("life").await;
+    rig.services(&["life"], "", ONE_WORKER);
     rig.round_trip().await;
-    let env = json!({"env": [{"name": "A", "value": "1"}], "args": ["x"], "resources": {"requests": {"cpu": "100m"}}});
+    let env = json!({
+        "env": [{"name": "A", "value": "1"}],
+        "args": ["x"],
+        "resources": {"requests": {"cpu": "100m"}},
+    });
     let uid = rig
         .script(
             "a",
@@ -71,7 +76,7 @@ async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
 
     let writes = proxy.requests(&["/pods/a/"]).len();
     rig.restart("sync");
-    rig.round_trip().await;
+    rig.barrier().await;
     assert_eq!(
         proxy.requests(&["/pods/a/"]).len(),
         writes,
@@ -84,24 +89,20 @@ async fn a_pod_starts_is_updated_and_goes_with_few_writes() {
         phase(pod) == "Succeeded" && pod["metadata"]["deletionGracePeriodSeconds"] == 0
     })
     .await;
-    rig.round_trip().await;
-    assert!(mock.calls(&format!("remove {uid}")).is_empty());
+    rig.barrier().await;
+    assert_eq!(mock.wire.of(&uid), [Apply(1), Apply(2), Stop(30)]);
     rig.patch("pods", "a", json!({"metadata": {"finalizers": null}}))
         .await;
     mock.wait_for_call(&format!("remove {uid}")).await;
-    let calls: Vec<_> = mock
-        .calls("")
-        .iter()
-        .filter(|call| call.contains(&uid))
-        .map(|call| call.replace(&format!(" {uid}"), ""))
-        .collect();
-    assert_eq!(calls, ["start", "update 2", "stop 30", "remove"]);
+    rig.barrier().await;
+    assert_eq!(mock.wire.of(&uid), [Apply(1), Apply(2), Stop(30), Remove]);
 }
 
 #[tokio::test]
 async fn a_reused_name_never_meets_the_old_pod() {
     let (rig, mock) = Rig::with_mock("reuse").await;
     mock.script().slow_stops = true;
+    mock.script().hold_removals = true;
     let old = rig.pod("a", json!({})).await;
     rig.wait("pods", "a", is_ready).await;
     let history = rig.history("pods", "").await;
@@ -109,12 +110,20 @@ async fn a_reused_name_never_meets_the_old_pod() {
     let new = rig.pod("a", json!({})).await;
     rig.wait("pods", "a", is_ready).await;
     mock.wait_for_call(&format!("stop {old} 2")).await;
-    if let Some(reporter) = mock.ledger.pod(&old) {
-        reporter.report(|status| status.containers[0].terminate(1, "Late", String::new()));
-    }
-    mock.wait_for_call(&format!("remove {old}")).await;
 
-    assert!(is_ready(&rig.get("pods", "a").await) && mock.calls(&format!("stop {new}")).is_empty());
+    mock.exit(&old, 1, "Late", false);
+    // This report follows the old pod's, so sync has had that before the removal can hide it.
+    rig.pod_barrier("a", &mock, &new).await;
+    mock.script().hold_removals = false;
+    until("the old pod to go", async || {
+        mock.ledger.pod(&old).is_none()
+    })
+    .await;
+
+    let last = rig.pod_barrier("a", &mock, &new).await;
+    history.wait(|pod| pod["status"] == last["status"]).await;
+    assert!(is_ready(&last));
+    assert_eq!(mock.wire.of(&new), [Apply(1)]);
     let states = history.states();
     assert!(
         states
@@ -150,7 +159,7 @@ async fn the_exit_code_arrives_with_the_phase_and_fires_a_job_rule() {
         condition(job, "Failed")["reason"] == "PodFailurePolicy"
     })
     .await;
-    assert_eq!(mock.calls("start").len(), 1);
+    assert_eq!(mock.wire.total_applies(), 1);
 }
 
 #[tokio::test]
@@ -169,9 +178,7 @@ async fn the_provider_gets_the_real_grace_and_the_pod_goes_when_it_has_stopped()
     mock.wait_for_call(&format!("stop {uid} 3000")).await;
     rig.delete("pods", "a", Some(1000)).await;
     mock.wait_for_call(&format!("stop {uid} 1000")).await;
-    mock.script().slow_stops = false;
-    rig.round_trip().await;
-    assert_eq!(phase(&rig.get("pods", "a").await), "Running");
+    assert_eq!(phase(&rig.pod_barrier("a", &mock, &uid).await), "Running");
 
     mock.exit(&uid, 143, "", true);
     let last = history.wait(|pod| pod["deleted"] == true).await;
@@ -192,13 +199,15 @@ async fn passing_errors_are_retried_without_limit_and_shown_meanwhile() {
         rig.pod("always", json!({})).await,
         rig.pod("never", never()).await,
     ];
-    // Each connection allows an attempt at once, which gets past 25 without sitting out the back-off.
-    while let Some(fewest) = uids
-        .iter()
-        .map(|uid| mock.calls(&format!("refuse {uid}")).len())
-        .min()
-        .filter(|fewest| *fewest < 25)
-    {
+    // Each connection allows an attempt at once, so 25 attempts need not sit out the back-off.
+    loop {
+        let attempts = uids
+            .iter()
+            .map(|uid| mock.calls(&format!("refuse {uid}")).len());
+        let fewest = attempts.min().unwrap();
+        if fewest >= 25 {
+            break;
+        }
         mock.serve().await;
         until("another attempt", async || {
             uids.iter()
@@ -243,7 +252,7 @@ async fn passing_errors_are_retried_without_limit_and_shown_meanwhile() {
 
 #[tokio::test]
 async fn refused_pods_do_not_pile_up() {
-    let (rig, mock) = Rig::with_mock("refuse").await;
+    let (rig, mock) = Rig::with_mock_and("refuse", ONE_WORKER).await;
     mock.script().refusal = Some(Status::invalid_argument("no such image"));
     let history = rig.history("pods", "").await;
     rig.workload(
@@ -268,8 +277,14 @@ async fn refused_pods_do_not_pile_up() {
     );
     assert_eq!(rig.event("once", "ProviderRefused").await, "no such image");
 
+    // A pod that finds its provider full is retried on the slowest back-off. By its third attempt,
+    // any timer for a retry of the refused pods would have fired.
+    mock.script().refusal = Some(Status::resource_exhausted("no room"));
+    let clock = rig.pod("clock", json!({})).await;
+    until("three attempts", async || mock.wire.applies(&clock) >= 3).await;
     mock.script().refusal = None;
-    rig.round_trip().await;
+    rig.barrier().await;
+    history.wait(|pod| is_probe(name_of(pod))).await;
     assert!(
         history
             .states()
@@ -277,13 +292,12 @@ async fn refused_pods_do_not_pile_up() {
             .filter(|pod| pod["metadata"]["labels"]["app"] == "web")
             .all(|pod| phase(pod) == "Pending")
     );
-    assert_eq!(
-        (
-            rig.list("pods", "labelSelector=app=web").await.len(),
-            mock.calls("refuse").len()
-        ),
-        (3, 4)
-    );
+    let web = rig.list("pods", "labelSelector=app=web").await;
+    assert_eq!(web.len(), 3);
+    for refused in web.iter().chain([&once]) {
+        assert_eq!(mock.wire.applies(uid_of(refused)), 1);
+    }
+    assert_eq!(mock.wire.all().len(), 5, "other pods were sent");
     rig.delete("deployments", "web", None).await;
     rig.wait_all("pods", "labelSelector=app=web", <[Value]>::is_empty)
         .await;
@@ -343,7 +357,8 @@ async fn other_writers_survive_a_stream_of_statuses() {
 async fn stuck_pods_hold_only_their_own_workers() {
     let rig = Rig::new("stuck").await;
     let mock = rig.mock("stuck").await;
-    rig.services(&["stuck"], "", "--provider-timeout 10m");
+    let flags = format!("--provider-timeout 10m {}", rig.metrics_flag("sync"));
+    rig.services(&["stuck"], "", &flags);
     let names: Vec<_> = (0..51).map(|index| format!("p{index}")).collect();
     mock.script().hanging = names.iter().cloned().collect();
     for name in &names[..49] {
@@ -353,14 +368,15 @@ async fn stuck_pods_hold_only_their_own_workers() {
     for name in &names[49..] {
         rig.pod(name, json!({})).await;
     }
-    // The probe's start is among them. By a few pings later, a fifty-first worker would have shown itself.
-    until("fifty calls at once", async || {
-        mock.calls("start").len() == 51
+    until("fifty calls at once", async || mock.wire.all().len() >= 50).await;
+    // A fifty-first worker would have emptied the queue.
+    until("the last pod to wait for a worker", async || {
+        rig.metric("sync", r#"farnode_queue_depth{queue="pods"}"#)
+            .await
+            > Some(0)
     })
     .await;
-    let pings = mock.calls("ping").len();
-    until("more pings", async || mock.calls("ping").len() > pings + 2).await;
-    assert_eq!(mock.calls("start").len(), 51);
+    mock.wire.assert_each_sent_once(50);
     mock.script().hanging.clear();
     rig.wait_all("pods", "", |pods| {
         pods.len() == 51 && pods.iter().all(is_ready)
@@ -370,7 +386,7 @@ async fn stuck_pods_hold_only_their_own_workers() {
 
 #[tokio::test]
 async fn orphans_go_at_every_connection_and_only_from_our_own_nodes() {
-    let (rig, mut mock) = Rig::with_mock("orphans").await;
+    let (rig, mut mock) = Rig::with_mock_and("orphans", ONE_WORKER).await;
     rig.create("nodes", json!({"metadata": {"name": "orphans-real"}}))
         .await;
     let victim = rig
@@ -395,26 +411,25 @@ async fn orphans_go_at_every_connection_and_only_from_our_own_nodes() {
         mock.serve().await;
         mock.wait_for_call(&format!("remove {uid}")).await;
     }
-    rig.round_trip().await;
-    assert!(
-        mock.ledger.pod("elsewhere").is_some() && mock.calls(&format!("stop {victim}")).is_empty()
-    );
+    rig.barrier().await;
+    assert_eq!(mock.wire.of("elsewhere"), []);
+    assert_eq!(mock.wire.of(&victim), []);
     assert!(rig.get("pods", "victim").await["status"]["containerStatuses"].is_null());
 }
 
 #[tokio::test]
 async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
     let (rig, mock) = Rig::with_mock("lost").await;
-    let (once, again) = (
-        rig.pod("once", never()).await,
-        rig.pod("again", json!({})).await,
-    );
+    let once = rig.pod("once", never()).await;
+    let again = rig.pod("again", json!({})).await;
     rig.wait_all("pods", "", |pods| pods.iter().all(is_ready))
         .await;
     rig.kill("sync");
     [&once, &again]
         .into_iter()
         .for_each(|uid| mock.ledger.forget(uid));
+    // sync counts on from the status that the cache has, and a new cache has the newest.
+    rig.restart("cache");
     rig.restart("sync");
 
     assert_eq!(
@@ -439,10 +454,8 @@ async fn a_lost_pod_fails_if_it_may_run_only_once_and_else_runs_again() {
     // Also while sync looks on.
     mock.ledger.forget(&again);
     rig.wait("pods", "again", restarts(2)).await;
-    assert_eq!(
-        [&once, &again].map(|uid| mock.calls(&format!("start {uid}")).len()),
-        [1, 3]
-    );
+    assert_eq!(mock.wire.applies(&once), 1);
+    assert_eq!(mock.wire.applies(&again), 3);
 }
 
 #[tokio::test]
@@ -452,7 +465,7 @@ async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
     mock.script().info.capabilities =
         vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
-    rig.services(&["forgetful"], "", "");
+    rig.services(&["forgetful"], "", "--provider-timeout 10m");
     let uid = rig.pod("a", never()).await;
     mock.wait_for_call("start").await;
     assert_eq!(
@@ -468,7 +481,7 @@ async fn a_forgetful_provider_never_gets_a_run_once_pod_twice() {
         rig.wait("pods", "a", |pod| phase(pod) == "Failed").await["status"]["reason"],
         "ProviderLostPod"
     );
-    assert_eq!(mock.calls("start"), [format!("start {uid}")]);
+    assert_eq!(mock.wire.applies(&uid), 1);
 }
 
 #[tokio::test]
@@ -478,8 +491,8 @@ async fn a_run_once_pod_that_is_still_starting_when_sync_restarts_runs_on() {
     mock.script().info.capabilities =
         vec![Capability::Pods.into(), Capability::OwnEnvironment.into()];
     mock.script().hanging.insert("a".into());
-    rig.services(&["starting"], "", "");
-    rig.pod("a", never()).await;
+    rig.services(&["starting"], "", "--provider-timeout 10m");
+    let uid = rig.pod("a", never()).await;
     mock.wait_for_call("start").await;
 
     // The new snapshot lacks the pod, so sync is about to fail it as lost.
@@ -491,6 +504,7 @@ async fn a_run_once_pod_that_is_still_starting_when_sync_restarts_runs_on() {
     .await;
     mock.script().hanging.clear();
     let pod = rig.wait("pods", "a", |pod| phase(pod) != "Pending").await;
-    assert!(is_ready(&pod) && mock.calls("stop").is_empty(), "{pod}");
-    assert_eq!(mock.calls("start").len(), 1);
+    assert!(is_ready(&pod), "{pod}");
+    assert!(is_ready(&rig.pod_barrier("a", &mock, &uid).await));
+    assert_eq!(mock.wire.of(&uid), [Apply(1), Tombstone]);
 }

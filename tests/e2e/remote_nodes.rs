@@ -5,7 +5,8 @@ use crate::harness::*;
 #[tokio::test]
 async fn the_node_has_what_the_remote_has_left() {
     let (pair, mock) = Pair::with_mock("far-room", "", "").await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     let has = async |node: &str, resource: &str, amount: &str| {
         home.wait("nodes", node, |node| {
             node["status"]["allocatable"][resource] == amount
@@ -88,7 +89,8 @@ async fn the_node_has_what_the_remote_has_left() {
 #[tokio::test]
 async fn two_homes_share_a_remote_and_two_clusters_bounce_no_pod() {
     let (pair, mock) = Pair::with_mock("far-both", "", "").await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     let from_settings = json!({"envFrom": [{"configMapRef": {"name": "settings"}}]});
     home.create(
         "configmaps",
@@ -148,8 +150,10 @@ async fn two_homes_share_a_remote_and_two_clusters_bounce_no_pod() {
     }
     remote.delete("pods", "same", None).await;
     pair.copy("pods", &other, Value::is_null).await;
-    home.round_trip().await;
-    assert!(is_ready(&home.get("pods", "same").await));
+    let copy = pair.copy("pods", &first, is_ready).await;
+    assert!(is_ready(
+        &home.pod_barrier("same", &mock, uid_of(&copy)).await
+    ));
 
     // The first home's only node in that pool is the remote itself, so it offers nothing, and takes no copy.
     assert_eq!(

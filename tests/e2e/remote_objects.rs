@@ -6,18 +6,13 @@ use crate::harness::*;
 async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() {
     let mut pair = Pair::new("far-step").await;
     let _mock = pair.mock().await;
-    let (at_home, afar) = (
-        Proxy::before(&mut pair.home).await,
-        Proxy::before(&mut pair.remote).await,
-    );
+    let at_home = Proxy::before(&mut pair.home).await;
+    let afar = Proxy::before(&mut pair.remote).await;
     pair.credentials = pair.remote.kubeconfig.clone();
-    pair.join(
-        "",
-        "",
-        "--object-resync 1s --enable-controllers 'servicecontrollers, ,Typo'",
-    )
-    .await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let controllers = "--enable-controllers 'servicecontrollers, ,Typo'";
+    pair.join("", "", controllers).await;
+    let home = &pair.home;
+    let remote = &pair.remote;
     home.wait_for_log("sync", "Typo").await;
     let map = home
         .create(
@@ -35,7 +30,8 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
     .await;
     let sources = json!([{"configMap": {"name": "map"}}, {"secret": {"name": "sealed"}}, {"secret": {"name": "later", "optional": true}}]);
     let spec = json!({"spec": {"imagePullSecrets": [{"name": "pull"}], "volumes": [{"name": "v", "projected": {"sources": sources}}]}});
-    let (a, b) = (home.pod("a", spec.clone()).await, home.pod("b", spec).await);
+    let a = home.pod("a", spec.clone()).await;
+    let b = home.pod("b", spec).await;
     home.wait_all("pods", "", |pods| pods.iter().all(is_ready))
         .await;
     let creations = afar.requests(&["POST", "/far-step/"]);
@@ -111,7 +107,9 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
         pair.copy("secrets", &a, Value::is_object).await;
     }
 
-    // Neither a restart nor a few comparisons write anything.
+    // Neither a restart nor a few comparisons write anything. Comparisons begin only now, so that
+    // none can have made up for a change that was missed above.
+    home.sync(&["far-step"], &format!("--object-resync 1s {controllers}"));
     home.round_trip().await;
     remote
         .wait_all("secrets", "", |secrets| secrets.len() == 5)
@@ -206,17 +204,16 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
 async fn services_are_shared_with_their_home_backends_unless_they_opt_out_or_clash() {
     let pair = Pair::new("far-svc").await;
     let _mock = pair.mock().await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     remote.namespace("far-svc").await;
     let service = |name: &str, spec: Value| json!({"metadata": {"name": name}, "spec": merged(json!({"selector": {"app": "x"}, "ports": [{"port": 80}]}), spec)});
     let theirs = [
         remote.create("services", service("a", json!({}))).await,
         remote.create("services", service("clash", json!({}))).await,
     ];
-    let (unshared, shared) = (
-        json!({"metadata": {"annotations": {"farnode.dev/mirror": "false"}}}),
-        service("b", json!({"type": "LoadBalancer"})),
-    );
+    let unshared = json!({"metadata": {"annotations": {"farnode.dev/mirror": "false"}}});
+    let shared = service("b", json!({"type": "LoadBalancer"}));
     home.create(
         "services",
         merged(service("a", json!({})), unshared.clone()),
@@ -335,7 +332,9 @@ async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
         "",
     )
     .await;
-    let (home, remote, claims) = (&pair.home, &pair.remote, "persistentvolumeclaims");
+    let home = &pair.home;
+    let remote = &pair.remote;
+    let claims = "persistentvolumeclaims";
     let class = json!({"metadata": {"name": "far-disk"}, "provisioner": "farnode.dev/provider", "volumeBindingMode": "WaitForFirstConsumer"});
     home.create("/apis/storage.k8s.io/v1/storageclasses", class)
         .await;
@@ -362,10 +361,8 @@ async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
         })
         .await
     };
-    let (one, two) = (
-        claim("one", "farnode").await,
-        claim("two", "far-disk").await,
-    );
+    let one = claim("one", "farnode").await;
+    let two = claim("two", "far-disk").await;
     let pod = merged(
         merged(home.template("p", ""), mounting(&["one", "two"])),
         json!({"metadata": {"name": "p"}}),
@@ -476,4 +473,28 @@ async fn claims_get_remote_storage_that_only_their_own_deletion_ends() {
             && left[0]["metadata"]["deletionTimestamp"].is_null(),
         "{left:?}"
     );
+}
+
+#[tokio::test]
+async fn the_secret_of_a_pod_that_admission_refuses_never_leaves() {
+    let (pair, _mock) = Pair::with_mock("far-unfit", "", "").await;
+    let home = &pair.home;
+    let copies = pair.remote.history("secrets", "").await;
+    let mut secret_uids = Vec::new();
+    for (name, cpu, outcome) in [("unfit", "100000", "Failed"), ("fit", "1m", "Running")] {
+        let secret = json!({"metadata": {"name": name}, "stringData": {"key": "value"}});
+        secret_uids.push(uid_of(&home.create("secrets", secret).await).to_owned());
+        let container = json!({
+            "envFrom": [{"secretRef": {"name": name}}],
+            "resources": {"requests": {"cpu": cpu}},
+        });
+        home.script(name, "true", container, json!({})).await;
+        home.wait("pods", name, |pod| phase(pod) == outcome).await;
+    }
+
+    let is_copy_of = |copy: &Value, index: usize| {
+        copy["metadata"]["labels"]["farnode.dev/origin-uid"] == secret_uids[index]
+    };
+    copies.wait(|copy| is_copy_of(copy, 1)).await;
+    assert!(!copies.states().iter().any(|copy| is_copy_of(copy, 0)));
 }

@@ -1,7 +1,5 @@
 //! Pods in a second cluster.
 
-use std::time::Duration;
-
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use crate::harness::*;
@@ -57,10 +55,8 @@ async fn a_job_runs_as_a_process_behind_the_remote_and_kubectl_reaches_it() {
         .wait_all("pods", "", |pods| pods.first().is_some_and(is_ready))
         .await
         .remove(0);
-    let (name, copy) = (
-        name_of(&pod),
-        pair.copy("pods", uid_of(&pod), is_ready).await,
-    );
+    let name = name_of(&pod);
+    let copy = pair.copy("pods", uid_of(&pod), is_ready).await;
     until("its first line", async || {
         home.kubectl("logs job/work").await.stdout == format!("green hunter2 {name}\n")
     })
@@ -156,7 +152,8 @@ async fn a_job_runs_as_a_process_behind_the_remote_and_kubectl_reaches_it() {
         .await
         .unwrap();
     client.write_all(b"ping").await.unwrap();
-    let (mut served, mut word) = (server.accept().await.unwrap().0, [0; 4]);
+    let mut served = server.accept().await.unwrap().0;
+    let mut word = [0; 4];
     served.read_exact(&mut word).await.unwrap();
     served.write_all(b"pong").await.unwrap();
     assert_eq!(&word, b"ping");
@@ -197,7 +194,8 @@ async fn a_job_runs_as_a_process_behind_the_remote_and_kubectl_reaches_it() {
 #[tokio::test]
 async fn the_example_job_overflows_and_a_pod_past_its_deadline_keeps_its_logs() {
     let pair = with_processes("far-burst").await;
-    let (home, near) = (&pair.home, "far-burst-near");
+    let home = &pair.home;
+    let near = "far-burst-near";
     let mock = home.mock(near).await;
     let mut small = node(near);
     small.capacity.insert("cpu".into(), "1".into());
@@ -388,13 +386,14 @@ async fn fields_are_copied_but_for_a_documented_list() {
         condition(job, "Complete")["status"] == "True"
     })
     .await;
-    assert_eq!(mock.calls("start").len(), 1);
+    mock.wire.assert_no_revision_repeated(1);
 }
 
 #[tokio::test]
 async fn a_remote_eviction_or_deletion_has_the_pod_replaced() {
     let (pair, mock) = Pair::with_mock("far-evict", "", "--disruption-timeout 3s").await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     let running = async |app: &str, other_than: &str| {
         let wanted = |pod: &Value| is_ready(pod) && uid_of(pod) != other_than;
         let pods = home
@@ -474,7 +473,8 @@ async fn a_remote_eviction_or_deletion_has_the_pod_replaced() {
 #[tokio::test]
 async fn the_remotes_objections_show_at_home() {
     let (pair, _mock) = Pair::with_mock("far-refuse", "", "").await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     home.script(
         "privileged",
         "",
@@ -532,9 +532,10 @@ async fn the_remotes_objections_show_at_home() {
 #[tokio::test]
 async fn an_unreachable_remote_never_means_a_gone_pod() {
     let mut pair = Pair::new("far-outage").await;
-    let (mock, proxy) = (pair.mock().await, Proxy::before(&mut pair.remote).await);
+    let mock = pair.mock().await;
+    let proxy = Proxy::before(&mut pair.remote).await;
     pair.credentials = pair.remote.kubeconfig.clone();
-    pair.join("--remote-grace 8s", "--provider-grace 8s", "")
+    pair.join("--remote-grace 8s", "--provider-grace 8s", ONE_WORKER)
         .await;
     let home = &pair.home;
     for index in 0..20 {
@@ -582,10 +583,17 @@ async fn an_unreachable_remote_never_means_a_gone_pod() {
         "{stats}"
     );
 
+    // A short outage, which the provider meets both in its watch of pods and in its health check.
     fail();
-    tokio::time::sleep(Duration::from_secs(2)).await;
+    let tries = || ["/api/v1/pods?", "/version"].map(|path| proxy.requests(&["GET", path]).len());
+    let [watches, checks] = tries();
+    until("the provider to meet the outage", async || {
+        let now = tries();
+        now[0] > watches && now[1] > checks
+    })
+    .await;
     proxy.set_rule(|_| Verdict::Pass);
-    home.round_trip().await;
+    home.barrier().await;
     assert_eq!(home.list("pods", "").await, before);
 
     fail();
@@ -602,16 +610,16 @@ async fn an_unreachable_remote_never_means_a_gone_pod() {
     home.wait_all("pods", "", all(false)).await;
     proxy.set_rule(|_| Verdict::Pass);
     home.wait_all("pods", "", all(true)).await;
-    assert_eq!(
-        (mock.calls("start").len(), mock.calls("stop").len()),
-        (21, 1)
-    );
+    home.barrier().await;
+    // The remote's sync may update a copy, but it stops none and sends no revision twice.
+    mock.wire.assert_no_revision_repeated(20);
 }
 
 #[tokio::test]
 async fn pods_without_a_place_are_handed_back_and_lock_out_no_other() {
     let (pair, mock) = Pair::with_mock("far-large", "--unschedulable-timeout 5s", "").await;
-    let (home, remote) = (&pair.home, &pair.remote);
+    let home = &pair.home;
+    let remote = &pair.remote;
     for name in ["far-large", "far-large-1", "far-large-2", "far-large-3"] {
         let mut small = node(name);
         small.capacity.insert("cpu".into(), "4".into());
@@ -627,7 +635,8 @@ async fn pods_without_a_place_are_handed_back_and_lock_out_no_other() {
         template
     };
     for (round, cause) in [("a", "fits no single node"), ("b", "exceeded quota")] {
-        let (large, small) = (format!("large-{round}"), format!("small-{round}"));
+        let large = format!("large-{round}");
+        let small = format!("small-{round}");
         home.workload(
             "deployments",
             &large,

@@ -2,58 +2,56 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use crate::harness::*;
+use crate::harness::{PodRequest::Apply, *};
 
 #[tokio::test]
 async fn sync_killed_in_the_middle_of_a_create_starts_nothing_twice() {
-    let (rig, mock) = Rig::with_mock("twice").await;
+    let (rig, mock) = Rig::with_mock_and("twice", "--provider-timeout 10m").await;
     mock.script().hanging.insert("p19".into());
+    let mut uids = Vec::new();
     for index in 0..20 {
-        rig.pod(
-            &format!("p{index}"),
-            json!({"spec": {"restartPolicy": if index % 2 == 0 { "Always" } else { "Never" }}}),
-        )
-        .await;
+        let policy = ["Always", "Never"][index % 2];
+        let patch = json!({"spec": {"restartPolicy": policy}});
+        uids.push(rig.pod(&format!("p{index}"), patch).await);
     }
+    let unanswered = uids.pop().unwrap();
     until("every pod to reach the mock", async || {
         mock.calls("start").len() == 20
     })
     .await;
     rig.restart("sync");
-    rig.wait("pods", "p0", is_ready).await;
-    rig.round_trip().await;
+    until("the unanswered call to be repeated", async || {
+        mock.wire.applies(&unanswered) > 1
+    })
+    .await;
     mock.script().hanging.clear();
     rig.wait_all("pods", "", |pods| {
         pods.len() == 20 && pods.iter().all(is_ready)
     })
     .await;
-    rig.restart("sync");
-    rig.round_trip().await;
-    // The two probes are among them.
-    assert_eq!(
-        (
-            mock.calls("start").len(),
-            mock.calls("update").len(),
-            mock.calls("stop").len()
-        ),
-        (22, 0, 2)
-    );
+    rig.sync(&["twice"], ONE_WORKER);
+    rig.barrier().await;
+
+    // The repeat has the same revision, which lets the provider ignore it.
+    assert_eq!(mock.wire.of(&unanswered), [Apply(1), Apply(1)]);
+    for uid in &uids {
+        assert_eq!(mock.wire.of(uid), [Apply(1)]);
+    }
 }
 
 #[tokio::test]
 async fn restarts_with_slow_lists_disturb_no_pod() {
     let mut rig = Rig::new("slow").await;
-    let (proxy, mock) = (Proxy::before(&mut rig).await, rig.mock("slow").await);
+    let proxy = Proxy::before(&mut rig).await;
+    let mock = rig.mock("slow").await;
     mock.ledger.offer(node("slow-b"));
     rig.services(&["slow"], "", "");
     futures::future::join_all((0..20).map(async |space| {
         let namespace = format!("slow-{space}");
         rig.namespace(&namespace).await;
         for index in 0..10 {
-            let (metadata, node) = (
-                json!({"namespace": namespace, "labels": {"test": "slow"}}),
-                ["slow", "slow-b"][index % 2],
-            );
+            let metadata = json!({"namespace": namespace, "labels": {"test": "slow"}});
+            let node = ["slow", "slow-b"][index % 2];
             rig.pod(
                 &format!("p{index}"),
                 json!({"metadata": metadata, "spec": {"nodeName": node}}),
@@ -97,21 +95,21 @@ async fn restarts_with_slow_lists_disturb_no_pod() {
         .await;
         rig.serving("sync").await;
     }
+    // The last sync with many workers gets its turn at the pods too, before one takes over that
+    // can give a barrier.
     rig.round_trip().await;
+    rig.sync(&["slow"], ONE_WORKER);
+    rig.barrier().await;
     assert_eq!(rig.list("/api/v1/pods", all).await, before);
-    assert_eq!(
-        (
-            mock.calls("start").len(),
-            mock.calls("update").len(),
-            mock.calls("stop").len()
-        ),
-        (201, 0, 1)
-    );
+    mock.wire.assert_each_sent_once(200);
 }
 
 #[tokio::test]
 async fn killing_each_service_in_turn_leaves_every_pod_running_once() {
-    let rig = Rig::with_processes("kill", "").await;
+    let rig = Rig::new("kill").await;
+    rig.process_provider("");
+    rig.services(&["kill"], "--disable-taint", "");
+    rig.wait("nodes", "kill", is_ready).await;
     let mut pods = 0;
     for service in ["", "sync", "cache", "node-controller", "kill"] {
         // Pods keep coming while it dies.
@@ -138,6 +136,8 @@ async fn killing_each_service_in_turn_leaves_every_pod_running_once() {
         .await;
     }
     rig.round_trip().await;
+    rig.sync(&["kill"], ONE_WORKER);
+    rig.barrier().await;
 
     let mut pids = BTreeSet::new();
     for pod in rig.list("pods", "").await {

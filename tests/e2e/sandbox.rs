@@ -58,14 +58,10 @@ async fn nested_mounts_belong_to_one_container(rig: &Rig) {
         .ok();
     }
     let volumes = json!([{"name": "outer", "configMap": {"name": "outer"}}, {"name": "inner", "configMap": {"name": "inner"}}, {"name": "scratch", "emptyDir": {}}]);
-    let (outer, inner) = (
-        json!({"name": "outer", "mountPath": "/usr/share/farnode-test"}),
-        json!({"name": "inner", "mountPath": "/usr/share/farnode-test/a", "subPath": "a"}),
-    );
-    let (scratch, read) = (
-        json!({"name": "scratch", "mountPath": "/home"}),
-        "cat $FARNODE_ROOT/usr/share/farnode-test/[ab] >> seen",
-    );
+    let outer = json!({"name": "outer", "mountPath": "/usr/share/farnode-test"});
+    let inner = json!({"name": "inner", "mountPath": "/usr/share/farnode-test/a", "subPath": "a"});
+    let scratch = json!({"name": "scratch", "mountPath": "/home"});
+    let read = "cat $FARNODE_ROOT/usr/share/farnode-test/[ab] >> seen";
     let first = json!({"name": "first", "image": "none", "command": ["sh", "-c", read], "workingDir": "/home/new", "volumeMounts": [outer, inner, scratch]});
     let second = json!({"workingDir": "/home/new", "volumeMounts": [outer, scratch]});
     let output = output_of(
@@ -262,11 +258,9 @@ async fn a_sandboxed_container_sees_nothing_of_other_pods_or_of_farnode() {
         .await;
     rig.wait_for_output(&uid, "up").await;
 
-    let (shared, state, socket) = (
-        SHARED.dir.display(),
-        rig.state(),
-        rig.dir.join("walls.sock"),
-    );
+    let shared = SHARED.dir.display();
+    let state = rig.state();
+    let socket = rig.dir.join("walls.sock");
     let checks = [
         "ls /tmp/note".to_owned(),
         "grep -ls 'slee[p].654' /proc/*/cmdline | grep -v self".to_owned(),

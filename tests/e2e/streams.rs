@@ -2,6 +2,7 @@
 
 use std::process::Stdio;
 
+use farnode_kube::{Bucket, client::Cluster};
 use farnode_proto::provider::Capability;
 use tokio::{
     io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
@@ -113,11 +114,10 @@ async fn logs_honour_every_option_and_follow_to_the_end() {
         .await
         .fails_with("previous terminated container \"main\" in pod \"b\" not found");
 
-    let (mut follow, mut attach) = (
-        piped(rig.kubectl_command("logs b -f --tail 1")),
-        piped(rig.kubectl_command("attach b -iq")),
-    );
-    let (mut followed, mut typed) = (follow.stdout.take().unwrap(), attach.stdin.take().unwrap());
+    let mut follow = piped(rig.kubectl_command("logs b -f --tail 1"));
+    let mut attach = piped(rig.kubectl_command("attach b -iq"));
+    let mut followed = follow.stdout.take().unwrap();
+    let mut typed = attach.stdin.take().unwrap();
     for expected in ["two\n", "three and more\n"] {
         let mut received = vec![0; expected.len()];
         tokio::time::timeout(PATIENCE, followed.read_exact(&mut received))
@@ -374,6 +374,11 @@ async fn two_hundred_followed_logs_reach_the_right_pods_hold_up_no_lease_and_are
     rig.wait_all("pods", "", |pods| pods.iter().all(is_ready))
         .await;
 
+    // The rig's own client hangs up after 90 s of silence, which this can take on a busy machine.
+    let cluster = Cluster::from_file(&rig.kubeconfig).await.unwrap();
+    let client = cluster
+        .patient_client(Bucket::per_second(1000, 1000))
+        .unwrap();
     let mut streams = Vec::new();
     for (index, uid) in uids.iter().enumerate().cycle().take(200) {
         let request = http::Request::get(format!(
@@ -382,17 +387,16 @@ async fn two_hundred_followed_logs_reach_the_right_pods_hold_up_no_lease_and_are
         ))
         .body(Vec::new())
         .unwrap();
-        let (mut stream, mut line) = (
-            Box::pin(rig.client.request_stream(request).await.unwrap()),
-            String::new(),
-        );
+        let mut stream = Box::pin(client.request_stream(request).await.unwrap());
+        let mut line = String::new();
         futures::AsyncBufReadExt::read_line(&mut stream, &mut line)
             .await
             .unwrap();
         assert_eq!(line.trim(), uid);
         streams.push(stream);
     }
-    // The streams stay silent for longer than the server waits for a request, and every Lease goes on being renewed.
+    // The streams stay silent for longer than the server waits for a request, and every Lease goes
+    // on being renewed.
     for _ in 0..6 {
         let last = rig
             .list("leases", "labelSelector=farnode.dev/provider=follow")

@@ -36,11 +36,9 @@ fn issue(dir: &Path, identity: &str, authority: &CertifiedIssuer<KeyPair>) -> St
 #[tokio::test]
 async fn peers_are_checked_both_ways_and_certificates_change_without_a_restart() {
     let rig = Rig::new("tls").await;
-    let (first, second, address) = (
-        authority(),
-        authority(),
-        format!("127.0.0.1:{}", free_port().unwrap()),
-    );
+    let first = authority();
+    let second = authority();
+    let address = format!("127.0.0.1:{}", free_port().unwrap());
     let own = issue(&rig.dir, "farnode-provider-tls", &first);
     rig.start(
         "tls",

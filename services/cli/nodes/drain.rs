@@ -1,41 +1,46 @@
-//! `farnode nodes drain`
+//! `farnode nodes drain`: starts or cancels a drain, and follows it across reconnections.
 
-use std::{collections::HashSet, time::Duration};
+use std::time::Duration;
 
-use farnode_clients::within;
+use farnode_clients::call_with_deadline;
 use farnode_proto::{
-    taint::{CancelDrainRequest, DrainPhase, DrainRequest, DrainResponse},
+    taint::{CancelDrainRequest, DrainRequest, DrainResponse},
     time,
 };
 use farnode_server::{
     Address, flags,
     text::{one_line, say},
 };
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 
-use super::{Client, DEADLINE, Target, connect};
+use super::{
+    client::{DEADLINE, NodeArg, TaintClient, connect},
+    drain_display::DrainDisplay,
+};
 
 /// How long a service that has gone away is waited for.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(60);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "The drain goes on if this command is interrupted. Run it again to follow it, or with --cancel to stop it."
+    after_help = "The drain goes on if this command is interrupted. Run it again to follow it, \
+                  or with --cancel to stop it."
 )]
-pub struct Args {
+pub struct NodeDrainArgs {
     #[command(flatten)]
-    target: Target,
+    target: NodeArg,
 
     /// Fail after this long, and name each pod that is left [default: never]
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     timeout: Option<Duration>,
 
-    /// When the machine will go regardless: a duration or an RFC 3339 time. Skips the queue, implies the next
-    /// three flags, and shortens grace periods to fit
-    #[arg(long, value_name = "WHEN", value_parser = |text: &str| flags::moment(text, Timestamp::now()))]
+    /// When the machine will go regardless: a duration or an RFC 3339 time. Skips the queue,
+    /// implies the next three flags, and shortens grace periods to fit
+    #[arg(long, value_name = "WHEN", value_parser = parse_deadline)]
     deadline: Option<Timestamp>,
 
     /// Also evict pods that no controller would replace
@@ -71,29 +76,20 @@ pub struct Args {
     cancel: bool,
 }
 
-pub async fn run(server: &Address, mut client: Client, args: Args) -> Result<(), Status> {
-    let node = args.target.node;
+fn parse_deadline(text: &str) -> Result<Timestamp, String> {
+    flags::moment(text, Timestamp::now())
+}
+
+pub async fn run(server: &Address, client: TaintClient, args: NodeDrainArgs) -> Result<(), Status> {
     if args.cancel {
         if args.dry_run {
             return Err(Status::invalid_argument("--cancel has no dry run"));
         }
-        let answer = within(DEADLINE, CancelDrainRequest { node }, |request| {
-            client.cancel_drain(request)
-        })
-        .await?;
-        let outcome = if answer.changed {
-            "drain cancelled"
-        } else {
-            "has no drain"
-        };
-        say(format_args!(
-            "node/{} {outcome}",
-            one_line(&answer.node.unwrap_or_default().name)
-        ));
-        return Ok(());
+        return cancel(client, args.target.node).await;
     }
-    let mut request = DrainRequest {
-        node,
+
+    let request = DrainRequest {
+        node: args.target.node,
         reason: args.reason.unwrap_or_default(),
         timeout: args.timeout.map(time::from_duration),
         deadline: args.deadline.map(time::from_timestamp),
@@ -104,114 +100,91 @@ pub async fn run(server: &Address, mut client: Client, args: Args) -> Result<(),
         dry_run: args.dry_run,
         follow_only: false,
     };
-    let (mut display, mut client, mut heard_at) = (Display::new(), Ok(client), Instant::now());
+    drain(server, client, request).await
+}
+
+async fn cancel(mut client: TaintClient, node: String) -> Result<(), Status> {
+    let request = CancelDrainRequest { node };
+    let answer =
+        call_with_deadline(DEADLINE, request, |request| client.cancel_drain(request)).await?;
+
+    let name = one_line(&answer.node.unwrap_or_default().name);
+    let outcome = if answer.changed {
+        "drain cancelled"
+    } else {
+        "has no drain"
+    };
+    say(format_args!("node/{name} {outcome}"));
+    Ok(())
+}
+
+/// Shows the drain until it ends. Once it has begun, a broken connection is opened again.
+async fn drain(
+    server: &Address,
+    client: TaintClient,
+    mut request: DrainRequest,
+) -> Result<(), Status> {
+    let mut display = DrainDisplay::new();
+    let mut connected_until = Instant::now();
+    let mut stream = open(client, &request).await;
     loop {
-        let followed = async {
-            let mut progress = client?.drain(request.clone()).await?.into_inner();
-            let ended = loop {
-                match progress.message().await {
-                    Ok(Some(response)) => {
-                        // From here on, a new connection must not start the drain over.
-                        (request.follow_only, request.node) =
-                            (!request.dry_run, response.node.clone());
-                        display.show(&response);
-                    }
-                    ended => break ended.map(drop),
-                }
-            };
-            heard_at = Instant::now();
-            ended
+        let ended = match stream {
+            Ok(responses) => {
+                let ended = follow(responses, &mut request, &mut display).await;
+                connected_until = Instant::now();
+                ended
+            }
+            Err(status) => Err(status),
         };
-        let Err(status) = followed.await else {
+        let Err(status) = ended else {
             return Ok(());
         };
-        let cut_off = matches!(
-            status.code(),
-            Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled
-        );
-        if !(cut_off && request.follow_only) {
-            // The pods have been listed, each on its line.
-            return Err(display.failure.take().map_or(status, Status::unknown));
+
+        let can_resume = request.follow_only && is_broken_connection(&status);
+        if !can_resume {
+            // The status of a failed drain would name the pods that the display has just listed.
+            return Err(display.failure().map_or(status, Status::unknown));
         }
-        if heard_at.elapsed() > RECONNECT_PATIENCE {
+        if connected_until.elapsed() > RECONNECT_TIMEOUT {
             return Err(Status::unavailable(format!(
                 "{}; the drain goes on when the service is back",
                 status.message()
             )));
         }
-        sleep(Duration::from_millis(500)).await;
-        client = connect(server).await;
+
+        sleep(RECONNECT_PAUSE).await;
+        stream = match connect(server).await {
+            Ok(client) => open(client, &request).await,
+            Err(status) => Err(status),
+        };
     }
 }
 
-/// A bar on a terminal, and lines elsewhere.
-struct Display {
-    bar: ProgressBar,
-    /// The lines of the last response, which are not said again.
-    said: HashSet<String>,
-    failure: Option<String>,
+async fn open(
+    mut client: TaintClient,
+    request: &DrainRequest,
+) -> Result<Streaming<DrainResponse>, Status> {
+    Ok(client.drain(request.clone()).await?.into_inner())
 }
 
-impl Display {
-    fn new() -> Self {
-        let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len} {wide_msg}");
-        let bar = ProgressBar::with_draw_target(Some(0), ProgressDrawTarget::stdout());
-        Self {
-            bar: bar.with_style(
-                style
-                    .unwrap_or_else(|_| ProgressStyle::default_bar())
-                    .progress_chars("=> "),
-            ),
-            said: HashSet::new(),
-            failure: None,
-        }
+/// Shows each response until the stream ends, and turns `request` into one that resumes it.
+async fn follow(
+    mut responses: Streaming<DrainResponse>,
+    request: &mut DrainRequest,
+    display: &mut DrainDisplay,
+) -> Result<(), Status> {
+    while let Some(response) = responses.message().await? {
+        // The drain has begun, so a new connection must not start it over.
+        request.follow_only = !request.dry_run;
+        request.node.clone_from(&response.node);
+        display.show(&response);
     }
-
-    fn show(&mut self, response: &DrainResponse) {
-        let headline = one_line(&format!("node/{} {}", response.node, response.message));
-        let pods: Vec<_> = response
-            .pods
-            .iter()
-            .map(|pod| one_line(&format!("{}/{}: {}", pod.namespace, pod.name, pod.state)))
-            .collect();
-        let running = matches!(response.phase(), DrainPhase::Queued | DrainPhase::Draining);
-        if running && !self.bar.is_hidden() {
-            self.bar.set_prefix(one_line(&response.node));
-            self.bar
-                .set_length(u64::from(response.gone) + u64::from(response.left));
-            self.bar.set_position(response.gone.into());
-            return self.bar.set_message(
-                pods.first()
-                    .cloned()
-                    .unwrap_or_else(|| one_line(&response.message)),
-            );
-        }
-        self.bar.finish_and_clear();
-        if response.phase() == DrainPhase::Failed {
-            let unnamed = (response.left as usize)
-                .checked_sub(pods.len())
-                .filter(|more| *more > 0);
-            pods.into_iter()
-                .chain(unnamed.map(|more| format!("and {more} more")))
-                .for_each(|line| eprintln!("  {line}"));
-            self.failure = Some(headline);
-            return;
-        }
-        let lines: Vec<_> = (!response.message.is_empty())
-            .then_some(headline)
-            .into_iter()
-            .chain(pods.iter().map(|pod| format!("  {pod}")))
-            .collect();
-        lines
-            .iter()
-            .filter(|line| !self.said.contains(*line))
-            .for_each(say);
-        self.said = lines.into_iter().collect();
-    }
+    Ok(())
 }
 
-impl Drop for Display {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
-    }
+fn is_broken_connection(status: &Status) -> bool {
+    matches!(
+        status.code(),
+        Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled
+    )
 }

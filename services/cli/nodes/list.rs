@@ -1,102 +1,100 @@
-//! `farnode nodes list`
+//! `farnode nodes list`: every node that the taint service knows, as a table or as JSON.
 
+use farnode_clients::call_with_deadline;
 use farnode_proto::{
-    taint::{DrainPhase, Node, NodeTaint},
+    taint::{DrainPhase, ListNodesRequest, Node, NodeTaint},
     time::to_timestamp,
 };
-use farnode_server::text::say;
+use farnode_server::text::{one_line, say};
 use serde_json::{Value, json};
+use tonic::Status;
 
+use super::client::{DEADLINE, TaintClient};
 use crate::output::table;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct NodeListArgs {
     /// The form of the list
-    #[arg(long, short, value_enum, ignore_case = true, default_value_t = Format::Table)]
-    output: Format,
+    #[arg(long, short, value_enum, ignore_case = true, default_value_t = NodeListFormat::Table)]
+    output: NodeListFormat,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum NodeListFormat {
     Table,
     Json,
 }
 
-impl Args {
-    pub fn print(&self, nodes: &[Node]) {
-        match self.output {
-            Format::Json => say(format_args!(
-                "{:#}",
-                nodes.iter().map(as_json).collect::<Value>()
-            )),
-            Format::Table => say(table(
-                ["NAME", "INSTANCE ID", "STATUS", "DRAIN", "TAINTS"],
-                nodes.iter().map(as_row),
-            )),
+pub async fn run(mut client: TaintClient, args: NodeListArgs) -> Result<(), Status> {
+    let request = ListNodesRequest {};
+    let answer =
+        call_with_deadline(DEADLINE, request, |request| client.list_nodes(request)).await?;
+
+    match args.output {
+        NodeListFormat::Json => {
+            let nodes: Value = answer.nodes.iter().map(node_json).collect();
+            say(format_args!("{nodes:#}"));
         }
+        NodeListFormat::Table => {
+            let header = ["NAME", "INSTANCE ID", "STATUS", "DRAIN", "TAINTS"];
+            say(table(header, answer.nodes.iter().map(node_row)));
+        }
+    }
+    Ok(())
+}
+
+/// `None` if the node has no drain.
+fn drain_phase(node: &Node) -> Option<String> {
+    match node.drain_phase() {
+        DrainPhase::Unspecified => None,
+        phase => Some(format!("{phase:?}")),
     }
 }
 
-fn drain(node: &Node) -> Option<String> {
-    Some(node.drain_phase())
-        .filter(|phase| *phase != DrainPhase::Unspecified)
-        .map(|phase| format!("{phase:?}"))
-}
-
-fn as_json(node: &Node) -> Value {
-    let taint = |NodeTaint {
-                     key,
-                     value,
-                     effect,
-                     time_added,
-                 }: &NodeTaint| {
-        let mut taint = json!({"key": key, "value": value, "effect": effect});
-        to_timestamp(*time_added)
-            .into_iter()
-            .for_each(|added| taint["timeAdded"] = json!(added.to_string()));
-        taint
-    };
+fn node_json(node: &Node) -> Value {
     json!({
         "name": node.name,
         "instanceId": node.instance_id,
         "unschedulable": node.unschedulable,
         "ready": node.ready,
-        "taints": node.taints.iter().map(taint).collect::<Value>(),
-        "drain": drain(node),
+        "taints": node.taints.iter().map(taint_json).collect::<Value>(),
+        "drain": drain_phase(node),
     })
 }
 
-fn as_row(node: &Node) -> [String; 5] {
-    let status = format!(
-        "{}{}",
-        if node.ready { "Ready" } else { "NotReady" },
-        if node.unschedulable {
-            ",SchedulingDisabled"
-        } else {
-            ""
-        }
-    );
-    let taint = |NodeTaint {
-                     key, value, effect, ..
-                 }: &NodeTaint| {
-        format!(
-            "{key}{}{value}:{effect}",
-            if value.is_empty() { "" } else { "=" }
-        )
-    };
-    let taints = node.taints.iter().map(taint).collect::<Vec<_>>().join(",");
+fn taint_json(taint: &NodeTaint) -> Value {
+    let mut fields = json!({"key": taint.key, "value": taint.value, "effect": taint.effect});
+    if let Some(added) = to_timestamp(taint.time_added) {
+        fields["timeAdded"] = json!(added.to_string());
+    }
+    fields
+}
+
+fn node_row(node: &Node) -> [String; 5] {
+    let mut status = String::from(if node.ready { "Ready" } else { "NotReady" });
+    if node.unschedulable {
+        status += ",SchedulingDisabled";
+    }
+    let taints: Vec<_> = node.taints.iter().map(taint_text).collect();
+
     [
-        node.name.clone(),
-        node.instance_id.clone(),
+        cell(&node.name),
+        cell(&node.instance_id),
         status,
-        drain(node).unwrap_or_default(),
-        taints,
+        cell(&drain_phase(node).unwrap_or_default()),
+        cell(&taints.join(",")),
     ]
-    .map(|cell| {
-        if cell.is_empty() {
-            "<none>".to_owned()
-        } else {
-            farnode_server::text::one_line(&cell)
-        }
-    })
+}
+
+/// `KEY[=VALUE]:EFFECT`.
+fn taint_text(taint: &NodeTaint) -> String {
+    let equals = if taint.value.is_empty() { "" } else { "=" };
+    format!("{}{equals}{}:{}", taint.key, taint.value, taint.effect)
+}
+
+fn cell(text: &str) -> String {
+    if text.is_empty() {
+        return "<none>".to_owned();
+    }
+    one_line(text)
 }

@@ -1,30 +1,19 @@
 //! `farnode nodes`: the taint service's client.
 
+mod client;
 mod drain;
+mod drain_display;
+mod edit;
 mod list;
 
-use std::time::Duration;
-
 use anyhow::anyhow;
-use farnode_clients::within;
-use farnode_kube::taints::TaintError;
-use farnode_proto::{
-    MAX_RESPONSE_BYTES,
-    taint::{taint_service_client::TaintServiceClient, *},
-};
-use farnode_server::{
-    Address,
-    text::{self, say},
-    tls,
-};
-use tonic::{Status, transport::Channel};
+use farnode_server::{Address, text, tls::TlsArgs};
+use tonic::Status;
 
-const DEADLINE: Duration = Duration::from_secs(60);
-
-type Client = TaintServiceClient<Channel>;
+use self::client::NodeArg;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct NodesArgs {
     /// The taint service
     #[arg(
         long,
@@ -39,26 +28,20 @@ pub struct Args {
     insecure: bool,
 
     #[command(subcommand)]
-    action: Action,
+    command: NodesCommand,
 
     #[command(flatten)]
-    tls: tls::TlsArgs,
-}
-
-#[derive(clap::Args)]
-struct Target {
-    /// A node's name or its instance ID
-    node: String,
+    tls: TlsArgs,
 }
 
 #[derive(clap::Subcommand)]
-enum Action {
+enum NodesCommand {
     /// List every node, real or virtual
-    List(list::Args),
+    List(list::NodeListArgs),
     /// Add a taint, or change its value
     Taint {
         #[command(flatten)]
-        target: Target,
+        target: NodeArg,
         /// The value defaults to Exists
         #[arg(value_name = "KEY[=VALUE]:EFFECT")]
         taint: String,
@@ -66,107 +49,36 @@ enum Action {
     /// Remove a taint, or all with that key
     Untaint {
         #[command(flatten)]
-        target: Target,
+        target: NodeArg,
         #[arg(value_name = "KEY[:EFFECT]")]
         taint: String,
     },
     /// Keep new pods off a node
-    Cordon(Target),
+    Cordon(NodeArg),
     /// Let new pods onto a node again, and cancel any drain of it
-    Uncordon(Target),
+    Uncordon(NodeArg),
     /// Evict a node's pods
-    Drain(drain::Args),
+    Drain(drain::NodeDrainArgs),
 }
 
-async fn connect(server: &Address) -> Result<Client, Status> {
-    Ok(
-        Client::new(farnode_clients::connect(server, tls::TAINT).await?)
-            .max_decoding_message_size(MAX_RESPONSE_BYTES),
-    )
-}
-
-fn say_changed(node: Option<Node>, changed: bool, what: &str) {
-    say(format_args!(
-        "node/{} {}{what}",
-        text::one_line(&node.unwrap_or_default().name),
-        if changed { "" } else { "already " }
-    ));
-}
-
-/// Splits `KEY[=VALUE][:EFFECT]`. The service judges the parts.
-fn split(taint: &str) -> [String; 3] {
-    let (pair, effect) = taint.rsplit_once(':').unwrap_or((taint, ""));
-    let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
-    [key, value, effect].map(str::to_owned)
-}
-
-pub async fn run(args: Args) -> anyhow::Result<()> {
-    args.server
-        .check_private(args.insecure || args.tls.is_on())?;
+pub async fn run(args: NodesArgs) -> anyhow::Result<()> {
+    let may_leave_machine = args.insecure || args.tls.is_on();
+    args.server.check_private(may_leave_machine)?;
     args.tls.install()?;
-    act(&args.server, args.action)
+
+    dispatch(&args.server, args.command)
         .await
         .map_err(|status| anyhow!(text::status(&status)))
 }
 
-async fn act(server: &Address, action: Action) -> Result<(), Status> {
-    let mut client = connect(server).await?;
-    match action {
-        Action::List(args) => args.print(
-            &within(DEADLINE, ListNodesRequest {}, |request| {
-                client.list_nodes(request)
-            })
-            .await?
-            .nodes,
-        ),
-        Action::Taint { taint, .. } if !taint.contains(':') => {
-            return Err(Status::invalid_argument(TaintError::Syntax.to_string()));
-        }
-        Action::Taint {
-            target: Target { node },
-            taint,
-        } => {
-            let [key, value, effect] = split(&taint);
-            let answer = within(
-                DEADLINE,
-                TaintRequest {
-                    node,
-                    key,
-                    value,
-                    effect,
-                },
-                |request| client.taint(request),
-            )
-            .await?;
-            say_changed(answer.node, answer.changed, "tainted");
-        }
-        Action::Untaint {
-            target: Target { node },
-            taint,
-        } => {
-            // kubectl's users end it with a dash.
-            let [key, _, effect] = split(taint.trim().trim_end_matches('-'));
-            let answer = within(DEADLINE, UntaintRequest { node, key, effect }, |request| {
-                client.untaint(request)
-            })
-            .await?;
-            say_changed(answer.node, answer.changed, "untainted");
-        }
-        Action::Cordon(Target { node }) => {
-            let answer = within(DEADLINE, CordonRequest { node }, |request| {
-                client.cordon(request)
-            })
-            .await?;
-            say_changed(answer.node, answer.changed, "cordoned");
-        }
-        Action::Uncordon(Target { node }) => {
-            let answer = within(DEADLINE, UncordonRequest { node }, |request| {
-                client.uncordon(request)
-            })
-            .await?;
-            say_changed(answer.node, answer.changed, "uncordoned");
-        }
-        Action::Drain(args) => drain::run(server, client, args).await?,
+async fn dispatch(server: &Address, command: NodesCommand) -> Result<(), Status> {
+    let client = client::connect(server).await?;
+    match command {
+        NodesCommand::List(args) => list::run(client, args).await,
+        NodesCommand::Taint { target, taint } => edit::taint(client, target.node, &taint).await,
+        NodesCommand::Untaint { target, taint } => edit::untaint(client, target.node, &taint).await,
+        NodesCommand::Cordon(target) => edit::cordon(client, target.node).await,
+        NodesCommand::Uncordon(target) => edit::uncordon(client, target.node).await,
+        NodesCommand::Drain(args) => drain::run(server, client, args).await,
     }
-    Ok(())
 }

@@ -1,204 +1,247 @@
-//! The one screen. Where a list is too long for it, what is in trouble comes first.
+//! The screen of a plain `farnode status`: services, providers, nodes and waiting pods.
+//!
+//! Where a list is too long for one screen, what is in trouble comes first.
 
 use std::collections::{BTreeSet, HashMap};
 
-use farnode_kube::{election, is_node_ready, keys};
-use farnode_server::{flags::show, text::clip};
+use farnode_core::{
+    duration, keys,
+    text::{clip, one_line},
+};
+use farnode_kube::election;
+use farnode_rules::nodes::is_node_ready;
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, Pod},
 };
 use kube::ResourceExt;
 
-use super::{Farnode, pod};
+use super::{
+    conditions::{node_problems, provider_outage},
+    installation::Installation,
+    pod::diagnose,
+};
 use crate::{
-    cluster::{age, full_name, is_live, provider_of, since},
-    output::table,
+    cluster::{Leader, full_name, provider_of, since_renewal},
+    output::{ago, since, table},
 };
 
-const ROWS: usize = 8;
+/// The most nodes, and the most pods, that are shown.
+const MAX_ROWS: usize = 8;
 
-pub fn render(farnode: &Farnode, heartbeats: &[Lease], pending: &[Pod]) -> String {
-    [
-        services(farnode),
-        providers(farnode),
-        nodes(farnode, heartbeats),
-        pods(farnode, pending),
-    ]
-    .join("\n\n")
+pub fn render(installation: &Installation, node_leases: &[Lease], pending: &[Pod]) -> String {
+    let sections = [
+        services(installation),
+        providers(installation),
+        nodes(installation, node_leases),
+        waiting_pods(installation, pending),
+    ];
+    sections.join("\n\n")
 }
 
-fn capped<const N: usize>(header: [&str; N], rows: Vec<[String; N]>, if_none: &str) -> String {
-    match rows.len() {
-        0 => if_none.to_owned(),
-        1..=ROWS => table(header, rows),
-        count => format!(
-            "{}\nand {} more",
-            table(header, rows.into_iter().take(ROWS)),
-            count - ROWS
-        ),
-    }
-}
+fn services(installation: &Installation) -> String {
+    const NO_LEASE: &str = "unknown: it runs without --leader-elect, or has never run";
 
-fn renewed(lease: Option<&Lease>) -> String {
-    lease
-        .and_then(age)
-        .map_or("never".to_owned(), |age| format!("{} ago", show(age)))
-}
-
-fn services(farnode: &Farnode) -> String {
     let mut rows = Vec::new();
     for service in ["node-controller", "sync", "taint"] {
-        let mut leases = farnode
+        let leaders: Vec<_> = installation
             .leaders
             .iter()
             .filter(|leader| leader.service == service)
-            .map(|leader| &leader.lease)
-            .peekable();
-        if leases.peek().is_none() {
-            rows.push(
-                [
-                    service,
-                    "unknown: it runs without --leader-elect, or has never run",
-                    "-",
-                ]
-                .map(str::to_owned),
-            );
+            .collect();
+        if leaders.is_empty() {
+            rows.push([service, NO_LEASE, "-"].map(str::to_owned));
         }
-        rows.extend(leases.map(|lease| {
-            let leader = election::holder(lease)
-                .filter(|_| is_live(lease))
-                .unwrap_or("NO LIVE LEADER");
-            [
-                service.to_owned(),
-                leader.to_owned(),
-                format!("{}, renewed {}", full_name(lease), renewed(Some(lease))),
-            ]
-        }));
+        rows.extend(leaders.into_iter().map(leader_row));
     }
     table(["SERVICE", "LEADER", "LEASE"], rows)
 }
 
-fn providers(farnode: &Farnode) -> String {
-    let reported = farnode
-        .leaders
-        .iter()
-        .flat_map(|leader| leader.report.providers.keys().map(String::as_str));
-    let names: BTreeSet<_> = farnode
-        .nodes
-        .iter()
-        .map(provider_of)
-        .chain(reported)
-        .collect();
-    let (mut rows, mut capabilities) = (Vec::new(), String::new());
+fn leader_row(leader: &Leader) -> [String; 3] {
+    let lease = &leader.lease;
+    let holder = match election::holder(lease) {
+        Some(holder) if leader.is_live() => holder,
+        _ => "NO LIVE LEADER",
+    };
+    [
+        leader.service.clone(),
+        holder.to_owned(),
+        format!(
+            "{}, renewed {}",
+            full_name(lease),
+            last_renewal(Some(lease))
+        ),
+    ]
+}
+
+fn providers(installation: &Installation) -> String {
+    let mut names: BTreeSet<&str> = installation.nodes.iter().map(provider_of).collect();
+    for leader in &installation.leaders {
+        names.extend(leader.report.providers.keys().map(String::as_str));
+    }
+    if names.is_empty() {
+        return "No provider has a node in this cluster.".to_owned();
+    }
+
+    let mut rows = Vec::new();
+    let mut capability_lines = String::new();
     for name in names {
-        let nodes: Vec<_> = farnode
+        let nodes: Vec<_> = installation
             .nodes
             .iter()
             .filter(|node| provider_of(node) == name)
             .collect();
-        let standings: Vec<_> = farnode.standings(name).collect();
-        let newest = standings
+        rows.push(provider_row(installation, name, &nodes));
+
+        let capabilities = nodes
             .iter()
-            .filter_map(|standing| Some((standing.last_error_at?, &standing.last_error)))
-            .max();
-        let outage = nodes.iter().find_map(|node| pod::outage(node));
-        let state = match outage.is_some() || standings.iter().any(|standing| !standing.up) {
-            true => "DOWN",
-            false if standings.is_empty() && nodes.is_empty() => "unknown",
-            false => "up",
-        };
-        let error = newest
-            .map(|(at, error)| format!("{} ago: {error}", show(since(at))))
-            .or(outage);
-        let ready = nodes.iter().filter(|node| is_node_ready(node)).count();
-        rows.push([
-            name.to_owned(),
-            state.to_owned(),
-            format!("{ready}/{}", nodes.len()),
-            error.unwrap_or("none".to_owned()),
-        ]);
-        if let Some(listed) = nodes
-            .iter()
-            .find_map(|node| node.annotations().get(keys::CAPABILITIES))
-        {
-            capabilities += &format!(
-                "\n{name} can: {}",
-                farnode_server::text::one_line(&listed.replace(',', " "))
-            );
+            .find_map(|node| node.annotations().get(keys::CAPABILITIES));
+        if let Some(capabilities) = capabilities {
+            let capabilities = one_line(&capabilities.replace(',', " "));
+            capability_lines += &format!("\n{name} can: {capabilities}");
         }
     }
-    if rows.is_empty() {
-        return "No provider has a node in this cluster.".to_owned();
-    }
-    table(["PROVIDER", "STATE", "READY NODES", "LAST ERROR"], rows) + &capabilities
+    table(["PROVIDER", "STATE", "READY NODES", "LAST ERROR"], rows) + &capability_lines
 }
 
-fn nodes(farnode: &Farnode, heartbeats: &[Lease]) -> String {
-    let leases: HashMap<_, _> = heartbeats
+fn provider_row(installation: &Installation, name: &str, nodes: &[&Node]) -> [String; 4] {
+    let reports: Vec<_> = installation.health_of(name).collect();
+    let outage = nodes.iter().find_map(|node| provider_outage(node));
+    let state = if outage.is_some() || reports.iter().any(|health| !health.up) {
+        "DOWN"
+    } else if reports.is_empty() && nodes.is_empty() {
+        "unknown"
+    } else {
+        "up"
+    };
+
+    let newest_error = reports
+        .iter()
+        .filter_map(|health| Some((health.last_error_at?, &health.last_error)))
+        .max();
+    let last_error = match newest_error {
+        Some((at, error)) => format!("{}: {error}", ago(since(at))),
+        None => outage.unwrap_or_else(|| "none".to_owned()),
+    };
+
+    let ready = nodes.iter().filter(|node| is_node_ready(node)).count();
+    [
+        name.to_owned(),
+        state.to_owned(),
+        format!("{ready}/{}", nodes.len()),
+        last_error,
+    ]
+}
+
+fn nodes(installation: &Installation, node_leases: &[Lease]) -> String {
+    let leases: HashMap<_, _> = node_leases
         .iter()
         .map(|lease| (lease.name_any(), lease))
         .collect();
-    let row = |node: &Node| {
-        let lease = leases.get(&node.name_any()).copied();
-        let late = lease
-            .is_some_and(|lease| age(lease).is_none_or(|age| age > election::duration(lease) / 2));
-        let mut notes: Vec<_> = pod::troubles(node).collect();
-        notes.extend(late.then(|| "no heartbeat: is node-controller running?".to_owned()));
-        notes.extend(
-            node.spec
-                .as_ref()
-                .is_some_and(|spec| spec.unschedulable == Some(true))
-                .then(|| "cordoned".to_owned()),
-        );
-        let ready = if is_node_ready(node) {
-            "Ready"
-        } else {
-            "NotReady"
-        };
-        [
-            node.name_any(),
-            provider_of(node).to_owned(),
-            ready.to_owned(),
-            renewed(lease),
-            clip(&notes.join("; "), 200).to_owned(),
-        ]
-    };
-    let mut rows: Vec<_> = farnode.nodes.iter().map(row).collect();
-    rows.sort_by_key(|[.., ready, _, notes]| (ready == "Ready", notes.is_empty()));
-    capped(
+    let mut rows: Vec<_> = installation
+        .nodes
+        .iter()
+        .map(|node| node_row(node, leases.get(&node.name_any()).copied()))
+        .collect();
+    // Nodes that are not Ready come first, and then those with notes.
+    rows.sort_by_key(|[_name, _provider, status, _renewed, notes]| {
+        (status == "Ready", notes.is_empty())
+    });
+
+    if rows.is_empty() {
+        return "No nodes.".to_owned();
+    }
+    short_table(
         ["NODE", "PROVIDER", "STATUS", "LEASE RENEWED", "NOTES"],
         rows,
-        "No nodes.",
     )
 }
 
-fn pods(farnode: &Farnode, pending: &[Pod]) -> String {
+fn node_row(node: &Node, lease: Option<&Lease>) -> [String; 5] {
+    let mut notes: Vec<_> = node_problems(node).collect();
+    if lease.is_some_and(is_heartbeat_late) {
+        notes.push("no heartbeat: is node-controller running?".to_owned());
+    }
+    if node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true) {
+        notes.push("cordoned".to_owned());
+    }
+
+    let status = if is_node_ready(node) {
+        "Ready"
+    } else {
+        "NotReady"
+    };
+    [
+        node.name_any(),
+        provider_of(node).to_owned(),
+        status.to_owned(),
+        last_renewal(lease),
+        clip(&notes.join("; "), 200).to_owned(),
+    ]
+}
+
+fn is_heartbeat_late(lease: &Lease) -> bool {
+    since_renewal(lease).is_none_or(|age| age > election::duration(lease) / 2)
+}
+
+fn waiting_pods(installation: &Installation, pending: &[Pod]) -> String {
     let mut waiting: Vec<_> = pending
         .iter()
-        .filter(|pod| pod::concerns(pod, farnode))
+        .filter(|pod| may_run_on_our_nodes(pod, installation))
         .collect();
-    let is_bound = |pod: &Pod| {
-        pod.spec
+    if waiting.is_empty() {
+        return "No pod waits.".to_owned();
+    }
+
+    // Pods that have a node come first, and the oldest first among those and among the rest.
+    waiting.sort_by_key(|pod| {
+        let is_bound = pod
+            .spec
             .as_ref()
-            .is_some_and(|spec| spec.node_name.is_some())
+            .is_some_and(|spec| spec.node_name.is_some());
+        (!is_bound, pod.creation_timestamp())
+    });
+    let rows = waiting.into_iter().map(|pod| pod_row(pod, installation));
+    short_table(["WAITING POD", "AGE", "HELD BY", "WHY"], rows.collect())
+}
+
+/// Whether the pod is bound to one of our nodes, or could be.
+fn may_run_on_our_nodes(pod: &Pod, installation: &Installation) -> bool {
+    let Some(spec) = &pod.spec else {
+        return false;
     };
-    waiting.sort_by_key(|pod| (!is_bound(pod), pod.creation_timestamp()));
-    let row = |pod: &Pod| {
-        let ((hop, why), waited) = (
-            pod::diagnose(pod, farnode),
-            pod.creation_timestamp().map(|time| show(since(time.0))),
-        );
-        [
-            full_name(pod),
-            waited.unwrap_or_default(),
-            hop.to_string(),
-            clip(&why, 160).to_owned(),
-        ]
-    };
-    capped(
-        ["WAITING POD", "AGE", "HELD BY", "WHY"],
-        waiting.into_iter().map(row).collect(),
-        "No pod waits.",
-    )
+    match &spec.node_name {
+        Some(name) => installation.node(name).is_some(),
+        None => installation.nodes_selected_by(spec).next().is_some(),
+    }
+}
+
+fn pod_row(pod: &Pod, installation: &Installation) -> [String; 4] {
+    let diagnosis = diagnose(pod, installation);
+    let age = pod
+        .creation_timestamp()
+        .map(|created| duration::show(since(created.0)));
+    [
+        full_name(pod),
+        age.unwrap_or_default(),
+        diagnosis.hop.to_string(),
+        clip(&diagnosis.why, 160).to_owned(),
+    ]
+}
+
+/// A table of the first [`MAX_ROWS`] rows, with a count of the rest.
+fn short_table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> String {
+    let hidden = rows.len().saturating_sub(MAX_ROWS);
+    let mut text = table(header, rows.into_iter().take(MAX_ROWS));
+    if hidden > 0 {
+        text += &format!("\nand {hidden} more");
+    }
+    text
+}
+
+fn last_renewal(lease: Option<&Lease>) -> String {
+    match lease.and_then(since_renewal) {
+        Some(age) => ago(age),
+        None => "never".to_owned(),
+    }
 }

@@ -1,21 +1,38 @@
-//! Which hop holds a pod. Pure, but for the age of a Lease.
+//! Works out which hop holds a pod up, and why. It does no I/O, but reads the clock to tell
+//! whether a leader's Lease has expired.
 
 use std::fmt;
 
-use farnode_kube::{is_node_ready, keys, placement, pods::is_terminal, report::Standing};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, Pod, PodSpec, PodStatus, Taint};
+use farnode_core::keys;
+use farnode_rules::{nodes::is_node_ready, placement, pods::is_terminal};
+use k8s_openapi::api::core::v1::{ContainerStatus, Node, Pod, PodSpec, PodStatus, Taint};
 use kube::ResourceExt;
 
-use super::Farnode;
-use crate::cluster::{is_live, provider_of};
+use super::{
+    conditions::{describe, node_problems, provider_outage},
+    installation::Installation,
+};
+use crate::cluster::provider_of;
 
+/// A stage on a pod's way from its creation to running.
 #[derive(Debug, PartialEq)]
 pub enum Hop {
+    /// The pod waits for none of them: it runs, has ended, or is not on our nodes.
     Nobody,
     Scheduler,
     Sync,
     Provider,
+    /// The second cluster behind a cluster provider.
     Remote,
+}
+
+impl Hop {
+    fn because(self, why: impl Into<String>) -> PodDiagnosis {
+        PodDiagnosis {
+            hop: self,
+            why: why.into(),
+        }
+    }
 }
 
 impl fmt::Display for Hop {
@@ -30,220 +47,200 @@ impl fmt::Display for Hop {
     }
 }
 
-impl Farnode {
-    /// What live leaders say of a provider.
-    pub fn standings(&self, provider: &str) -> impl Iterator<Item = &Standing> {
-        self.leaders
-            .iter()
-            .filter(|leader| is_live(&leader.lease))
-            .filter_map(move |leader| leader.report.providers.get(provider))
-    }
-
-    fn node(&self, name: &str) -> Option<&Node> {
-        self.nodes
-            .iter()
-            .find(|node| node.metadata.name.as_deref() == Some(name))
-    }
-
-    fn selected_by(&self, spec: &PodSpec) -> impl Iterator<Item = &Node> {
-        self.nodes
-            .iter()
-            .filter(move |node| placement::selects(spec, &node.name_any(), node.labels()))
-    }
-
-    /// Whether the sync that last served the provider, or else every sync, is known to have no leader.
-    fn lacks_sync(&self, provider: &str) -> bool {
-        let syncs = || {
-            self.leaders
-                .iter()
-                .filter(|leader| leader.service == "sync")
-        };
-        let own: Vec<_> = syncs()
-            .filter(|sync| sync.report.providers.contains_key(provider))
-            .collect();
-        let known = if own.is_empty() {
-            syncs().collect()
-        } else {
-            own
-        };
-        !known.is_empty() && known.iter().all(|sync| !is_live(&sync.lease))
-    }
+pub struct PodDiagnosis {
+    pub hop: Hop,
+    pub why: String,
 }
 
-fn conditions(node: &Node) -> impl Iterator<Item = &NodeCondition> {
-    node.status
-        .iter()
-        .flat_map(|status| status.conditions.iter().flatten())
-}
+pub fn diagnose(pod: &Pod, installation: &Installation) -> PodDiagnosis {
+    let spec = pod.spec.clone().unwrap_or_default();
+    let status = pod.status.clone().unwrap_or_default();
 
-fn words(reason: &Option<String>, message: &Option<String>) -> String {
-    [reason, message]
-        .into_iter()
-        .flatten()
-        .cloned()
-        .collect::<Vec<_>>()
-        .join(": ")
-}
-
-/// Why the node is not Ready, and why its logs do not work.
-pub fn troubles(node: &Node) -> impl Iterator<Item = String> {
-    let watched =
-        conditions(node).filter(|held| ["Ready", keys::CERTIFICATE].contains(&&*held.type_));
-    watched
-        .filter(|held| held.status != "True")
-        .map(|held| words(&held.reason, &held.message))
-}
-
-/// What node-controller says while the node's provider does not answer.
-pub fn outage(node: &Node) -> Option<String> {
-    conditions(node)
-        .find(|held| held.reason.as_deref() == Some("ProviderUnavailable"))?
-        .message
-        .clone()
-}
-
-/// Whether the pod is on one of our nodes, or could be.
-pub fn concerns(pod: &Pod, farnode: &Farnode) -> bool {
-    pod.spec.as_ref().is_some_and(|spec| match &spec.node_name {
-        Some(node) => farnode.node(node).is_some(),
-        None => farnode.selected_by(spec).next().is_some(),
-    })
-}
-
-pub fn diagnose(pod: &Pod, farnode: &Farnode) -> (Hop, String) {
-    let (spec, status) = (
-        pod.spec.clone().unwrap_or_default(),
-        pod.status.clone().unwrap_or_default(),
-    );
-    let deleted = pod.metadata.deletion_timestamp.is_some();
-    let Some(name) = &spec.node_name else {
-        return (Hop::Scheduler, unscheduled(&spec, &status, farnode));
+    let Some(node_name) = &spec.node_name else {
+        return Hop::Scheduler.because(why_unscheduled(&spec, &status, installation));
     };
-    let Some(node) = farnode.node(name) else {
-        return (Hop::Nobody, format!("{name} is not one of farnode's nodes"));
+    let Some(node) = installation.node(node_name) else {
+        return Hop::Nobody.because(format!("{node_name} is not one of farnode's nodes"));
     };
+    if let Some(why) = why_settled(pod, &status) {
+        return Hop::Nobody.because(why);
+    }
+
+    // While sync or the provider is down, the pod's status is stale, so the outage is the answer.
+    if installation.lacks_sync(provider_of(node)) {
+        return Hop::Sync.because("sync has no live leader");
+    }
+    if let Some(why) = why_provider_is_down(node, installation) {
+        return Hop::Provider.because(why);
+    }
+
+    if pod.metadata.deletion_timestamp.is_some() {
+        diagnose_deleted(&status, node)
+    } else {
+        diagnose_unready(&status, node)
+    }
+}
+
+/// Why the pod needs nothing from farnode, if it does not.
+fn why_settled(pod: &Pod, status: &PodStatus) -> Option<String> {
+    let has_ended = is_terminal(Some(status));
+    if pod.metadata.deletion_timestamp.is_some() {
+        if !has_ended || pod.finalizers().is_empty() {
+            return None;
+        }
+        let finalizers = pod.finalizers().join(", ");
+        return Some(format!(
+            "it has ended, and is kept by the finalizers {finalizers}"
+        ));
+    }
+    if has_ended {
+        return Some(format!("it has ended. {}", StatedReason::of(status).text));
+    }
+
+    let mut conditions = status.conditions.iter().flatten();
+    if conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True") {
+        return Some("it is running and ready".to_owned());
+    }
+    None
+}
+
+fn why_provider_is_down(node: &Node, installation: &Installation) -> Option<String> {
     let provider = provider_of(node);
-    let back_end = if node.labels().contains_key(keys::CLUSTER_NODE) {
+    match installation.health_of(provider).find(|health| !health.up) {
+        Some(health) => Some(format!(
+            "provider {provider} does not answer: {}",
+            health.last_error
+        )),
+        None => provider_outage(node),
+    }
+}
+
+fn diagnose_deleted(status: &PodStatus, node: &Node) -> PodDiagnosis {
+    if is_terminal(Some(status)) {
+        return Hop::Sync.because("it has ended, and sync has not deleted it. Is sync running?");
+    }
+    let why = StatedReason::of(status).text;
+    back_end(node).because(format!(
+        "its containers have not been reported as stopped. {why}"
+    ))
+}
+
+fn diagnose_unready(status: &PodStatus, node: &Node) -> PodDiagnosis {
+    let StatedReason { reason, text } = StatedReason::of(status);
+    if reason.starts_with("Remote") || text.contains("the remote cluster") {
+        return Hop::Remote.because(text);
+    }
+    if reason.starts_with("Provider") || reason == "FailedMirror" {
+        return Hop::Provider.because(text);
+    }
+
+    // sync gives these reasons when it holds a pod back. A remote cluster's kubelet gives some of
+    // them too, but only in a container's state.
+    let is_sync_reason = matches!(
+        reason,
+        "FailedMount" | "CreateContainerConfigError" | "DaemonSetNotAllowed"
+    );
+    let may_be_from_remote = status.reason.is_none() && back_end(node) == Hop::Remote;
+    if is_sync_reason && !may_be_from_remote {
+        return Hop::Sync.because(text);
+    }
+    if !reason.is_empty() {
+        return back_end(node).because(text);
+    }
+
+    if container_statuses(status).next().is_none() {
+        let provider = provider_of(node);
+        return Hop::Sync.because(format!(
+            "sync has not taken it up. Are sync and the cache running, \
+             and has sync --provider {provider}=…?"
+        ));
+    }
+    if !is_node_ready(node) {
+        let problems: String = node_problems(node).collect();
+        return Hop::Provider.because(format!("its node is not Ready: {problems}"));
+    }
+    back_end(node)
+        .because("it runs, but an init container, a probe or a readiness gate has not passed")
+}
+
+/// The hop that runs the containers of this node's pods.
+fn back_end(node: &Node) -> Hop {
+    if node.labels().contains_key(keys::CLUSTER_NODE) {
         Hop::Remote
     } else {
         Hop::Provider
-    };
-    let down = farnode.standings(provider).find(|standing| !standing.up);
-    let down = down
-        .map(|standing| {
-            format!(
-                "provider {provider} does not answer: {}",
-                standing.last_error
-            )
-        })
-        .or(outage(node));
-
-    let ended = is_terminal(Some(&status));
-    let ready = status
-        .conditions
-        .iter()
-        .flatten()
-        .any(|held| held.type_ == "Ready" && held.status == "True");
-    let containers = || {
-        status
-            .init_container_statuses
-            .iter()
-            .chain(&status.container_statuses)
-            .flatten()
-    };
-    let mut waits = containers().filter_map(|container| container.state.as_ref()?.waiting.as_ref());
-    let wait = waits.find(|wait| wait.reason.as_deref() != Some("PodInitializing"));
-    let (reason, message) = match wait.filter(|_| status.reason.is_none()) {
-        Some(wait) => (&wait.reason, &wait.message),
-        None => (&status.reason, &status.message),
-    };
-    let why = words(reason, message);
-    match reason.as_deref().unwrap_or_default() {
-        _ if ended && deleted && !pod.finalizers().is_empty() => (
-            Hop::Nobody,
-            format!(
-                "it has ended, and is kept by the finalizers {}",
-                pod.finalizers().join(", ")
-            ),
-        ),
-        _ if ended && !deleted => (Hop::Nobody, format!("it has ended. {why}")),
-        _ if ready && !deleted => (Hop::Nobody, "it is running and ready".to_owned()),
-        _ if farnode.lacks_sync(provider) => (Hop::Sync, "sync has no live leader".to_owned()),
-        _ if let Some(down) = down => (Hop::Provider, down),
-        _ if deleted && ended => (
-            Hop::Sync,
-            "it has ended, and sync has not deleted it. Is sync running?".to_owned(),
-        ),
-        _ if deleted => (
-            back_end,
-            format!("its containers have not been reported as stopped. {why}"),
-        ),
-        reason if reason.starts_with("Remote") => (Hop::Remote, why),
-        _ if why.contains("the remote cluster") => (Hop::Remote, why),
-        reason if reason.starts_with("Provider") || reason == "FailedMirror" => {
-            (Hop::Provider, why)
-        }
-        "FailedMount" | "CreateContainerConfigError" | "DaemonSetNotAllowed"
-            if status.reason.is_some() || back_end == Hop::Provider =>
-        {
-            (Hop::Sync, why)
-        }
-        "" if containers().next().is_none() => (
-            Hop::Sync,
-            format!(
-                "sync has not taken it up. Are sync and the cache running, and has sync --provider {provider}=…?"
-            ),
-        ),
-        "" if !is_node_ready(node) => (
-            Hop::Provider,
-            format!(
-                "its node is not Ready: {}",
-                troubles(node).collect::<String>()
-            ),
-        ),
-        "" => (
-            back_end,
-            "it runs, but an init container, a probe or a readiness gate has not passed".to_owned(),
-        ),
-        _ => (back_end, why),
     }
 }
 
-fn unscheduled(spec: &PodSpec, status: &PodStatus, farnode: &Farnode) -> String {
-    let said = status
-        .conditions
-        .iter()
-        .flatten()
-        .find(|held| held.type_ == "PodScheduled");
-    let said = said.map_or("it has not looked at the pod yet".to_owned(), |held| {
-        words(&held.reason, &held.message)
-    });
-    // Taints under node.kubernetes.io say what state a node is in, and are not for tolerating.
-    let bars = |taint: &&Taint| {
+/// The reason in a pod's status: the pod's own, or else that of its first waiting container.
+struct StatedReason<'a> {
+    /// Empty if there is none.
+    reason: &'a str,
+    /// The reason with its message.
+    text: String,
+}
+
+impl<'a> StatedReason<'a> {
+    fn of(status: &'a PodStatus) -> Self {
+        let waiting = container_statuses(status)
+            .filter_map(|container| container.state.as_ref()?.waiting.as_ref())
+            .find(|waiting| waiting.reason.as_deref() != Some("PodInitializing"));
+        match waiting {
+            Some(waiting) if status.reason.is_none() => {
+                Self::new(&waiting.reason, &waiting.message)
+            }
+            _ => Self::new(&status.reason, &status.message),
+        }
+    }
+
+    fn new(reason: &'a Option<String>, message: &Option<String>) -> Self {
+        Self {
+            reason: reason.as_deref().unwrap_or_default(),
+            text: describe(reason, message),
+        }
+    }
+}
+
+fn container_statuses(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
+    let init = status.init_container_statuses.iter().flatten();
+    init.chain(status.container_statuses.iter().flatten())
+}
+
+/// What the scheduler says, after what keeps the pod off all of our nodes if anything does.
+fn why_unscheduled(spec: &PodSpec, status: &PodStatus, installation: &Installation) -> String {
+    let mut conditions = status.conditions.iter().flatten();
+    let scheduler_says = match conditions.find(|condition| condition.type_ == "PodScheduled") {
+        Some(condition) => describe(&condition.reason, &condition.message),
+        None => "it has not looked at the pod yet".to_owned(),
+    };
+
+    let mut selected = installation.nodes_selected_by(spec);
+    let Some(first) = selected.next() else {
+        return format!(
+            "its node selector or affinity matches none of farnode's nodes. {scheduler_says}"
+        );
+    };
+    if let Some(Taint { key, .. }) = untolerated_taint(spec, first)
+        && selected.all(|node| untolerated_taint(spec, node).is_some())
+    {
+        let node = first.name_any();
+        return format!(
+            "it lacks the toleration {{key: {key}, operator: Exists}}, which {node} needs. \
+             {scheduler_says}"
+        );
+    }
+    scheduler_says
+}
+
+/// A taint that keeps the pod off the node. Those under `node.kubernetes.io` are left out, since
+/// they say what state the node is in, and to tolerate them would be bad advice.
+fn untolerated_taint<'a>(spec: &PodSpec, node: &'a Node) -> Option<&'a Taint> {
+    let taints = node.spec.as_ref()?.taints.as_ref()?;
+    taints.iter().find(|taint| {
         taint.effect != "PreferNoSchedule"
             && !taint.key.starts_with("node.kubernetes.io/")
             && !placement::tolerates(spec, taint)
-    };
-    let barriers: Vec<_> = farnode
-        .selected_by(spec)
-        .map(|node| {
-            node.spec
-                .iter()
-                .flat_map(|spec| spec.taints.iter().flatten())
-                .find(bars)
-                .map(|taint| (node, taint))
-        })
-        .collect();
-    match barriers.first() {
-        None => format!("its node selector or affinity matches none of farnode's nodes. {said}"),
-        Some(Some((node, Taint { key, .. }))) if barriers.iter().all(Option::is_some) => {
-            format!(
-                "it lacks the toleration {{key: {key}, operator: Exists}}, which {} needs. {said}",
-                node.name_any()
-            )
-        }
-        _ => said,
-    }
+    })
 }
 
 #[cfg(test)]
@@ -252,11 +249,16 @@ mod tests {
 
     use super::*;
 
+    fn node(name: &str, labels: Value) -> Node {
+        from_value(json!({"metadata": {"name": name, "labels": labels}})).unwrap()
+    }
+
+    fn waiting(reason: &str) -> Value {
+        json!({"containerStatuses": [{"name": "c", "state": {"waiting": {"reason": reason}}}]})
+    }
+
     #[test]
     fn each_reason_leads_to_its_hop() {
-        let node = |name: &str, labels: Value| {
-            from_value(json!({"metadata": {"name": name, "labels": labels}})).unwrap()
-        };
         let nodes = vec![
             node("near", json!({keys::PROVIDER: "a"})),
             node(
@@ -264,34 +266,31 @@ mod tests {
                 json!({keys::PROVIDER: "b", keys::CLUSTER_NODE: "true"}),
             ),
         ];
-        let farnode = Farnode {
+        let installation = Installation {
             nodes,
             ..Default::default()
         };
-        let waiting = |reason| json!({"containerStatuses": [{"name": "c", "state": {"waiting": {"reason": reason}}}]});
+        let refused = json!({"phase": "Failed", "reason": "ProviderRefused"});
+        let over_quota =
+            json!({"reason": "ProviderFull", "message": "the remote cluster: exceeded quota"});
+
         for (node, status, hop) in [
             ("real", json!({}), Hop::Nobody),
             ("near", json!({}), Hop::Sync),
             ("near", json!({"reason": "FailedMount"}), Hop::Sync),
+            ("near", waiting("CreateContainerConfigError"), Hop::Sync),
             ("near", json!({"reason": "ProviderFull"}), Hop::Provider),
             ("near", waiting("ContainerCreating"), Hop::Provider),
-            (
-                "near",
-                json!({"phase": "Failed", "reason": "ProviderRefused"}),
-                Hop::Nobody,
-            ),
+            ("near", refused, Hop::Nobody),
+            ("far", json!({"reason": "FailedMount"}), Hop::Sync),
             ("far", json!({"reason": "RemotePending"}), Hop::Remote),
-            (
-                "far",
-                json!({"reason": "ProviderFull", "message": "the remote cluster: exceeded quota"}),
-                Hop::Remote,
-            ),
+            ("far", over_quota, Hop::Remote),
             ("far", waiting("ImagePullBackOff"), Hop::Remote),
+            ("far", waiting("CreateContainerConfigError"), Hop::Remote),
         ] {
-            let pod =
-                from_value(json!({"spec": {"nodeName": node, "containers": []}, "status": status}))
-                    .unwrap();
-            assert_eq!(diagnose(&pod, &farnode).0, hop, "{node} {status}");
+            let spec = json!({"nodeName": node, "containers": []});
+            let pod = from_value(json!({"spec": spec, "status": status})).unwrap();
+            assert_eq!(diagnose(&pod, &installation).hop, hop, "{node} {status}");
         }
     }
 }

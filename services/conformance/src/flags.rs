@@ -4,9 +4,11 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use farnode_server::{Address, flags, tls::TlsArgs};
 
+/// The flags of `farnode conformance`.
 #[derive(Debug, clap::Args)]
-pub struct Args {
-    /// The provider: HOST:PORT or unix:PATH. No sync may be using it, or the test pods are stopped as orphans
+pub struct ConformanceArgs {
+    /// The provider: HOST:PORT or unix:PATH. No sync may be using it, or the test pods
+    /// are stopped as orphans
     #[arg(value_name = "ADDR", required_unless_present = "list")]
     pub(crate) address: Option<Address>,
 
@@ -35,7 +37,12 @@ pub struct Args {
     pub(crate) timeout: Duration,
 
     /// How many checks run at once. Each has up to two pods
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 10,
+        value_parser = clap::value_parser!(u16).range(1..)
+    )]
     pub(crate) parallel: u16,
 
     /// The cluster's ID that GetInfo gives
@@ -59,12 +66,12 @@ pub struct Args {
     pub(crate) tls: TlsArgs,
 
     #[command(flatten)]
-    pub(crate) pods: PodArgs,
+    pub(crate) pods: TestPodArgs,
 }
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Test pods")]
-pub(crate) struct PodArgs {
+pub(crate) struct TestPodArgs {
     /// Their node [default: the first on offer]
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
@@ -87,30 +94,32 @@ pub(crate) struct PodArgs {
         value_name = "COMMAND",
         default_value = "sh -c 'trap \"exit 0\" TERM; for i in $(seq 600); do sleep 1; done'"
     )]
-    pub run_command: Words,
+    pub run_command: ShellWords,
 
     /// A command that exits with 0
     #[arg(long, value_name = "COMMAND", default_value = "sh -c 'exit 0'")]
-    pub succeed_command: Words,
+    pub succeed_command: ShellWords,
 
     /// A command that exits with 3
     #[arg(long, value_name = "COMMAND", default_value = "sh -c 'exit 3'")]
-    pub fail_command: Words,
+    pub fail_command: ShellWords,
 
-    /// What runs a POSIX shell script, given as its last argument. '' skips the checks that need one
+    /// What runs a POSIX shell script, given as its last argument. '' skips the checks that
+    /// need one
     #[arg(long, value_name = "COMMAND", default_value = "sh -c")]
-    pub shell: Words,
+    pub shell: ShellWords,
 
-    /// The provider only pretends to run commands, so skip the checks that depend on them. Implied for `sim`
+    /// The provider only pretends to run commands, so skip the checks that depend on them.
+    /// Implied for `sim`
     #[arg(long)]
     pub simulated: bool,
 }
 
 /// A command, split as a shell would split it.
 #[derive(Clone, Debug)]
-pub(crate) struct Words(pub Vec<String>);
+pub(crate) struct ShellWords(pub Vec<String>);
 
-impl FromStr for Words {
+impl FromStr for ShellWords {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

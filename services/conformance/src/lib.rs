@@ -1,140 +1,120 @@
-//! `farnode conformance`: checks a provider against the contract in the `.proto` comments, with no cluster.
+//! `farnode conformance`: checks a provider against the contract in the `.proto` comments, with no
+//! cluster. A provider's address comes in, and a line for each check goes out, or JUnit XML too.
+//!
+//! | module      | holds                                                                         |
+//! | ----------- | ----------------------------------------------------------------------------- |
+//! | `provider`  | for the run: the flags, what the provider declares, and all that was created  |
+//! | `checks`    | every `check`: a function, the rule that it tests, and what it needs to apply |
+//! | `runner`    | the order in which checks run, and how many at once                           |
+//! | `caller`    | for one check: its connection, the calls that it sent, and what it created    |
+//! | `pod_calls` | the caller's methods for applying, stopping, removing and watching pods       |
+//! | `samples`   | the test pods; `manifest` writes each as Kubernetes would                     |
+//! | `watcher`   | for one watch: the items that it lists; `pod_watcher` waits for pods' states  |
+//! | `verdict`   | how a check ends: it passes, is skipped, or finds a violation                 |
+//! | `report`    | a finding for each check, as text and as XML; `show` puts items into words    |
+//!
+//! To add a check, write its function in the fitting file of `checks`, and list it in that file's
+//! `ALL`. All checks share one thread, so shared state is in `Rc` and `RefCell`.
 
+#![warn(missing_docs)]
+
+mod caller;
+mod check;
 mod checks;
+mod error;
 mod flags;
-mod probe;
+mod manifest;
+mod pod_calls;
+mod pod_watcher;
+mod provider;
 mod report;
-mod sample;
-mod target;
+mod retry;
+mod runner;
+mod samples;
+mod show;
+mod verdict;
 mod watcher;
 
-use std::{io, path::PathBuf, rc::Rc};
+use std::{path::Path, rc::Rc};
 
+pub use error::ConformanceError;
 use farnode_server::{
-    Address, AddressError,
+    Address,
     text::{self, say},
 };
-pub use flags::Args;
-use futures::{StreamExt, stream};
+pub use flags::ConformanceArgs;
 use tokio::time::Instant;
 
-use crate::{
-    checks::{Check, Need},
-    probe::{Probe, Stop},
-    report::{Finding, Outcome},
-    target::Target,
-};
+use crate::{check::Check, provider::ProviderUnderTest};
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Address(#[from] AddressError),
-    #[error(transparent)]
-    Tls(#[from] farnode_server::tls::Error),
-    #[error("no check is named {0:?}; see --list")]
-    NoSuchCheck(String),
-    #[error("GetInfo failed at {0}: {1}")]
-    Unreachable(Address, String),
-    #[error("cannot write {}", .0.display())]
-    Junit(PathBuf, #[source] io::Error),
-    #[error("cannot catch signals")]
-    Signals(#[source] io::Error),
-    #[error("interrupted")]
-    Interrupted,
-    #[error("could not remove {0}")]
-    Leftovers(String),
-    #[error("{0} of the checks failed")]
-    Failed(usize),
-}
-
-pub async fn run(args: Args) -> Result<(), Error> {
-    let chosen = checks::select(&args.only).map_err(Error::NoSuchCheck)?;
-    let Some(address) = args.address.clone().filter(|_| !args.list) else {
-        chosen
-            .iter()
-            .for_each(|check| say(format_args!("{:28} {}", check.name(), check.rule)));
-        return Ok(());
-    };
-    address.check_private(args.insecure || args.tls.is_on())?;
-    args.tls.install()?;
-    let junit = args.junit.clone();
-    let write_junit = |xml: &str| {
-        junit.iter().try_for_each(|file| {
-            std::fs::write(file, xml).map_err(|error| Error::Junit(file.clone(), error))
-        })
-    };
-    // A bad path shows now, and an earlier run's results cannot pass for this one's.
-    write_junit("")?;
-
-    let began = Instant::now();
-    let target = Target::meet(address.clone(), args).await;
-    let target =
-        Rc::new(target.map_err(|status| Error::Unreachable(address, text::status(&status)))?);
-    let interrupt = farnode_server::shutdown_signal().map_err(Error::Signals)?;
-    say(target.introduction());
-    let findings = tokio::select! {
-        findings = run_all(&target, chosen) => Some(findings),
-        () = interrupt => None,
-    };
-    let leftovers = target.clean_up().await;
-    let findings = findings.ok_or(Error::Interrupted)?;
-    say(report::summary(&findings, began.elapsed()));
-    write_junit(&report::junit(&target.info.name, &findings))?;
-    match findings.iter().filter(|finding| finding.failed()).count() {
-        _ if !leftovers.is_empty() => Err(Error::Leftovers(leftovers.join(", "))),
-        0 => Ok(()),
-        failed => Err(Error::Failed(failed)),
-    }
-}
-
-/// First whether a pod starts at all, so that a provider that starts none fails once, not after fifty timeouts.
-/// Restarts come last and alone, since they cut every connection.
-async fn run_all(target: &Rc<Target>, chosen: Vec<&'static Check>) -> Vec<Finding> {
-    let (gate, rest): (Vec<_>, Vec<_>) = chosen
-        .into_iter()
-        .partition(|check| check.needs.contains(&Need::Gate));
-    let (restarts, rest): (Vec<_>, Vec<_>) = rest
-        .into_iter()
-        .partition(|check| check.needs.contains(&Need::Restart));
-    let mut findings = Vec::new();
-    for (checks, at_once) in [
-        (gate, 1),
-        (rest, target.args.parallel.into()),
-        (restarts, 1),
-    ] {
-        let mut running = stream::iter(checks)
-            .map(|check| run_one(target, check))
-            .buffer_unordered(at_once);
-        while let Some(finding) = running.next().await {
-            if finding.failed() && finding.check.needs.contains(&Need::Gate) {
-                target.starts_pods.set(false);
+/// Runs the checks that `args` choose, or lists them, and prints to standard output.
+///
+/// The pods and objects that the checks create are removed before it returns, also after a failed
+/// check, SIGINT or SIGTERM. It succeeds only if no check failed and nothing is left behind.
+pub async fn run(args: ConformanceArgs) -> Result<(), ConformanceError> {
+    let checks = checks::select(&args.only)?;
+    match args.address.clone() {
+        Some(address) if !args.list => check_provider(address, args, checks).await,
+        _ => {
+            for check in checks {
+                say(format_args!("{:28} {}", check.name(), check.rule));
             }
-            say(&finding);
-            findings.push(finding);
+            Ok(())
         }
     }
-    findings
 }
 
-async fn run_one(target: &Rc<Target>, check: &'static Check) -> Finding {
-    let (began, probe) = (Instant::now(), Probe::new(target.clone(), check.name()));
-    let verdict = match check.needs.iter().find_map(|need| need.unmet(target)) {
-        Some(reason) => Err(Stop::Skip(reason)),
-        None => async { probe.connect().await.map(|()| (check.run)(&probe))?.await }.await,
+async fn check_provider(
+    address: Address,
+    args: ConformanceArgs,
+    checks: Vec<&'static Check>,
+) -> Result<(), ConformanceError> {
+    let may_leave_machine = args.insecure || args.tls.is_on();
+    address.check_private(may_leave_machine)?;
+    args.tls.install()?;
+    if let Some(file) = &args.junit {
+        // A bad path shows now, and an earlier run's results cannot pass for this one's.
+        write_junit(file, "")?;
+    }
+
+    let began = Instant::now();
+    let provider = match ProviderUnderTest::connect(address.clone(), args).await {
+        Ok(provider) => Rc::new(provider),
+        Err(status) => {
+            return Err(ConformanceError::Unreachable(
+                address,
+                text::status(&status),
+            ));
+        }
     };
-    let outcome = match verdict {
-        Ok(()) => Outcome::Passed,
-        Err(Stop::Skip(reason)) => Outcome::Skipped(reason),
-        Err(Stop::Got(got)) => Outcome::Broken {
-            sent: probe.transcript(),
-            got,
-        },
+    let interrupt = farnode_server::shutdown_signal().map_err(ConformanceError::Signals)?;
+    say(provider.introduction());
+
+    let findings = tokio::select! {
+        findings = runner::run_all(&provider, checks) => Some(findings),
+        () = interrupt => None,
     };
-    let took = began.elapsed();
-    probe.tidy().await;
-    Finding {
-        check,
-        outcome,
-        took,
+    let leftovers = provider.clean_up().await;
+    let findings = findings.ok_or(ConformanceError::Interrupted)?;
+
+    say(report::summary(&findings, began.elapsed()));
+    if let Some(file) = &provider.args.junit {
+        write_junit(file, &report::junit(&provider.info.name, &findings))?;
+    }
+
+    if !leftovers.is_empty() {
+        return Err(ConformanceError::Leftovers(leftovers.join(", ")));
+    }
+    match findings.iter().filter(|finding| finding.failed()).count() {
+        0 => Ok(()),
+        failed => Err(ConformanceError::Failed(failed)),
     }
 }
+
+fn write_junit(file: &Path, xml: &str) -> Result<(), ConformanceError> {
+    std::fs::write(file, xml).map_err(|error| ConformanceError::Junit(file.to_owned(), error))
+}
+
+// The names under which these were released.
+#[doc(hidden)]
+pub use self::{ConformanceArgs as Args, ConformanceError as Error};

@@ -4,48 +4,63 @@ use std::{fmt, time::Duration};
 
 use farnode_server::text::one_line;
 
-use crate::checks::{Check, Need};
+use crate::check::{Check, CheckKind};
 
-pub enum Outcome {
+pub enum CheckOutcome {
     Passed,
     Skipped(String),
-    Broken { sent: Vec<String>, got: String },
+    /// The provider answered the calls in `sent` with `got`, which breaks the check's rule.
+    Violated {
+        sent: Vec<String>,
+        got: String,
+    },
 }
 
+/// What one check has found.
 pub struct Finding {
     pub check: &'static Check,
-    pub outcome: Outcome,
+    pub outcome: CheckOutcome,
     pub took: Duration,
+}
+
+/// How a finding counts in the report.
+#[derive(Clone, Copy, PartialEq)]
+enum FindingGrade {
+    Pass,
+    Skip,
+    Warn,
+    Fail,
 }
 
 impl Finding {
     pub fn failed(&self) -> bool {
-        self.word() == "FAIL"
+        self.grade() == FindingGrade::Fail
     }
 
-    fn word(&self) -> &'static str {
+    fn grade(&self) -> FindingGrade {
         match self.outcome {
-            Outcome::Passed => "ok",
-            Outcome::Skipped(_) => "skip",
-            Outcome::Broken { .. } if self.check.needs.contains(&Need::Advice) => "warn",
-            Outcome::Broken { .. } => "FAIL",
+            CheckOutcome::Passed => FindingGrade::Pass,
+            CheckOutcome::Skipped(_) => FindingGrade::Skip,
+            CheckOutcome::Violated { .. } if self.check.kind == CheckKind::Advisory => {
+                FindingGrade::Warn
+            }
+            CheckOutcome::Violated { .. } => FindingGrade::Fail,
         }
     }
 
+    /// What follows the check's name.
     fn details(&self) -> String {
         match &self.outcome {
-            Outcome::Passed => String::new(),
-            Outcome::Skipped(reason) => format!(": {}", one_line(reason)),
-            Outcome::Broken { sent, got } => {
-                let sent: String = sent
-                    .iter()
-                    .map(|call| format!("\n     sent: {}", one_line(call)))
-                    .collect();
-                format!(
-                    "{sent}\n     got:  {}\n     rule: {}",
-                    one_line(got),
-                    self.check.rule
-                )
+            CheckOutcome::Passed => String::new(),
+            CheckOutcome::Skipped(reason) => format!(": {}", one_line(reason)),
+            CheckOutcome::Violated { sent, got } => {
+                let mut lines = String::new();
+                for call in sent {
+                    lines += &format!("\n     sent: {}", one_line(call));
+                }
+                lines += &format!("\n     got:  {}", one_line(got));
+                lines += &format!("\n     rule: {}", self.check.rule);
+                lines
             }
         }
     }
@@ -53,33 +68,71 @@ impl Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{:4} {}{}",
-            self.word(),
-            self.check.name(),
-            self.details()
-        )
+        let grade = match self.grade() {
+            FindingGrade::Pass => "ok",
+            FindingGrade::Skip => "skip",
+            FindingGrade::Warn => "warn",
+            FindingGrade::Fail => "FAIL",
+        };
+        write!(f, "{grade:4} {}{}", self.check.name(), self.details())
     }
 }
 
-fn count(findings: &[Finding], word: &str) -> usize {
-    findings
-        .iter()
-        .filter(|finding| finding.word() == word)
-        .count()
-}
-
+/// The last line of the report.
 pub fn summary(findings: &[Finding], took: Duration) -> String {
-    let [passed, failed, warned, skipped] =
-        ["ok", "FAIL", "warn", "skip"].map(|word| count(findings, word));
     format!(
-        "{passed} passed, {failed} failed, {warned} warned, {skipped} skipped, in {:.1} s",
+        "{} passed, {} failed, {} warned, {} skipped, in {:.1} s",
+        count(findings, FindingGrade::Pass),
+        count(findings, FindingGrade::Fail),
+        count(findings, FindingGrade::Warn),
+        count(findings, FindingGrade::Skip),
         took.as_secs_f32()
     )
 }
 
-fn escape(text: &str) -> String {
+/// A whole XML document, with one suite that is named after the provider.
+pub fn junit(provider: &str, findings: &[Finding]) -> String {
+    let name = escape_xml(&one_line(provider));
+    let tests = findings.len();
+    let failures = count(findings, FindingGrade::Fail);
+    let skipped = count(findings, FindingGrade::Skip);
+    let cases: String = findings.iter().map(junit_case).collect();
+    format!(
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
+         <testsuites>\n\
+         <testsuite name=\"{name}\" tests=\"{tests}\" failures=\"{failures}\" errors=\"0\" \
+         skipped=\"{skipped}\">\n\
+         {cases}</testsuite>\n\
+         </testsuites>\n"
+    )
+}
+
+fn junit_case(finding: &Finding) -> String {
+    let rule = escape_xml(finding.check.rule);
+    let details = escape_xml(finding.details().trim_start_matches(": "));
+    let content = match finding.grade() {
+        FindingGrade::Pass => String::new(),
+        FindingGrade::Skip => format!("<skipped message=\"{details}\"/>"),
+        FindingGrade::Warn => format!("<system-out>{details}</system-out>"),
+        FindingGrade::Fail => format!("<failure message=\"{rule}\">{details}</failure>"),
+    };
+
+    let name = finding.check.name();
+    let time = finding.took.as_secs_f32();
+    format!(
+        "  <testcase classname=\"conformance\" name=\"{name}\" time=\"{time:.3}\">\
+         {content}</testcase>\n"
+    )
+}
+
+fn count(findings: &[Finding], grade: FindingGrade) -> usize {
+    findings
+        .iter()
+        .filter(|finding| finding.grade() == grade)
+        .count()
+}
+
+fn escape_xml(text: &str) -> String {
     let escaped = text
         .replace('&', "&amp;")
         .replace('<', "&lt;")
@@ -89,41 +142,13 @@ fn escape(text: &str) -> String {
     escaped.replace(['\u{fffe}', '\u{ffff}'], " ")
 }
 
-pub fn junit(provider: &str, findings: &[Finding]) -> String {
-    let case = |finding: &Finding| {
-        let (rule, details) = (
-            escape(finding.check.rule),
-            escape(finding.details().trim_start_matches(": ")),
-        );
-        let inside = match finding.word() {
-            "FAIL" => format!("<failure message=\"{rule}\">{details}</failure>"),
-            "skip" => format!("<skipped message=\"{details}\"/>"),
-            "warn" => format!("<system-out>{details}</system-out>"),
-            _ => String::new(),
-        };
-        let (name, time) = (finding.check.name(), finding.took.as_secs_f32());
-        format!(
-            "  <testcase classname=\"conformance\" name=\"{name}\" time=\"{time:.3}\">{inside}</testcase>\n"
-        )
-    };
-    format!(
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n\
-         <testsuite name=\"{}\" tests=\"{}\" failures=\"{}\" errors=\"0\" skipped=\"{}\">\n{}</testsuite>\n</testsuites>\n",
-        escape(&one_line(provider)),
-        findings.len(),
-        count(findings, "FAIL"),
-        count(findings, "skip"),
-        findings.iter().map(case).collect::<String>(),
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_providers_words_stay_text_in_the_xml() {
-        let outcome = Outcome::Broken {
+        let outcome = CheckOutcome::Violated {
             sent: vec!["Ping".into()],
             got: "</failure>\u{1b}&".into(),
         };

@@ -2,317 +2,185 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use farnode_clients::provider::Page;
-use farnode_proto::provider::{
-    ContainerStatus, Node, ObjectStatus, Pod, PodStatus, WatchPodsResponse, container_status::State,
-};
+use farnode_clients::provider::WatchMessage;
 use farnode_server::flags;
 use tokio::time::{Instant, timeout_at};
 use tonic::Streaming;
 
 use crate::{
-    Args,
-    probe::{Stop, Verdict, require},
-    sample::MAIN,
+    flags::ConformanceArgs,
+    show::ShowItem,
+    verdict::{CheckExit, CheckResult, require},
 };
 
 /// How long a state has to last for "nothing happens" to count as true.
 pub const QUIET: Duration = Duration::from_millis(1500);
 
-/// An item as a failure shows it.
-pub trait Shown: Clone {
-    fn show(&self) -> String;
-}
-
-impl Shown for Node {
-    fn show(&self) -> String {
-        format!("node {:?}", self.name)
-    }
-}
-
-impl Shown for ObjectStatus {
-    fn show(&self) -> String {
-        format!("{} with digest {:?}", self.key, self.digest)
-    }
-}
-
-impl Shown for PodStatus {
-    fn show(&self) -> String {
-        let container = |container: &ContainerStatus| {
-            let state = match &container.state {
-                None => "not created".to_owned(),
-                Some(State::Waiting(why)) => format!("waiting ({} {})", why.reason, why.message),
-                Some(State::Running(run)) => {
-                    let since = run
-                        .started_at
-                        .map(|time| format!(" since {time}"))
-                        .unwrap_or_default();
-                    format!(
-                        "running{since}{}",
-                        if run.unready || run.starting {
-                            ", unready"
-                        } else {
-                            ""
-                        }
-                    )
-                }
-                Some(State::Terminated(end)) => {
-                    format!(
-                        "exited with {} ({} {})",
-                        end.exit_code, end.reason, end.message
-                    )
-                }
-            };
-            format!(
-                "{} {state}, {} restarts",
-                container.name, container.restart_count
-            )
-        };
-        let containers: Vec<_> = self.containers.iter().map(container).collect();
-        let (
-            revision,
-            Self {
-                stopped,
-                reason,
-                message,
-                ..
-            },
-        ) = (self.revision.clone().unwrap_or_default(), self);
-        let why = if reason.is_empty() {
-            String::new()
-        } else {
-            format!(" ({reason}: {message})")
-        };
-        format!(
-            "revision={} digest={:?} stopped={stopped}{why} [{}]",
-            revision.number,
-            revision.digest,
-            containers.join("; ")
-        )
-    }
-}
-
-pub struct Watcher<P: Page> {
+/// A watch whose snapshot has been read. It reads further only while a method waits.
+///
+/// In each method, `what` names the awaited state for the report, and a stream that fails, ends or
+/// marks a second snapshot is a violation.
+pub struct Watcher<P: WatchMessage> {
     stream: Streaming<P>,
+    /// What the watch lists, as of the last message that was read, by name, UID or key.
     pub items: HashMap<String, P::Item>,
-    markers: u32,
+    has_snapshot: bool,
     timeout: Duration,
     start_timeout: Duration,
 }
 
-impl<P: Page<Item: Shown>> Watcher<P> {
-    pub async fn after_snapshot(stream: Streaming<P>, args: &Args) -> Verdict<Self> {
-        let (timeout, start_timeout) = (args.timeout, args.start_timeout);
+impl<P: WatchMessage<Item: ShowItem + Clone>> Watcher<P> {
+    pub async fn after_snapshot(stream: Streaming<P>, args: &ConformanceArgs) -> CheckResult<Self> {
         let mut watcher = Self {
             stream,
             items: HashMap::new(),
-            markers: 0,
-            timeout,
-            start_timeout,
+            has_snapshot: false,
+            timeout: args.timeout,
+            start_timeout: args.start_timeout,
         };
-        let deadline = Instant::now() + timeout;
-        while watcher.markers == 0 {
-            let more = watcher.read(deadline).await?;
-            let (count, time) = (watcher.items.len(), flags::show(timeout));
-            require(
-                more,
-                format_args!("{count} items, but no snapshot_complete within {time}"),
-            )?;
+        let deadline = Instant::now() + args.timeout;
+        while !watcher.has_snapshot {
+            if !watcher.read_before(deadline).await? {
+                let count = watcher.items.len();
+                let time = flags::show(args.timeout);
+                let got = format!("{count} items, but no snapshot_complete within {time}");
+                return Err(CheckExit::Violation(got));
+            }
         }
         Ok(watcher)
     }
 
-    /// Takes in one message, unless the deadline comes first.
-    async fn read(&mut self, deadline: Instant) -> Verdict<bool> {
-        let message = timeout_at(deadline, self.stream.message()).await;
-        let Some(page) = message
-            .ok()
-            .filter(|_| Instant::now() < deadline + self.timeout)
-        else {
-            return Ok(false);
-        };
-        let (items, removed, complete) = page?
-            .ok_or(Stop::Got("the end of the stream".to_owned()))?
-            .into_parts();
-        self.items.extend(
-            items
-                .into_iter()
-                .map(|item| (P::key(&item).to_owned(), item)),
-        );
-        removed.iter().for_each(|key| drop(self.items.remove(key)));
-        self.markers += u32::from(complete);
-        require(self.markers < 2, "a second snapshot_complete on one stream").map(|()| true)
-    }
-
+    /// The item in words, or `not listed`.
     pub fn show(&self, key: &str) -> String {
         self.items
             .get(key)
-            .map_or("not listed".to_owned(), Shown::show)
+            .map_or("not listed".to_owned(), ShowItem::show)
+    }
+
+    /// Waits for up to `--timeout` until the item is listed and `done`, and returns it.
+    pub async fn until(
+        &mut self,
+        key: &str,
+        what: &str,
+        done: impl Fn(&P::Item) -> bool,
+    ) -> CheckResult<P::Item> {
+        self.wait_for_item(key, what, self.timeout, done).await
+    }
+
+    /// Like [`Self::until`], for a state that needs a container to start first.
+    pub async fn until_after_start(
+        &mut self,
+        key: &str,
+        what: &str,
+        done: impl Fn(&P::Item) -> bool,
+    ) -> CheckResult<P::Item> {
+        self.wait_for_item(key, what, self.start_timeout, done)
+            .await
+    }
+
+    /// Waits until the item is not listed.
+    pub async fn gone(&mut self, key: &str) -> CheckResult {
+        self.wait(key, "removed", self.timeout, |item| item.is_none())
+            .await
+    }
+
+    /// Requires that `holds` is true of every state of the item, for as long as [`QUIET`].
+    pub async fn stays(
+        &mut self,
+        key: &str,
+        what: &str,
+        holds: impl Fn(Option<&P::Item>) -> bool,
+    ) -> CheckResult {
+        let deadline = Instant::now() + QUIET;
+        while holds(self.items.get(key)) {
+            if !self.read_before(deadline).await? {
+                return Ok(());
+            }
+        }
+        let got = format!("it should stay {what}, but is now: {}", self.show(key));
+        Err(CheckExit::Violation(got))
+    }
+
+    pub async fn stays_unlisted(&mut self, key: &str) -> CheckResult {
+        self.stays(key, "unlisted", |item| item.is_none()).await
+    }
+
+    /// Requires only that the stream keeps the rules of every watch for a while.
+    pub async fn stays_open(&mut self) -> CheckResult {
+        // No valid item has an empty key.
+        self.stays_unlisted("").await
+    }
+
+    /// Whether the stream fails or ends within `--timeout`.
+    pub async fn breaks(&mut self) -> bool {
+        let deadline = Instant::now() + self.timeout;
+        loop {
+            match self.read_before(deadline).await {
+                Ok(true) => {}
+                Ok(false) => return false,
+                Err(_) => return true,
+            }
+        }
+    }
+
+    async fn wait_for_item(
+        &mut self,
+        key: &str,
+        what: &str,
+        timeout: Duration,
+        done: impl Fn(&P::Item) -> bool,
+    ) -> CheckResult<P::Item> {
+        self.wait(key, what, timeout, |item| item.is_some_and(&done))
+            .await?;
+        Ok(self.items[key].clone())
     }
 
     async fn wait(
         &mut self,
         key: &str,
         what: &str,
-        time: Duration,
+        timeout: Duration,
         done: impl Fn(Option<&P::Item>) -> bool,
-    ) -> Verdict {
-        let deadline = Instant::now() + time;
+    ) -> CheckResult {
+        let deadline = Instant::now() + timeout;
         while !done(self.items.get(key)) {
-            let more = self.read(deadline).await?;
-            require(
-                more,
-                format_args!("not {what} after {}: {}", flags::show(time), self.show(key)),
-            )?;
+            if !self.read_before(deadline).await? {
+                let time = flags::show(timeout);
+                let got = format!("not {what} after {time}: {}", self.show(key));
+                return Err(CheckExit::Violation(got));
+            }
         }
         Ok(())
     }
 
-    async fn item(
-        &mut self,
-        key: &str,
-        what: &str,
-        time: Duration,
-        done: impl Fn(&P::Item) -> bool,
-    ) -> Verdict<P::Item> {
-        self.wait(key, what, time, |item| item.is_some_and(&done))
-            .await?;
-        Ok(self.items[key].clone())
-    }
-
-    pub async fn until(
-        &mut self,
-        key: &str,
-        what: &str,
-        done: impl Fn(&P::Item) -> bool,
-    ) -> Verdict<P::Item> {
-        self.item(key, what, self.timeout, done).await
-    }
-
-    /// The same, for something that includes the start of a container.
-    pub async fn in_the_end(
-        &mut self,
-        key: &str,
-        what: &str,
-        done: impl Fn(&P::Item) -> bool,
-    ) -> Verdict<P::Item> {
-        self.item(key, what, self.start_timeout, done).await
-    }
-
-    pub async fn gone(&mut self, key: &str) -> Verdict {
-        self.wait(key, "removed", self.timeout, |item| item.is_none())
-            .await
-    }
-
-    /// Requires it of every state for a while.
-    pub async fn stays(
-        &mut self,
-        key: &str,
-        what: &str,
-        holds: impl Fn(Option<&P::Item>) -> bool,
-    ) -> Verdict {
-        let deadline = Instant::now() + QUIET;
-        loop {
-            require(
-                holds(self.items.get(key)),
-                format_args!("it should stay {what}, but is now: {}", self.show(key)),
-            )?;
-            if !self.read(deadline).await? {
-                return Ok(());
-            }
-        }
-    }
-
-    pub async fn stays_away(&mut self, key: &str) -> Verdict {
-        self.stays(key, "unlisted", |item| item.is_none()).await
-    }
-
-    /// Succeeds once the stream has broken.
-    pub async fn breaks(&mut self) -> bool {
-        let deadline = Instant::now() + self.timeout;
-        loop {
-            match self.read(deadline).await {
-                Ok(true) => {}
-                other => return other.is_err(),
-            }
-        }
-    }
-}
-
-pub fn container(pod: &PodStatus, name: &str) -> ContainerStatus {
-    pod.containers
-        .iter()
-        .find(|container| container.name == name)
-        .cloned()
-        .unwrap_or_default()
-}
-
-pub fn main(pod: &PodStatus) -> ContainerStatus {
-    container(pod, MAIN)
-}
-
-pub fn exit_code(pod: &PodStatus) -> Option<i32> {
-    main(pod).terminated().map(|end| end.exit_code)
-}
-
-/// Whether the main container still runs as it did. What a provider leaves out or rounds tells nothing.
-pub fn is_same_run(before: &PodStatus, now: &PodStatus) -> bool {
-    let (before, now) = (main(before), main(now));
-    let start = |container: &ContainerStatus| container.running().and_then(|run| run.started_at);
-    let same_start = start(&before).zip(start(&now)).is_none_or(|(before, now)| {
-        before == now || (before.nanos.min(now.nanos) == 0 && before.seconds == now.seconds)
-    });
-    let same_id = before.container_id.is_empty() || before.container_id == now.container_id;
-    now.running().is_some() && before.restart_count == now.restart_count && same_start && same_id
-}
-
-impl Watcher<WatchPodsResponse> {
-    pub async fn running(&mut self, pod: &Pod) -> Verdict<PodStatus> {
-        let status = self
-            .in_the_end(&pod.uid, "running", |pod| {
-                main(pod).running().is_some() || pod.stopped
-            })
-            .await?;
-        require(
-            !status.stopped,
-            format_args!("it ended instead of running: {}", status.show()),
-        )
-        .map(|()| status)
-    }
-
-    pub async fn stopped(&mut self, pod: &Pod) -> Verdict<PodStatus> {
-        self.until(&pod.uid, "stopped", |pod| pod.stopped).await
-    }
-
-    pub async fn exits_with(&mut self, pod: &Pod, code: i32) -> Verdict<PodStatus> {
-        let status = self
-            .in_the_end(&pod.uid, "ended", |pod| {
-                exit_code(pod).is_some() || pod.stopped
-            })
-            .await?;
-        require(
-            exit_code(&status) == Some(code),
-            format_args!("no exit code {code}: {}", status.show()),
-        )?;
-        Ok(status)
-    }
-
-    pub async fn keeps_running(&mut self, before: &PodStatus) -> Verdict {
-        let what = format!("as it was ({})", before.show());
-        self.stays(&before.uid, &what, |now| {
-            now.is_some_and(|now| is_same_run(before, now) && !now.stopped)
-        })
-        .await
-    }
-
-    /// Requires that the main container is not started again.
-    pub async fn stays_ended(&mut self, before: &PodStatus) -> Verdict {
-        let ended = |now: &PodStatus| {
-            main(now).running().is_none() && main(now).restart_count == main(before).restart_count
+    /// Takes in one message. Returns false if none comes before the deadline.
+    async fn read_before(&mut self, deadline: Instant) -> CheckResult<bool> {
+        let Ok(message) = timeout_at(deadline, self.stream.message()).await else {
+            return Ok(false);
         };
-        self.stays(&before.uid, "ended and listed", |now| {
-            now.is_some_and(|now| ended(now) && now.stopped >= before.stopped)
-        })
-        .await
+        // A message that is already here is read even after the deadline. That needs a limit too,
+        // or a provider that never stops sending would keep the check waiting for ever.
+        if Instant::now() >= deadline + self.timeout {
+            return Ok(false);
+        }
+        let Some(page) = message? else {
+            return Err(CheckExit::Violation("the end of the stream".to_owned()));
+        };
+
+        let (items, removed, snapshot_complete) = page.into_parts();
+        for item in items {
+            self.items.insert(P::key(&item).to_owned(), item);
+        }
+        for key in &removed {
+            self.items.remove(key);
+        }
+        if snapshot_complete {
+            require(
+                !self.has_snapshot,
+                "a second snapshot_complete on one stream",
+            )?;
+            self.has_snapshot = true;
+        }
+        Ok(true)
     }
 }

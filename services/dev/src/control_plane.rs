@@ -1,7 +1,8 @@
-//! etcd, the API server, the controller manager and the scheduler, on loopback.
+//! Starts etcd, the API server, the controller manager and the scheduler, on loopback.
 
 use std::{
-    net::TcpListener,
+    fs, io,
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
@@ -9,73 +10,101 @@ use std::{
 };
 
 use farnode_kube::{Bucket, client::Cluster};
-use k8s_openapi::api::core::v1::ServiceAccount;
+use k8s_openapi::api::core::v1::{Service, ServiceAccount};
 use kube::{Api, Client};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    net::TcpSocket,
+    time::{Instant, sleep},
+};
 
 use crate::{
-    Error, Explain, Progress,
+    error::{DevError, Explain},
     janitor::Janitor,
     pki,
-    process::Process,
-    programs::{self, Programs},
-    workspace::{private_dir, write_private},
+    private_files::{private_dir, write_private},
+    process::LoggedProcess,
+    programs::{self, Program, Programs},
+    progress::StartupProgress,
 };
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 
+// In all flags, paths are relative to the directory of the keys, where each program runs. So no
+// flag has to carry a name with a comma or a space in it.
+
+/// The flags of both the scheduler and the controller manager.
+const CONTROLLER_FLAGS: &str = "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false
+    --kube-api-qps=200 --kube-api-burst=400";
+
+/// The flags of the controller manager alone.
+const MANAGER_FLAGS: &str = "--root-ca-file=ca.crt
+    --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key
+    --service-account-private-key-file=service-accounts.key --flex-volume-plugin-dir=plugins";
+
 /// A running control plane. Dropping it kills it.
 pub struct ControlPlane {
-    /// The administrator's.
+    /// The administrator's kubeconfig. It appears only once the cluster can take pods.
     pub kubeconfig: PathBuf,
-    pub processes: Vec<Process>,
+    /// Its servers, in the order in which they were started.
+    pub processes: Vec<LoggedProcess>,
 }
 
-/// A loopback port that is free now. It is below the range that the kernel hands to outgoing connections, so it
-/// stays free while its server starts, and between its restarts.
-pub fn free_port() -> Result<u16, Error> {
-    let free = (0..1000)
-        .map(|_| fastrand::u16(15_000..32_000))
-        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok());
-    free.ok_or_else(|| Error("cannot find a free port on 127.0.0.1".to_owned()))
+/// A loopback port for a server that starts later. On Linux it stays reserved until this process
+/// ends, so nothing takes it before the server listens, or between the server's restarts. Fails if
+/// no socket can be bound.
+pub fn free_port() -> Result<u16, DevError> {
+    let bind = || {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
+        io::Result::Ok((socket.local_addr()?.port(), socket))
+    };
+    let (port, socket) = bind().explain("cannot find a free port on 127.0.0.1")?;
+    // Linux lets a server with SO_REUSEADDR, the default in Go and Rust, listen beside a socket
+    // that is only bound. Other systems do not.
+    if cfg!(target_os = "linux") {
+        std::mem::forget(socket);
+    }
+    Ok(port)
 }
 
-/// An error on a platform that Kubernetes publishes no servers for.
-pub fn check_platform(os: &str, arch: &str) -> Result<(), Error> {
+/// Fails on a platform that Kubernetes publishes no servers for. The names are those of
+/// [`std::env::consts`].
+pub fn check_platform(os: &str, arch: &str) -> Result<(), DevError> {
     if os == "linux" && matches!(arch, "x86_64" | "aarch64") {
         return Ok(());
     }
-    Err(Error(format!(
-        "a local control plane needs Linux on x86_64 or aarch64, and this is {os} on {arch}; pass --kubeconfig FILE to use an existing cluster"
+    Err(DevError(format!(
+        "a local control plane needs Linux on x86_64 or aarch64, and this is {os} on {arch}; \
+         pass --kubeconfig FILE to use an existing cluster"
     )))
 }
 
-pub async fn client(kubeconfig: &Path) -> Result<Client, Error> {
-    let client = async {
-        Cluster::from_file(kubeconfig)
-            .await?
-            .client(Bucket::per_second(1000, 1000))
-    };
-    client.await.map_err(|error| Error(error.to_string()))
+/// A client for the cluster of this kubeconfig. It fails if the file is unusable, and does not
+/// contact the API server.
+pub async fn client(kubeconfig: &Path) -> Result<Client, DevError> {
+    Cluster::from_file(kubeconfig)
+        .await
+        .and_then(|cluster| cluster.client(Bucket::per_second(1000, 1000)))
+        .map_err(|error| DevError(error.to_string()))
 }
 
-/// Waits for a condition, and fails early if one of the processes ends.
+/// Waits until `done` is true. Fails as soon as one of the processes ends, or after three minutes
+/// with a message that names `what`.
 pub async fn wait_until(
     what: &str,
-    processes: &mut [Process],
+    processes: &mut [LoggedProcess],
     mut done: impl AsyncFnMut() -> bool,
-) -> Result<(), Error> {
+) -> Result<(), DevError> {
     let deadline = Instant::now() + START_TIMEOUT;
     while !done().await {
-        processes.iter_mut().try_for_each(Process::check)?;
+        processes.iter_mut().try_for_each(LoggedProcess::check)?;
         if Instant::now() > deadline {
-            let last = processes
-                .last()
-                .map(|last| format!("; {} last said: {}", last.name, last.last_words()));
-            return Err(Error(format!(
-                "gave up waiting for {what}{}",
-                last.unwrap_or_default()
-            )));
+            let mut message = format!("gave up waiting for {what}");
+            if let Some(newest) = processes.last() {
+                message += &format!("; {} last said: {}", newest.name, newest.last_log_line());
+            }
+            return Err(DevError(message));
         }
         sleep(Duration::from_millis(100)).await;
     }
@@ -83,91 +112,54 @@ pub async fn wait_until(
 }
 
 impl ControlPlane {
-    /// Starts a control plane whose data, keys, logs and kubeconfig are in `dir`.
+    /// Starts a control plane whose data, keys, logs and kubeconfig are in `dir`, and waits until
+    /// pods can be created. What an earlier run left there is used again.
+    ///
+    /// Fails if a server ends or does not get ready, and then kills the others.
     pub async fn start(
         dir: &Path,
         programs: &Programs,
         janitor: &Arc<Janitor>,
-        progress: &Progress,
-    ) -> Result<Self, Error> {
+        progress: &StartupProgress,
+    ) -> Result<Self, DevError> {
         progress.step("Starting etcd and the API server");
-        let (keys, logs, kubeconfig) = (
-            private_dir(&dir.join("pki"))?,
-            private_dir(&dir.join("logs"))?,
-            dir.join("kubeconfig"),
-        );
+        let keys = private_dir(&dir.join("pki"))?;
+        let logs = private_dir(&dir.join("logs"))?;
+        let kubeconfig = dir.join("kubeconfig");
         // Scripts wait for this file, so one from an earlier run must not be taken for it.
-        let _ = std::fs::remove_file(&kubeconfig);
+        let _ = fs::remove_file(&kubeconfig);
         pki::ensure(&keys)?;
-        let start = |program: &programs::Program, flags: &str| {
+
+        let spawn = |program: &Program, flags: &str| {
             let mut command = Command::new(programs.path(program)?);
-            // Paths are relative to the keys, so that no flag has to carry a name with a comma or a space in it.
             command
                 .args(flags.split_whitespace())
                 .current_dir(&keys)
                 .env_clear()
                 .env("ETCD_UNSUPPORTED_ARCH", "arm64");
-            Process::start(program.name, command, &logs, janitor)
+            LoggedProcess::start(program.name, command, &logs, janitor)
         };
 
-        let url = || free_port().map(|port| format!("https://127.0.0.1:{port}"));
-        let (etcd, peer, port) = (url()?, url()?, free_port()?);
+        let etcd_url = loopback_url(free_port()?);
+        let peer_url = loopback_url(free_port()?);
+        let port = free_port()?;
         let mut processes = vec![
-            start(
-                &programs::ETCD,
-                &format!(
-                    "--data-dir=../etcd --logger=zap --log-level=warn
-                     --listen-client-urls={etcd} --advertise-client-urls={etcd}
-                     --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster=default={peer}
-                     --cert-file=etcd.crt --key-file=etcd.key --trusted-ca-file=etcd-ca.crt --client-cert-auth
-                     --peer-cert-file=etcd.crt --peer-key-file=etcd.key --peer-trusted-ca-file=etcd-ca.crt
-                     --peer-client-cert-auth"
-                ),
-            )?,
-            start(
-                &programs::API_SERVER,
-                &format!(
-                    "--etcd-servers={etcd} --etcd-cafile=etcd-ca.crt --etcd-certfile=etcd.crt --etcd-keyfile=etcd.key
-                     --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
-                     --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt
-                     --authorization-mode=RBAC --allow-privileged --service-cluster-ip-range=10.96.0.0/16
-                     --service-account-issuer=https://kubernetes.default.svc
-                     --service-account-key-file=service-accounts.pub --service-account-signing-key-file=service-accounts.key
-                     --endpoint-reconciler-type=none --kubelet-preferred-address-types=InternalIP
-                     --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key
-                     --kubelet-certificate-authority=ca.crt"
-                ),
-            )?,
+            spawn(&programs::ETCD, &etcd_flags(&etcd_url, &peer_url))?,
+            spawn(&programs::API_SERVER, &api_server_flags(&etcd_url, port))?,
         ];
-        let config = format!(
-            "{:#}\n",
-            pki::kubeconfig(&keys, &format!("https://127.0.0.1:{port}"))?
-        );
+
+        // The controllers need the kubeconfig before scripts may see it, so they get their own.
+        let config = format!("{:#}\n", pki::kubeconfig(&keys, &loopback_url(port))?);
         write_private(&keys.join("kubeconfig"), &config)?;
         let client = client(&keys.join("kubeconfig")).await?;
-        let probe = http::Request::get("/readyz")
-            .body(Vec::new())
-            .explain("cannot build a request")?;
-        wait_until("the API server", &mut processes, async || {
-            client.request_text(probe.clone()).await.is_ok()
-        })
-        .await?;
+        wait_for_api_server(&client, &mut processes).await?;
 
         progress.step("Starting the controller manager and the scheduler");
-        let shared = "--kubeconfig=kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=200 --kube-api-burst=400";
-        let signing = "--root-ca-file=ca.crt --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key
-                       --service-account-private-key-file=service-accounts.key --flex-volume-plugin-dir=plugins";
-        processes.push(start(&programs::SCHEDULER, shared)?);
-        processes.push(start(
-            &programs::CONTROLLER_MANAGER,
-            &format!("{shared} {signing}"),
-        )?);
-        // No pod can be created before this exists.
-        let accounts = Api::<ServiceAccount>::namespaced(client, "default");
-        wait_until("the controller manager", &mut processes, async || {
-            accounts.get("default").await.is_ok()
-        })
-        .await?;
+        let manager_flags = format!("{CONTROLLER_FLAGS} {MANAGER_FLAGS}");
+        processes.push(spawn(&programs::SCHEDULER, CONTROLLER_FLAGS)?);
+        processes.push(spawn(&programs::CONTROLLER_MANAGER, &manager_flags)?);
+        wait_for_controller_manager(client, &mut processes).await?;
+
         write_private(&kubeconfig, &config)?;
         Ok(Self {
             kubeconfig,
@@ -176,9 +168,79 @@ impl ControlPlane {
     }
 }
 
+fn loopback_url(port: u16) -> String {
+    format!("https://127.0.0.1:{port}")
+}
+
+fn etcd_flags(url: &str, peer_url: &str) -> String {
+    format!(
+        "--data-dir=../etcd --logger=zap --log-level=warn
+         --listen-client-urls={url} --advertise-client-urls={url}
+         --listen-peer-urls={peer_url} --initial-advertise-peer-urls={peer_url}
+         --initial-cluster=default={peer_url}
+         --cert-file=etcd.crt --key-file=etcd.key --trusted-ca-file=etcd-ca.crt --client-cert-auth
+         --peer-cert-file=etcd.crt --peer-key-file=etcd.key --peer-trusted-ca-file=etcd-ca.crt
+         --peer-client-cert-auth"
+    )
+}
+
+fn api_server_flags(etcd_url: &str, port: u16) -> String {
+    format!(
+        "--etcd-servers={etcd_url}
+         --etcd-cafile=etcd-ca.crt --etcd-certfile=etcd.crt --etcd-keyfile=etcd.key
+         --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
+         --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt
+         --authorization-mode=RBAC --allow-privileged --service-cluster-ip-range=10.96.0.0/16
+         --service-account-issuer=https://kubernetes.default.svc
+         --service-account-key-file=service-accounts.pub
+         --service-account-signing-key-file=service-accounts.key
+         --endpoint-reconciler-type=none --kubelet-preferred-address-types=InternalIP
+         --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key
+         --kubelet-certificate-authority=ca.crt"
+    )
+}
+
+async fn wait_for_api_server(
+    client: &Client,
+    processes: &mut [LoggedProcess],
+) -> Result<(), DevError> {
+    let readyz = http::Request::get("/readyz")
+        .body(Vec::new())
+        .explain("cannot build a request")?;
+    // Its own Service, whose address containers use, can appear a moment after it is ready.
+    let services = Api::<Service>::namespaced(client.clone(), "default");
+    let is_ready = async || {
+        client.request_text(readyz.clone()).await.is_ok()
+            && services.get("kubernetes").await.is_ok()
+    };
+    wait_until("the API server", processes, is_ready).await
+}
+
+/// Waits for the default ServiceAccount, without which no pod can be created.
+async fn wait_for_controller_manager(
+    client: Client,
+    processes: &mut [LoggedProcess],
+) -> Result<(), DevError> {
+    let accounts = Api::<ServiceAccount>::namespaced(client, "default");
+    let has_account = async || accounts.get("default").await.is_ok();
+    wait_until("the controller manager", processes, has_account).await
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_free_port_is_held_for_its_server() {
+        let address = (Ipv4Addr::LOCALHOST, free_port().unwrap()).into();
+        let error = TcpSocket::new_v4().unwrap().bind(address).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::AddrInUse);
+        assert!(std::net::TcpStream::connect(address).is_err());
+
+        let _server = std::net::TcpListener::bind(address).unwrap();
+        assert!(std::net::TcpStream::connect(address).is_ok());
+    }
 
     #[test]
     fn other_platforms_are_pointed_to_an_existing_cluster() {

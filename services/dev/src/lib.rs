@@ -1,68 +1,48 @@
 //! `farnode dev`: a real local control plane, and each farnode service as a process of its own.
+//! The end-to-end tests and the benchmark use the public parts.
 //!
-//! The end-to-end tests use the same parts.
+//! [`DevArgs`] come in, and a set of running processes and the instructions to use them go out.
+//! What lasts is in two directories:
+//!
+//! - The *workspace*, `--dir` or a temporary one, has etcd's data, the keys (`pki`), the
+//!   kubeconfig, the sockets, the logs and the pods' state.
+//! - The user's cache has the [`programs`] that were installed: etcd, Kubernetes and some tools.
+//!
+//! `launch` takes these steps, each with the `context` of the run:
+//!
+//! 1. It starts a [`control_plane`], or `join`s the cluster of `--kubeconfig`.
+//! 2. It starts farnode's `services` there, with the `local_provider`, which serves this machine's
+//!    node. With `--remote`, a second cluster gets its own control plane and services first.
+//! 3. It prints the `instructions`, and from then on `restarts` whatever dies.
+//!
+//! Each child is a [`process::LoggedProcess`], which is killed when it is dropped. The [`janitor`]
+//! is told of every child and every directory to clear, so it can clean up even after a SIGKILL.
 
+#![warn(missing_docs)]
+
+mod args;
+mod context;
 pub mod control_plane;
+mod error;
+mod instructions;
 pub mod janitor;
+mod join;
 mod launch;
+mod local_provider;
 mod pki;
+mod private_files;
 pub mod process;
 pub mod programs;
 mod progress;
-mod site;
+mod restarts;
+mod services;
 mod workspace;
 
-use std::path::PathBuf;
-
-use farnode_clients::provider::Provider;
+pub use args::DevArgs;
+pub use error::DevError;
 pub use launch::run;
-pub use progress::Progress;
+pub use progress::StartupProgress;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// Where to keep the cluster, its kubeconfig and the logs, for later runs too [default: a temporary directory]
-    #[arg(long, value_name = "DIR")]
-    dir: Option<PathBuf>,
-
-    /// Join this cluster instead of starting one. Its users can then run commands on this machine
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-
-    /// A provider of your own, besides the process provider. Repeat it, or separate by commas
-    #[arg(long = "provider", value_name = "NAME=ADDR", value_delimiter = ',', num_args = 1..)]
-    providers: Vec<Provider>,
-
-    /// Also start a second cluster, whose pods are processes too, as the node `remote`
-    #[arg(long)]
-    remote: bool,
-
-    /// The name of this machine's node, and of its provider
-    #[arg(long, value_name = "NAME", default_value = "local", value_parser = farnode_kube::names::node_name)]
-    node: String,
-
-    /// Where to look first for etcd, the Kubernetes programs and kubectl [default: $KUBEBUILDER_ASSETS]
-    #[arg(long, value_name = "DIR")]
-    bin_dir: Option<PathBuf>,
-
-    /// Dial providers without TLS beyond loopback and Unix sockets
-    #[arg(long)]
-    insecure: bool,
-
-    #[command(flatten)]
-    tls: farnode_server::tls::TlsArgs,
-}
-
-/// What failed, and why. Everything here ends up as one line for a person, so there are no kinds to match on.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-trait Explain<T> {
-    fn explain(self, what: impl std::fmt::Display) -> Result<T, Error>;
-}
-
-impl<T, E: std::error::Error> Explain<T> for Result<T, E> {
-    fn explain(self, what: impl std::fmt::Display) -> Result<T, Error> {
-        self.map_err(|error| Error(format!("{what}: {}", farnode_server::text::causes(&error))))
-    }
-}
+// The names under which these were released.
+#[doc(hidden)]
+pub use self::{DevArgs as Args, DevError as Error, StartupProgress as Progress};

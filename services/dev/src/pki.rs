@@ -1,4 +1,4 @@
-//! The local control plane's keys and certificates.
+//! Makes the local control plane's keys and certificates, and the administrator's kubeconfig.
 
 use std::{fs, path::Path};
 
@@ -9,91 +9,153 @@ use rcgen::{
 };
 use serde_json::{Value, json};
 
-use crate::{Error, Explain, workspace::write_private};
+use crate::{
+    error::{DevError, Explain},
+    private_files::write_private,
+};
 
-/// Creates the files in `dir`, unless an earlier run did: tokens and kubeconfigs from then stay good.
-pub fn ensure(dir: &Path) -> Result<(), Error> {
-    if dir.join("service-accounts.pub").exists() {
-        return Ok(());
-    }
-    let files = generate().explain("cannot make certificates")?;
-    files
-        .iter()
-        .try_for_each(|(name, pem)| write_private(&dir.join(name), pem))
-}
+/// The names in every certificate.
+const NAMES: [&str; 3] = ["127.0.0.1", "localhost", "kubernetes.default.svc"];
 
-fn generate() -> Result<Vec<(String, String)>, rcgen::Error> {
-    let mut files = Vec::new();
-    // etcd has an authority of its own, or every certificate that the cluster signs would open it.
-    let authorities = [
-        (
-            "ca",
-            &[
-                ("apiserver", None),
-                ("kubelet", None),
-                ("admin", Some("system:masters")),
-            ][..],
-        ),
-        ("etcd-ca", &[("etcd", None)]),
-    ];
-    for (authority, holders) in authorities {
-        let (mut params, key) = (named(authority, None)?, KeyPair::generate()?);
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.key_usages.push(KeyUsagePurpose::KeyCertSign);
-        files.push((format!("{authority}.crt"), params.self_signed(&key)?.pem()));
-        files.push((format!("{authority}.key"), key.serialize_pem()));
-        let issuer = Issuer::new(params, key);
-        for (holder, group) in holders {
-            let (mut params, key) = (named(holder, *group)?, KeyPair::generate()?);
-            params.extended_key_usages = vec![
-                ExtendedKeyUsagePurpose::ServerAuth,
-                ExtendedKeyUsagePurpose::ClientAuth,
-            ];
-            params.use_authority_key_identifier_extension = true;
-            files.push((
-                format!("{holder}.crt"),
-                params.signed_by(&key, &issuer)?.pem(),
-            ));
-            files.push((format!("{holder}.key"), key.serialize_pem()));
+/// The other names under which pods know the API server. The address is its Service's.
+const SERVICE_NAMES: [&str; 4] = [
+    "10.96.0.1",
+    "kubernetes",
+    "kubernetes.default",
+    "kubernetes.default.svc.cluster.local",
+];
+
+/// The last file that [`generate`] lists, so the others exist if it does.
+const LAST_FILE: &str = "service-accounts.pub";
+
+/// Files, each as its name and its PEM text.
+type PemFiles = Vec<(String, String)>;
+
+/// Creates the files in `dir`, unless an earlier run did, whose tokens and kubeconfigs stay good.
+pub fn ensure(dir: &Path) -> Result<(), DevError> {
+    if !dir.join(LAST_FILE).exists() {
+        for (name, pem) in generate().explain("cannot make certificates")? {
+            write_private(&dir.join(name), &pem)?;
         }
     }
-    let tokens = KeyPair::generate()?;
-    files.push(("service-accounts.key".to_owned(), tokens.serialize_pem()));
-    files.push(("service-accounts.pub".to_owned(), tokens.public_key_pem()));
+
+    // The API server's certificate is issued at every start, since one that an earlier version
+    // left may lack some of the names.
+    let read = |name| {
+        let path = dir.join(name);
+        fs::read_to_string(&path).explain(format_args!("cannot read {}", path.display()))
+    };
+    let certificate =
+        api_server_certificate(&read("ca.crt")?, &read("ca.key")?, &read("apiserver.key")?)
+            .explain("cannot make the API server's certificate")?;
+    write_private(&dir.join("apiserver.crt"), &certificate)
+}
+
+fn api_server_certificate(
+    authority: &str,
+    authority_key: &str,
+    key: &str,
+) -> Result<String, rcgen::Error> {
+    let issuer = Issuer::from_ca_cert_pem(authority, KeyPair::from_pem(authority_key)?)?;
+    let mut params = leaf_params("apiserver", None)?;
+    let service = CertificateParams::new(SERVICE_NAMES.map(String::from))?;
+    params.subject_alt_names.extend(service.subject_alt_names);
+    Ok(params.signed_by(&KeyPair::from_pem(key)?, &issuer)?.pem())
+}
+
+fn generate() -> Result<PemFiles, rcgen::Error> {
+    let mut files = PemFiles::new();
+
+    let cluster = add_authority(&mut files, "ca")?;
+    add_leaf(&mut files, &cluster, "apiserver", None)?;
+    add_leaf(&mut files, &cluster, "kubelet", None)?;
+    add_leaf(&mut files, &cluster, "admin", Some("system:masters"))?;
+
+    // etcd has an authority of its own, or every certificate that the cluster signs would open it.
+    let etcd = add_authority(&mut files, "etcd-ca")?;
+    add_leaf(&mut files, &etcd, "etcd", None)?;
+
+    let token_key = KeyPair::generate()?;
+    files.push(("service-accounts.key".to_owned(), token_key.serialize_pem()));
+    files.push((LAST_FILE.to_owned(), token_key.public_key_pem()));
     Ok(files)
 }
 
-fn named(name: &str, group: Option<&str>) -> Result<CertificateParams, rcgen::Error> {
-    let mut params = CertificateParams::new(
-        ["127.0.0.1", "localhost", "kubernetes.default.svc"].map(String::from),
-    )?;
+/// Adds `NAME.crt` and `NAME.key` of a new authority.
+fn add_authority(
+    files: &mut PemFiles,
+    name: &str,
+) -> Result<Issuer<'static, KeyPair>, rcgen::Error> {
+    let mut params = common_params(name)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+
+    let key = KeyPair::generate()?;
+    files.push((format!("{name}.crt"), params.self_signed(&key)?.pem()));
+    files.push((format!("{name}.key"), key.serialize_pem()));
+    Ok(Issuer::new(params, key))
+}
+
+/// Adds `NAME.crt` and `NAME.key`, for a server or a client.
+fn add_leaf(
+    files: &mut PemFiles,
+    issuer: &Issuer<'_, KeyPair>,
+    name: &str,
+    group: Option<&str>,
+) -> Result<(), rcgen::Error> {
+    let key = KeyPair::generate()?;
+    let certificate = leaf_params(name, group)?.signed_by(&key, issuer)?;
+    files.push((format!("{name}.crt"), certificate.pem()));
+    files.push((format!("{name}.key"), key.serialize_pem()));
+    Ok(())
+}
+
+fn leaf_params(name: &str, group: Option<&str>) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = common_params(name)?;
+    // Kubernetes reads a client's organization as its group.
+    if let Some(group) = group {
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, group);
+    }
+    params.extended_key_usages = vec![
+        ExtendedKeyUsagePurpose::ServerAuth,
+        ExtendedKeyUsagePurpose::ClientAuth,
+    ];
+    params.use_authority_key_identifier_extension = true;
+    Ok(params)
+}
+
+fn common_params(name: &str) -> Result<CertificateParams, rcgen::Error> {
+    let mut params = CertificateParams::new(NAMES.map(String::from))?;
     params.distinguished_name = DistinguishedName::new();
     params
         .distinguished_name
         .push(DnType::CommonName, format!("farnode-dev-{name}"));
-    group.into_iter().for_each(|group| {
-        params
-            .distinguished_name
-            .push(DnType::OrganizationName, group)
-    });
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     Ok(params)
 }
 
-/// The administrator's kubeconfig, complete in itself.
-pub fn kubeconfig(dir: &Path, server: &str) -> Result<Value, Error> {
+/// The administrator's kubeconfig. It holds its keys, so it can be copied anywhere.
+pub fn kubeconfig(dir: &Path, server: &str) -> Result<Value, DevError> {
     let data = |name| {
         fs::read(dir.join(name))
             .map(|pem| BASE64_STANDARD.encode(pem))
             .explain(format_args!("cannot read {name}"))
     };
+    let cluster = json!({"server": server, "certificate-authority-data": data("ca.crt")?});
+    let user = json!({
+        "client-certificate-data": data("admin.crt")?,
+        "client-key-data": data("admin.key")?,
+    });
+
     let name = "farnode-dev";
     Ok(json!({
         "apiVersion": "v1",
         "kind": "Config",
         "current-context": name,
         "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
-        "clusters": [{"name": name, "cluster": {"server": server, "certificate-authority-data": data("ca.crt")?}}],
-        "users": [{"name": name, "user": {"client-certificate-data": data("admin.crt")?, "client-key-data": data("admin.key")?}}],
+        "clusters": [{"name": name, "cluster": cluster}],
+        "users": [{"name": name, "user": user}],
     }))
 }

@@ -1,4 +1,4 @@
-//! Runs one kind's list and watch while somebody wants it.
+//! Lists and watches one kind while somebody wants it.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -8,10 +8,11 @@ use std::{
 
 use farnode_kube::{
     ApiError,
-    raw::RawObject,
-    watch::{self, Event, Outage, Target},
+    reflector::Reflector,
+    watch::{self, Event, OutageLog, WatchTarget},
 };
-use farnode_server::{metrics, trace};
+use farnode_rules::raw::RawObject;
+use farnode_telemetry::{metrics, trace};
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::{
@@ -20,16 +21,16 @@ use tokio::{
 };
 
 use crate::{
-    kinds::Kind,
-    store::{Arrival, Shard, Store},
+    kinds::CachedKind,
+    store::{Arrival, ObjectKey, Shard, ShardedStore, StoreEntry},
 };
 
-/// New node names within this time share one relist. So do those within the time that the last one took, so that a
-/// stream of new nodes leaves at least half of the time to the watch.
+/// How long a relist for a new shard waits for more of them.
 const DEBOUNCE: Duration = Duration::from_millis(100);
 
-/// A list that took longer has most likely been waiting for the API server.
-const LONGEST_REST: Duration = Duration::from_secs(10);
+/// The longest cool-down after a list. A list that took longer than this has most likely been
+/// waiting for the API server, rather than keeping it busy.
+const MAX_COOL_DOWN: Duration = Duration::from_secs(10);
 
 static OBJECTS: LazyLock<metrics::Gauges> =
     LazyLock::new(|| metrics::gauges("cache_objects", "Objects in the cache"));
@@ -41,34 +42,43 @@ static STALE: LazyLock<metrics::Gauges> = LazyLock::new(|| {
 });
 
 pub struct Informer {
-    pub kind: &'static Kind,
-    state: Mutex<State>,
-    /// Signals new demand, and the end of a list.
+    pub kind: &'static CachedKind,
+    state: Mutex<InformerState>,
+    /// Signals a new reader, and the end of a list.
     changed: Notify,
-    gauges: OnceLock<(metrics::Gauge, metrics::Gauge)>,
+    /// Made on first use, so that a kind which nobody asks for has no series.
+    gauges: OnceLock<KindGauges>,
+}
+
+struct KindGauges {
+    objects: metrics::Gauge,
+    stale: metrics::Gauge,
 }
 
 #[derive(Default)]
-struct State {
-    store: Store,
-    demand: HashMap<Shard, Demand>,
+struct InformerState {
+    store: ShardedStore,
+    reflector: Reflector<ObjectKey>,
+    /// The shards that have a reader, or had one within the linger.
+    wanted: HashMap<Shard, ShardReaders>,
     /// Why the API server cannot be followed just now.
     failure: Option<ApiError>,
 }
 
-struct Demand {
-    readers: usize,
+struct ShardReaders {
+    count: usize,
+    /// When a reader last left. It matters only while the count is zero.
     last_left: Instant,
 }
 
-/// Keeps shards loaded while it lives.
-pub struct Interest {
-    pub informer: Arc<Informer>,
-    shards: BTreeSet<Shard>,
+impl InformerState {
+    fn needs_relist(&self) -> bool {
+        !self.store.is_listing() && self.wanted.keys().any(|shard| !self.store.is_loaded(shard))
+    }
 }
 
 impl Informer {
-    pub fn new(kind: &'static Kind) -> Self {
+    pub fn new(kind: &'static CachedKind) -> Self {
         Self {
             kind,
             state: Mutex::default(),
@@ -77,160 +87,174 @@ impl Informer {
         }
     }
 
-    pub fn want(self: &Arc<Self>, shards: BTreeSet<Shard>) -> Interest {
+    /// Has the shards loaded, and kept for as long as the guard lives.
+    pub fn want(self: &Arc<Self>, shards: BTreeSet<Shard>) -> ShardGuard {
         let mut state = self.state.lock();
         for shard in &shards {
-            state
-                .demand
-                .entry(shard.clone())
-                .or_insert(Demand {
-                    readers: 0,
-                    last_left: Instant::now(),
-                })
-                .readers += 1;
+            let readers = state.wanted.entry(shard.clone()).or_insert(ShardReaders {
+                count: 0,
+                last_left: Instant::now(),
+            });
+            readers.count += 1;
         }
         self.changed.notify_waiters();
-        Interest {
+        ShardGuard {
             informer: self.clone(),
             shards,
         }
     }
 
-    pub fn read<R>(&self, read: impl FnOnce(&Store) -> R) -> R {
+    pub fn read<R>(&self, read: impl FnOnce(&ShardedStore) -> R) -> R {
         read(&self.state.lock().store)
     }
 
+    /// Why the store may be behind the API server, while it may be.
     pub fn failure(&self) -> Option<ApiError> {
         self.state.lock().failure.clone()
     }
 
+    /// Runs until dropped. Each round is one list and watch, which ends when a new shard needs a
+    /// new list, or when no shard is wanted any more.
     pub async fn run(&self, client: &Client, linger: Duration) {
-        let fields = self.kind.is_by_node().then(|| "spec.nodeName!=".to_owned());
-        let target = Target {
-            path: self.kind.path(),
-            labels: None,
-            fields,
-        };
-        let mut outage = Outage::default();
+        let target = self.target();
+        let mut outage = OutageLog::default();
         loop {
-            self.until(|state| !state.demand.is_empty()).await;
+            self.until(|state| !state.wanted.is_empty()).await;
             tracing::debug!(kind = self.kind.name, "listing");
             let follow = watch::follow_json(client, &target, |event| {
                 outage.note(&target, &event);
                 self.handle(event);
             });
-            // Never during a list: a stream of new names would keep any from ending.
-            let new_shards = async {
-                let began = Instant::now();
-                self.until(|state| !state.store.is_listing()).await;
-                let rested = Instant::now() + began.elapsed().min(LONGEST_REST);
-                let unloaded = |state: &State| {
-                    state
-                        .demand
-                        .keys()
-                        .any(|shard| !state.store.is_loaded(shard))
-                };
-                self.until(|state| unloaded(state) && !state.store.is_listing())
-                    .await;
-                sleep_until(rested.max(Instant::now() + DEBOUNCE)).await;
-            };
             tokio::select! {
-                // The list must have begun before `new_shards` looks.
+                // The list must have begun before `until_relist_is_due` first looks at the store.
                 biased;
                 () = follow => {}
-                () = new_shards => {}
-                () = self.expire(linger) => {}
+                () = self.until_relist_is_due() => {}
+                () = self.release_unwanted_shards(linger) => {}
             }
-            self.measure();
+            self.update_gauges();
         }
     }
 
-    fn handle(&self, event: Event<&str>) {
-        let parse = |json| {
-            let mut object = RawObject::parse(json, self.kind.api_version, self.kind.name)
-                .inspect_err(|_| {
-                    tracing::error!(
-                        kind = self.kind.name,
-                        "the API server sent an unreadable object"
-                    )
-                })
-                .ok()?;
-            if !self.kind.is_by_node() {
-                object.node_name.clear();
-            }
-            Some(object)
-        };
-        match event {
-            Event::Applied(json) => parse(json)
-                .into_iter()
-                .for_each(|object| self.apply(object)),
-            Event::Deleted(json) => parse(json)
-                .into_iter()
-                .for_each(|object| self.state.lock().store.delete(object)),
-            Event::Listing => {
-                let State { store, demand, .. } = &mut *self.state.lock();
-                store.begin_list(demand.keys().cloned());
-            }
-            Event::Listed => {
-                let mut state = self.state.lock();
-                state.store.end_list();
-                state.failure = None;
-                self.changed.notify_waiters();
-            }
-            Event::Watching => self.state.lock().failure = None,
-            Event::Failed(error) => self.state.lock().failure = Some(error),
-        }
-        self.measure();
-    }
-
-    fn apply(&self, object: RawObject) {
-        let store = &mut self.state.lock().store;
-        let mut arrival = Arrival {
-            at: Some(std::time::Instant::now()),
+    fn target(&self) -> WatchTarget {
+        let mut target = WatchTarget {
+            path: self.kind.path(),
             ..Default::default()
         };
-        if self.kind.is_by_node() && store.keeps(&object.node_name) && !store.is_listing() {
-            let RawObject {
-                namespace,
-                name,
-                node_name,
-                resource_version,
-                ..
-            } = &object;
-            let span = tracing::info_span!(target: trace::TARGET, "cache", node = node_name, pod = %format_args!("{namespace}/{name}"), resource_version);
-            arrival.traceparent = trace::header(&trace::in_pod(span, &object.uid, "")).into();
+        if self.kind.is_sharded_by_node() {
+            // A pod that is not bound to a node is in no shard.
+            target.fields = Some("spec.nodeName!=".to_owned());
         }
-        store.apply(object, arrival);
+        target
     }
 
-    fn measure(&self) {
-        let (state, kind) = (self.state.lock(), [("kind", self.kind.name)]);
-        let (objects, stale) = self
-            .gauges
-            .get_or_init(|| (OBJECTS.with(&kind), STALE.with(&kind)));
-        objects.set(state.store.feed.count() as i64);
-        stale.set((state.failure.is_some() && !state.demand.is_empty()).into());
+    /// Returns when a wanted shard is not loaded, and it is time to list again for it.
+    async fn until_relist_is_due(&self) {
+        // The first list is left to finish, or a stream of new nodes would keep any from finishing.
+        let began = Instant::now();
+        self.until(|state| !state.store.is_listing()).await;
+
+        // The cool-down is as long as the list took, which leaves the watch half of the time.
+        let cooled_down = Instant::now() + began.elapsed().min(MAX_COOL_DOWN);
+        self.until(InformerState::needs_relist).await;
+        sleep_until(cooled_down.max(Instant::now() + DEBOUNCE)).await;
     }
 
-    /// Releases shards that have had no reader for `linger`, and returns once none is left.
-    async fn expire(&self, linger: Duration) {
+    /// Releases each shard that has had no reader for `linger`, and returns once none is left.
+    async fn release_unwanted_shards(&self, linger: Duration) {
         loop {
             sleep(linger / 4).await;
             let mut state = self.state.lock();
-            let idle = state.demand.extract_if(|_, demand| {
-                demand.readers == 0 && demand.last_left.elapsed() >= linger
-            });
-            let idle: BTreeSet<Shard> = idle.map(|(shard, _)| shard).collect();
-            if !idle.is_empty() {
-                state.store.release(&idle);
+            let expired: BTreeSet<Shard> = state
+                .wanted
+                .extract_if(|_, readers| {
+                    readers.count == 0 && readers.last_left.elapsed() >= linger
+                })
+                .map(|(shard, _)| shard)
+                .collect();
+            if !expired.is_empty() {
+                state.store.release(&expired);
             }
-            if state.demand.is_empty() {
+            if state.wanted.is_empty() {
                 return;
             }
         }
     }
 
-    async fn until(&self, condition: impl Fn(&State) -> bool) {
+    fn handle(&self, event: Event<&str>) {
+        let Ok(event) = event.try_map(|json| self.parse(json)) else {
+            tracing::error!(
+                kind = self.kind.name,
+                "the API server sent an unreadable object"
+            );
+            return;
+        };
+        self.apply(event);
+        self.update_gauges();
+    }
+
+    fn parse(&self, json: &str) -> serde_json::Result<RawObject> {
+        let mut object = RawObject::parse(json, self.kind.api_version, self.kind.name)?;
+        // The node's name is the shard, and other kinds have only the shard "".
+        if !self.kind.is_sharded_by_node() {
+            object.node_name.clear();
+        }
+        Ok(object)
+    }
+
+    fn apply(&self, event: Event<RawObject>) {
+        let state = &mut *self.state.lock();
+        let mut arrival = Arrival::default();
+        match &event {
+            Event::Listing => state.store.keep(state.wanted.keys().cloned()),
+            Event::Applied(object) => arrival = self.arrival_of(object, &state.store),
+            Event::Deleted(_) => {}
+            Event::Listed => {
+                state.failure = None;
+                // A waiter needs the lock to look, so it sees the store only after the list's end.
+                self.changed.notify_waiters();
+            }
+            Event::Watching => state.failure = None,
+            Event::Failed(error) => state.failure = Some(error.clone()),
+        }
+        let event = event.map(|object| StoreEntry { object, arrival });
+        state.reflector.handle(&mut state.store, event);
+    }
+
+    /// Notes the time of a change. One that the watch brings for a wanted pod also gets a span in
+    /// that pod's trace.
+    fn arrival_of(&self, object: &RawObject, store: &ShardedStore) -> Arrival {
+        let mut arrival = Arrival {
+            at: Some(std::time::Instant::now()),
+            ..Default::default()
+        };
+        if self.kind.is_sharded_by_node() && store.keeps(&object.node_name) && !store.is_listing() {
+            let span = tracing::info_span!(
+                target: trace::TARGET,
+                "cache",
+                node = object.node_name,
+                pod = %format_args!("{}/{}", object.namespace, object.name),
+                resource_version = object.resource_version,
+            );
+            arrival.traceparent = trace::header(&trace::in_pod(span, &object.uid, "")).into();
+        }
+        arrival
+    }
+
+    fn update_gauges(&self) {
+        let state = self.state.lock();
+        let labels = [("kind", self.kind.name)];
+        let gauges = self.gauges.get_or_init(|| KindGauges {
+            objects: OBJECTS.with(&labels),
+            stale: STALE.with(&labels),
+        });
+        let is_stale = state.failure.is_some() && !state.wanted.is_empty();
+        gauges.objects.set(state.store.feed.count() as i64);
+        gauges.stale.set(is_stale.into());
+    }
+
+    /// Waits for a condition that can become true only when `changed` is signalled.
+    async fn until(&self, condition: impl Fn(&InformerState) -> bool) {
         loop {
             let changed = self.changed.notified();
             if condition(&self.state.lock()) {
@@ -241,7 +265,14 @@ impl Informer {
     }
 }
 
-impl Interest {
+/// Counts as a reader of some shards while it lives.
+pub struct ShardGuard {
+    pub informer: Arc<Informer>,
+    shards: BTreeSet<Shard>,
+}
+
+impl ShardGuard {
+    /// Waits until a whole list has covered each of the shards.
     pub async fn loaded(&self) {
         self.informer
             .until(|state| self.shards.iter().all(|shard| state.store.is_loaded(shard)))
@@ -249,15 +280,13 @@ impl Interest {
     }
 }
 
-impl Drop for Interest {
+impl Drop for ShardGuard {
     fn drop(&mut self) {
         let mut state = self.informer.state.lock();
         for shard in &self.shards {
-            if let Some(demand) = state.demand.get_mut(shard) {
-                *demand = Demand {
-                    readers: demand.readers - 1,
-                    last_left: Instant::now(),
-                };
+            if let Some(readers) = state.wanted.get_mut(shard) {
+                readers.count -= 1;
+                readers.last_left = Instant::now();
             }
         }
     }
@@ -268,24 +297,32 @@ mod tests {
     use std::convert::Infallible;
 
     use super::*;
+    use crate::kinds;
 
-    #[tokio::test(start_paused = true)]
-    async fn a_stream_of_new_nodes_leaves_half_of_the_time_to_the_watch() {
-        let (asked, mut lists) = tokio::sync::mpsc::unbounded_channel();
-        let begun = Instant::now();
+    /// An API server with no objects, whose lists take 2 s. It notes the second when each begins.
+    fn slow_api_server(list_starts: Arc<Mutex<Vec<u64>>>) -> Client {
+        let began = Instant::now();
         let server = tower::service_fn(move |request: http::Request<_>| {
             let is_list = !request.uri().query().unwrap().contains("watch=true");
-            is_list.then(|| asked.send(begun.elapsed().as_secs()));
+            if is_list {
+                list_starts.lock().push(began.elapsed().as_secs());
+            }
             async move {
                 sleep(Duration::from_secs(if is_list { 2 } else { 3600 })).await;
                 let list = br#"{"metadata": {"resourceVersion": "7"}}"#.to_vec();
                 Ok::<_, Infallible>(http::Response::new(kube::client::Body::from(list)))
             }
         });
-        let (client, informer) = (
-            Client::new(server, "default"),
-            Arc::new(Informer::new(&crate::kinds::ALL[0])),
-        );
+        Client::new(server, "default")
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_of_new_nodes_leaves_half_of_the_time_to_the_watch() {
+        let list_starts = Arc::default();
+        let client = slow_api_server(Arc::clone(&list_starts));
+        let pods = kinds::ALL.iter().find(|kind| kind.is_called("pods"));
+        let informer = Arc::new(Informer::new(pods.unwrap()));
+
         let add_nodes = async {
             for node in 0..100 {
                 informer.want([node.to_string()].into());
@@ -296,9 +333,6 @@ mod tests {
             () = informer.run(&client, Duration::from_secs(60)) => {}
             () = add_nodes => {}
         }
-        assert_eq!(
-            Vec::from_iter(std::iter::from_fn(|| lists.try_recv().ok())),
-            [0, 4, 8]
-        );
+        assert_eq!(*list_starts.lock(), [0, 4, 8]);
     }
 }

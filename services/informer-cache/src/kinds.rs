@@ -1,73 +1,81 @@
 //! The kinds that the cache serves. Secrets are not among them, and never will be.
 
-pub struct Kind {
+use k8s_openapi::{
+    ClusterResourceScope, NamespaceResourceScope, Resource,
+    api::{
+        apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
+        core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, Service},
+        discovery::v1::EndpointSlice,
+        policy::v1::PodDisruptionBudget,
+        storage::v1::StorageClass,
+    },
+};
+
+pub const ALL: &[CachedKind] = &[
+    CachedKind::namespaced::<Pod>(),
+    CachedKind::cluster_wide::<Node>(),
+    CachedKind::cluster_wide::<Namespace>(),
+    CachedKind::namespaced::<Service>(),
+    CachedKind::namespaced::<EndpointSlice>(),
+    CachedKind::cluster_wide::<PersistentVolume>(),
+    CachedKind::namespaced::<PersistentVolumeClaim>(),
+    CachedKind::cluster_wide::<StorageClass>(),
+    CachedKind::namespaced::<DaemonSet>(),
+    CachedKind::namespaced::<Deployment>(),
+    CachedKind::namespaced::<ReplicaSet>(),
+    CachedKind::namespaced::<StatefulSet>(),
+    CachedKind::namespaced::<PodDisruptionBudget>(),
+];
+
+pub struct CachedKind {
     pub name: &'static str,
     pub plural: &'static str,
     pub api_version: &'static str,
-    pub namespaced: bool,
+    pub is_namespaced: bool,
 }
 
-const fn kind(
-    api_version: &'static str,
-    name: &'static str,
-    plural: &'static str,
-    namespaced: bool,
-) -> Kind {
-    Kind {
-        name,
-        plural,
-        api_version,
-        namespaced,
+impl CachedKind {
+    const fn namespaced<K: Resource<Scope = NamespaceResourceScope>>() -> Self {
+        Self {
+            name: K::KIND,
+            plural: K::URL_PATH_SEGMENT,
+            api_version: K::API_VERSION,
+            is_namespaced: true,
+        }
     }
-}
 
-pub const ALL: &[Kind] = &[
-    kind("v1", "Pod", "pods", true),
-    kind("v1", "Node", "nodes", false),
-    kind("v1", "Namespace", "namespaces", false),
-    kind("v1", "Service", "services", true),
-    kind(
-        "discovery.k8s.io/v1",
-        "EndpointSlice",
-        "endpointslices",
-        true,
-    ),
-    kind("v1", "PersistentVolume", "persistentvolumes", false),
-    kind(
-        "v1",
-        "PersistentVolumeClaim",
-        "persistentvolumeclaims",
-        true,
-    ),
-    kind("storage.k8s.io/v1", "StorageClass", "storageclasses", false),
-    kind("apps/v1", "DaemonSet", "daemonsets", true),
-    kind("apps/v1", "Deployment", "deployments", true),
-    kind("apps/v1", "ReplicaSet", "replicasets", true),
-    kind("apps/v1", "StatefulSet", "statefulsets", true),
-    kind(
-        "policy/v1",
-        "PodDisruptionBudget",
-        "poddisruptionbudgets",
-        true,
-    ),
-];
+    const fn cluster_wide<K: Resource<Scope = ClusterResourceScope>>() -> Self {
+        Self {
+            name: K::KIND,
+            plural: K::URL_PATH_SEGMENT,
+            api_version: K::API_VERSION,
+            is_namespaced: false,
+        }
+    }
 
-impl Kind {
+    /// Whether the text is the kind's name or plural, in any letter case.
     pub fn is_called(&self, text: &str) -> bool {
         text.eq_ignore_ascii_case(self.name) || text.eq_ignore_ascii_case(self.plural)
     }
 
     /// Whether objects are kept only for the nodes that readers name.
-    pub fn is_by_node(&self) -> bool {
-        self.name == "Pod"
+    pub fn is_sharded_by_node(&self) -> bool {
+        self.name == Pod::KIND
     }
 
-    pub fn path(&self) -> String {
-        let root = if self.api_version.contains('/') {
-            "apis"
+    /// The namespace that a request means. A cluster-wide kind ignores the one that it gives.
+    pub fn namespace<'a>(&self, requested: &'a str) -> &'a str {
+        if self.is_namespaced {
+            requested.trim()
         } else {
-            "api"
-        };
+            ""
+        }
+    }
+
+    /// Where the API server serves the kind's objects of all namespaces.
+    pub fn path(&self) -> String {
+        let has_group = self.api_version.contains('/');
+        let root = if has_group { "apis" } else { "api" };
         format!("/{root}/{}/{}", self.api_version, self.plural)
     }
 }

@@ -1,4 +1,6 @@
 //! Tells Kubernetes that each of our Nodes is alive: through its Lease, or else through its status.
+//!
+//! Each Node has a task of its own, which beats at a fixed offset within every interval.
 
 use std::{
     collections::HashMap,
@@ -6,12 +8,16 @@ use std::{
     time::Duration,
 };
 
-use farnode_kube::{
-    ApiError, api_time, keys,
+use farnode_core::{
+    Backoff, keys,
     names::{NodeName, ProviderName},
-    watch::{self, Event, Target},
 };
-use farnode_server::{Backoff, metrics};
+use farnode_kube::{
+    ApiError, paths,
+    watch::{self, Event, WatchTarget},
+};
+use farnode_rules::meta::api_time;
+use farnode_telemetry::metrics;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::{
@@ -21,7 +27,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{MicroTime, OwnerReference},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client,
     api::{ObjectMeta, PartialObjectMeta, Patch, PatchParams, PostParams},
 };
 use parking_lot::Mutex;
@@ -32,20 +38,23 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 
-const NAMESPACE: &str = "kube-node-lease";
+const LEASE_NAMESPACE: &str = "kube-node-lease";
 const RETRY: Backoff = Backoff::from_millis(200, 2000);
 
 /// The longest wait for one heartbeat, so that a dead connection costs less than a Lease's life.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How many heartbeats are in flight at most, which bounds the connections when all nodes start at once.
-const IN_FLIGHT: usize = 64;
+/// The most heartbeats in flight, which bounds the connections when all nodes start at once.
+const MAX_IN_FLIGHT: usize = 64;
 
-/// As a kubelet does, the status is refreshed now and then even with Leases.
-const STATUS_EVERY: u32 = 30;
+/// How many intervals a Lease lasts.
+const LEASE_INTERVALS: u32 = 4;
 
-/// After a refusal, Leases are tried again this many heartbeats later.
-const LEASE_RETRY_EVERY: u32 = 6;
+/// The intervals between refreshes of a Node's status, which a kubelet also makes despite Leases.
+const STATUS_INTERVALS: u32 = 30;
+
+/// The intervals for which Leases are not tried after the cluster has refused one.
+const LEASE_RETRY_INTERVALS: u32 = 6;
 
 static LATENESS: LazyLock<metrics::Timings> = LazyLock::new(|| {
     metrics::timings(
@@ -54,205 +63,233 @@ static LATENESS: LazyLock<metrics::Timings> = LazyLock::new(|| {
     )
 });
 
+/// One of our live Nodes.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Subject {
+pub struct OwnedNode {
+    pub name: NodeName,
     pub uid: String,
     pub provider: ProviderName,
 }
 
-pub type Beating = HashMap<NodeName, Subject>;
+pub type OwnedNodes = HashMap<NodeName, OwnedNode>;
 
 pub struct Heartbeats {
     client: Client,
     interval: Duration,
     use_leases: bool,
     /// When the cluster last refused a Lease, if it has accepted none since.
-    refused: Mutex<Option<Instant>>,
-    /// Signalled once a Lease has been written.
-    leases_work: Notify,
-    /// Wakes a node's task ahead of its turn.
-    nudges: Mutex<HashMap<NodeName, Arc<Notify>>>,
+    lease_refused_at: Mutex<Option<Instant>>,
+    /// Signalled whenever a Lease has been written.
+    lease_written: Notify,
+    tasks: Mutex<HashMap<NodeName, HeartbeatTask>>,
     in_flight: Semaphore,
 }
 
-/// Where in the interval the n-th node beats. Multiples of the golden ratio fall evenly however many there are,
-/// so no node has to move when another comes.
-fn phase(index: u32, interval: Duration) -> Duration {
+struct HeartbeatTask {
+    node: OwnedNode,
+    handle: AbortHandle,
+    /// Makes the task beat ahead of its schedule.
+    wake: Arc<Notify>,
+}
+
+/// When one node's writes are due.
+struct HeartbeatSchedule {
+    next_beat: Instant,
+    next_status: Instant,
+}
+
+impl HeartbeatSchedule {
+    /// The schedule of the `index`-th node. All nodes count their intervals from one `epoch`.
+    fn new(epoch: Instant, index: u32, interval: Duration) -> Self {
+        let offset = offset(index, interval);
+        Self {
+            next_beat: epoch + offset,
+            // Refreshes are spread too, or nodes that started together would refresh together.
+            next_status: Instant::now() + (interval + offset) * STATUS_INTERVALS,
+        }
+    }
+}
+
+/// Where in the interval the `index`-th node beats. Multiples of the golden ratio fall evenly
+/// however many there are, so no node has to move when another is added.
+fn offset(index: u32, interval: Duration) -> Duration {
     interval.mul_f64((f64::from(index) * std::f64::consts::GOLDEN_RATIO).fract())
 }
 
 impl Heartbeats {
     pub fn new(client: Client, interval: Duration, use_leases: bool) -> Self {
-        let (refused, nudges) = Default::default();
         Self {
             client,
             interval,
             use_leases,
-            refused,
-            leases_work: Notify::new(),
-            nudges,
-            in_flight: Semaphore::new(IN_FLIGHT),
+            lease_refused_at: Mutex::default(),
+            lease_written: Notify::new(),
+            tasks: Mutex::default(),
+            in_flight: Semaphore::new(MAX_IN_FLIGHT),
         }
     }
 
-    pub async fn run(self: Arc<Self>, beating: Receiver<Beating>) {
+    /// Sends heartbeats for whichever nodes `nodes` holds, until dropped.
+    pub async fn run(self: Arc<Self>, nodes: Receiver<OwnedNodes>) {
         if !self.use_leases {
             tracing::info!("--node-leases is false, so heartbeats go through node status");
         }
-        tokio::join!(self.follow_subjects(beating), self.follow_leases());
+        tokio::join!(self.keep_a_task_for_each(nodes), self.follow_leases());
     }
 
-    /// Keeps one task for each subject.
-    async fn follow_subjects(self: &Arc<Self>, mut beating: Receiver<Beating>) {
-        let (epoch, mut started) = (Instant::now(), 0u32);
-        let mut tasks = JoinSet::new();
-        let mut running: HashMap<NodeName, (Subject, AbortHandle)> = HashMap::new();
+    async fn keep_a_task_for_each(self: &Arc<Self>, mut nodes: Receiver<OwnedNodes>) {
+        let epoch = Instant::now();
+        let mut started = 0u32;
+        let mut running = JoinSet::new();
         loop {
-            {
-                let (wanted, mut nudges) = (beating.borrow_and_update(), self.nudges.lock());
-                for (name, (_, task)) in
-                    running.extract_if(|name, (subject, _)| wanted.get(name) != Some(subject))
-                {
-                    task.abort();
-                    nudges.remove(&name);
-                }
-                for (name, subject) in wanted.iter() {
-                    running.entry(name.clone()).or_insert_with(|| {
-                        started = started.wrapping_add(1);
-                        let (phase, nudge) = (
-                            phase(started, self.interval),
-                            nudges.entry(name.clone()).or_default(),
-                        );
-                        let beat = self.clone().beat(
-                            name.clone(),
-                            subject.clone(),
-                            epoch,
-                            phase,
-                            nudge.clone(),
-                        );
-                        (subject.clone(), tasks.spawn(beat))
-                    });
-                }
-            }
+            self.update_tasks(&nodes.borrow_and_update(), |node, wake| {
+                started = started.wrapping_add(1);
+                let schedule = HeartbeatSchedule::new(epoch, started, self.interval);
+                running.spawn(self.clone().keep_beating(node, schedule, wake))
+            });
             tokio::select! {
-                changed = beating.changed() => if changed.is_err() { return },
-                Some(Err(error)) = tasks.join_next() => if error.is_panic() { std::panic::resume_unwind(error.into_panic()) },
+                changed = nodes.changed() => {
+                    if changed.is_err() {
+                        return;
+                    }
+                }
+                Some(Err(error)) = running.join_next() => {
+                    if error.is_panic() {
+                        std::panic::resume_unwind(error.into_panic());
+                    }
+                }
             }
+        }
+    }
+
+    /// Stops the task of each node that has gone or been replaced, and spawns the missing ones.
+    fn update_tasks(
+        &self,
+        nodes: &OwnedNodes,
+        mut spawn: impl FnMut(OwnedNode, Arc<Notify>) -> AbortHandle,
+    ) {
+        let mut tasks = self.tasks.lock();
+        for (_, outdated) in tasks.extract_if(|name, task| nodes.get(name) != Some(&task.node)) {
+            outdated.handle.abort();
+        }
+        for (name, node) in nodes {
+            tasks.entry(name.clone()).or_insert_with(|| {
+                let wake = Arc::new(Notify::new());
+                HeartbeatTask {
+                    node: node.clone(),
+                    handle: spawn(node.clone(), wake.clone()),
+                    wake,
+                }
+            });
         }
     }
 
     /// Has a deleted Lease written again at once.
     async fn follow_leases(&self) {
-        self.leases_work.notified().await;
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases");
-        let target = Target {
-            path,
+        // In a cluster that does not allow Leases, the watch would only fail.
+        self.lease_written.notified().await;
+        let target = WatchTarget {
+            path: paths::collection_of::<Lease>(Some(LEASE_NAMESPACE)),
             labels: Some(keys::PROVIDER.to_owned()),
             fields: None,
         };
         watch::follow(&self.client, &target, |event: Event<PartialObjectMeta>| {
             if let Event::Deleted(lease) = event
-                && let Some(nudge) = self
-                    .nudges
-                    .lock()
-                    .get(lease.metadata.name.as_deref().unwrap_or_default())
+                && let Some(name) = lease.metadata.name
+                && let Some(task) = self.tasks.lock().get(name.as_str())
             {
-                nudge.notify_one();
+                task.wake.notify_one();
             }
         })
         .await;
     }
 
-    /// Beats now, and then at its `phase` of every interval since the `epoch`.
-    async fn beat(
+    /// Beats now, and then on schedule or when woken. A failure is retried with back-off.
+    async fn keep_beating(
         self: Arc<Self>,
-        name: NodeName,
-        subject: Subject,
-        epoch: Instant,
-        phase: Duration,
-        nudge: Arc<Notify>,
+        node: OwnedNode,
+        mut schedule: HeartbeatSchedule,
+        wake: Arc<Notify>,
     ) {
-        let (mut turn, mut failures, mut owed_since) = (epoch + phase, 0u32, Instant::now());
-        // Spread likewise, or nodes that started together would all refresh within one interval.
-        let mut status_due = Instant::now() + (self.interval + phase) * STATUS_EVERY;
+        let mut failures = 0u32;
+        // Lateness counts from the first try of a heartbeat, so retries leave this as it is.
+        let mut due_since = Instant::now();
         loop {
-            let write = async {
-                if !self.renew_lease(&name, &subject).await? || status_due <= Instant::now() {
-                    self.touch_status(&name, &subject).await?;
-                    status_due = Instant::now() + self.interval * STATUS_EVERY;
+            match self.beat(&node, &mut schedule).await {
+                Ok(()) => {
+                    failures = 0;
+                    LATENESS.observe(&[], due_since.elapsed());
                 }
-                Ok(())
-            };
-            let permit = self.in_flight.acquire().await;
-            let result = timeout(WRITE_TIMEOUT, write)
-                .await
-                .unwrap_or_else(|late| Err(ApiError::other(&late)));
-            drop(permit);
-            failures = if result.is_ok() {
-                0
-            } else {
-                failures.saturating_add(1)
-            };
-            if failures == 0 {
-                LATENESS.observe(&[], owed_since.elapsed());
+                Err(error) => {
+                    failures = failures.saturating_add(1);
+                    // One failure is not worth a warning, and an outage is worth only one.
+                    if failures == 2 {
+                        let node = &node.name;
+                        tracing::warn!(%node, %error, "cannot send a heartbeat; retrying");
+                    }
+                }
             }
-            if let (Err(error), 2) = (result, failures) {
-                tracing::warn!(node = %name, %error, "cannot send a heartbeat; retrying");
-            }
+
             let now = Instant::now();
-            while turn <= now {
-                turn += self.interval;
+            while schedule.next_beat <= now {
+                schedule.next_beat += self.interval;
             }
-            let due = if failures == 0 {
-                turn
-            } else {
-                turn.min(now + RETRY.jittered(failures))
-            };
+            let mut next_try = schedule.next_beat;
+            if failures > 0 {
+                next_try = next_try.min(now + RETRY.jittered(failures));
+            }
             tokio::select! {
-                () = sleep_until(due) => {}
-                () = nudge.notified() => {}
+                () = sleep_until(next_try) => {}
+                () = wake.notified() => {}
             }
             if failures == 0 {
-                owed_since = turn.min(Instant::now());
+                due_since = schedule.next_beat.min(Instant::now());
             }
         }
     }
 
-    /// Returns whether the Lease carried this heartbeat.
-    async fn renew_lease(&self, name: &NodeName, subject: &Subject) -> Result<bool, ApiError> {
-        let resting = self
-            .refused
-            .lock()
-            .is_some_and(|at| at.elapsed() < self.interval * LEASE_RETRY_EVERY);
-        if !self.use_leases || resting {
+    /// Sends one heartbeat.
+    async fn beat(
+        &self,
+        node: &OwnedNode,
+        schedule: &mut HeartbeatSchedule,
+    ) -> Result<(), ApiError> {
+        let write = async {
+            let renewed = self.renew_lease(node).await?;
+            if !renewed || schedule.next_status <= Instant::now() {
+                self.touch_status(node).await?;
+                schedule.next_status = Instant::now() + self.interval * STATUS_INTERVALS;
+            }
+            Ok(())
+        };
+        let _permit = self.in_flight.acquire().await;
+        match timeout(WRITE_TIMEOUT, write).await {
+            Ok(result) => result,
+            Err(elapsed) => Err(ApiError::other(&elapsed)),
+        }
+    }
+
+    /// Returns false if Leases are off or refused, so that the status must carry this heartbeat.
+    async fn renew_lease(&self, node: &OwnedNode) -> Result<bool, ApiError> {
+        if !self.use_leases || self.was_lease_refused_lately() {
             return Ok(false);
         }
-        let (leases, lease) = (
-            Api::<Lease>::namespaced(self.client.clone(), NAMESPACE),
-            self.lease(name, subject),
-        );
-        let written = match leases
-            .patch(name, &PatchParams::default(), &Patch::Merge(&lease))
-            .await
-            .map_err(ApiError::from)
-        {
-            Err(error) if error.is(404) => leases
-                .create(&PostParams::default(), &lease)
-                .await
-                .map_err(ApiError::from),
-            other => other,
-        };
-        match written {
-            Ok(_) => {
-                if self.refused.lock().take().is_some() {
+        match self.write_lease(node).await {
+            Ok(()) => {
+                if self.lease_refused_at.lock().take().is_some() {
                     tracing::info!("the cluster accepts Leases again");
                 }
-                self.leases_work.notify_one();
+                self.lease_written.notify_one();
                 Ok(true)
             }
             Err(error) if error.is(403) || error.is(404) || error.is(405) => {
-                if self.refused.lock().replace(Instant::now()).is_none() {
-                    tracing::warn!(%error, "the cluster does not serve or allow Leases, so heartbeats go through node status");
+                let earlier_refusal = self.lease_refused_at.lock().replace(Instant::now());
+                if earlier_refusal.is_none() {
+                    tracing::warn!(
+                        %error,
+                        "the cluster does not serve or allow Leases, so heartbeats go through node \
+                         status"
+                    );
                 }
                 Ok(false)
             }
@@ -260,41 +297,62 @@ impl Heartbeats {
         }
     }
 
-    fn lease(&self, name: &NodeName, subject: &Subject) -> Lease {
+    fn was_lease_refused_lately(&self) -> bool {
+        let refused_at = *self.lease_refused_at.lock();
+        refused_at.is_some_and(|at| at.elapsed() < self.interval * LEASE_RETRY_INTERVALS)
+    }
+
+    /// Patches the node's Lease, or creates it if there is none.
+    async fn write_lease(&self, node: &OwnedNode) -> Result<(), ApiError> {
+        let leases = Api::<Lease>::namespaced(self.client.clone(), LEASE_NAMESPACE);
+        let lease = self.lease(node);
+        let patched = leases
+            .patch(&node.name, &PatchParams::default(), &Patch::Merge(&lease))
+            .await;
+        match patched.map_err(ApiError::from) {
+            Ok(_) => Ok(()),
+            Err(error) if error.is(404) => {
+                leases.create(&PostParams::default(), &lease).await?;
+                Ok(())
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    fn lease(&self, node: &OwnedNode) -> Lease {
         let owner = OwnerReference {
             api_version: "v1".to_owned(),
             kind: "Node".to_owned(),
-            name: name.to_string(),
-            uid: subject.uid.clone(),
+            name: node.name.to_string(),
+            uid: node.uid.clone(),
             ..Default::default()
         };
-        let mut lease = Lease {
+        let duration = self.interval * LEASE_INTERVALS;
+        Lease {
             metadata: ObjectMeta {
-                name: Some(name.to_string()),
+                name: Some(node.name.to_string()),
+                labels: Some([(keys::PROVIDER.to_owned(), node.provider.to_string())].into()),
                 owner_references: Some(vec![owner]),
                 ..Default::default()
             },
             spec: Some(LeaseSpec {
-                holder_identity: Some(name.to_string()),
-                lease_duration_seconds: Some((self.interval * 4).as_secs_f64().ceil() as i32),
+                holder_identity: Some(node.name.to_string()),
+                lease_duration_seconds: Some(duration.as_secs_f64().ceil() as i32),
                 renew_time: Some(MicroTime(Timestamp::now())),
                 ..Default::default()
             }),
-        };
-        lease
-            .labels_mut()
-            .insert(keys::PROVIDER.to_owned(), subject.provider.to_string());
-        lease
+        }
     }
 
-    /// Moves the Ready condition's heartbeat time, which is what Kubernetes looks at, and nothing else.
-    async fn touch_status(&self, name: &NodeName, subject: &Subject) -> Result<(), ApiError> {
+    /// Moves only the Ready condition's heartbeat time, which is what Kubernetes looks at.
+    async fn touch_status(&self, node: &OwnedNode) -> Result<(), ApiError> {
         let ready = json!({"type": "Ready", "lastHeartbeatTime": api_time(Timestamp::now())});
-        let patch = Patch::Strategic(
-            json!({"metadata": {"uid": subject.uid}, "status": {"conditions": [ready]}}),
-        );
+        let patch = Patch::Strategic(json!({
+            "metadata": {"uid": node.uid},
+            "status": {"conditions": [ready]},
+        }));
         Api::<Node>::all(self.client.clone())
-            .patch_status(name, &PatchParams::default(), &patch)
+            .patch_status(&node.name, &PatchParams::default(), &patch)
             .await?;
         Ok(())
     }
@@ -308,15 +366,13 @@ mod tests {
     fn any_number_of_nodes_spreads_evenly_over_the_interval() {
         for nodes in [10, 50, 1000, 5000] {
             let mut per_second = [0u32; 10];
-            (1..=nodes).for_each(|index| {
-                per_second[phase(index, Duration::from_secs(10)).as_secs() as usize] += 1
-            });
-            assert!(
-                per_second
-                    .iter()
-                    .all(|count| count.abs_diff(nodes / 10) <= 2),
-                "{per_second:?}"
-            );
+            for index in 1..=nodes {
+                let second = offset(index, Duration::from_secs(10)).as_secs();
+                per_second[second as usize] += 1;
+            }
+            for count in per_second {
+                assert!(count.abs_diff(nodes / 10) <= 2, "{per_second:?}");
+            }
         }
     }
 }

@@ -1,132 +1,92 @@
 //! node-controller: owns the Node and the Lease of every node that its providers offer.
+//!
+//! ```text
+//! providers ─▶ listener ─▶ inventory ─▶ a queue for each provider ─▶ reconcile ─▶ Nodes
+//!                           ▲     │
+//! the watch of our Nodes ───┘     ├─▶ heartbeat ─▶ Leases
+//!                                 └─▶ the kubelet API, which asks for a node's provider
+//! ```
+//!
+//! - `listener` follows one provider's nodes, and pings it. `offer` checks each node that it sends.
+//! - `inventory` holds what each provider last said, and the Nodes that the cluster has. Each
+//!   change queues the names that it concerns.
+//! - `reconcile` takes a name from a queue, asks `plan` for the next step, and performs it.
+//! - `plan` and `render` are pure. The first decides whether a Node is created, updated or deleted,
+//!   and the second how it looks.
+//! - `heartbeat` renews a Lease for each of our Nodes.
+//!
+//! What must outlive a restart is kept in the Nodes' annotations.
 
+#![warn(missing_docs)]
+
+mod api_version;
+mod flags;
 mod heartbeat;
-mod link;
+mod inventory;
+mod listener;
 mod offer;
 mod plan;
 mod reconcile;
 mod render;
-mod world;
 
-use std::{collections::BTreeSet, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use farnode_clients::{
-    provider::{self, Provider, ProvidersError},
-    standing,
+    health::HealthBoard,
+    provider::{self, ProvidersError},
 };
-use farnode_kube::{
-    Bucket, KubeArgs,
-    client::ConfigError,
-    election::{Election, ElectionArgs},
-    events::Recorder,
-    taints,
+use farnode_kube::{Bucket, client::ConfigError, election::Election, events::Recorder};
+use farnode_kubelet_api::{KubeletApi, KubeletApiError};
+use farnode_server::{Address, Health, Server, tls};
+use futures::future::join_all;
+use kube::Client;
+
+pub use crate::flags::NodeControllerArgs;
+use crate::{
+    heartbeat::Heartbeats, inventory::NodeInventory, listener::ProviderListener,
+    reconcile::NodeReconciler, render::NodePolicy,
 };
-use farnode_kubelet_api::KubeletApi;
-use farnode_server::{Address, Server, ServerArgs, flags, tls};
-use k8s_openapi::api::core::v1::Taint;
 
-use crate::{heartbeat::Heartbeats, reconcile::Reconciler, world::World};
-
-#[derive(Debug, clap::Args)]
-pub struct Args {
-    /// A provider and the name that its nodes are labelled with. Repeat it, or separate by commas
-    #[arg(long = "provider", value_name = "NAME=ADDR", required = true, value_delimiter = ',', num_args = 1..)]
-    providers: Vec<Provider>,
-
-    /// The taint of every node [default: virtual-kubelet.io/provider=NAME:NoSchedule]
-    #[arg(long, value_name = "KEY[=VALUE]:EFFECT", value_parser = taints::parse)]
-    taint: Option<Taint>,
-
-    /// Leave that taint off
-    #[arg(long)]
-    disable_taint: bool,
-
-    /// Leave it off this provider's nodes only. Repeat it, or separate by commas
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    untainted_provider: Vec<String>,
-
-    /// Send heartbeats through Leases; if false, through each Node's status
-    #[arg(long, default_value_t = true)]
-    node_leases: bool,
-
-    /// The time between a node's heartbeats. Its Lease lasts four times as long
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = flags::period)]
-    heartbeat_interval: Duration,
-
-    /// Create a Node again when somebody deletes it
-    #[arg(long, default_value_t = true)]
-    recreate_node: bool,
-
-    /// How long a provider may be silent before its nodes turn NotReady
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = flags::period)]
-    provider_grace: Duration,
-
-    /// How long a node that its provider no longer lists stays, NotReady, before it is deleted
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = flags::duration)]
-    node_retention: Duration,
-
-    /// How long a node that its provider withdraws is drained for, at most, before it is deleted
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = flags::duration)]
-    withdraw_timeout: Duration,
-
-    /// How many Nodes of one provider are written at once
-    #[arg(long, value_name = "N", default_value = "16")]
-    node_sync_workers: NonZeroUsize,
-
-    #[command(flatten)]
-    kubelet: farnode_kubelet_api::Args,
-
-    #[command(flatten)]
-    election: ElectionArgs,
-
-    #[command(flatten)]
-    kube: KubeArgs,
-
-    #[command(flatten)]
-    server: ServerArgs,
-}
-
+/// Why node-controller could not start or go on.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum NodeControllerError {
+    /// The `--provider` flags cannot be used as they are.
     #[error(transparent)]
     Providers(#[from] ProvidersError),
+    /// `--untainted-provider` has a name that no provider has.
     #[error("--untainted-provider names {0:?}, but no --provider has that name")]
     UnknownProvider(String),
+    /// The kubelet API could not start.
     #[error(transparent)]
-    Kubelet(#[from] farnode_kubelet_api::Error),
+    Kubelet(#[from] KubeletApiError),
+    /// The flags and the kubeconfig do not make a client of a cluster.
     #[error(transparent)]
     Kube(#[from] ConfigError),
+    /// The server of health checks and metrics could not start, or failed.
     #[error(transparent)]
-    Server(#[from] farnode_server::Error),
+    Server(#[from] farnode_server::ServerError),
 }
 
-pub async fn run(args: Args) -> Result<(), Error> {
+/// Runs until the process is told to stop, or its term as the leader ends. A provider or an API
+/// server that cannot be reached is no error, and is tried again.
+pub async fn run(args: NodeControllerArgs) -> Result<(), NodeControllerError> {
     provider::check(&args.providers, args.server.may_leave_machine())?;
-    let names = || {
-        args.providers
-            .iter()
-            .map(|provider| provider.name.to_string())
-    };
-    let mut untainted: BTreeSet<_> = args
-        .untainted_provider
-        .iter()
-        .map(|name| name.trim().to_owned())
-        .collect();
-    if let Some(unknown) = untainted
-        .iter()
-        .find(|given| names().all(|name| name != **given))
-    {
-        return Err(Error::UnknownProvider(unknown.clone()));
-    }
-    untainted.extend(names().filter(|_| args.disable_taint));
+    let untainted = untainted_providers(&args)?;
+
     let cluster = args.kube.cluster().await?;
     let election = Election::new(&args.election, &cluster, "node-controller")?;
     let cluster = cluster.during(&election.term);
     let client = args.kube.client(&cluster)?;
-    // Heartbeats have their own connections, and pace themselves, so that no other work can delay them.
-    let heartbeat_client = cluster.client(Bucket::per_second(u32::MAX, 1))?;
+    // Heartbeats pace themselves, and have their own connections, so no other work can delay them.
+    let unlimited = Bucket::per_second(u32::MAX, 1);
+    let heartbeat_client = cluster.client(unlimited)?;
     let kubelet_client = args.kube.client(&cluster)?;
-    let kubelet = KubeletApi::bind(&args.kubelet).await?;
+    let monitor = cluster.monitor()?;
+
+    let kubelet_api = KubeletApi::bind(&args.kubelet).await?;
     farnode_server::raise_file_limit();
     let server = Server::start(
         &args.server,
@@ -136,72 +96,120 @@ pub async fn run(args: Args) -> Result<(), Error> {
     )
     .await?;
     let health = server.health();
+    let provider_health = HealthBoard::default();
 
-    let lead = async {
-        let api_version = reconcile::api_version(&client).await;
-        let cluster_id = farnode_kube::cluster_id(&client).await;
-        let world = Arc::new(World::new(&args.providers));
-        let recorder = |provider: &Provider| {
-            let (events, send_events) = Recorder::new(client.clone(), "farnode-node-controller");
-            ((provider.name.clone(), events), send_events)
-        };
-        let (events, senders): (_, Vec<_>) = args.providers.iter().map(recorder).unzip();
-        let heartbeats = Arc::new(Heartbeats::new(
-            heartbeat_client,
-            args.heartbeat_interval,
-            args.node_leases,
-        ));
-        let settings = render::Settings {
+    let controller = NodeController {
+        args: &args,
+        policy: NodePolicy {
             taint: args.taint.clone(),
             untainted,
             recreate: args.recreate_node,
             retention: args.node_retention,
             withdraw_timeout: args.withdraw_timeout,
-            kubelet: kubelet.as_ref().map(|kubelet| kubelet.address),
-        };
-        let reconciler = Arc::new(Reconciler::new(
+            kubelet_api: kubelet_api.as_ref().map(|api| api.address),
+        },
+        client,
+        heartbeat_client,
+        kubelet_client,
+        kubelet_api,
+        health: health.clone(),
+        provider_health: &provider_health,
+    };
+    let on_standby = || health.set(true);
+    let work = election.lead(on_standby, || provider_health.all(), controller.run());
+    let work = monitor.during(work, |problem| health.set_problem(problem));
+    let served = server.run(work).await;
+    election.resign().await;
+    Ok(served?)
+}
+
+/// The names of the providers whose nodes get no taint of farnode's.
+fn untainted_providers(args: &NodeControllerArgs) -> Result<BTreeSet<String>, NodeControllerError> {
+    let all: BTreeSet<String> = args
+        .providers
+        .iter()
+        .map(|provider| provider.name.to_string())
+        .collect();
+    let named: BTreeSet<String> = args
+        .untainted_provider
+        .iter()
+        .map(|name| name.trim().to_owned())
+        .collect();
+    if let Some(unknown) = named.difference(&all).next() {
+        return Err(NodeControllerError::UnknownProvider(unknown.clone()));
+    }
+    Ok(if args.disable_taint { all } else { named })
+}
+
+/// What is made ready at the start, and used only once this process is the leader.
+struct NodeController<'a> {
+    args: &'a NodeControllerArgs,
+    policy: NodePolicy,
+    client: Client,
+    heartbeat_client: Client,
+    kubelet_client: Client,
+    kubelet_api: Option<KubeletApi>,
+    health: Health,
+    provider_health: &'a HealthBoard,
+}
+
+impl NodeController<'_> {
+    async fn run(self) {
+        let args = self.args;
+        let client = &self.client;
+        let api_version = api_version::fetch(client).await;
+        let cluster_id = farnode_kube::cluster_id(client).await;
+
+        let mut recorders = HashMap::new();
+        let mut event_senders = Vec::new();
+        for provider in &args.providers {
+            let (recorder, sender) = Recorder::new(client.clone(), "farnode-node-controller");
+            recorders.insert(provider.name.clone(), recorder);
+            event_senders.push(sender);
+        }
+        let inventory = Arc::new(NodeInventory::new(&args.providers));
+        let heartbeats = Arc::new(Heartbeats::new(
+            self.heartbeat_client,
+            args.heartbeat_interval,
+            args.node_leases,
+        ));
+        let reconciler = Arc::new(NodeReconciler::new(
             client.clone(),
-            world.clone(),
-            events,
-            settings,
+            inventory.clone(),
+            recorders,
+            self.policy,
             api_version,
         ));
-        let serve_kubelet = async {
-            if let Some(kubelet) = kubelet {
-                let (trouble, nodes) = (
-                    kubelet.trouble(),
-                    world::Served {
-                        world: world.clone(),
-                        providers: args.providers.clone(),
-                    },
-                );
+
+        let serve_kubelet_api = async {
+            if let Some(api) = self.kubelet_api {
                 tokio::join!(
-                    reconciler.follow_certificate(trouble),
-                    kubelet.run(kubelet_client, Arc::new(nodes))
+                    reconciler.follow_certificate(api.certificate_problem()),
+                    api.run(self.kubelet_client, inventory.clone())
                 );
             }
         };
         let providers = args.providers.iter().map(|provider| async {
-            let work = |node| reconciler.clone().reconcile(provider.name.clone(), node);
+            let grace = args.provider_grace;
+            let listener = ProviderListener::new(provider, &inventory, self.provider_health, grace);
+            let queue = inventory.queue(&provider.name);
+            let reconcile = |node| reconciler.clone().reconcile(provider.name.clone(), node);
             tokio::join!(
-                link::follow(provider, &cluster_id, &world, args.provider_grace),
-                world
-                    .queue(&provider.name)
-                    .run("nodes", args.node_sync_workers.get(), work),
+                listener.run(&cluster_id),
+                queue.run("nodes", args.node_sync_workers.get(), reconcile),
             )
         });
         tokio::join!(
-            world.follow_nodes(&client, health.clone()),
-            heartbeats.run(world.beating()),
+            inventory.follow_nodes(client, self.health),
+            heartbeats.run(inventory.owned_nodes()),
             reconciler.follow_api_version(),
-            serve_kubelet,
-            futures::future::join_all(providers),
-            futures::future::join_all(senders),
+            serve_kubelet_api,
+            join_all(providers),
+            join_all(event_senders),
         );
-    };
-    let served = server
-        .run(election.lead(|| health.set(true), standing::all, lead))
-        .await;
-    election.resign().await;
-    Ok(served?)
+    }
 }
+
+// Released names.
+#[doc(hidden)]
+pub use self::{NodeControllerArgs as Args, NodeControllerError as Error};

@@ -1,18 +1,21 @@
-//! A provider's description of a node, checked. The provider is not trusted with the cluster.
+//! Checks a provider's description of a node, since a provider is not trusted with the cluster.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use farnode_kube::{
+use farnode_core::{
     keys,
     names::{LABEL_SYNTAX, is_dns_subdomain, is_label_key, is_label_value, is_under, node_name},
     non_empty,
     quantity::Amount,
-    taints,
 };
 use farnode_proto::{
     provider::{self as proto, ConditionStatus, GetInfoResponse},
     time::to_timestamp,
 };
+use farnode_rules::taints;
 use farnode_server::text::one_line;
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -20,7 +23,8 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-/// The labels under kubernetes.io and k8s.io that a kubelet may set, less those that farnode sets itself.
+/// The labels under kubernetes.io and k8s.io that a kubelet may set, less those that farnode sets
+/// itself.
 const KUBELET_LABELS: &[&str] = &[
     "beta.kubernetes.io/arch",
     "beta.kubernetes.io/instance-type",
@@ -30,26 +34,45 @@ const KUBELET_LABELS: &[&str] = &[
     "topology.kubernetes.io/zone",
 ];
 
+const ADDRESS_TYPES: [&str; 5] = [
+    "InternalIP",
+    "ExternalIP",
+    "InternalDNS",
+    "ExternalDNS",
+    "Hostname",
+];
+
+/// A node as its provider describes it, with every value valid for a Node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offer {
     pub provider_id: String,
     pub capacity: BTreeMap<String, Quantity>,
+    /// Has an entry for every resource of `capacity`.
     pub allocatable: BTreeMap<String, Quantity>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    /// By type. Ready and the three pressure conditions are always there.
     pub conditions: BTreeMap<String, Condition>,
     pub addresses: Vec<NodeAddress>,
     pub kubelet_port: u16,
-    /// All but the kubelet's version.
+    /// Everything but the kubelet's version, which is farnode's to set.
     pub system: NodeSystemInfo,
+    /// The value of the annotation that lists the provider's capabilities.
     pub capabilities: String,
-    /// The reason and the deadline of a drain that the provider asks for.
-    pub drain: Option<(String, Option<Timestamp>)>,
-    /// Keys of labels and annotations that the provider may not set.
+    pub drain: Option<OfferedDrain>,
+    /// The keys of the labels and annotations that were left out, as a provider may not set them.
     pub dropped: Vec<String>,
 }
 
+/// A drain that the provider asks for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OfferedDrain {
+    pub reason: String,
+    pub deadline: Option<Timestamp>,
+}
+
+/// A Node's condition, without its type and its times.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Condition {
     pub status: &'static str,
@@ -58,13 +81,102 @@ pub struct Condition {
 }
 
 impl Condition {
-    pub fn new(holds: bool, reason: &str, message: &str) -> Self {
+    pub fn new(status: ConditionStatus, reason: &str, message: &str) -> Self {
+        let status = match status {
+            ConditionStatus::True => "True",
+            ConditionStatus::False => "False",
+            ConditionStatus::Unspecified => "Unknown",
+        };
         Self {
-            status: if holds { "True" } else { "False" },
-            reason: reason.to_owned(),
+            status,
+            reason: one_line(reason),
             message: one_line(message),
         }
     }
+
+    fn from_proto(given: &proto::NodeCondition) -> Self {
+        Self::new(given.status(), &given.reason, &given.message)
+    }
+}
+
+/// The offer, or why the node is invalid.
+pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String> {
+    node_name(&node.name)?;
+    let conditions = conditions(&node)?;
+    check_label_syntax(&node)?;
+
+    let mut labels = node.labels;
+    let mut annotations = node.annotations;
+    let mut dropped = Vec::new();
+    let forbidden_labels = labels.extract_if(.., |key, _| !may_set_label(key));
+    dropped.extend(forbidden_labels.map(|(key, _)| key));
+    let forbidden_annotations = annotations.extract_if(.., |key, _| is_reserved(key));
+    dropped.extend(forbidden_annotations.map(|(key, _)| key));
+
+    let capacity = resources(node.capacity)?;
+    let mut allocatable = capacity.clone();
+    allocatable.extend(resources(node.allocatable)?);
+
+    let taints = node
+        .taints
+        .iter()
+        .map(|taint| taints::new(&taint.key, &taint.value, &taint.effect))
+        .collect::<Result<_, _>>()
+        .map_err(|error| error.to_string())?;
+    let addresses = addresses(&node.addresses)?;
+    let kubelet_port =
+        u16::try_from(node.kubelet_port).map_err(|_| "its kubelet port is above 65535")?;
+
+    Ok(Offer {
+        provider_id: node.provider_id,
+        capacity,
+        allocatable,
+        labels,
+        annotations,
+        taints,
+        conditions,
+        addresses,
+        kubelet_port,
+        system: system(node.system_info.unwrap_or_default(), info)?,
+        capabilities: capabilities(info),
+        drain: node.drain.map(drain),
+        dropped,
+    })
+}
+
+/// The node's Ready condition, which can be read even if the rest of the node is invalid.
+pub fn readiness(node: &proto::Node) -> Condition {
+    let given = node
+        .conditions
+        .iter()
+        .rfind(|condition| condition.r#type == "Ready");
+    match given {
+        Some(given) => Condition::from_proto(given),
+        None => Condition::new(
+            ConditionStatus::True,
+            "ProviderReady",
+            "the provider offers this node",
+        ),
+    }
+}
+
+fn check_label_syntax(node: &proto::Node) -> Result<(), String> {
+    for key in node.labels.keys().chain(node.annotations.keys()) {
+        if !is_label_key(key) {
+            let key = one_line(key);
+            return Err(format!(
+                "the key {key:?} must have {LABEL_SYNTAX}, after an optional prefix"
+            ));
+        }
+    }
+    for (key, value) in &node.labels {
+        if !is_label_value(value) {
+            return Err(format!(
+                "the value of the label {key} must have {LABEL_SYNTAX}"
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn is_reserved(key: &str) -> bool {
@@ -73,199 +185,73 @@ fn is_reserved(key: &str) -> bool {
         .any(|domain| is_under(key, domain))
 }
 
-fn may_label(key: &str) -> bool {
+/// Labels attract other people's pods, so a provider may set only those that a kubelet may.
+fn may_set_label(key: &str) -> bool {
     !is_reserved(key)
         || KUBELET_LABELS.contains(&key)
         || is_under(key, "kubelet.kubernetes.io")
         || is_under(key, "node.kubernetes.io")
 }
 
-/// The offer, or why the node is invalid.
-pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String> {
-    node_name(&node.name)?;
-    let conditions = conditions(&node)?;
-    if let Some(key) = node
-        .labels
-        .keys()
-        .chain(node.annotations.keys())
-        .find(|key| !is_label_key(key))
-    {
-        return Err(format!(
-            "the key {:?} must have {LABEL_SYNTAX}, after an optional prefix",
-            one_line(key)
-        ));
+fn resources(given: BTreeMap<String, String>) -> Result<BTreeMap<String, Quantity>, String> {
+    let mut resources = BTreeMap::new();
+    for (name, quantity) in given {
+        if !is_label_key(&name) {
+            let name = one_line(&name);
+            return Err(format!("{name:?} is not the name of a resource"));
+        }
+        if let Err(error) = quantity.parse::<Amount>() {
+            return Err(format!("{name}: {error}"));
+        }
+        resources.insert(name, Quantity(quantity.trim().to_owned()));
     }
-    if let Some((key, _)) = node.labels.iter().find(|(_, value)| !is_label_value(value)) {
-        return Err(format!(
-            "the value of the label {key} must have {LABEL_SYNTAX}"
-        ));
+    Ok(resources)
+}
+
+fn capabilities(info: &GetInfoResponse) -> String {
+    let mut names: BTreeSet<_> = info.capabilities().map(proto::Capability::label).collect();
+    for volume_type in &info.volume_types {
+        names.insert(format!("volume:{}", one_line(volume_type)));
     }
-    let (labels, bad_labels): (BTreeMap<_, _>, BTreeMap<_, _>) =
-        node.labels.into_iter().partition(|(key, _)| may_label(key));
-    let (bad_annotations, annotations): (BTreeMap<_, _>, _) = node
-        .annotations
-        .into_iter()
-        .partition(|(key, _)| is_reserved(key));
-
-    let capacity = resources(node.capacity)?;
-    let mut allocatable = capacity.clone();
-    allocatable.extend(resources(node.allocatable)?);
-    let taints = node
-        .taints
-        .iter()
-        .map(|taint| taints::new(&taint.key, &taint.value, &taint.effect));
-    let capabilities: std::collections::BTreeSet<_> = info
-        .capabilities()
-        .map(proto::Capability::label)
-        .chain(
-            info.volume_types
-                .iter()
-                .map(|kind| format!("volume:{}", one_line(kind))),
-        )
-        .collect();
-    Ok(Offer {
-        provider_id: node.provider_id,
-        capacity,
-        allocatable,
-        labels,
-        annotations,
-        taints: taints
-            .collect::<Result<_, _>>()
-            .map_err(|error| error.to_string())?,
-        conditions,
-        addresses: addresses(&node.addresses)?,
-        kubelet_port: node
-            .kubelet_port
-            .try_into()
-            .map_err(|_| "its kubelet port is above 65535")?,
-        system: system(node.system_info.unwrap_or_default(), info)?,
-        capabilities: Vec::from_iter(capabilities).join(","),
-        drain: node.drain.map(|drain| {
-            (
-                non_empty(one_line(&drain.reason))
-                    .unwrap_or_else(|| "requested by the provider".to_owned()),
-                to_timestamp(drain.deadline),
-            )
-        }),
-        dropped: bad_labels
-            .into_keys()
-            .chain(bad_annotations.into_keys())
-            .collect(),
-    })
+    Vec::from_iter(names).join(",")
 }
 
-fn resources(list: BTreeMap<String, String>) -> Result<BTreeMap<String, Quantity>, String> {
-    let checked = list
-        .into_iter()
-        .map(|(name, quantity)| match quantity.parse::<Amount>() {
-            _ if !is_label_key(&name) => Err(format!(
-                "{:?} is not the name of a resource",
-                one_line(&name)
-            )),
-            Err(error) => Err(format!("{name}: {error}")),
-            Ok(_) => Ok((name, Quantity(quantity.trim().to_owned()))),
-        });
-    checked.collect()
-}
-
-pub fn readiness(node: &proto::Node) -> Condition {
-    let given = node
-        .conditions
-        .iter()
-        .rfind(|condition| condition.r#type == "Ready");
-    given.map_or_else(
-        || Condition::new(true, "ProviderReady", "the provider offers this node"),
-        convert,
-    )
-}
-
-fn convert(condition: &proto::NodeCondition) -> Condition {
-    let status = match condition.status() {
-        ConditionStatus::True => "True",
-        ConditionStatus::False => "False",
-        ConditionStatus::Unspecified => "Unknown",
-    };
-    Condition {
-        status,
-        reason: one_line(&condition.reason),
-        message: one_line(&condition.message),
+fn drain(given: proto::Drain) -> OfferedDrain {
+    let reason = non_empty(one_line(&given.reason));
+    OfferedDrain {
+        reason: reason.unwrap_or_else(|| "requested by the provider".to_owned()),
+        deadline: to_timestamp(given.deadline),
     }
 }
 
 fn conditions(node: &proto::Node) -> Result<BTreeMap<String, Condition>, String> {
-    if let Some(bad) = node
-        .conditions
-        .iter()
-        .find(|condition| !is_label_key(&condition.r#type))
-    {
-        return Err(format!(
-            "{:?} is not the type of a condition",
-            one_line(&bad.r#type)
-        ));
+    // These four are always set. When heartbeats lapse, Kubernetes turns them to Unknown, and
+    // nobody else would turn them back.
+    let mut conditions = BTreeMap::from([("Ready".to_owned(), readiness(node))]);
+    for (kind, reason) in [
+        ("MemoryPressure", "ProviderHasSufficientMemory"),
+        ("DiskPressure", "ProviderHasNoDiskPressure"),
+        ("PIDPressure", "ProviderHasSufficientPID"),
+    ] {
+        let no_pressure = Condition::new(ConditionStatus::False, reason, "");
+        conditions.insert(kind.to_owned(), no_pressure);
     }
-    // All four always: when heartbeats lapse Kubernetes sets them to Unknown, and nothing else sets them back.
-    let standard = [
-        ("Ready", readiness(node)),
-        (
-            "MemoryPressure",
-            Condition::new(false, "ProviderHasSufficientMemory", ""),
-        ),
-        (
-            "DiskPressure",
-            Condition::new(false, "ProviderHasNoDiskPressure", ""),
-        ),
-        (
-            "PIDPressure",
-            Condition::new(false, "ProviderHasSufficientPID", ""),
-        ),
-    ];
-    let given = node
-        .conditions
-        .iter()
-        .map(|condition| (&*condition.r#type, convert(condition)));
-    Ok(standard
-        .into_iter()
-        .chain(given)
-        .map(|(kind, condition)| (kind.to_owned(), condition))
-        .collect())
+
+    for given in &node.conditions {
+        if !is_label_key(&given.r#type) {
+            let kind = one_line(&given.r#type);
+            return Err(format!("{kind:?} is not the type of a condition"));
+        }
+        conditions.insert(given.r#type.clone(), Condition::from_proto(given));
+    }
+    Ok(conditions)
 }
 
+/// The addresses in their order, without repeats.
 fn addresses(given: &[proto::NodeAddress]) -> Result<Vec<NodeAddress>, String> {
     let mut addresses = Vec::new();
-    for proto::NodeAddress { r#type, address } in given {
-        let known = [
-            "InternalIP",
-            "ExternalIP",
-            "InternalDNS",
-            "ExternalDNS",
-            "Hostname",
-        ];
-        let kind = (known
-            .into_iter()
-            .find(|kind| kind.eq_ignore_ascii_case(r#type.trim())))
-        .ok_or_else(|| {
-            format!(
-                "the address type {:?} is not one of {}",
-                one_line(r#type),
-                known.join(", ")
-            )
-        })?;
-        let text = match kind.ends_with("IP") {
-            true => address
-                .trim()
-                .parse::<IpAddr>()
-                .ok()
-                .map(|ip| ip.to_string()),
-            false => {
-                Some(address.trim().to_ascii_lowercase()).filter(|name| is_dns_subdomain(name))
-            }
-        };
-        let address =
-            text.ok_or_else(|| format!("{:?} is not a valid {kind}", one_line(address)))?;
-        let address = NodeAddress {
-            type_: kind.to_owned(),
-            address,
-        };
+    for given in given {
+        let address = address(given)?;
         if !addresses.contains(&address) {
             addresses.push(address);
         }
@@ -273,22 +259,57 @@ fn addresses(given: &[proto::NodeAddress]) -> Result<Vec<NodeAddress>, String> {
     Ok(addresses)
 }
 
-fn system(given: proto::SystemInfo, info: &GetInfoResponse) -> Result<NodeSystemInfo, String> {
-    let label = |text: &str, default: &str| match text.trim().to_lowercase() {
-        text if text.is_empty() => Ok(default.to_owned()),
-        text if is_label_value(&text) => Ok(text),
-        text => Err(format!(
-            "its operating system or architecture {:?} must have {LABEL_SYNTAX}",
-            one_line(&text)
-        )),
+/// The address, and its type, in their canonical spelling.
+fn address(given: &proto::NodeAddress) -> Result<NodeAddress, String> {
+    let is_given = |kind: &&str| kind.eq_ignore_ascii_case(given.r#type.trim());
+    let Some(kind) = ADDRESS_TYPES.into_iter().find(is_given) else {
+        return Err(format!(
+            "the address type {:?} is not one of {}",
+            one_line(&given.r#type),
+            ADDRESS_TYPES.join(", ")
+        ));
     };
+
+    let text = given.address.trim();
+    let invalid = || format!("{:?} is not a valid {kind}", one_line(&given.address));
+    let address = if kind.ends_with("IP") {
+        text.parse::<IpAddr>().map_err(|_| invalid())?.to_string()
+    } else {
+        let name = text.to_ascii_lowercase();
+        if !is_dns_subdomain(&name) {
+            return Err(invalid());
+        }
+        name
+    };
+    Ok(NodeAddress {
+        type_: kind.to_owned(),
+        address,
+    })
+}
+
+/// An operating system or an architecture, which also becomes the value of a label.
+fn platform_name(given: &str, default: &str) -> Result<String, String> {
+    let name = given.trim().to_lowercase();
+    if name.is_empty() {
+        return Ok(default.to_owned());
+    }
+    if !is_label_value(&name) {
+        let name = one_line(&name);
+        return Err(format!(
+            "its operating system or architecture {name:?} must have {LABEL_SYNTAX}"
+        ));
+    }
+    Ok(name)
+}
+
+fn system(given: proto::SystemInfo, info: &GetInfoResponse) -> Result<NodeSystemInfo, String> {
     let runtime = match given.container_runtime_version.as_str() {
         "" => format!("{}://{}", info.name, info.version),
         given => given.to_owned(),
     };
     Ok(NodeSystemInfo {
-        operating_system: label(&given.operating_system, "linux")?,
-        architecture: label(&given.architecture, "amd64")?,
+        operating_system: platform_name(&given.operating_system, "linux")?,
+        architecture: platform_name(&given.architecture, "amd64")?,
         container_runtime_version: one_line(&runtime),
         kernel_version: one_line(&given.kernel_version),
         os_image: one_line(&given.os_image),
@@ -347,10 +368,9 @@ mod tests {
             node.capacity = [("cpu".into(), "4".into()), ("pods".into(), "9".into())].into();
             node.allocatable = [("cpu".into(), "3".into())].into();
         });
-        assert_eq!(
-            Vec::from_iter(offer.unwrap().allocatable.into_values().map(|q| q.0)),
-            ["3", "9"]
-        );
+        let allocatable = offer.unwrap().allocatable;
+        let quantities = allocatable.into_values().map(|quantity| quantity.0);
+        assert_eq!(Vec::from_iter(quantities), ["3", "9"]);
     }
 
     #[test]

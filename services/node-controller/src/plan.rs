@@ -1,247 +1,258 @@
-//! What to do about one node. Pure: the caller performs the step, and asks again when anything changes.
+//! Decides what to do about one node. This is pure: the caller performs the step, and asks again
+//! when anything changes.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use farnode_kube::{api_time, keys, non_empty};
+use farnode_core::{keys, non_empty};
+use farnode_proto::provider::ConditionStatus;
+use farnode_rules::meta::api_time;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::{
     offer::{Condition, Offer},
-    render::{Render, WITHDRAWN, set_condition},
+    render::{NodeRenderer, WITHDRAWAL_DRAIN_REASON, set_condition},
 };
 
-/// How often a leaving node's pods are listed.
+/// How often the pods of a withdrawn node are listed, to see whether it has been drained.
 const DRAIN_CHECK: Duration = Duration::from_secs(2);
 
 /// What a provider says about a node.
 #[derive(Clone, Debug)]
-pub enum Word {
-    /// Nothing that can be acted on: it is starting or restarting, within its grace.
+pub enum NodeReport {
+    /// Nothing yet: the provider is starting or restarting, and is still within its grace.
     Awaited,
-    /// It has not answered for longer than its grace.
+    /// The provider has not answered for longer than its grace. Holds the last error.
     Silent(String),
-    Offered(std::sync::Arc<Offer>),
-    /// Why, and the node's Ready condition, which is heeded all the same.
-    Invalid(String, Condition),
-    /// Its whole snapshot does not hold the node.
+    Offered(Arc<Offer>),
+    /// The provider offers the node, but only its Ready condition can be used.
+    Invalid {
+        problem: String,
+        ready: Condition,
+    },
+    /// The provider's complete snapshot does not hold the node.
     Missing,
+    /// The provider has given the node up for good.
     Withdrawn,
 }
 
 /// What the cluster has under a node's name.
 #[derive(Clone, Copy)]
-pub enum Found<'a> {
+pub enum NodeInCluster<'a> {
     Live(&'a Node),
-    /// A live one that is leaving, and has no pod left that a drain would evict.
+    /// A live Node that is withdrawn, and has no pod left that a drain would evict.
     Drained(&'a Node),
-    /// One of ours that somebody deleted, as it last was.
+    /// The last state of one of our Nodes that somebody else deleted.
     Deleted(&'a Node),
     Nothing,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum NodeStep {
+    /// Do nothing until something changes.
     Rest,
     Create(Box<Node>),
-    /// Make the live Node look like this, and ask again after the time, if any.
-    Update(Box<Node>, Option<Duration>),
+    /// Make the live Node look like `wanted`.
+    Update {
+        wanted: Box<Node>,
+        /// When to plan again even if nothing changes.
+        recheck_after: Option<Duration>,
+    },
     Delete,
     /// Leave the Node alone, and tell the operator why.
     Refuse(String),
 }
 
+pub fn next_step(
+    name: &str,
+    report: &NodeReport,
+    in_cluster: NodeInCluster,
+    renderer: &NodeRenderer,
+) -> NodeStep {
+    let is_ours = |node| owner(node) == Some(renderer.provider);
+    match in_cluster {
+        NodeInCluster::Live(live) if is_ours(live) => maintain(report, live, renderer),
+        NodeInCluster::Deleted(last) if is_ours(last) => recreate(report, last, renderer),
+        NodeInCluster::Live(other) | NodeInCluster::Deleted(other) => match report {
+            NodeReport::Offered(_) => NodeStep::Refuse(clash_message(other, renderer.provider)),
+            _ => NodeStep::Rest,
+        },
+        NodeInCluster::Drained(live) if is_ours(live) && is_withdrawn(report, live) => {
+            NodeStep::Delete
+        }
+        NodeInCluster::Drained(_) => NodeStep::Rest,
+        NodeInCluster::Nothing => match report {
+            NodeReport::Offered(offer) => create(empty_node(name), offer, renderer),
+            _ => NodeStep::Rest,
+        },
+    }
+}
+
+/// The provider that a Node is labelled with.
 pub fn owner(node: &Node) -> Option<&str> {
     node.labels().get(keys::PROVIDER).map(String::as_str)
 }
 
-/// Whether the provider has withdrawn the node, now or before a restart of either side.
-pub fn is_leaving(word: &Word, live: &Node) -> bool {
-    match word {
-        Word::Withdrawn => true,
-        Word::Missing | Word::Silent(_) => live.annotations().contains_key(keys::WITHDRAWN_AT),
-        Word::Awaited | Word::Offered(_) | Word::Invalid(..) => false,
+/// Whether the provider has withdrawn the node. The Node's annotation remembers that across a
+/// restart of the provider or of this service.
+pub fn is_withdrawn(report: &NodeReport, node: &Node) -> bool {
+    match report {
+        NodeReport::Withdrawn => true,
+        NodeReport::Missing | NodeReport::Silent(_) => {
+            node.annotations().contains_key(keys::WITHDRAWN_AT)
+        }
+        NodeReport::Awaited | NodeReport::Offered(_) | NodeReport::Invalid { .. } => false,
     }
 }
 
-pub fn next_step(name: &str, word: &Word, found: Found, render: &Render) -> Step {
-    let ours = |node| owner(node) == Some(render.provider);
-    match (word, found) {
-        (_, Found::Drained(live)) if ours(live) && is_leaving(word, live) => Step::Delete,
-        (_, Found::Live(live)) if ours(live) => maintain(word, live, render),
-        (Word::Offered(_), Found::Live(other)) => Step::Refuse(clash(other, render.provider)),
-        (Word::Offered(_), Found::Deleted(last)) if !ours(last) => {
-            Step::Refuse(clash(last, render.provider))
-        }
-        (_, Found::Deleted(last))
-            if !render.settings.recreate
-                || last.annotations().contains_key(keys::UNINSTALL)
-                || !ours(last)
-                || is_leaving(word, last) =>
-        {
-            Step::Rest
-        }
-        // Even with no word from the provider, or Kubernetes would delete the node's pods within a minute.
-        (Word::Awaited | Word::Silent(_) | Word::Invalid(..), Found::Deleted(last)) => {
-            Step::Create(
-                Node {
-                    status: last.status.clone(),
-                    ..successor(last)
-                }
-                .into(),
-            )
-        }
-        (Word::Offered(offer), Found::Deleted(last)) => create(successor(last), offer, render),
-        (Word::Offered(offer), Found::Nothing) => {
-            let metadata = ObjectMeta {
-                name: Some(name.to_owned()),
-                ..Default::default()
-            };
-            create(
-                Node {
-                    metadata,
-                    ..Default::default()
-                },
-                offer,
-                render,
-            )
-        }
-        _ => Step::Rest,
-    }
-}
-
-pub fn clash(other: &Node, provider: &str) -> String {
+/// Tells the operator that somebody else's Node has the name which `provider` offers.
+pub fn clash_message(other: &Node, provider: &str) -> String {
     let name = other.name_any();
     match owner(other) {
         Some(owner) => {
             format!("the Node {name} belongs to provider {owner}; rename one of the two nodes")
         }
         None => format!(
-            "a Node {name} exists and is not farnode's; rename the provider's node, or hand this one over with \
-             `kubectl label node {name} {}={provider}`",
+            "a Node {name} exists and is not farnode's; rename the provider's node, or hand this \
+             one over with `kubectl label node {name} {}={provider}`",
             keys::PROVIDER
         ),
     }
 }
 
-fn create(mut node: Node, offer: &Offer, render: &Render) -> Step {
-    render.apply(offer, &mut node);
-    Step::Create(node.into())
+fn empty_node(name: &str) -> Node {
+    let mut node = Node::default();
+    node.metadata.name = Some(name.to_owned());
+    node
 }
 
-/// A new Node with what people put on the deleted one.
+fn create(mut node: Node, offer: &Offer, renderer: &NodeRenderer) -> NodeStep {
+    renderer.apply(offer, &mut node);
+    NodeStep::Create(node.into())
+}
+
+/// The step for one of our Nodes that somebody deleted.
+fn recreate(report: &NodeReport, last: &Node, renderer: &NodeRenderer) -> NodeStep {
+    let is_uninstalled = last.annotations().contains_key(keys::UNINSTALL);
+    if !renderer.policy.recreate || is_uninstalled || is_withdrawn(report, last) {
+        return NodeStep::Rest;
+    }
+    match report {
+        NodeReport::Offered(offer) => create(successor(last), offer, renderer),
+        // The Node cannot wait for an offer, as Kubernetes would delete its pods within a minute.
+        NodeReport::Awaited | NodeReport::Silent(_) | NodeReport::Invalid { .. } => {
+            let mut node = successor(last);
+            node.status = last.status.clone();
+            NodeStep::Create(node.into())
+        }
+        NodeReport::Missing | NodeReport::Withdrawn => NodeStep::Rest,
+    }
+}
+
+/// A new Node with the labels, annotations, cordon and taints of a deleted one.
 fn successor(last: &Node) -> Node {
-    let ObjectMeta {
-        name,
-        labels,
-        annotations,
-        ..
-    } = last.metadata.clone();
-    let NodeSpec {
-        unschedulable,
-        taints,
-        ..
-    } = last.spec.clone().unwrap_or_default();
+    let spec = last.spec.clone().unwrap_or_default();
     Node {
         metadata: ObjectMeta {
-            name,
-            labels,
-            annotations,
+            name: last.metadata.name.clone(),
+            labels: last.metadata.labels.clone(),
+            annotations: last.metadata.annotations.clone(),
             ..Default::default()
         },
         spec: non_empty(NodeSpec {
-            unschedulable,
-            taints,
+            unschedulable: spec.unschedulable,
+            taints: spec.taints,
             ..Default::default()
         }),
         status: None,
     }
 }
 
-fn maintain(word: &Word, live: &Node, render: &Render) -> Step {
+/// The step for one of our live Nodes.
+fn maintain(report: &NodeReport, live: &Node, renderer: &NodeRenderer) -> NodeStep {
+    let is_withdrawn = is_withdrawn(report, live);
     let mut node = Box::new(live.clone());
-    let not_ready = |node: &mut Node, reason, message: String| {
-        set_condition(
-            node,
-            "Ready",
-            &Condition::new(false, reason, &message),
-            render.now,
-        );
-    };
-    match word {
-        Word::Awaited => return Step::Rest,
-        Word::Invalid(_, ready) => set_condition(&mut node, "Ready", ready, render.now),
-        Word::Offered(offer) => render.apply(offer, &mut node),
-        Word::Silent(error) => {
-            not_ready(
-                &mut node,
-                "ProviderUnavailable",
-                format!("provider {} does not answer: {error}", render.provider),
-            );
+    match report {
+        NodeReport::Awaited => return NodeStep::Rest,
+        NodeReport::Offered(offer) => renderer.apply(offer, &mut node),
+        NodeReport::Invalid { ready, .. } => set_condition(&mut node, "Ready", ready, renderer.now),
+        NodeReport::Silent(error) => {
+            let message = format!("provider {} does not answer: {error}", renderer.provider);
+            let not_ready = Condition::new(ConditionStatus::False, "ProviderUnavailable", &message);
+            set_condition(&mut node, "Ready", &not_ready, renderer.now);
         }
-        Word::Missing if !is_leaving(word, live) => {
-            // Kept on the Node, so that a restart of this service does not start the wait over.
-            let since = time_annotation(&mut node, keys::MISSING_SINCE, render.now);
-            let Some(left) = time_left(since, render.settings.retention, render.now) else {
-                return Step::Delete;
-            };
-            let message = format!(
-                "provider {} has not listed this node since {since}",
-                render.provider
-            );
-            not_ready(&mut node, "MissingAtProvider", message);
-            return Step::Update(node, Some(left));
-        }
-        Word::Missing | Word::Withdrawn => {}
+        NodeReport::Missing if !is_withdrawn => return retain_missing(node, renderer),
+        NodeReport::Missing | NodeReport::Withdrawn => {}
     }
-    if is_leaving(word, live) {
-        withdraw(node, render)
-    } else {
-        Step::Update(node, None)
+
+    if is_withdrawn {
+        return drain_withdrawn(node, renderer);
+    }
+    NodeStep::Update {
+        wanted: node,
+        recheck_after: None,
     }
 }
 
-/// Asks for a drain that ends when the Node will be deleted regardless.
-fn withdraw(mut node: Box<Node>, render: &Render) -> Step {
-    let (since, timeout) = (
-        time_annotation(&mut node, keys::WITHDRAWN_AT, render.now),
-        render.settings.withdraw_timeout,
-    );
-    let Some(left) = time_left(since, timeout, render.now) else {
-        return Step::Delete;
+/// Keeps a Node that its provider no longer lists, NotReady, until the retention has passed.
+fn retain_missing(mut node: Box<Node>, renderer: &NodeRenderer) -> NodeStep {
+    let since = start_of_wait(&mut node, keys::MISSING_SINCE, renderer.now);
+    let Some(left) = time_left(since, renderer.policy.retention, renderer.now) else {
+        return NodeStep::Delete;
     };
-    let sooner = node
-        .annotations()
-        .get(keys::DRAIN_DEADLINE)
-        .and_then(|text| text.parse::<Timestamp>().ok());
-    let deadline = sooner
-        .into_iter()
-        .chain(since.checked_add(timeout).ok())
-        .min()
-        .unwrap_or(since);
-    node.annotations_mut()
+
+    let provider = renderer.provider;
+    let message = format!("provider {provider} has not listed this node since {since}");
+    let not_ready = Condition::new(ConditionStatus::False, "MissingAtProvider", &message);
+    set_condition(&mut node, "Ready", &not_ready, renderer.now);
+    NodeStep::Update {
+        wanted: node,
+        recheck_after: Some(left),
+    }
+}
+
+/// Asks the taint service for a drain, whose deadline is when the Node will be deleted regardless.
+fn drain_withdrawn(mut node: Box<Node>, renderer: &NodeRenderer) -> NodeStep {
+    let timeout = renderer.policy.withdraw_timeout;
+    let since = start_of_wait(&mut node, keys::WITHDRAWN_AT, renderer.now);
+    let Some(left) = time_left(since, timeout, renderer.now) else {
+        return NodeStep::Delete;
+    };
+
+    // A drain that is already under way keeps its reason, and its deadline if that is sooner.
+    let deadlines = [
+        annotated_time(&node, keys::DRAIN_DEADLINE),
+        since.checked_add(timeout).ok(),
+    ];
+    let deadline = deadlines.into_iter().flatten().min().unwrap_or(since);
+    let annotations = node.annotations_mut();
+    annotations
         .entry(keys::DRAIN.to_owned())
-        .or_insert_with(|| WITHDRAWN.to_owned());
-    node.annotations_mut().remove(keys::DRAIN_TIMEOUT);
-    node.annotations_mut()
-        .insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
-    Step::Update(node, Some(left.min(DRAIN_CHECK)))
+        .or_insert_with(|| WITHDRAWAL_DRAIN_REASON.to_owned());
+    annotations.remove(keys::DRAIN_TIMEOUT);
+    annotations.insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
+    NodeStep::Update {
+        wanted: node,
+        recheck_after: Some(left.min(DRAIN_CHECK)),
+    }
 }
 
-/// The time in an annotation, which is set to now if it holds none.
-fn time_annotation(node: &mut Node, key: &str, now: Timestamp) -> Timestamp {
-    let time = node
-        .annotations()
-        .get(key)
-        .and_then(|text| text.parse().ok())
-        .unwrap_or(api_time(now).0);
-    node.annotations_mut()
-        .insert(key.to_owned(), time.to_string());
-    time
+fn annotated_time(node: &Node, key: &str) -> Option<Timestamp> {
+    node.annotations().get(key)?.parse().ok()
 }
 
-/// What is left of a wait. It is a second longer, as `since` was rounded down.
+/// The time in an annotation, which is set to now if it holds none. A wait's start is kept on the
+/// Node, so that a restart of this service does not begin the wait again.
+fn start_of_wait(node: &mut Node, key: &str, now: Timestamp) -> Timestamp {
+    let start = annotated_time(node, key).unwrap_or(api_time(now).0);
+    node.annotations_mut()
+        .insert(key.to_owned(), start.to_string());
+    start
+}
+
+/// What is left of a wait, or `None` if it is over. A second is added, because `since` was rounded
+/// down to whole seconds.
 fn time_left(since: Timestamp, wait: Duration, now: Timestamp) -> Option<Duration> {
     let waited = Duration::try_from(now.duration_since(since)).unwrap_or_default();
     non_empty((wait + Duration::from_secs(1)).saturating_sub(waited))
@@ -251,62 +262,89 @@ fn time_left(since: Timestamp, wait: Duration, now: Timestamp) -> Option<Duratio
 mod tests {
     use serde_json::json;
 
-    use super::*;
-    use crate::render::Settings;
+    use super::{
+        NodeInCluster::{Deleted, Drained, Live},
+        NodeReport::{Awaited, Missing, Withdrawn},
+        *,
+    };
+    use crate::render::NodePolicy;
 
     fn node(owner: Option<&str>) -> Node {
         let labels = owner.map_or(json!({}), |owner| json!({keys::PROVIDER: owner}));
-        serde_json::from_value(json!({
-            "metadata": {"name": "n", "uid": "old", "resourceVersion": "1", "labels": labels, "annotations": {"a": "b"}},
-            "spec": {"unschedulable": true, "podCIDR": "10.0.0.0/24", "taints": [{"key": "t", "effect": "NoSchedule"}]},
-        }))
-        .unwrap()
+        let node = json!({
+            "metadata": {
+                "name": "n",
+                "uid": "old",
+                "resourceVersion": "1",
+                "labels": labels,
+                "annotations": {"a": "b"},
+            },
+            "spec": {
+                "unschedulable": true,
+                "podCIDR": "10.0.0.0/24",
+                "taints": [{"key": "t", "effect": "NoSchedule"}],
+            },
+        });
+        serde_json::from_value(node).unwrap()
     }
 
-    fn step(word: &Word, found: Found, recreate: bool, second: i64) -> Step {
-        let settings = Settings {
-            recreate,
+    fn policy() -> NodePolicy {
+        NodePolicy {
+            recreate: true,
             retention: Duration::from_secs(600),
             withdraw_timeout: Duration::from_secs(60),
             ..Default::default()
-        };
-        let now = Timestamp::from_second(second).unwrap();
-        next_step(
-            "n",
-            word,
-            found,
-            &Render {
-                provider: "p",
-                settings: &settings,
-                kubelet_version: "v",
-                certificate: None,
-                now,
-            },
-        )
+        }
     }
 
-    fn offered() -> Word {
-        Word::Offered(Default::default())
+    /// The step of provider "p" at this second.
+    fn step(report: &NodeReport, in_cluster: NodeInCluster, second: i64) -> NodeStep {
+        step_with(&policy(), report, in_cluster, second)
+    }
+
+    fn step_with(
+        policy: &NodePolicy,
+        report: &NodeReport,
+        in_cluster: NodeInCluster,
+        second: i64,
+    ) -> NodeStep {
+        let renderer = NodeRenderer {
+            provider: "p",
+            policy,
+            kubelet_version: "v",
+            certificate: None,
+            now: Timestamp::from_second(second).unwrap(),
+        };
+        next_step("n", report, in_cluster, &renderer)
+    }
+
+    /// The wanted Node of an update, and when it is to be checked again.
+    #[track_caller]
+    fn expect_update(step: NodeStep) -> (Node, Option<Duration>) {
+        match step {
+            NodeStep::Update {
+                wanted,
+                recheck_after,
+            } => (*wanted, recheck_after),
+            other => panic!("expected an update, not {other:?}"),
+        }
+    }
+
+    fn offered() -> NodeReport {
+        NodeReport::Offered(Default::default())
+    }
+
+    fn silent() -> NodeReport {
+        NodeReport::Silent("x".into())
     }
 
     #[test]
     fn somebody_elses_node_is_never_written() {
-        let words = [
-            offered(),
-            Word::Awaited,
-            Word::Silent("x".into()),
-            Word::Missing,
-            Word::Withdrawn,
-        ];
         for other in [node(None), node(Some("q"))] {
-            for word in &words {
-                assert!(
-                    matches!(
-                        step(word, Found::Live(&other), true, 0),
-                        Step::Rest | Step::Refuse(_)
-                    ),
-                    "{word:?}"
-                );
+            for report in [offered(), Awaited, silent(), Missing, Withdrawn] {
+                let step = step(&report, Live(&other), 0);
+                let leaves_alone = matches!(step, NodeStep::Rest | NodeStep::Refuse(_));
+                assert!(leaves_alone, "{report:?}");
             }
         }
     }
@@ -314,97 +352,62 @@ mod tests {
     #[test]
     fn a_deleted_node_comes_back_with_what_people_put_on_it() {
         let last = node(Some("p"));
-        let Step::Create(new) = step(&offered(), Found::Deleted(&last), true, 0) else {
-            panic!()
+        let NodeStep::Create(new) = step(&offered(), Deleted(&last), 0) else {
+            panic!("the Node is not created again");
+        };
+        assert_eq!(new.metadata.uid, None);
+        assert_eq!(new.metadata.resource_version, None);
+        assert_eq!(new.annotations()["a"], "b");
+        let spec = new.spec.unwrap();
+        assert_eq!(spec.unschedulable, Some(true));
+        assert_eq!(spec.pod_cidr, None);
+        assert_eq!(spec.taints.unwrap().len(), 2);
+
+        let while_silent = step(&silent(), Deleted(&last), 0);
+        assert!(matches!(while_silent, NodeStep::Create(_)));
+        assert_eq!(step(&Missing, Deleted(&last), 0), NodeStep::Rest);
+
+        let never_recreate = NodePolicy {
+            recreate: false,
+            ..policy()
         };
         assert_eq!(
-            (
-                &new.metadata.uid,
-                &new.metadata.resource_version,
-                &*new.annotations()["a"]
-            ),
-            (&None, &None, "b")
-        );
-        let spec = new.spec.unwrap();
-        assert_eq!(
-            (
-                spec.unschedulable,
-                spec.pod_cidr,
-                spec.taints.unwrap().len()
-            ),
-            (Some(true), None, 2)
-        );
-        assert!(matches!(
-            step(&Word::Silent("x".into()), Found::Deleted(&last), true, 0),
-            Step::Create(_)
-        ));
-        assert_eq!(
-            step(&Word::Missing, Found::Deleted(&last), true, 0),
-            Step::Rest
-        );
-        assert_eq!(
-            step(&offered(), Found::Deleted(&last), false, 0),
-            Step::Rest
+            step_with(&never_recreate, &offered(), Deleted(&last), 0),
+            NodeStep::Rest
         );
     }
 
     #[test]
     fn a_withdrawn_node_is_drained_first_also_across_a_restart() {
-        let Step::Update(leaving, _) =
-            step(&Word::Withdrawn, Found::Live(&node(Some("p"))), true, 1000)
-        else {
-            panic!()
-        };
+        let (leaving, _) = expect_update(step(&Withdrawn, Live(&node(Some("p"))), 1000));
         assert_eq!(
             leaving.annotations()[keys::DRAIN_DEADLINE],
             Timestamp::from_second(1060).unwrap().to_string()
         );
-        assert!(
-            matches!(step(&Word::Missing, Found::Live(&leaving), true, 1060), Step::Update(same, _) if same == leaving)
-        );
-        assert_eq!(
-            step(&Word::Missing, Found::Drained(&leaving), true, 1001),
-            Step::Delete
-        );
-        assert_eq!(
-            step(&Word::Missing, Found::Live(&leaving), true, 1061),
-            Step::Delete
-        );
-        let Step::Update(back, None) = step(&offered(), Found::Live(&leaving), true, 1001) else {
-            panic!()
-        };
-        assert!(
-            back.annotations()
-                .keys()
-                .all(|key| !key.contains("drain") && key != keys::WITHDRAWN_AT)
-        );
+
+        // After a restart, the node is merely missing from the provider's snapshot.
+        let (at_the_deadline, _) = expect_update(step(&Missing, Live(&leaving), 1060));
+        assert_eq!(at_the_deadline, leaving);
+        assert_eq!(step(&Missing, Drained(&leaving), 1001), NodeStep::Delete);
+        assert_eq!(step(&Missing, Live(&leaving), 1061), NodeStep::Delete);
+
+        let (back, recheck_after) = expect_update(step(&offered(), Live(&leaving), 1001));
+        assert_eq!(recheck_after, None);
+        for key in back.annotations().keys() {
+            assert!(!key.contains("drain") && key != keys::WITHDRAWN_AT, "{key}");
+        }
     }
 
     #[test]
     fn a_missing_node_is_deleted_only_after_an_unbroken_retention() {
-        let Step::Update(marked, _) =
-            step(&Word::Missing, Found::Live(&node(Some("p"))), true, 1000)
-        else {
-            panic!()
-        };
-        assert!(matches!(
-            step(&Word::Missing, Found::Live(&marked), true, 1600),
-            Step::Update(_, Some(_))
-        ));
-        assert!(matches!(
-            step(&Word::Silent("x".into()), Found::Live(&marked), true, 9999),
-            Step::Update(_, None)
-        ));
-        assert_eq!(
-            step(&Word::Missing, Found::Live(&marked), true, 1601),
-            Step::Delete
-        );
-        let Step::Update(back, _) = step(&offered(), Found::Live(&marked), true, 1500) else {
-            panic!()
-        };
-        assert!(matches!(
-            step(&Word::Missing, Found::Live(&back), true, 1601),
-            Step::Update(..)
-        ));
+        let (marked, _) = expect_update(step(&Missing, Live(&node(Some("p"))), 1000));
+        let (_, recheck_after) = expect_update(step(&Missing, Live(&marked), 1600));
+        assert!(recheck_after.is_some());
+        let (_, recheck_after) = expect_update(step(&silent(), Live(&marked), 9999));
+        assert_eq!(recheck_after, None);
+        assert_eq!(step(&Missing, Live(&marked), 1601), NodeStep::Delete);
+
+        let (back, _) = expect_update(step(&offered(), Live(&marked), 1500));
+        expect_update(step(&Missing, Live(&back), 1601));
     }
 }

@@ -2,15 +2,17 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use farnode_core::names::{NodeName, ProviderName};
 use farnode_kube::{
-    ApiError,
+    ApiError, answers,
     events::{self, Recorder},
-    names::{NodeName, ProviderName},
-    patch, pods,
+    patch,
     queue::Next,
 };
-use farnode_kubelet_api::Trouble;
-use farnode_server::{Backoff, VERSION};
+use farnode_kubelet_api::CertificateProblem;
+use farnode_proto::provider::ConditionStatus;
+use farnode_rules::pods;
+use farnode_server::VERSION;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -21,233 +23,241 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
+    api_version,
+    inventory::{DeletedBy, InventoryEntry, NodeInventory},
     offer::{Condition, Offer},
-    plan::{self, Found, Step, Word},
-    render::{Render, Settings},
-    world::{View, World},
+    plan::{self, NodeInCluster, NodeReport, NodeStep},
+    render::{NodePolicy, NodeRenderer},
 };
 
-/// Nodes without our label are outside our watch, so a clash with one is looked at again after this long.
+/// How often a clash with a Node that lacks the provider label is checked. The watch does not show
+/// such a Node, so nothing else would notice that it has gone.
 const CLASH_RECHECK: Duration = Duration::from_secs(10);
 
 const VERSION_RECHECK: Duration = Duration::from_secs(300);
 
-pub struct Reconciler {
+pub struct NodeReconciler {
     client: Client,
     nodes: Api<Node>,
-    world: Arc<World>,
-    /// One for each provider, so that its floods drop only its own Events.
-    events: HashMap<ProviderName, Recorder>,
-    settings: Settings,
+    inventory: Arc<NodeInventory>,
+    /// Each provider has its own, so that a flood of its Events drops nobody else's.
+    recorders: HashMap<ProviderName, Recorder>,
+    policy: NodePolicy,
     api_version: Mutex<String>,
+    /// The condition that every Node shows while the kubelet API's certificate has a problem.
     certificate: Mutex<Option<Condition>>,
-    /// The last complaint about each node, so that it is made once.
-    complaints: Mutex<HashMap<(ProviderName, NodeName), String>>,
+    /// The current problem of each node, so that it is reported only once.
+    problems: Mutex<HashMap<(ProviderName, NodeName), String>>,
 }
 
-/// The API server's version as MAJOR.MINOR.PATCH. Waits for the server if need be.
-pub async fn api_version(client: &Client) -> String {
-    let mut failures = 0u32;
-    loop {
-        match client.apiserver_version().await {
-            Ok(info) => {
-                return info
-                    .git_version
-                    .trim_start_matches('v')
-                    .split(['-', '+'])
-                    .take(1)
-                    .collect();
-            }
-            Err(error) if failures == 0 => {
-                tracing::warn!(error = %ApiError::from(error), "waiting for the API server")
-            }
-            Err(_) => {}
-        }
-        failures = failures.saturating_add(1);
-        tokio::time::sleep(Backoff::from_millis(100, 2000).jittered(failures)).await;
-    }
+struct NodeStepOutcome {
+    next: Next,
+    /// What the operator should be told.
+    problem: Option<String>,
 }
 
-impl Reconciler {
+impl NodeReconciler {
     pub fn new(
         client: Client,
-        world: Arc<World>,
-        events: HashMap<ProviderName, Recorder>,
-        settings: Settings,
+        inventory: Arc<NodeInventory>,
+        recorders: HashMap<ProviderName, Recorder>,
+        policy: NodePolicy,
         api_version: String,
     ) -> Self {
-        let nodes = Api::all(client.clone());
         Self {
+            nodes: Api::all(client.clone()),
             client,
-            nodes,
-            world,
-            events,
-            settings,
-            api_version: api_version.into(),
+            inventory,
+            recorders,
+            policy,
+            api_version: Mutex::new(api_version),
             certificate: Mutex::default(),
-            complaints: Mutex::default(),
+            problems: Mutex::default(),
         }
     }
 
-    /// Keeps the nodes' kubelet version in step with upgrades of the cluster.
+    /// Keeps the Nodes' kubelet version in step with upgrades of the cluster.
     pub async fn follow_api_version(&self) {
         loop {
             tokio::time::sleep(VERSION_RECHECK).await;
-            let version = api_version(&self.client).await;
-            if std::mem::replace(&mut *self.api_version.lock(), version.clone()) != version {
-                self.world.queue_everything();
+            let version = api_version::fetch(&self.client).await;
+            if *self.api_version.lock() != version {
+                *self.api_version.lock() = version;
+                self.inventory.queue_everything();
             }
         }
     }
 
     /// Shows on every Node what is wrong with the kubelet API's certificate.
-    pub async fn follow_certificate(&self, mut trouble: watch::Receiver<Option<Trouble>>) {
-        while trouble.changed().await.is_ok() {
-            *self.certificate.lock() = trouble
-                .borrow_and_update()
-                .as_ref()
-                .map(|trouble| Condition::new(false, trouble.reason, &trouble.message));
-            self.world.queue_everything();
+    pub async fn follow_certificate(
+        &self,
+        mut problems: watch::Receiver<Option<CertificateProblem>>,
+    ) {
+        while problems.changed().await.is_ok() {
+            *self.certificate.lock() = problems.borrow_and_update().as_ref().map(|problem| {
+                Condition::new(ConditionStatus::False, problem.reason, &problem.message)
+            });
+            self.inventory.queue_everything();
         }
     }
 
+    /// Plans and performs one step for a name from a provider's queue.
     pub async fn reconcile(self: Arc<Self>, provider: ProviderName, name: NodeName) -> Next {
-        let Some(view) = self.world.view(&provider, &name) else {
+        // The end of the first list queues every node again.
+        let Some(entry) = self.inventory.entry(&provider, &name) else {
             return Next::Rest;
         };
-        let (next, complaint) = match self.perform(&provider, &name, &view).await {
+        let step = self.plan(&provider, &name, &entry).await;
+        let outcome = match self.perform(step, &provider, &name, &entry).await {
             Ok(outcome) => outcome,
-            // The Node changed under us, and the watch will bring the news.
+            // Somebody else changed or deleted the Node, and the watch will soon show how.
             Err(error) if error.is(409) || error.is(404) => return Next::Retry,
-            Err(error) => (Next::Retry, Some(format!("cannot write the Node: {error}"))),
+            Err(error) => NodeStepOutcome {
+                next: Next::Retry,
+                problem: Some(format!("cannot write the Node: {error}")),
+            },
         };
-        let key = (provider.clone(), name.clone());
-        match complaint {
-            None => drop(self.complaints.lock().remove(&key)),
-            Some(text)
-                if self.complaints.lock().insert(key, text.clone()).as_ref() != Some(&text) =>
-            {
-                tracing::error!(%provider, node = %name, "{text}");
-                if let Some(live) = view
-                    .live
-                    .filter(|live| plan::owner(live) == Some(&provider))
-                {
-                    self.events[&provider].warning(events::about(&*live), "NodeSyncFailed", &text);
-                }
-            }
-            Some(_) => {}
-        }
-        next
+        self.report_problem(&provider, &name, &entry, outcome.problem);
+        outcome.next
     }
 
-    /// Does the next step. Returns when to look again, and what the operator should know.
-    async fn perform(
+    async fn plan(
         &self,
         provider: &ProviderName,
         name: &NodeName,
-        view: &View,
-    ) -> Result<(Next, Option<String>), ApiError> {
-        let found = match (&view.live, &view.deleted) {
-            (Some(live), _)
-                if plan::is_leaving(&view.word, live) && self.is_drained(name).await =>
-            {
-                Found::Drained(live)
+        entry: &InventoryEntry,
+    ) -> NodeStep {
+        let in_cluster = if let Some(live) = &entry.live {
+            if plan::is_withdrawn(&entry.report, live) && self.is_drained(name).await {
+                NodeInCluster::Drained(live)
+            } else {
+                NodeInCluster::Live(live)
             }
-            (Some(live), _) => Found::Live(live),
-            (None, Some(last)) => Found::Deleted(last),
-            (None, None) => Found::Nothing,
+        } else if let Some(last) = &entry.deleted {
+            NodeInCluster::Deleted(last)
+        } else {
+            NodeInCluster::Nothing
         };
+
         let kubelet_version = format!("v{}-farnode-{VERSION}", self.api_version.lock());
-        let render = Render {
+        let renderer = NodeRenderer {
             provider,
-            settings: &self.settings,
+            policy: &self.policy,
             kubelet_version: &kubelet_version,
             certificate: self.certificate.lock().clone(),
             now: Timestamp::now(),
         };
+        plan::next_step(name, &entry.report, in_cluster, &renderer)
+    }
+
+    /// Whether the node has no pod left that a drain would evict. False if that cannot be found
+    /// out. This asks the API server, because the taint service may not be running at all.
+    async fn is_drained(&self, name: &str) -> bool {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={name}"));
+        let api = Api::<Pod>::all(self.client.clone());
+        let Ok(listed) = answers::list_metadata(&api, &on_node).await else {
+            return false;
+        };
+        listed.iter().all(|pod| pods::stays_on_drain(pod).is_some())
+    }
+
+    async fn perform(
+        &self,
+        step: NodeStep,
+        provider: &ProviderName,
+        name: &NodeName,
+        entry: &InventoryEntry,
+    ) -> Result<NodeStepOutcome, ApiError> {
         let mut next = Next::Rest;
-        match (
-            plan::next_step(name, &view.word, found, &render),
-            &view.live,
-        ) {
-            (Step::Refuse(reason), _) => return Ok((Next::Rest, Some(reason))),
-            (Step::Create(node), _) => {
-                match self
-                    .nodes
-                    .create(&PostParams::default(), &node)
-                    .await
-                    .map_err(ApiError::from)
-                {
-                    Ok(created) => {
-                        tracing::info!(%provider, node = %name, again = view.deleted.is_some(), "created the Node");
-                        self.world.observe(created);
-                    }
-                    Err(error) if error.is(409) => match self.nodes.get(name).await? {
-                        other if plan::owner(&other).is_none() => {
-                            return Ok((
-                                Next::After(CLASH_RECHECK),
-                                Some(plan::clash(&other, provider)),
-                            ));
-                        }
-                        labelled => self.world.observe(labelled),
-                    },
-                    Err(error) => return Err(error),
+        match step {
+            NodeStep::Refuse(reason) => {
+                let problem = Some(reason);
+                return Ok(NodeStepOutcome { next, problem });
+            }
+            NodeStep::Create(node) => {
+                if let Some(other) = self.create(provider, name, entry, &node).await? {
+                    return Ok(NodeStepOutcome {
+                        next: Next::After(CLASH_RECHECK),
+                        problem: Some(plan::clash_message(&other, provider)),
+                    });
                 }
             }
-            (Step::Update(wanted, again), Some(live)) => {
-                self.update(live, *wanted).await?;
-                next = again.map_or(Next::Rest, Next::After);
+            NodeStep::Update {
+                wanted,
+                recheck_after,
+            } => {
+                if let Some(live) = &entry.live {
+                    self.update(live, &wanted).await?;
+                }
+                next = recheck_after.map_or(Next::Rest, Next::After);
             }
-            (Step::Delete, Some(live)) => self.delete(provider, live).await?,
-            _ if matches!(view.word, Word::Missing | Word::Withdrawn) => {
-                self.world.forget(provider, name)
+            NodeStep::Delete => {
+                if let Some(live) = &entry.live {
+                    self.delete(provider, live).await?;
+                }
             }
-            _ => {}
+            NodeStep::Rest => {
+                if matches!(entry.report, NodeReport::Missing | NodeReport::Withdrawn) {
+                    self.inventory.forget(provider, name);
+                }
+            }
         }
-        let complaint = match &view.word {
-            Word::Offered(offer) => shortfall(offer, view.live.as_deref()),
-            Word::Invalid(problem, _) => {
-                Some(format!("the provider offers an invalid node: {problem}"))
+        let problem = problem_of_report(entry);
+        Ok(NodeStepOutcome { next, problem })
+    }
+
+    /// Creates the Node. If the name is taken by a Node that is not farnode's, returns that one.
+    async fn create(
+        &self,
+        provider: &ProviderName,
+        name: &NodeName,
+        entry: &InventoryEntry,
+        node: &Node,
+    ) -> Result<Option<Node>, ApiError> {
+        let created = self.nodes.create(&PostParams::default(), node).await;
+        match created.map_err(ApiError::from) {
+            Ok(created) => {
+                let again = entry.deleted.is_some();
+                tracing::info!(%provider, node = %name, again, "created the Node");
+                self.inventory.observe(created);
             }
-            _ => None,
-        };
-        Ok((next, complaint))
+            Err(error) if error.is(409) => {
+                let existing = self.nodes.get(name).await?;
+                if plan::owner(&existing).is_none() {
+                    return Ok(Some(existing));
+                }
+                // The watch is behind. Taking the Node in queues it for another plan.
+                self.inventory.observe(existing);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(None)
     }
 
-    /// Asks the API server, not the taint service, which may not be running at all. In doubt, it is not drained.
-    async fn is_drained(&self, name: &str) -> bool {
-        let params = ListParams::default().fields(&format!("spec.nodeName={name}"));
-        let listed = Api::<Pod>::all(self.client.clone())
-            .list_metadata(&params)
-            .await;
-        listed.is_ok_and(|listed| {
-            listed
-                .iter()
-                .all(|pod| pods::stays_on_drain(&pod.metadata).is_some())
-        })
-    }
-
-    /// Status goes first: what it dropped is then still on record if the second write never happens.
-    async fn update(&self, live: &Node, wanted: Node) -> Result<(), ApiError> {
-        let (name, params) = (live.name_any(), PatchParams::default());
-        let new_status = Node {
+    /// Patches the status, and then the rest, where they differ.
+    ///
+    /// The second patch rewrites the record of managed keys. If it went first and the status were
+    /// never written, a condition or resource that the offer dropped would stay for ever.
+    async fn update(&self, live: &Node, wanted: &Node) -> Result<(), ApiError> {
+        let name = live.name_any();
+        let params = PatchParams::default();
+        let with_new_status = Node {
             status: wanted.status.clone(),
             ..live.clone()
         };
+
         let mut written = None;
-        if let Some(patch) = patch::between(&live.metadata, live, &new_status) {
+        if let Some(patch) = patch::between(&live.metadata, live, &with_new_status) {
             written = Some(self.nodes.patch_status(&name, &params, &patch).await?);
         }
-        if let Some(patch) = patch::between(
-            &written.as_ref().unwrap_or(live).metadata,
-            &new_status,
-            &wanted,
-        ) {
+        let newest = written.as_ref().unwrap_or(live);
+        if let Some(patch) = patch::between(&newest.metadata, &with_new_status, wanted) {
             written = Some(self.nodes.patch(&name, &params, &patch).await?);
         }
-        written
-            .into_iter()
-            .for_each(|node| self.world.observe(node));
+
+        if let Some(written) = written {
+            self.inventory.observe(written);
+        }
         Ok(())
     }
 
@@ -255,45 +265,73 @@ impl Reconciler {
         if live.metadata.deletion_timestamp.is_some() {
             return Ok(());
         }
-        // The version too, so that a Node that was just handed to somebody else survives.
-        let preconditions = Some(Preconditions {
+        let name = live.name_any();
+        let params = DeleteParams::default().preconditions(Preconditions {
             uid: live.uid(),
+            // With the version too, a Node that has just been handed to somebody else survives.
             resource_version: live.resource_version(),
         });
-        let answer = self
-            .nodes
-            .delete(
-                &live.name_any(),
-                &DeleteParams {
-                    preconditions,
-                    ..Default::default()
-                },
-            )
-            .await?;
-        tracing::info!(%provider, node = live.name_any(), "deleted the Node");
-        if answer.is_right() {
-            self.world.observe_deletion(live.clone(), true);
+        let answer = self.nodes.delete(&name, &params).await?;
+        tracing::info!(%provider, node = name, "deleted the Node");
+
+        // The API server answers with the Node while finalizers hold it, and else with a Status.
+        let is_gone = answer.is_right();
+        if is_gone {
+            self.inventory.observe_deletion(live.clone(), DeletedBy::Us);
         }
         Ok(())
     }
+
+    /// Logs a node's problem if it is a new one. If the Node is this provider's, it gets an Event.
+    fn report_problem(
+        &self,
+        provider: &ProviderName,
+        name: &NodeName,
+        entry: &InventoryEntry,
+        problem: Option<String>,
+    ) {
+        let key = (provider.clone(), name.clone());
+        let Some(problem) = problem else {
+            self.problems.lock().remove(&key);
+            return;
+        };
+        let previous = self.problems.lock().insert(key, problem.clone());
+        if previous.as_ref() == Some(&problem) {
+            return;
+        }
+
+        tracing::error!(%provider, node = %name, "{problem}");
+        if let Some(live) = entry.live.as_deref()
+            && plan::owner(live) == Some(provider)
+        {
+            self.recorders[provider].warning(events::about(live), "NodeSyncFailed", &problem);
+        }
+    }
 }
 
-/// What of an offer does not show on the Node.
-fn shortfall(offer: &Offer, live: Option<&Node>) -> Option<String> {
-    let held_id = live?
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.provider_id.as_ref());
+/// Why some or all of what the provider reports is not on the Node.
+fn problem_of_report(entry: &InventoryEntry) -> Option<String> {
+    match &entry.report {
+        NodeReport::Offered(offer) => problem_of_offer(offer, entry.live.as_deref()?),
+        NodeReport::Invalid { problem, .. } => {
+            Some(format!("the provider offers an invalid node: {problem}"))
+        }
+        _ => None,
+    }
+}
+
+fn problem_of_offer(offer: &Offer, live: &Node) -> Option<String> {
     if !offer.dropped.is_empty() {
-        Some(format!(
+        return Some(format!(
             "a provider may not set these labels or annotations, so they are left out: {}",
             offer.dropped.join(", ")
-        ))
-    } else if held_id
-        .is_some_and(|held| !offer.provider_id.is_empty() && *held != offer.provider_id)
-    {
-        Some("the provider ID has changed, but a Node's cannot; delete the Node to have it made anew".to_owned())
-    } else {
-        None
+        ));
     }
+    let live_id = live.spec.as_ref()?.provider_id.as_ref()?;
+    if !offer.provider_id.is_empty() && offer.provider_id != *live_id {
+        let message = "the provider ID has changed, but a Node's cannot; delete the Node to have \
+                       it made anew";
+        return Some(message.to_owned());
+    }
+    None
 }

@@ -1,47 +1,54 @@
-//! What a Node should look like: our entries as offered, and everybody else's as they are.
+//! Writes an offer into a Node: our entries as offered, and everybody else's as they are.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     time::Duration,
 };
 
-use farnode_kube::{api_time, keys, non_empty, quantity::Amount, taints};
+use farnode_core::{keys, non_empty, quantity::Amount};
+use farnode_rules::{meta::api_time, taints};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{
-        DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints, NodeSystemInfo,
-        Taint,
+        DaemonEndpoint, Node, NodeAddress, NodeCondition, NodeDaemonEndpoints, NodeStatus,
+        NodeSystemInfo, Taint,
     },
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
-use crate::offer::{Condition, Offer};
+use crate::offer::{Condition, Offer, OfferedDrain};
 
-/// Tells metrics-server where a node's metrics are.
+/// The annotation that tells metrics-server where a node's metrics are.
 const METRICS_PATH: &str = "metrics.k8s.io/resource-metrics-path";
 
 /// The reason of the drain that a withdrawal begins.
-pub const WITHDRAWN: &str = "withdrawn by its provider";
+pub const WITHDRAWAL_DRAIN_REASON: &str = "withdrawn by its provider";
 
-/// The flags that shape Nodes.
+/// What the flags say about Nodes.
 #[derive(Clone, Debug, Default)]
-pub struct Settings {
+pub struct NodePolicy {
+    /// Takes the place of the default taint.
     pub taint: Option<Taint>,
-    /// The providers whose nodes go without it.
+    /// The providers whose nodes get neither that taint nor the default one.
     pub untainted: BTreeSet<String>,
+    /// Whether a Node that somebody deletes is created again.
     pub recreate: bool,
+    /// How long a Node stays after its provider has stopped listing it.
     pub retention: Duration,
+    /// The longest drain of a withdrawn Node.
     pub withdraw_timeout: Duration,
-    /// Where we serve the kubelet API.
-    pub kubelet: Option<std::net::SocketAddr>,
+    /// Where this service serves the kubelet API, if it does.
+    pub kubelet_api: Option<SocketAddr>,
 }
 
-/// The keys that we set last time, stored on the Node. Only these are ever removed.
+/// The keys of the entries that we set, stored as JSON in an annotation of the Node. Only these are
+/// removed when an offer no longer has them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Managed {
+struct ManagedKeys {
     version: u32,
     labels: BTreeSet<String>,
     annotations: BTreeSet<String>,
@@ -50,128 +57,140 @@ struct Managed {
     resources: BTreeSet<String>,
 }
 
-pub struct Render<'a> {
+impl ManagedKeys {
+    /// Empty if the Node has no record that can be read.
+    fn read(node: &Node) -> Self {
+        node.annotations()
+            .get(keys::MANAGED)
+            .and_then(|json| serde_json::from_str(json).ok())
+            .unwrap_or_default()
+    }
+
+    fn write(&self, node: &mut Node) {
+        let json = serde_json::json!(self).to_string();
+        node.annotations_mut()
+            .insert(keys::MANAGED.to_owned(), json);
+    }
+}
+
+/// Everything but the offer that decides how a Node looks.
+pub struct NodeRenderer<'a> {
     pub provider: &'a str,
-    pub settings: &'a Settings,
+    pub policy: &'a NodePolicy,
     pub kubelet_version: &'a str,
     /// Set while something is wrong with the kubelet API's certificate.
     pub certificate: Option<Condition>,
     pub now: Timestamp,
 }
 
-impl Render<'_> {
-    /// Brings the node in line with the offer.
+impl NodeRenderer<'_> {
+    /// Brings the Node in line with the offer. Applying the same offer again changes nothing.
     pub fn apply(&self, offer: &Offer, node: &mut Node) {
-        let before: Managed = (node.annotations().get(keys::MANAGED))
-            .and_then(|json| serde_json::from_str(json).ok())
-            .unwrap_or_default();
+        let before = ManagedKeys::read(node);
+        cancel_withdrawal(node);
 
-        // Offered again after all, so the drain that its withdrawal began is off.
-        if node.annotations_mut().remove(keys::WITHDRAWN_AT).is_some() {
-            node.annotations_mut().retain(|key, value| {
-                key != keys::DRAIN_DEADLINE && (key != keys::DRAIN || value != WITHDRAWN)
-            });
+        let name = node.name_any();
+        let labels = self.labels(offer, &name);
+        let mut annotations = self.annotations(offer, &name);
+        if let Some(drain) = &offer.drain {
+            request_drain(drain, &before, node, &mut annotations);
         }
-        let labels = self.labels(offer, &node.name_any());
-        let mut annotations = offer.annotations.clone();
-        annotations.insert(keys::CAPABILITIES.to_owned(), offer.capabilities.clone());
-        let (mut addresses, mut port) = (offer.addresses.clone(), offer.kubelet_port);
-        if let Some(kubelet) = self.settings.kubelet {
-            // The API server may pick any address of the Node, so none of the provider's can stay.
-            let own = NodeAddress {
-                type_: "InternalIP".to_owned(),
-                address: kubelet.ip().to_string(),
-            };
-            let host_ips = std::mem::replace(&mut addresses, vec![own])
-                .into_iter()
-                .filter(|address| address.type_ == "InternalIP");
-            port = kubelet.port();
-            annotations.insert(
-                keys::HOST_IPS.to_owned(),
-                host_ips
-                    .map(|address| address.address)
-                    .collect::<Vec<_>>()
-                    .join(","),
-            );
-            annotations.insert(
-                METRICS_PATH.to_owned(),
-                format!("/nodes/{}/metrics/resource", node.name_any()),
-            );
-        }
-        let mut own_conditions = offer.conditions.clone();
-        own_conditions.extend(
-            self.certificate
-                .clone()
-                .map(|condition| (keys::CERTIFICATE.to_owned(), condition)),
-        );
-        if let Some((reason, deadline)) = &offer.drain {
-            // Somebody else's drain stays theirs, and so outlasts the provider's.
-            let free = before.annotations.contains(keys::DRAIN)
-                || !node.annotations().contains_key(keys::DRAIN);
-            annotations.extend(free.then(|| (keys::DRAIN.to_owned(), reason.clone())));
-            annotations.extend(
-                deadline.map(|deadline| (keys::DRAIN_DEADLINE.to_owned(), deadline.to_string())),
-            );
-            // An earlier drain's timeout must not end one that has a deadline.
-            node.annotations_mut()
-                .retain(|key, _| key != keys::DRAIN_TIMEOUT || deadline.is_none());
-        }
-        let own_taints: Vec<Taint> = offer.taints.iter().cloned().chain(self.taint()).collect();
-        let managed = Managed {
+        let taints: Vec<_> = offer.taints.iter().cloned().chain(self.taint()).collect();
+        let conditions = self.conditions(offer);
+        let managed = ManagedKeys {
             version: 1,
             labels: labels.keys().cloned().collect(),
             annotations: annotations.keys().cloned().collect(),
-            taints: own_taints.iter().map(taints::identity).collect(),
-            conditions: own_conditions.keys().cloned().collect(),
+            taints: taints.iter().map(taints::identity).collect(),
+            conditions: conditions.keys().cloned().collect(),
             resources: offer.allocatable.keys().cloned().collect(),
         };
 
-        node.labels_mut()
-            .retain(|key, _| !before.labels.contains(key));
-        node.labels_mut().extend(labels);
-        node.annotations_mut()
-            .retain(|key, _| !before.annotations.contains(key) && key != keys::MISSING_SINCE);
-        node.annotations_mut().extend(annotations);
-        node.annotations_mut().insert(
-            keys::MANAGED.to_owned(),
-            serde_json::json!(managed).to_string(),
-        );
+        replace_entries(node.labels_mut(), &before.labels, labels);
+        node.annotations_mut().remove(keys::MISSING_SINCE);
+        replace_entries(node.annotations_mut(), &before.annotations, annotations);
+        managed.write(node);
 
+        // Kubernetes allows no change to a provider ID that is set.
         let spec = node.spec.get_or_insert_default();
-        spec.provider_id = spec
-            .provider_id
-            .take()
-            .or(non_empty(offer.provider_id.clone()));
+        if spec.provider_id.is_none() {
+            spec.provider_id = non_empty(offer.provider_id.clone());
+        }
+
+        // Taints and conditions carry times, so those that stay are updated in place.
+        let dropped_taints = &before.taints - &managed.taints;
         taints::edit(node, |held| {
-            held.retain(|taint| {
-                !dropped(&taints::identity(taint), &before.taints, &managed.taints)
-            });
-            own_taints
-                .iter()
-                .for_each(|taint| taints::set(held, taint, self.now));
+            held.retain(|taint| !dropped_taints.contains(&taints::identity(taint)));
+            for taint in &taints {
+                taints::set(held, taint, self.now);
+            }
         });
 
         let status = node.status.get_or_insert_default();
-        set_resources(&mut status.capacity, &offer.capacity, &before.resources);
-        set_resources(
-            &mut status.allocatable,
-            &offer.allocatable,
-            &before.resources,
-        );
-        status.addresses = non_empty(addresses);
-        let kubelet_endpoint = Some(DaemonEndpoint { port: port.into() });
-        status.daemon_endpoints = Some(NodeDaemonEndpoints { kubelet_endpoint });
+        self.describe_machine(offer, &before, status);
+
+        let dropped_conditions = &before.conditions - &managed.conditions;
+        let held = status.conditions.get_or_insert_default();
+        held.retain(|condition| !dropped_conditions.contains(&condition.type_));
+        for (kind, condition) in &conditions {
+            set_condition(node, kind, condition, self.now);
+        }
+    }
+
+    /// Sets all of the status but its conditions.
+    fn describe_machine(&self, offer: &Offer, before: &ManagedKeys, status: &mut NodeStatus) {
+        let before = &before.resources;
+        set_resources(&mut status.capacity, before, &offer.capacity);
+        set_resources(&mut status.allocatable, before, &offer.allocatable);
+
+        let port = match self.policy.kubelet_api {
+            // The API server may dial any address of a Node, so none of the provider's can stay.
+            Some(kubelet_api) => {
+                status.addresses = Some(vec![NodeAddress {
+                    type_: "InternalIP".to_owned(),
+                    address: kubelet_api.ip().to_string(),
+                }]);
+                kubelet_api.port()
+            }
+            None => {
+                status.addresses = non_empty(offer.addresses.clone());
+                offer.kubelet_port
+            }
+        };
+        status.daemon_endpoints = Some(NodeDaemonEndpoints {
+            kubelet_endpoint: Some(DaemonEndpoint { port: port.into() }),
+        });
         status.node_info = Some(NodeSystemInfo {
             kubelet_version: self.kubelet_version.to_owned(),
             ..offer.system.clone()
         });
-        let conditions = status.conditions.get_or_insert_default();
-        conditions.retain(|condition| {
-            !dropped(&condition.type_, &before.conditions, &managed.conditions)
-        });
-        for (kind, condition) in &own_conditions {
-            set_condition(node, kind, condition, self.now);
+    }
+
+    fn annotations(&self, offer: &Offer, name: &str) -> BTreeMap<String, String> {
+        let mut annotations = offer.annotations.clone();
+        annotations.insert(keys::CAPABILITIES.to_owned(), offer.capabilities.clone());
+        if self.policy.kubelet_api.is_some() {
+            // The status shows our address instead of these, which remain the pods' host IPs.
+            let host_ips: Vec<_> = offer
+                .addresses
+                .iter()
+                .filter(|address| address.type_ == "InternalIP")
+                .map(|address| address.address.as_str())
+                .collect();
+            annotations.insert(keys::HOST_IPS.to_owned(), host_ips.join(","));
+
+            let metrics_path = format!("/nodes/{name}/metrics/resource");
+            annotations.insert(METRICS_PATH.to_owned(), metrics_path);
         }
+        annotations
+    }
+
+    fn conditions(&self, offer: &Offer) -> BTreeMap<String, Condition> {
+        let mut conditions = offer.conditions.clone();
+        if let Some(certificate) = &self.certificate {
+            conditions.insert(keys::CERTIFICATE.to_owned(), certificate.clone());
+        }
+        conditions
     }
 
     fn labels(&self, offer: &Offer, name: &str) -> BTreeMap<String, String> {
@@ -194,47 +213,86 @@ impl Render<'_> {
             (keys::PROVIDER, self.provider),
         ];
         let mut labels = offer.labels.clone();
-        // Kubernetes copies kubernetes.io/arch over this one, and would do so for ever if they differed.
+        // Kubernetes copies kubernetes.io/arch over this label. If the two differed, it and we
+        // would overwrite each other for ever.
         labels.remove("beta.kubernetes.io/arch");
         labels.extend(fixed.map(|(key, value)| (key.to_owned(), value.to_owned())));
         labels
     }
 
     fn taint(&self) -> Option<Taint> {
-        let default =
-            || taints::new("virtual-kubelet.io/provider", self.provider, "NoSchedule").ok();
-        self.settings
-            .taint
-            .clone()
-            .or_else(default)
-            .filter(|_| !self.settings.untainted.contains(self.provider))
+        if self.policy.untainted.contains(self.provider) {
+            return None;
+        }
+        match &self.policy.taint {
+            Some(taint) => Some(taint.clone()),
+            None => taints::new("virtual-kubelet.io/provider", self.provider, "NoSchedule").ok(),
+        }
     }
 }
 
-fn dropped(key: &str, before: &BTreeSet<String>, now: &BTreeSet<String>) -> bool {
-    before.contains(key) && !now.contains(key)
+/// Ends the drain of a node that was withdrawn and is offered again.
+fn cancel_withdrawal(node: &mut Node) {
+    let annotations = node.annotations_mut();
+    if annotations.remove(keys::WITHDRAWN_AT).is_none() {
+        return;
+    }
+    annotations.remove(keys::DRAIN_DEADLINE);
+    if annotations.get(keys::DRAIN).map(String::as_str) == Some(WITHDRAWAL_DRAIN_REASON) {
+        annotations.remove(keys::DRAIN);
+    }
 }
 
+/// Adds to `ours` the annotations that ask the taint service for the provider's drain.
+fn request_drain(
+    drain: &OfferedDrain,
+    before: &ManagedKeys,
+    node: &mut Node,
+    ours: &mut BTreeMap<String, String>,
+) {
+    // Somebody else's drain stays theirs, so that it outlasts the provider's.
+    let is_somebody_elses =
+        node.annotations().contains_key(keys::DRAIN) && !before.annotations.contains(keys::DRAIN);
+    if !is_somebody_elses {
+        ours.insert(keys::DRAIN.to_owned(), drain.reason.clone());
+    }
+    if let Some(deadline) = drain.deadline {
+        ours.insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
+        // An earlier drain's timeout must not end one that has a deadline.
+        node.annotations_mut().remove(keys::DRAIN_TIMEOUT);
+    }
+}
+
+/// Replaces the labels or annotations that we set before with those that we set now.
+fn replace_entries(
+    held: &mut BTreeMap<String, String>,
+    before: &BTreeSet<String>,
+    ours: BTreeMap<String, String>,
+) {
+    held.retain(|key, _| !before.contains(key));
+    held.extend(ours);
+}
+
+/// Replaces the resources that we set before with those that we set now.
 fn set_resources(
     list: &mut Option<BTreeMap<String, Quantity>>,
-    ours: &BTreeMap<String, Quantity>,
     before: &BTreeSet<String>,
+    ours: &BTreeMap<String, Quantity>,
 ) {
     let mut held = list.take().unwrap_or_default();
     held.retain(|name, _| ours.contains_key(name) || !before.contains(name));
     for (name, quantity) in ours {
-        // By value: the API server stores "1024Mi" as "1Gi".
-        if held
-            .get(name)
-            .is_none_or(|held| held.0.parse::<Amount>() != quantity.0.parse())
-        {
+        // Amounts are compared by value, because the API server stores "1024Mi" as "1Gi".
+        let is_same = |held: &Quantity| held.0.parse::<Amount>() == quantity.0.parse();
+        if !held.get(name).is_some_and(is_same) {
             held.insert(name.clone(), quantity.clone());
         }
     }
     *list = non_empty(held);
 }
 
-/// Sets one condition. Its times move only when it changes.
+/// Sets one condition. Its heartbeat time moves only if the condition changes, and its transition
+/// time only if the status does.
 pub fn set_condition(node: &mut Node, kind: &str, condition: &Condition, now: Timestamp) {
     let conditions = node
         .status
@@ -252,7 +310,7 @@ pub fn set_condition(node: &mut Node, kind: &str, condition: &Condition, now: Ti
     match conditions.iter_mut().find(|held| held.type_ == kind) {
         None => conditions.push(fresh),
         Some(held) if held.status != fresh.status => *held = fresh,
-        Some(held) if (&held.reason, &held.message) != (&fresh.reason, &fresh.message) => {
+        Some(held) if held.reason != fresh.reason || held.message != fresh.message => {
             fresh.last_transition_time = held.last_transition_time.take();
             *held = fresh;
         }
@@ -267,9 +325,10 @@ mod tests {
 
     use super::*;
 
+    /// Applies an offer of provider "p" at this second. `change` fills the offer in.
     fn render(
         node: &mut Node,
-        settings: &Settings,
+        policy: &NodePolicy,
         second: i64,
         change: impl FnOnce(&mut proto::Node),
     ) {
@@ -279,15 +338,19 @@ mod tests {
         };
         change(&mut offered);
         let offer = crate::offer::check(offered, &Default::default()).unwrap();
-        let now = Timestamp::from_second(second).unwrap();
-        Render {
+        let renderer = NodeRenderer {
             provider: "p",
-            settings,
+            policy,
             kubelet_version: "v1",
             certificate: None,
-            now,
-        }
-        .apply(&offer, node);
+            now: Timestamp::from_second(second).unwrap(),
+        };
+        renderer.apply(&offer, node);
+    }
+
+    /// How often the text is in the Node's JSON, in any letter case.
+    fn occurrences(node: &Node, text: &str) -> usize {
+        json!(node).to_string().to_lowercase().matches(text).count()
     }
 
     #[test]
@@ -301,76 +364,69 @@ mod tests {
             }];
         };
         let mut node = Node::default();
-        render(&mut node, &Settings::default(), 1, offer);
+        render(&mut node, &NodePolicy::default(), 1, offer);
         node.status.as_mut().unwrap().capacity =
             Some([("memory".into(), Quantity("1Gi".into()))].into());
+
         let stored = node.clone();
-        render(&mut node, &Settings::default(), 99, offer);
+        render(&mut node, &NodePolicy::default(), 99, offer);
         assert_eq!(node, stored);
     }
 
     /// This is what version 1 writes. Every later release must read it.
     #[test]
     fn a_record_of_version_1_is_read() {
-        let managed = r#"{"annotations":[],"conditions":[],"labels":["old"],"resources":[],"taints":["old:NoSchedule"],"version":1}"#;
-        let metadata = json!({"labels": {"old": "1"}, "annotations": {keys::MANAGED: managed}});
-        let mut node = serde_json::from_value(
-            json!({"metadata": metadata, "spec": {"taints": [{"key": "old", "effect": "NoSchedule"}]}}),
-        )
+        let managed = concat!(
+            r#"{"annotations":[],"conditions":[],"labels":["old"],"resources":[],"#,
+            r#""taints":["old:NoSchedule"],"version":1}"#,
+        );
+        let mut node = serde_json::from_value(json!({
+            "metadata": {"labels": {"old": "1"}, "annotations": {keys::MANAGED: managed}},
+            "spec": {"taints": [{"key": "old", "effect": "NoSchedule"}]},
+        }))
         .unwrap();
-        render(&mut node, &Settings::default(), 1, |_| {});
-        assert!(!json!(node).to_string().contains("old"));
+        render(&mut node, &NodePolicy::default(), 1, |_| {});
+        assert_eq!(occurrences(&node, "old"), 0);
     }
 
     #[test]
     fn only_entries_that_we_set_are_removed() {
         let mut node: Node = serde_json::from_value(json!({
             "metadata": {"labels": {"theirs": "1"}, "annotations": {"theirs": "1"}},
-            "spec": {"unschedulable": true, "providerID": "first", "taints": [{"key": "theirs", "effect": "NoSchedule"}]},
-            "status": {"capacity": {"x.io/theirs": "1"}, "conditions": [{"type": "Theirs", "status": "True"}]},
+            "spec": {
+                "unschedulable": true,
+                "providerID": "first",
+                "taints": [{"key": "theirs", "effect": "NoSchedule"}],
+            },
+            "status": {
+                "capacity": {"x.io/theirs": "1"},
+                "conditions": [{"type": "Theirs", "status": "True"}],
+            },
         }))
         .unwrap();
-        render(&mut node, &Settings::default(), 1, |node| {
+        render(&mut node, &NodePolicy::default(), 1, |node| {
             node.provider_id = "second".into();
-            (node.labels, node.annotations) = (
-                [("ours".into(), "1".into())].into(),
-                [("ours".into(), "1".into())].into(),
-            );
+            node.labels = [("ours".into(), "1".into())].into();
+            node.annotations = [("ours".into(), "1".into())].into();
             node.capacity = [("x.io/ours".into(), "1".into())].into();
             node.conditions = vec![proto::NodeCondition {
                 r#type: "Ours".into(),
                 ..Default::default()
             }];
         });
-        assert_eq!(
-            json!(node)
-                .to_string()
-                .to_lowercase()
-                .matches("ours\"")
-                .count(),
-            5
-        );
+        // The quote leaves out the record of managed keys, in which quotes are escaped.
+        assert_eq!(occurrences(&node, "ours\""), 5);
 
-        render(
-            &mut node,
-            &Settings {
-                untainted: ["p".into()].into(),
-                ..Default::default()
-            },
-            2,
-            |_| {},
-        );
-        let text = json!(node).to_string().to_lowercase();
-        assert_eq!(
-            (text.matches("ours").count(), text.matches("theirs").count()),
-            (0, 5),
-            "{text}"
-        );
+        let untainted = NodePolicy {
+            untainted: ["p".into()].into(),
+            ..Default::default()
+        };
+        render(&mut node, &untainted, 2, |_| {});
+        assert_eq!(occurrences(&node, "ours"), 0, "{}", json!(node));
+        assert_eq!(occurrences(&node, "theirs"), 5, "{}", json!(node));
         let spec = node.spec.unwrap();
-        assert_eq!(
-            (spec.unschedulable, spec.provider_id.as_deref()),
-            (Some(true), Some("first"))
-        );
+        assert_eq!(spec.unschedulable, Some(true));
+        assert_eq!(spec.provider_id.as_deref(), Some("first"));
         assert_eq!(spec.taints.unwrap().len(), 1);
     }
 }

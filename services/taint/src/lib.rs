@@ -1,98 +1,63 @@
 //! The taint service: lists, taints and drains any node, and keeps DaemonSets where they belong.
+//!
+//! In come gRPC calls, and Nodes and DaemonSets from the informer cache. Out go patches of those
+//! objects, evictions and Events. All lasting state is in annotations of the Nodes and DaemonSets,
+//! so any replica can take over.
+//!
+//! - `nodes` holds every Node, and edits live ones. Everything else reads Nodes from it.
+//! - `grpc` serves the API, on every replica. A call only edits a Node, or follows it: `Drain`
+//!   writes the annotations that ask for a drain, and streams what appears beside them.
+//! - `drain` carries out, on the leader, the drains that Nodes' annotations ask for.
+//! - `daemonsets` holds every DaemonSet, and on the leader patches their templates.
+
+#![warn(missing_docs)]
 
 mod daemonsets;
 mod drain;
+mod flags;
 mod grpc;
 mod nodes;
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::sync::Arc;
 
-use farnode_kube::{
-    KubeArgs,
-    client::ConfigError,
-    election::{Election, ElectionArgs},
-    events::Recorder,
-    names, selector,
-};
+use farnode_kube::{client::ConfigError, election::Election, events::Recorder};
 use farnode_proto::taint::taint_service_server::TaintServiceServer;
-use farnode_server::{Address, AddressError, Server, ServerArgs, tls};
-use kube::core::Selector;
+use farnode_server::{Address, AddressError, Server, tls};
 
-pub use crate::daemonsets::restore as restore_daemon_set;
-use crate::{daemonsets::Placer, drain::Drainer, nodes::Nodes};
+use crate::{
+    daemonsets::placer::DaemonSetPlacer,
+    drain::{drainer::Drainer, evict::Evictor},
+    grpc::TaintApi,
+    nodes::ClusterNodes,
+};
+pub use crate::{daemonsets::rules::restore as restore_daemon_set, flags::TaintServiceArgs};
 
-#[derive(Debug, clap::Args)]
-#[command(mut_arg("listen", |listen| listen.default_value("127.0.0.1:7441")))]
-pub struct Args {
-    /// The informer cache
-    #[arg(long, value_name = "ADDR")]
-    cache: Address,
-
-    /// How many nodes are drained at once. The rest are queued, unless they have a deadline
-    #[arg(long, value_name = "N", default_value = "10")]
-    max_concurrent_drains: NonZeroUsize,
-
-    /// Drain only nodes whose labels match this selector [default: any node]
-    #[arg(long, value_name = "SELECTOR", value_parser = selector::parse)]
-    drain_selector: Option<Selector>,
-
-    /// Pin marked DaemonSets to labelled nodes
-    #[arg(long, default_value_t = true)]
-    pin_daemonsets: bool,
-
-    /// While any Node has this label, marked DaemonSets are pinned to the Nodes where it is "true"
-    #[arg(long, value_name = "KEY", default_value = "servicelb.flomesh.io/enablelb", value_parser = label_key)]
-    daemonset_node_label: String,
-
-    /// The label that marks a DaemonSet for pinning, by being "false"
-    #[arg(long, value_name = "KEY", default_value = "servicelb.flomesh.io/nodeselector", value_parser = label_key)]
-    daemonset_marker_label: String,
-
-    /// Add a node affinity to DaemonSets that would land on virtual nodes. This rolls each of them once
-    #[arg(long)]
-    exclude_daemonsets: bool,
-
-    #[command(flatten)]
-    election: ElectionArgs,
-
-    #[command(flatten)]
-    kube: KubeArgs,
-
-    #[command(flatten)]
-    server: ServerArgs,
-}
-
-fn label_key(text: &str) -> Result<String, String> {
-    let valid = names::is_label_key(text.trim()).then(|| text.trim().to_owned());
-    valid.ok_or_else(|| {
-        format!(
-            "a label's key has {}, after an optional DNS prefix and '/'",
-            names::LABEL_SYNTAX
-        )
-    })
-}
-
+/// Why the service could not start, or stopped serving.
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum TaintServiceError {
+    /// The connection to the cache could leave this machine in plain text.
     #[error("--cache")]
     Cache(#[from] AddressError),
+    /// The flags or the kubeconfig give no usable client or election.
     #[error(transparent)]
     Kube(#[from] ConfigError),
+    /// The gRPC server could not start, or failed.
     #[error(transparent)]
-    Server(#[from] farnode_server::Error),
+    Server(#[from] farnode_server::ServerError),
 }
 
-pub async fn run(args: Args) -> Result<(), Error> {
+/// Runs the service until the process is asked to stop, and then gives up the lead. Drains that are
+/// under way are resumed by the next leader. An outage of the cache or the API server is no error.
+pub async fn run(args: TaintServiceArgs) -> Result<(), TaintServiceError> {
     args.cache.check_private(args.server.may_leave_machine())?;
     let cluster = args.kube.cluster().await?;
     let election = Election::new(&args.election, &cluster, "taint")?;
-    // Edits of Nodes are compare-and-swap, so every replica makes them.
-    let (serving, client) = (
-        args.kube.client(&cluster)?,
-        args.kube.client(&cluster.during(&election.term))?,
-    );
-    // A disruption budget also answers 429, and that is news for the drain, not something to sit out.
-    let evictions = args.kube.client(&cluster.without_retries())?;
+    // Edits of Nodes are compare-and-swap, so every replica may make them.
+    let client = args.kube.client(&cluster)?;
+    let leader_client = args.kube.client(&cluster.during(&election.term))?;
+    // A disruption budget also answers 429, which the drain has to report rather than retry.
+    let eviction_client = args.kube.client(&cluster.without_retries())?;
+    let monitor = cluster.monitor()?;
     let server = Server::start(
         &args.server,
         tls::TAINT,
@@ -101,45 +66,51 @@ pub async fn run(args: Args) -> Result<(), Error> {
     )
     .await?;
 
-    let (events, send_events) = Recorder::new(client.clone(), "farnode-taint");
-    let nodes = Arc::new(Nodes::new(serving.clone()));
-    let evictor = drain::Evictor::new(
-        serving,
-        evictions,
+    let (events, send_events) = Recorder::new(leader_client.clone(), "farnode-taint");
+    let nodes = Arc::new(ClusterNodes::new(client.clone()));
+    let evictor = Arc::new(Evictor::new(
+        client,
+        eviction_client,
         election.term.clone(),
         args.cache.clone(),
-    );
-    let scope = args.drain_selector.unwrap_or_default();
+    ));
+    let drain_selector = args.drain_selector.clone().unwrap_or_default();
     let drainer = Arc::new(Drainer::new(
         nodes.clone(),
-        evictor,
+        evictor.clone(),
         events.clone(),
         args.max_concurrent_drains.get(),
-        scope,
+        drain_selector.clone(),
     ));
-    let rules = daemonsets::Rules {
-        node_label: args.daemonset_node_label,
-        marker_label: args.daemonset_marker_label,
-        pin: args.pin_daemonsets,
-        exclude: args.exclude_daemonsets,
-    };
-    let placer = Arc::new(Placer::new(client, nodes.clone(), events, rules));
+    let rules = args.daemon_set_rules();
+    let placer = Arc::new(DaemonSetPlacer::new(
+        leader_client,
+        nodes.clone(),
+        events,
+        rules,
+    ));
 
     let health = server.health();
-    let server = server.with(TaintServiceServer::new(grpc::Service {
+    let server = server.with(TaintServiceServer::new(TaintApi {
         nodes: nodes.clone(),
-        drainer: drainer.clone(),
+        evictor,
+        drain_selector,
     }));
-    let lead = async {
+    let leaders_work = async {
         tokio::join!(drainer.run(), placer.run(&args.cache), send_events);
     };
     let work = async {
         tokio::select! {
-        () = nodes.follow(&args.cache, health) => {}
-        () = election.lead(|| {}, Default::default, lead) => {}
+            () = nodes.follow(&args.cache, health.clone()) => {}
+            () = election.lead(|| {}, Default::default, leaders_work) => {}
         }
     };
+    let work = monitor.during(work, |problem| health.set_problem(problem));
     let served = server.run(work).await;
     election.resign().await;
     Ok(served?)
 }
+
+// Released paths.
+#[doc(hidden)]
+pub use self::{TaintServiceArgs as Args, TaintServiceError as Error};

@@ -1,37 +1,45 @@
 //! The cluster's Nodes: read through the cache, and changed on the live object.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     hash::{BuildHasher, RandomState},
     sync::Arc,
     time::Duration,
 };
 
-use farnode_clients::cache::{self, Update};
-use farnode_kube::{ApiError, is_node_ready, is_older, patch, version};
-use farnode_proto::{cache::Object, taint as proto, time};
+use farnode_clients::{
+    cache,
+    reflector::{CacheWatchStore, Changes, ObjectName, reflect},
+};
+use farnode_kube::{
+    ApiError,
+    edit::{EditedObject, LiveEditOptions, edit_live},
+};
+use farnode_proto::{taint as proto, time};
+use farnode_rules::{
+    decode::decode,
+    meta::is_older,
+    nodes::{is_node_ready, version},
+};
 use farnode_server::{
-    Address, Backoff, Health,
+    Address, Health,
     feed::{Feed, Item},
 };
-use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus};
-use kube::{Api, Client, ResourceExt, api::PatchParams};
+use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
-};
+use tokio::{sync::watch, time::Instant};
 
-use crate::drain::state::Record;
+use crate::drain::record::DrainRecord;
 
-const CONFLICT_RETRY: Backoff = Backoff::from_millis(5, 200);
-const CONFLICT_PATIENCE: Duration = Duration::from_secs(30);
+/// How long an edit is tried again while it meets conflicts.
+const EDIT_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// A Node as the API shows it.
 #[derive(PartialEq)]
-pub struct Summary(pub proto::Node);
+pub struct ListedNode(pub proto::Node);
 
-impl Item for Summary {
+impl Item for ListedNode {
     type Key = String;
 
     fn key(&self) -> String {
@@ -43,33 +51,176 @@ impl Item for Summary {
     }
 }
 
-pub struct Nodes {
+pub struct ClusterNodes {
     api: Api<Node>,
+    /// By name. Of each Node's status, only whether it is Ready is kept.
     known: Mutex<HashMap<String, Arc<Node>>>,
-    pub summaries: Feed<Summary>,
-    /// Whether the cache's Nodes are current. Also signalled by every change but a heartbeat.
-    current: watch::Sender<bool>,
-    /// Our own edits of one node take turns, so that fifty callers cost fifty writes and not a thousand conflicts.
-    turns: [tokio::sync::Mutex<()>; 32],
-    turn_of: RandomState,
+    pub listed: Feed<ListedNode>,
+    /// Whether the Nodes are current. Receivers are also woken by each change but a heartbeat.
+    is_current: watch::Sender<bool>,
+    /// Our own edits of one Node take turns, so that fifty callers cost fifty writes rather than a
+    /// thousand conflicts. The hash of the Node's name chooses its lock.
+    edit_locks: [tokio::sync::Mutex<()>; 32],
+    hasher: RandomState,
 }
 
+impl ClusterNodes {
+    pub fn new(client: Client) -> Self {
+        Self {
+            api: Api::all(client),
+            known: Mutex::default(),
+            listed: Feed::default(),
+            is_current: watch::Sender::new(false),
+            edit_locks: Default::default(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<Node>> {
+        self.known.lock().get(name).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Node>> {
+        self.known.lock().values().cloned().collect()
+    }
+
+    /// Holds whether the Nodes are current. It is woken when that changes, or when a Node does.
+    pub fn changes(&self) -> watch::Receiver<bool> {
+        self.is_current.subscribe()
+    }
+
+    /// Follows the cache until dropped. The service is healthy while the Nodes are current.
+    pub async fn follow(&self, cache_address: &Address, health: Health) {
+        let store = ClusterNodesStore {
+            nodes: self,
+            health,
+            has_snapshot: false,
+        };
+        reflect(cache_address, cache::select("Node", ""), store).await;
+    }
+
+    /// Reads the Node from the API server.
+    pub async fn live(&self, name: &str) -> Result<Option<Node>, ApiError> {
+        match self.api.get(name).await.map_err(ApiError::from) {
+            Ok(node) => Ok(Some(node)),
+            Err(error) if error.is(404) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Changes the live Node as [`edit_live`] does, and takes in the result.
+    pub async fn edit(
+        &self,
+        name: &str,
+        change: impl FnMut(&mut Node),
+    ) -> Result<EditedObject<Node>, ApiError> {
+        let lock_index = self.hasher.hash_one(name) as usize % self.edit_locks.len();
+        let _turn = self.edit_locks[lock_index].lock().await;
+
+        let options = LiveEditOptions {
+            retry_until: Instant::now() + EDIT_TIMEOUT,
+            dry_run: false,
+        };
+        let edited = edit_live(&self.api, name, options, change).await?;
+        // Only the cache adds Nodes, so that this cannot bring back one that it has just removed.
+        if self.get(name).is_some() {
+            self.put(edited.object.clone(), IfNodeOlder::Ignore);
+        }
+        Ok(edited)
+    }
+
+    fn put(&self, node: Node, if_older: IfNodeOlder) {
+        let node = stripped(node);
+        let name = node.name_any();
+        let mut known = self.known.lock();
+        let old = known.get(&name);
+        let is_outdated = old.is_some_and(|old| is_older(version(&node), version(old)));
+        if is_outdated && if_older == IfNodeOlder::Ignore {
+            return;
+        }
+
+        let has_changed = old.is_none_or(|old| !is_same_but_for_version(old, &node));
+        self.listed.put(ListedNode(summarize(&node)));
+        known.insert(name, node.into());
+        if has_changed {
+            self.wake_receivers();
+        }
+    }
+
+    fn remove(&self, name: &String) {
+        self.known.lock().remove(name);
+        self.listed.remove(name);
+        self.wake_receivers();
+    }
+
+    fn wake_receivers(&self) {
+        self.is_current.send_modify(|_| {});
+    }
+}
+
+/// What to do with a state of a Node that is older than the one that is known.
+#[derive(Clone, Copy, PartialEq)]
+enum IfNodeOlder {
+    Ignore,
+    Replace,
+}
+
+/// The Nodes as the reflector sees them.
+struct ClusterNodesStore<'a> {
+    nodes: &'a ClusterNodes,
+    health: Health,
+    has_snapshot: bool,
+}
+
+impl CacheWatchStore for ClusterNodesStore<'_> {
+    fn names(&self) -> Vec<ObjectName> {
+        let known = self.nodes.known.lock();
+        known
+            .keys()
+            .map(|name| (String::new(), name.clone()))
+            .collect()
+    }
+
+    fn update(&mut self, changes: Changes) {
+        for (_, name) in changes.removed() {
+            self.nodes.remove(name);
+        }
+        // A snapshot is the truth even where it is older, as after a restore of etcd.
+        let if_older = if changes.is_snapshot {
+            IfNodeOlder::Replace
+        } else {
+            IfNodeOlder::Ignore
+        };
+        for object in &changes.applied {
+            if let Ok(node) = decode(&object.json) {
+                self.nodes.put(node, if_older);
+            }
+        }
+        if changes.is_snapshot {
+            self.has_snapshot = true;
+            self.set_current(true);
+        }
+    }
+
+    fn set_current(&mut self, is_cache_current: bool) {
+        let is_current = is_cache_current && self.has_snapshot;
+        self.health.set(is_current);
+        self.nodes.is_current.send_if_modified(|value| {
+            let was_current = std::mem::replace(value, is_current);
+            was_current != is_current
+        });
+    }
+}
+
+/// The last path segment of the Node's provider ID, which is how its cloud names the machine.
 pub fn instance_id(node: &Node) -> &str {
     let provider_id = node
         .spec
         .as_ref()
-        .and_then(|spec| spec.provider_id.as_deref())
-        .unwrap_or_default();
-    provider_id.rsplit('/').next().unwrap_or_default()
-}
-
-fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    node.status
-        .as_ref()?
-        .conditions
-        .as_ref()?
-        .iter()
-        .find(|condition| condition.type_ == "Ready")
+        .and_then(|spec| spec.provider_id.as_deref());
+    provider_id
+        .and_then(|id| id.rsplit('/').next())
+        .unwrap_or_default()
 }
 
 pub fn summarize(node: &Node) -> proto::Node {
@@ -84,165 +235,52 @@ pub fn summarize(node: &Node) -> proto::Node {
             effect: taint.effect,
             time_added: taint.time_added.map(|added| time::from_timestamp(added.0)),
         });
+    let drain_phase = match DrainRecord::read(node) {
+        Some(record) => record.phase.into(),
+        None => proto::DrainPhase::Unspecified,
+    };
     proto::Node {
         name: node.name_any(),
         instance_id: instance_id(node).to_owned(),
         unschedulable: spec.unschedulable.unwrap_or_default(),
         ready: is_node_ready(node),
         taints: taints.collect(),
-        drain_phase: Record::read(node)
-            .map_or(proto::DrainPhase::Unspecified, |record| record.phase.into())
-            .into(),
+        drain_phase: drain_phase.into(),
     }
 }
 
-impl Nodes {
-    pub fn new(client: Client) -> Self {
-        let (known, summaries, current, turns, turn_of) = Default::default();
-        Self {
-            api: Api::all(client),
-            known,
-            summaries,
-            current,
-            turns,
-            turn_of,
-        }
-    }
-
-    pub fn get(&self, name: &str) -> Option<Arc<Node>> {
-        self.known.lock().get(name).cloned()
-    }
-
-    pub fn all(&self) -> Vec<Arc<Node>> {
-        self.known.lock().values().cloned().collect()
-    }
-
-    /// Yields whether the Nodes are current, at each change to them or to that.
-    pub fn changes(&self) -> watch::Receiver<bool> {
-        self.current.subscribe()
-    }
-
-    pub async fn follow(&self, address: &Address, health: Health) {
-        let parse = |object: &Object| serde_json::from_str::<Node>(&object.json).ok();
-        let set_current = |now: bool| {
-            health.set(now);
-            self.current
-                .send_if_modified(|current| std::mem::replace(current, now) != now);
-        };
-        let (mut updates, mut synced) = (cache::follow(address, cache::select("Node", "")), false);
-        while let Some(update) = updates.next().await {
-            match update {
-                Update::Snapshot(objects) => {
-                    let listed: HashSet<&str> =
-                        objects.iter().map(|object| &*object.name).collect();
-                    self.all()
-                        .iter()
-                        .map(|node| node.name_any())
-                        .filter(|name| !listed.contains(&**name))
-                        .for_each(|name| self.remove(&name));
-                    objects
-                        .iter()
-                        .filter_map(parse)
-                        .for_each(|node| self.put(node, true));
-                    synced = true;
-                    set_current(true);
-                }
-                Update::Applied(object) => parse(&object)
-                    .into_iter()
-                    .for_each(|node| self.put(node, false)),
-                Update::Deleted(object) | Update::Left(object) => self.remove(&object.name),
-                Update::Current(current) => set_current(current && synced),
-            }
-        }
-    }
-
-    /// Keeps what matters of a node, unless a newer state is known and `even_if_older` is not set.
-    fn put(&self, mut node: Node, even_if_older: bool) {
-        let ready = ready_condition(&node).map(|ready| NodeCondition {
-            type_: ready.type_.clone(),
-            status: ready.status.clone(),
+/// The Node without the parts that are large, or that change with each heartbeat.
+fn stripped(mut node: Node) -> Node {
+    let conditions = node.status.take().and_then(|status| status.conditions);
+    let ready = conditions
+        .into_iter()
+        .flatten()
+        .find(|condition| condition.type_ == "Ready")
+        .map(|ready| NodeCondition {
+            type_: ready.type_,
+            status: ready.status,
             ..Default::default()
         });
-        node.status = Some(NodeStatus {
-            conditions: Some(Vec::from_iter(ready)),
-            ..Default::default()
-        });
-        node.metadata.managed_fields = None;
+    node.status = Some(NodeStatus {
+        conditions: Some(Vec::from_iter(ready)),
+        ..Default::default()
+    });
+    node.metadata.managed_fields = None;
+    node
+}
 
-        let (mut known, name) = (self.known.lock(), node.name_any());
-        let old = known.get(&name);
-        if even_if_older || old.is_none_or(|old| !is_older(version(&node), version(old))) {
-            let same = old.is_some_and(|old| {
-                (
-                    old.uid(),
-                    old.labels(),
-                    old.annotations(),
-                    &old.spec,
-                    &old.status,
-                ) == (
-                    node.uid(),
-                    node.labels(),
-                    node.annotations(),
-                    &node.spec,
-                    &node.status,
-                )
-            });
-            self.summaries.put(Summary(summarize(&node)));
-            known.insert(name, node.into());
-            self.current.send_if_modified(|_| !same);
-        }
-    }
-
-    fn remove(&self, name: &String) {
-        self.known.lock().remove(name);
-        self.summaries.remove(name);
-        self.current.send_modify(|_| {});
-    }
-
-    pub async fn live(&self, name: &str) -> Result<Node, ApiError> {
-        Ok(self.api.get(name).await?)
-    }
-
-    /// Changes the live Node, trying again on conflict. Returns it as it then is, and whether it changed.
-    pub async fn edit(
-        &self,
-        name: &str,
-        mut change: impl FnMut(&mut Node),
-    ) -> Result<(Node, bool), ApiError> {
-        let _turn = self.turns[self.turn_of.hash_one(name) as usize % self.turns.len()]
-            .lock()
-            .await;
-        let (began, mut conflicts) = (Instant::now(), 0);
-        let (node, changed) = loop {
-            let live = self.live(name).await?;
-            let mut wanted = live.clone();
-            change(&mut wanted);
-            let Some(patch) = patch::between(&live.metadata, &live, &wanted) else {
-                break (live, false);
-            };
-            match self
-                .api
-                .patch(name, &PatchParams::default(), &patch)
-                .await
-                .map_err(ApiError::from)
-            {
-                Err(error) if error.is(409) && began.elapsed() < CONFLICT_PATIENCE => {
-                    conflicts += 1
-                }
-                written => break (written?, true),
-            }
-            sleep(CONFLICT_RETRY.jittered(conflicts)).await;
-        };
-        // Only the cache adds nodes, so that this cannot bring back one whose deletion it has just reported.
-        if self.get(name).is_some() {
-            self.put(node.clone(), false);
-        }
-        Ok((node, changed))
-    }
+fn is_same_but_for_version(old: &Node, new: &Node) -> bool {
+    old.metadata.uid == new.metadata.uid
+        && old.labels() == new.labels()
+        && old.annotations() == new.annotations()
+        && old.spec == new.spec
+        && old.status == new.status
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -253,10 +291,11 @@ mod tests {
             (Some("x:///"), ""),
             (None, ""),
         ] {
-            let node =
-                serde_json::from_value(serde_json::json!({"spec": {"providerID": provider_id}}))
-                    .unwrap();
-            assert_eq!(instance_id(&node), expected);
+            let node = json!({"spec": {"providerID": provider_id}});
+            assert_eq!(
+                instance_id(&serde_json::from_value(node).unwrap()),
+                expected
+            );
         }
     }
 }

@@ -8,7 +8,10 @@ use crate::harness::*;
 const MOST_JOBS: usize = 10;
 
 fn template(rig: &Rig, witness: &Mutex<Witness>, app: &str, provider: &str, seconds: u32) -> Value {
-    let spec = json!({"containers": [witness.lock().unwrap().container(seconds)], "nodeSelector": {"farnode.dev/provider": provider}});
+    let spec = json!({
+        "containers": [witness.lock().unwrap().container(seconds)],
+        "nodeSelector": {"farnode.dev/provider": provider},
+    });
     merged(rig.template(app, ""), json!({"spec": spec}))
 }
 
@@ -61,10 +64,8 @@ pub async fn run(rig: &Rig, witness: &Mutex<Witness>, mut random: fastrand::Rng)
     };
     loop {
         tokio::time::sleep(Duration::from_millis(400)).await;
-        let (provider, stamp) = (
-            random.choice(PROVIDERS).unwrap(),
-            random.u32(..).to_string(),
-        );
+        let provider = random.choice(PROVIDERS).unwrap();
+        let stamp = random.u32(..).to_string();
         let _ = match random.u8(..12) {
             0 => {
                 patch(
@@ -108,12 +109,15 @@ pub async fn run(rig: &Rig, witness: &Mutex<Witness>, mut random: fastrand::Rng)
                     continue;
                 };
                 let force = random.u8(..4) == 0;
-                witness
-                    .lock()
-                    .unwrap()
-                    .forced
-                    .extend(force.then(|| uid_of(pod).to_owned()));
-                let options = json!({"gracePeriodSeconds": force.then_some(0), "preconditions": {"uid": uid_of(pod)}});
+                let mut options = json!({"preconditions": {"uid": uid_of(pod)}});
+                if force {
+                    witness
+                        .lock()
+                        .unwrap()
+                        .forced
+                        .insert(uid_of(pod).to_owned());
+                    options["gracePeriodSeconds"] = json!(0);
+                }
                 rig.request(
                     "DELETE",
                     &format!("{}/{}", rig.path("pods"), name_of(pod)),

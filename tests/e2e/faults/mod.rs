@@ -1,7 +1,7 @@
 //! The fault test: real processes on two providers, while everything around them is broken.
 //!
-//! `FARNODE_FAULTS=500 cargo test --test e2e faults:: -- --nocapture` is the long run. `FARNODE_FAULT_SEED` picks another
-//! schedule.
+//! `FARNODE_FAULTS=500 cargo test --test e2e faults:: -- --nocapture` is the long run.
+//! `FARNODE_FAULT_SEED` picks another schedule. docs/faults.md lists the faults and the checks.
 
 mod churn;
 mod schedule;
@@ -13,8 +13,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use farnode_clients::provider::{Session, snapshot};
-use farnode_kube::watch::{self, Target};
+use farnode_clients::provider::{ProviderSession, snapshot};
+use farnode_kube::watch::{self, WatchTarget};
+use jiff::Timestamp;
 
 use self::{schedule::Saboteur, witness::Witness};
 use crate::harness::*;
@@ -32,8 +33,12 @@ type Uses = BTreeMap<&'static str, [usize; 3]>;
 /// How much of each a process may gain, since pods come and go.
 const SLACK: [usize; 3] = [3, 16, 14];
 
-/// kube's client sweeps every 90 s for connections that have been idle as long. Each has a task and a descriptor.
+/// kube's client sweeps every 90 s for connections that have been idle as long. Each has a task and
+/// a descriptor.
 const POOL_LIFE: Duration = Duration::from_secs(190);
+
+/// How long the long run gives the cluster and the providers to agree after a round's last fault.
+const AGREEMENT_LIMIT: Duration = Duration::from_secs(30);
 
 struct Trial {
     home: Rig,
@@ -54,10 +59,8 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
             .ok()
             .map(|text| text.trim().parse::<u64>().expect(name))
     };
-    let (count, seed) = (
-        number("FARNODE_FAULTS"),
-        number("FARNODE_FAULT_SEED").unwrap_or(1),
-    );
+    let count = number("FARNODE_FAULTS");
+    let seed = number("FARNODE_FAULT_SEED").unwrap_or(1);
     let (cluster, _running) = own_cluster();
     let mut trial = Trial::begin(cluster, seed, count.is_some()).await;
     let everybody = [&SERVICES[..], &PROVIDERS].concat();
@@ -68,8 +71,8 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
             .await;
     };
 
-    // Growth shows only in a process that lives, so the later parts each spare some. They have no election, since a
-    // deposed leader starts afresh.
+    // Growth shows only in a process that lives, so the later parts each spare some. They have no
+    // election, since a deposed leader starts afresh.
     let each = Some((count as usize).div_ceil(3 + 2 * SPARING_ROUNDS));
     for _ in 0..3 {
         trial
@@ -90,10 +93,8 @@ async fn no_pod_is_lost_repeated_or_wrongly_stopped_under_faults() {
 
 impl Trial {
     async fn begin(cluster: &'static Shared, seed: u64, long: bool) -> Self {
-        let (mut home, mut remote) = (
-            Rig::bare(cluster, "near").await,
-            Rig::bare(&REMOTE, "faults").await,
-        );
+        let mut home = Rig::bare(cluster, "near").await;
+        let mut remote = Rig::bare(&REMOTE, "faults").await;
         home.namespace("near").await;
         remote.process_provider("");
         remote.services(
@@ -105,12 +106,9 @@ impl Trial {
             Proxy::before(&mut home).await,
             Proxy::before(&mut remote).await,
         ];
-        home.process_provider(&format!(
-            "--metrics-listen unix:{}/near.http",
-            home.dir.display()
-        ));
+        home.process_provider(&home.metrics_flag("near"));
         let pool = "--remote-node-selector farnode.dev/provider=faults --namespace-template faults";
-        let metrics = format!("--metrics-listen unix:{}/far.http", home.dir.display());
+        let metrics = home.metrics_flag("far");
         home.start(
             "far",
             &format!(
@@ -120,14 +118,12 @@ impl Trial {
         );
 
         let witness = Arc::new(Mutex::new(Witness::new()));
-        let (client, target, watcher) = (
-            home.client.clone(),
-            Target {
-                path: home.path("pods"),
-                ..Default::default()
-            },
-            witness.clone(),
-        );
+        let client = home.client.clone();
+        let target = WatchTarget {
+            path: home.path("pods"),
+            ..Default::default()
+        };
+        let watcher = witness.clone();
         tokio::spawn(async move {
             watch::follow(&client, &target, |event| watcher.lock().unwrap().see(event)).await
         });
@@ -138,18 +134,19 @@ impl Trial {
                 listener.lock().unwrap().listen();
             }
         });
-        let (mut random, mut hangs) = (
-            fastrand::Rng::with_seed(seed),
-            [
-                &SERVICES[..],
-                &PROVIDERS,
-                &PROVIDERS,
-                &[schedule::API_SERVER],
-            ]
-            .concat(),
-        );
+
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut hangs = [
+            &SERVICES[..],
+            &PROVIDERS,
+            &PROVIDERS,
+            &[schedule::API_SERVER],
+        ]
+        .concat();
         random.shuffle(&mut hangs);
-        hangs.retain(|_| long);
+        if !long {
+            hangs.clear();
+        }
         let trial = Self {
             home,
             remote,
@@ -171,33 +168,60 @@ impl Trial {
     }
 
     fn start_services(&self, election: &str) {
-        let (rig, providers) = (&self.home, self.home.provider_flags(&PROVIDERS));
+        let rig = &self.home;
+        let start =
+            |name, line: &str| rig.start(name, &format!("{line} {}", rig.metrics_flag(name)));
+        let providers = rig.provider_flags(&PROVIDERS);
         let cache = format!("--cache {}", rig.socket("cache"));
         let sync = format!("sync {cache} {providers} {election}");
-        let lines = [
-            "informer-cache",
+
+        start("cache", "informer-cache");
+        start(
+            "node-controller",
             &format!("node-controller {providers} {election}"),
-            &sync,
-            &format!("taint {cache} {election}"),
-        ];
-        for (name, line) in SERVICES
-            .into_iter()
-            .zip(lines)
-            .chain((!election.is_empty()).then_some(("standby", &*sync)))
-        {
-            rig.start(
-                name,
-                &format!(
-                    "{line} --metrics-listen unix:{}/{name}.http",
-                    rig.dir.display()
-                ),
-            );
+        );
+        start("sync", &sync);
+        start("taint", &format!("taint {cache} {election}"));
+        if !election.is_empty() {
+            start("standby", &sync);
         }
     }
 
-    /// So many faults, or else the deck once, and then the checks.
+    /// Deals so many faults, or else the deck once, and then makes the checks.
     async fn round(&mut self, deck: &[schedule::Fault], count: Option<usize>) {
-        let (count, mut faults) = (count.unwrap_or(deck.len()), Vec::new());
+        let count = count.unwrap_or(deck.len());
+        self.deal(deck, count).await;
+
+        let calm = Instant::now();
+        let disagreement = self.wait_for_agreement().await;
+        let took = calm.elapsed();
+        if let Some(disagreement) = disagreement {
+            let seen = self.witness.lock().unwrap().violations();
+            self.fail(&[vec![disagreement], seen].concat());
+        }
+        self.run_calm_pods().await;
+
+        let mut witness = self.witness.lock().unwrap();
+        let mut violations = witness.violations();
+        violations.extend(witness.failed_unrun());
+        for provider in PROVIDERS {
+            if !witness.has_seen_success_on(provider) {
+                violations.push(format!("no run-once pod has succeeded on {provider}"));
+            }
+        }
+        eprintln!(
+            "{count} faults: agreed after {took:.1?}; so far {} runs",
+            witness.run_count()
+        );
+        drop(witness);
+        if !violations.is_empty() {
+            self.fail(&violations);
+        }
+    }
+
+    /// Keeps workloads coming and going until the last of the faults has been undone.
+    async fn deal(&mut self, deck: &[schedule::Fault], count: usize) {
+        let mut faults = Vec::new();
         while faults.len() < count {
             let dealt = faults.len();
             faults.extend(deck);
@@ -206,6 +230,7 @@ impl Trial {
         if let Some(name) = self.hangs.pop() {
             faults[self.random.usize(..count)] = schedule::Fault::Hang(name);
         }
+
         let saboteur = Saboteur {
             rig: &self.home,
             proxies: [&self.proxies[0], &self.proxies[1]],
@@ -214,48 +239,43 @@ impl Trial {
             () = churn::run(&self.home, &self.witness, self.random.fork()) => {}
             () = saboteur.play(&faults[..count], &mut self.random) => {}
         }
-        let (calm, limit) = (
-            Instant::now(),
-            if self.long {
-                Duration::from_secs(30)
-            } else {
-                PATIENCE
-            },
-        );
-        let mut disagreement = self.disagreement().await;
-        while disagreement.is_some() && calm.elapsed() < limit {
+    }
+
+    /// Returns how the cluster and the providers still disagree, if they do when the time is up.
+    async fn wait_for_agreement(&self) -> Option<String> {
+        let limit = if self.long { AGREEMENT_LIMIT } else { PATIENCE };
+        let calm = Instant::now();
+        loop {
+            let disagreement = self.disagreement().await;
+            if disagreement.is_none() || calm.elapsed() >= limit {
+                return disagreement;
+            }
             tokio::time::sleep(Duration::from_millis(250)).await;
-            disagreement = self.disagreement().await;
-        }
-        let took = calm.elapsed();
-        self.let_witness_catch_up().await;
-        let mut witness = self.witness.lock().unwrap();
-        let violations: Vec<_> = witness
-            .violations()
-            .into_iter()
-            .chain(disagreement)
-            .collect();
-        eprintln!(
-            "{count} faults: agreed after {took:.1?}; so far {} runs, and {} pods failed unrun",
-            witness.run_count(),
-            witness.failed_unrun()
-        );
-        drop(witness);
-        if !violations.is_empty() {
-            self.show_logs_of(&violations[0]);
-            panic!("{violations:#?}");
         }
     }
 
-    /// Its watch may still be backing off after a fault of the API server, and so not know that a pod was deleted.
-    async fn let_witness_catch_up(&self) {
-        let gated = json!({"spec": {"nodeName": null, "schedulingGates": [{"name": "marker"}]}});
-        let uid = self.home.pod("marker", gated).await;
-        until("the witness's watch", async || {
-            self.witness.lock().unwrap().knows(&uid)
-        })
-        .await;
-        self.home.delete("pods", "marker", None).await;
+    /// Runs a run-once pod on each provider.
+    ///
+    /// They are also a barrier for the witness. Its watch may still be backing off after a fault of
+    /// the API server, but once it has shown their ends, it has shown every earlier deletion.
+    async fn run_calm_pods(&self) {
+        for provider in PROVIDERS {
+            let name = format!("calm-{provider}-{}", Timestamp::now().as_millisecond());
+            let container = self.witness.lock().unwrap().container(0);
+            let spec =
+                json!({"nodeName": provider, "restartPolicy": "Never", "containers": [container]});
+            let uid = self.home.pod(&name, json!({"spec": spec})).await;
+            until(&format!("{name} to end"), async || {
+                self.witness.lock().unwrap().has_seen_end(&uid)
+            })
+            .await;
+            self.home.delete("pods", &name, None).await;
+        }
+    }
+
+    fn fail(&self, violations: &[String]) -> ! {
+        self.show_logs_of(&violations[0]);
+        panic!("{violations:#?}");
     }
 
     fn show_logs_of(&self, violation: &str) {
@@ -274,16 +294,15 @@ impl Trial {
 
     async fn disagreement(&self) -> Option<String> {
         // A pod without a node is the scheduler's.
-        let (pods, mut held) = (
-            self.home
-                .list("pods", "fieldSelector=spec.nodeName!=")
-                .await,
-            BTreeSet::new(),
-        );
+        let pods = self
+            .home
+            .list("pods", "fieldSelector=spec.nodeName!=")
+            .await;
+        let mut held = BTreeSet::new();
         for provider in PROVIDERS {
             let listed = async {
                 snapshot(
-                    Session::open(&self.home.socket(provider), "", "")
+                    ProviderSession::open(&self.home.socket(provider), "", "")
                         .await?
                         .watch_pods(),
                 )
@@ -305,11 +324,9 @@ impl Trial {
         let unsettled = uids(&|pod| {
             !ended(pod) && (!is_ready(pod) || pod["metadata"]["deletionTimestamp"].is_string())
         });
-        let (all, running, alive) = (
-            uids(&|_| true),
-            uids(&|pod| !ended(pod)),
-            self.witness.lock().unwrap().alive(),
-        );
+        let all = uids(&|_| true);
+        let running = uids(&|pod| !ended(pod));
+        let alive = self.witness.lock().unwrap().alive();
         let copies = self.remote.list("pods", "").await;
         let copies =
             BTreeSet::from_iter(copies.iter().map(|copy| {
@@ -328,7 +345,8 @@ impl Trial {
             .map(|(what, uids)| format!("disagreement: {uids:?} {what}"))
     }
 
-    /// Once its pools have closed their idle connections, a process uses little more than the least that it has.
+    /// Once its pools have closed their idle connections, a process may use only a little more
+    /// than it did after any round.
     async fn check_growth(&self, names: &[&'static str], rounds: Vec<Uses>) {
         let grown = |now: &Uses| {
             let exceeds = |name, what: usize| {
@@ -342,16 +360,15 @@ impl Trial {
                     .filter(|name| (0..SLACK.len()).any(|what| exceeds(**name, what))),
             )
         };
-        let (calm, mut last) = (Instant::now(), self.uses(names).await);
+        let calm = Instant::now();
+        let mut last = self.uses(names).await;
         while !grown(&last).is_empty() && calm.elapsed() < POOL_LIFE {
             tokio::time::sleep(Duration::from_secs(5)).await;
             last = self.uses(names).await;
         }
         for name in names {
-            let (each, rest) = (
-                Vec::from_iter(rounds.iter().map(|all| all[name])),
-                calm.elapsed(),
-            );
+            let each = Vec::from_iter(rounds.iter().map(|all| all[name]));
+            let rest = calm.elapsed();
             eprintln!(
                 "{name}: MiB, tasks and descriptors by round: {each:?}; {rest:.0?} later: {:?}",
                 last[name]
@@ -361,42 +378,17 @@ impl Trial {
     }
 
     async fn uses(&self, names: &[&'static str]) -> Uses {
-        use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let after = |text: &str, name: &str| {
-            text.split(name)
-                .nth(1)
-                .unwrap()
-                .split_whitespace()
-                .next()
-                .unwrap()
-                .parse::<usize>()
-                .unwrap()
-        };
         let mut uses = BTreeMap::new();
         for name in names {
-            let (pid, mut metrics) = (self.home.pid(name), String::new());
-            let mut http =
-                tokio::net::UnixStream::connect(self.home.dir.join(format!("{name}.http")))
-                    .await
-                    .unwrap();
-            http.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
-                .await
-                .unwrap();
-            http.read_to_string(&mut metrics).await.unwrap();
-            let memory = after(
-                &std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap(),
-                "RssAnon:",
-            ) / 1024;
-            uses.insert(
-                *name,
-                [
-                    memory,
-                    after(&metrics, "\nfarnode_tasks "),
-                    std::fs::read_dir(format!("/proc/{pid}/fd"))
-                        .unwrap()
-                        .count(),
-                ],
-            );
+            let pid = self.home.pid(name);
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+            let (_, rest) = status.split_once("RssAnon:").unwrap();
+            let kib: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
+            let tasks = self.home.metric(name, "farnode_tasks").await.unwrap();
+            let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd"))
+                .unwrap()
+                .count();
+            uses.insert(*name, [kib / 1024, tasks, descriptors]);
         }
         uses
     }

@@ -1,8 +1,10 @@
-//! The faults, dealt from a shuffled deck so that every kind comes up. Several can be in force at once.
+//! The faults. They are dealt from a shuffled deck, so that every kind comes up, and several can be
+//! in force at once.
 
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
+use jiff::Timestamp;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
@@ -27,6 +29,7 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Only one fault at a time is in force on each victim.
     fn victim(self) -> String {
         match self {
             Self::Kill(name) | Self::Restart(name) | Self::Freeze(name) | Self::Hang(name) => {
@@ -74,7 +77,8 @@ pub struct Saboteur<'a> {
 impl Saboteur<'_> {
     /// Returns once the last fault has been undone.
     pub async fn play(&self, faults: &[Fault], random: &mut fastrand::Rng) {
-        let (mut in_force, mut busy) = (FuturesUnordered::new(), Vec::new());
+        let mut in_force = FuturesUnordered::new();
+        let mut busy = Vec::new();
         for &fault in faults {
             let mut pause = std::pin::pin!(sleep(Duration::from_millis(random.u64(200..1200))));
             while busy.contains(&fault.victim()) || !pause.is_elapsed() {
@@ -83,7 +87,7 @@ impl Saboteur<'_> {
                     () = &mut pause, if !pause.is_elapsed() => {}
                 }
             }
-            eprintln!("{} {fault:?}", jiff::Timestamp::now());
+            eprintln!("{} {fault:?}", Timestamp::now());
             busy.push(fault.victim());
             in_force.push(self.inflict(
                 fault,
@@ -97,7 +101,7 @@ impl Saboteur<'_> {
     fn process<T>(
         &self,
         name: &str,
-        act: impl FnOnce(&mut farnode_dev::process::Process) -> T,
+        act: impl FnOnce(&mut farnode_dev::process::LoggedProcess) -> T,
     ) -> T {
         match name {
             API_SERVER => act(&mut self.rig.cluster.processes.lock().unwrap()[1]),
@@ -138,7 +142,8 @@ impl Saboteur<'_> {
                 })
                 .await;
                 if name == API_SERVER {
-                    // The scheduler and the controllers would back off for up to a minute, and the churn with them.
+                    // The scheduler and the controllers would back off for up to a minute, and
+                    // hold up the churn.
                     self.rig.cluster.processes.lock().unwrap()[2..]
                         .iter_mut()
                         .for_each(|process| process.restart().unwrap());
@@ -180,17 +185,18 @@ impl Saboteur<'_> {
     async fn compact(&self) {
         let etcd = self.rig.cluster.processes.lock().unwrap()[0].pid().unwrap();
         let flags = std::fs::read_to_string(format!("/proc/{etcd}/cmdline")).unwrap();
-        let (url, pki) = (
-            flags
-                .split('\0')
-                .find_map(|flag| flag.strip_prefix("--listen-client-urls="))
-                .unwrap(),
-            self.rig.cluster.dir.join("pki"),
-        );
+        let url = flags
+            .split('\0')
+            .find_map(|flag| flag.strip_prefix("--listen-client-urls="))
+            .unwrap();
+        let pki = self.rig.cluster.dir.join("pki");
         let config = self.rig.kubeconfig_with("etcd", |config| {
-            config["clusters"][0]["cluster"] = json!({"server": url, "certificate-authority": pki.join("etcd-ca.crt")});
-            config["users"][0]["user"] =
-                json!({"client-certificate": pki.join("etcd.crt"), "client-key": pki.join("etcd.key")});
+            config["clusters"][0]["cluster"] =
+                json!({"server": url, "certificate-authority": pki.join("etcd-ca.crt")});
+            config["users"][0]["user"] = json!({
+                "client-certificate": pki.join("etcd.crt"),
+                "client-key": pki.join("etcd.key"),
+            });
         });
         let client = farnode_dev::control_plane::client(&config).await.unwrap();
         let call = |path, body: Value| {

@@ -1,7 +1,8 @@
-//! What really happened, from the workloads themselves and from a watch of the API server. It never asks farnode.
+//! What really happened, from the workloads themselves and from a watch of the API server. It never
+//! asks farnode.
 //!
-//! Each run of a container holds a connection to the witness for as long as any of its processes lives, so even a
-//! SIGKILL shows.
+//! Each run of a container holds a connection to the witness for as long as any of its processes
+//! lives, so even a SIGKILL shows.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -29,7 +30,8 @@ impl Run {
 #[derive(Default)]
 struct Track {
     last: Value,
-    /// It was deleted before it had ended, as far as the watch has shown. A later deletion excuses no stop.
+    /// The pod was deleted before it had ended, as far as the watch has shown. A later deletion
+    /// excuses no stop.
     unwanted: bool,
     gone: bool,
 }
@@ -38,8 +40,9 @@ pub struct Witness {
     listener: TcpListener,
     runs: Vec<Run>,
     pods: HashMap<String, Track>,
-    /// Those of a list that is under way.
+    /// The UIDs that a list under way has held so far.
     listed: HashSet<String>,
+    /// The UID of the pod that each container ID was first seen in.
     containers: HashMap<String, String>,
     /// UIDs that the test has deleted by force.
     pub forced: HashSet<String>,
@@ -54,15 +57,14 @@ impl Witness {
     pub fn new() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
-        let (runs, pods, listed, containers, forced, violations) = Default::default();
         Self {
             listener,
-            runs,
-            pods,
-            listed,
-            containers,
-            forced,
-            violations,
+            runs: Vec::new(),
+            pods: HashMap::new(),
+            listed: HashSet::new(),
+            containers: HashMap::new(),
+            forced: HashSet::new(),
+            violations: BTreeSet::new(),
         }
     }
 
@@ -76,7 +78,13 @@ impl Witness {
         );
         let env =
             json!([{"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
-        json!({"name": "main", "image": "none", "command": ["bash", "-c", script], "env": env, "envFrom": [{"secretRef": {"name": "shared"}}]})
+        json!({
+            "name": "main",
+            "image": "none",
+            "command": ["bash", "-c", script],
+            "env": env,
+            "envFrom": [{"secretRef": {"name": "shared"}}],
+        })
     }
 
     /// Takes in all that the workloads have said up to this instant.
@@ -107,8 +115,19 @@ impl Witness {
             .collect()
     }
 
-    pub fn knows(&self, uid: &str) -> bool {
-        self.pods.contains_key(uid)
+    pub fn has_seen_end(&self, uid: &str) -> bool {
+        self.pods
+            .get(uid)
+            .is_some_and(|track| is_terminal(&track.last))
+    }
+
+    /// Whether any pod on the node has run to its end and succeeded.
+    pub fn has_seen_success_on(&self, node: &str) -> bool {
+        let done = self.runs.iter().filter(|run| run.said.contains("done"));
+        done.filter_map(|run| self.pods.get(run.uid()))
+            .any(|track| {
+                track.last["spec"]["nodeName"] == node && phase(&track.last) == "Succeeded"
+            })
     }
 
     pub fn run_count(&self) -> usize {
@@ -134,7 +153,8 @@ impl Witness {
     }
 
     fn note(&mut self, pod: Value, gone: bool) {
-        let (uid, mut broken) = (uid_of(&pod).to_owned(), Vec::new());
+        let uid = uid_of(&pod).to_owned();
+        let mut broken = Vec::new();
         if gone && !self.forced.contains(&uid) && self.alive().contains(&uid) {
             broken.push("left the API while its process ran");
         }
@@ -143,10 +163,8 @@ impl Witness {
             broken.push("changed its terminal phase");
         }
         let container = &pod["status"]["containerStatuses"][0];
-        let (id, message) = (
-            text(&container["containerID"]),
-            text(&container["state"]["terminated"]["message"]),
-        );
+        let id = text(&container["containerID"]);
+        let message = text(&container["state"]["terminated"]["message"]);
         let id_is_anothers =
             !id.is_empty() && *self.containers.entry(id.to_owned()).or_insert(uid.clone()) != uid;
         if id_is_anothers
@@ -169,11 +187,9 @@ impl Witness {
                 .iter()
                 .map(|what| format!("{what}: {} {uid}", name_of(&pod))),
         );
-        *track = Track {
-            unwanted: track.unwanted || (deleted && !is_terminal(&track.last)),
-            last: pod,
-            gone,
-        };
+        track.unwanted |= deleted && !is_terminal(&track.last);
+        track.last = pod;
+        track.gone = gone;
         self.listed.insert(uid);
     }
 
@@ -185,20 +201,22 @@ impl Witness {
             let Some(track) = self.pods.get(run.uid()) else {
                 continue;
             };
-            let (again, once) = (
-                !seen.insert(run.uid()),
-                track.last["spec"]["restartPolicy"] == "Never",
-            );
+            let again = !seen.insert(run.uid());
+            let run_once = track.last["spec"]["restartPolicy"] == "Never";
             let cut_short = run.said.contains("term")
                 || (run.connection.is_none() && !run.said.contains("done"));
-            let what = match (again, once) {
-                (true, true) => "ran twice",
-                (true, false) => "was restarted though healthy",
-                _ if cut_short && !track.unwanted => "was stopped though healthy",
-                _ if phase(&track.last) == "Failed" && !track.unwanted => {
-                    "failed though its work was done"
-                }
-                _ => continue,
+            let what = if again && run_once {
+                "ran twice"
+            } else if again {
+                "was restarted though healthy"
+            } else if track.unwanted {
+                continue;
+            } else if cut_short {
+                "was stopped though healthy"
+            } else if phase(&track.last) == "Failed" {
+                "failed though its work was done"
+            } else {
+                continue;
             };
             self.violations.insert(format!(
                 "{what}: {} {} {}",
@@ -210,14 +228,16 @@ impl Witness {
         self.violations.iter().cloned().collect()
     }
 
-    /// How many pods failed as lost without ever running: the price of never running one twice.
-    pub fn failed_unrun(&self) -> usize {
+    /// A violation for each pod that failed, for whatever reason, without having run or been deleted.
+    pub fn failed_unrun(&self) -> Vec<String> {
         let ran: HashSet<_> = self.runs.iter().map(Run::uid).collect();
-        self.pods
-            .iter()
-            .filter(|(uid, track)| {
-                track.last["status"]["reason"] == "ProviderLostPod" && !ran.contains(&***uid)
-            })
-            .count()
+        let mut unrun = Vec::new();
+        for (uid, track) in &self.pods {
+            if phase(&track.last) == "Failed" && !track.unwanted && !ran.contains(uid.as_str()) {
+                let why = &track.last["status"]["message"];
+                unrun.push(format!("failed without having run: {uid} {why}"));
+            }
+        }
+        unrun
     }
 }

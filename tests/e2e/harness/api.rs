@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use farnode_kube::{
     ApiError,
-    watch::{self, Event, Target},
+    watch::{self, Event, WatchTarget},
 };
 
 use super::*;
@@ -40,7 +40,11 @@ pub fn is_ready(object: &Value) -> bool {
     condition(object, "Ready")["status"] == "True"
 }
 
-/// Every state of some objects since it was opened. A deleted object's last state has `"deleted": true`.
+/// Every state of some objects since it was opened. A deleted object's last state has
+/// `"deleted": true`.
+///
+/// It can lag behind the API server, so [`History::wait`] for a later state before asserting that
+/// some state never came.
 pub struct History(Arc<Mutex<Vec<Value>>>);
 
 impl History {
@@ -213,13 +217,15 @@ impl Rig {
     }
 
     pub async fn history(&self, kinds: &str, fields: &str) -> History {
-        let (client, states) = (self.client.clone(), Arc::new(Mutex::new(Vec::new())));
-        let target = Target {
+        let client = self.client.clone();
+        let states = Arc::new(Mutex::new(Vec::new()));
+        let target = WatchTarget {
             path: self.path(kinds),
             labels: None,
-            fields: farnode_kube::non_empty(fields.to_owned()),
+            fields: farnode_core::non_empty(fields.to_owned()),
         };
-        let (log, (opened, mut open)) = (states.clone(), tokio::sync::watch::channel(()));
+        let log = states.clone();
+        let (opened, mut open) = tokio::sync::watch::channel(());
         let record = move |event| match event {
             Event::Applied(object) => log.lock().unwrap().push(object),
             Event::Deleted(object) => log
@@ -234,26 +240,31 @@ impl Rig {
         History(states)
     }
 
-    /// A pod template for the rig's node, by way of the scheduler, whose container runs a shell script.
+    /// A pod template that the scheduler places on the rig's node. Its container runs a script.
     pub fn template(&self, app: &str, script: &str) -> Value {
         let env = json!([{"name": "TEST_POD", "value": self.mark(app)}]);
         let container =
             json!({"name": "main", "image": "none", "command": ["sh", "-c", script], "env": env});
-        let spec = json!({"containers": [container], "nodeSelector": {"farnode.dev/provider": self.name}, "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]});
+        let spec = json!({
+            "containers": [container],
+            "nodeSelector": {"farnode.dev/provider": self.name},
+            "tolerations": [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}],
+        });
         json!({"metadata": {"labels": {"app": app}}, "spec": spec})
     }
 
-    /// Creates a pod that is bound to the rig's node, with a merge patch applied, and returns its UID.
+    /// Creates a pod on the rig's node, with a merge patch applied, and returns its UID.
     pub async fn pod(&self, name: &str, patch: Value) -> String {
         self.script(name, "true", json!({}), patch).await
     }
 
     /// The same, with a script, and a merge patch for its container.
     pub async fn script(&self, name: &str, script: &str, container: Value, patch: Value) -> String {
-        let mut pod = merged(
-            self.template(name, script),
-            json!({"metadata": {"name": name}, "spec": {"nodeName": self.name, "nodeSelector": null}}),
-        );
+        let bound = json!({
+            "metadata": {"name": name},
+            "spec": {"nodeName": self.name, "nodeSelector": null},
+        });
+        let mut pod = merged(self.template(name, script), bound);
         pod["spec"]["containers"][0] = merged(pod["spec"]["containers"][0].take(), container);
         let pod = merged(pod, patch);
         let path = format!(
@@ -265,7 +276,8 @@ impl Rig {
 
     /// Creates a Deployment, StatefulSet or DaemonSet.
     pub async fn workload(&self, kinds: &str, name: &str, template: Value, spec: Value) {
-        let base = json!({"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template});
+        let labels = &template["metadata"]["labels"];
+        let base = json!({"selector": {"matchLabels": labels}, "template": template});
         self.create(
             kinds,
             json!({"metadata": {"name": name}, "spec": merged(base, spec)}),
@@ -275,18 +287,8 @@ impl Rig {
 
     pub async fn job(&self, name: &str, template: Value, spec: Value) {
         let template = merged(template, json!({"spec": {"restartPolicy": "Never"}}));
-        self.create("jobs", json!({"metadata": {"name": name}, "spec": merged(json!({"template": template}), spec)}))
+        let spec = merged(json!({"template": template}), spec);
+        self.create("jobs", json!({"metadata": {"name": name}, "spec": spec}))
             .await;
-    }
-
-    /// Runs a new pod and deletes it. Once that is done, the services have caught up with all that came before.
-    pub async fn round_trip(&self) {
-        let name = format!("probe-{}", jiff::Timestamp::now().as_nanosecond());
-        self.script(&name, "exec sleep 600", json!({}), json!({}))
-            .await;
-        self.wait("pods", &name, |pod| phase(pod) == "Running")
-            .await;
-        self.delete("pods", &name, None).await;
-        self.wait("pods", &name, Value::is_null).await;
     }
 }

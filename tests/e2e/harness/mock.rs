@@ -1,4 +1,6 @@
-//! A provider that the test scripts. Its pods start at once and stop at once, unless told otherwise.
+//! A provider that the test scripts. Its pods start and stop at once, unless told otherwise.
+//!
+//! A request passes a relay that records it, then provider-kit, then the scripted back end.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -17,7 +19,7 @@ use farnode_server::{Address, Server};
 use futures::{StreamExt, stream};
 use tokio::runtime::Runtime;
 
-use super::eventually;
+use super::{eventually, twisted::Twisted, wire::WireLog};
 
 pub fn node(name: &str) -> Node {
     let capacity = [("cpu", "64"), ("memory", "64Gi"), ("pods", "1000")]
@@ -41,6 +43,8 @@ pub struct Script {
     pub hanging: HashSet<String>,
     /// Leaves it to the test to report that a pod has stopped.
     pub slow_stops: bool,
+    /// While it is set, RemovePod waits, and the pod stays listed.
+    pub hold_removals: bool,
     /// The newest revision of each pod that was sent, by UID.
     pub pods: HashMap<String, Pod>,
     /// Each call that reached the back end, such as "start UID" or "stop UID 30".
@@ -49,9 +53,11 @@ pub struct Script {
 
 pub struct Mock {
     pub ledger: Ledger,
+    /// What was sent to it. Assert on this that something was not sent, or was sent only once.
+    pub wire: WireLog,
     script: Arc<Mutex<Script>>,
     address: Address,
-    /// Its own, so that stopping it cuts every connection.
+    /// The mock has a runtime of its own, so that stopping it cuts every connection.
     runtime: Option<Runtime>,
 }
 
@@ -77,6 +83,7 @@ impl Mock {
         };
         Self {
             ledger: Ledger::default(),
+            wire: WireLog::default(),
             script: Arc::new(Mutex::new(Script {
                 info,
                 ..Default::default()
@@ -98,24 +105,20 @@ impl Mock {
             .enable_all()
             .build()
             .unwrap();
-        let (address, ledger, script) = (
-            self.address.clone(),
-            self.ledger.clone(),
-            self.script.clone(),
-        );
-        let server = runtime
-            .spawn(async move { Server::bind(&address).await })
-            .await
-            .unwrap()
-            .unwrap();
-        runtime.spawn(
-            farnode_provider_kit::mount(
-                server,
-                ledger.clone(),
-                Arc::new(Scripted { ledger, script }),
-            )
-            .serve(),
-        );
+        let address = self.address.clone();
+        let kit_address: Address = format!("{address}.kit").parse().unwrap();
+        let tap = self.wire.tap();
+        let backend = Arc::new(Scripted {
+            ledger: self.ledger.clone(),
+            script: self.script.clone(),
+        });
+        let start = async move {
+            let server = Server::bind(&kit_address).await.unwrap();
+            let kit = farnode_provider_kit::mount(server, backend.ledger.clone(), backend);
+            tokio::spawn(kit.serve());
+            Twisted::serve(&address, &kit_address, tap).await;
+        };
+        runtime.spawn(start).await.unwrap();
         self.runtime = Some(runtime);
     }
 
@@ -125,7 +128,8 @@ impl Mock {
         }
     }
 
-    /// The calls that begin with the text.
+    /// The calls of the back end that begin with the text. The kit keeps repeats from the back
+    /// end, so only [`Mock::wire`] shows those.
     pub fn calls(&self, beginning: &str) -> Vec<String> {
         self.script()
             .calls
@@ -181,10 +185,18 @@ fn end(pod: &mut PodStatus, code: i32, reason: &str, stopped: bool) {
 }
 
 impl Scripted {
-    fn note(&self, call: String) -> MutexGuard<'_, Script> {
-        let mut script = self.script.lock().unwrap();
-        script.calls.push(call);
-        script
+    fn script(&self) -> MutexGuard<'_, Script> {
+        self.script.lock().unwrap()
+    }
+
+    fn note(&self, call: String) {
+        self.script().calls.push(call);
+    }
+
+    async fn wait_while(&self, held: impl Fn(&Script) -> bool) {
+        while held(&self.script()) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
     }
 }
 
@@ -216,59 +228,54 @@ impl Streams for Scripted {
 #[async_trait]
 impl Backend for Scripted {
     fn info(&self) -> GetInfoResponse {
-        self.script.lock().unwrap().info.clone()
+        self.script().info.clone()
     }
 
     async fn ping(&self) -> Result<(), Status> {
-        self.note("ping".into())
-            .ping_error
-            .clone()
-            .map_or(Ok(()), Err)
+        self.note("ping".into());
+        self.script().ping_error.clone().map_or(Ok(()), Err)
     }
 
     async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
-        let refusal = self.script.lock().unwrap().refusal.clone();
+        let refusal = self.script().refusal.clone();
         if let Some(refusal) = refusal {
-            drop(self.note(format!("refuse {}", pod.uid)));
+            self.note(format!("refuse {}", pod.uid));
             return Err(refusal);
         }
-        self.note(format!("start {}", pod.uid))
-            .pods
-            .insert(pod.uid.clone(), pod.clone());
+
+        self.script().pods.insert(pod.uid.clone(), pod.clone());
+        self.note(format!("start {}", pod.uid));
         reporter.report(|status| {
             status
                 .containers
                 .iter_mut()
                 .for_each(ContainerStatus::start)
         });
-        while self.script.lock().unwrap().hanging.contains(&pod.name) {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
+        self.wait_while(|script| script.hanging.contains(&pod.name))
+            .await;
         Ok(())
     }
 
     async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status> {
-        self.note(format!("update {} {}", pod.uid, revision.number))
-            .pods
-            .insert(pod.uid.clone(), pod);
+        self.note(format!("update {} {}", pod.uid, revision.number));
+        self.script().pods.insert(pod.uid.clone(), pod);
         Ok(())
     }
 
     async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
-        if !self
-            .note(format!("stop {uid} {}", grace.as_secs()))
-            .slow_stops
-        {
-            self.ledger
-                .pod(uid)
-                .unwrap()
-                .report(|pod| end(pod, 0, "", true));
+        // Read before the call is noted, since a test may change it as soon as it sees the call.
+        let slow = self.script().slow_stops;
+        self.note(format!("stop {uid} {}", grace.as_secs()));
+        if !slow {
+            let reporter = self.ledger.pod(uid).unwrap();
+            reporter.report(|pod| end(pod, 0, "", true));
         }
         Ok(())
     }
 
     async fn remove(&self, uid: &str) -> Result<(), Status> {
-        drop(self.note(format!("remove {uid}")));
+        self.wait_while(|script| script.hold_removals).await;
+        self.note(format!("remove {uid}"));
         Ok(())
     }
 }

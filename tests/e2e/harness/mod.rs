@@ -1,53 +1,67 @@
-//! What the tests share: two control planes, and a rig for each test with its own namespace and services.
+//! What the tests share: two control planes, and a rig for each test with its own namespace and
+//! services.
 
 mod api;
+mod barrier;
 mod mock;
 mod pair;
 mod proxy;
 mod release;
 mod rig;
+mod scratch;
 mod terminal;
 pub mod twisted;
+mod wire;
 
 use std::{
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Stdio,
     sync::{Arc, LazyLock, Mutex},
     time::Duration,
 };
 
 pub use api::{condition, is_ready, items, name_of, phase, text, uid_of};
+pub use barrier::{ONE_WORKER, is_probe};
 use farnode_dev::{
-    Progress,
-    control_plane::ControlPlane,
-    janitor::{Chore, Janitor},
-    process::Process,
-    programs::{self, Programs, Sources},
+    StartupProgress,
+    janitor::Janitor,
+    process::LoggedProcess,
+    programs::{self, ProgramSources, Programs},
 };
 pub use mock::{Mock, node};
 pub use pair::Pair;
 pub use proxy::{Proxy, Verdict};
 pub use release::Release;
 pub use rig::Rig;
+pub use scratch::FARNODE;
+use scratch::ScratchCluster;
 pub use serde_json::{Value, json};
 pub use terminal::Terminal;
 use tokio::{process::Command, time::Instant};
-
-pub const FARNODE: &str = env!("CARGO_BIN_EXE_farnode");
+pub use wire::PodRequest;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Held by tests that have DaemonSets: a taint service that places them does so in every namespace.
+/// Variables that put off every periodic resync until long after a test has ended. Otherwise a
+/// resync would make up for a lost wake-up within [`PATIENCE`]. A test's own flag overrides them.
+pub const NO_RESYNCS: [(&str, &str); 3] = [
+    ("FARNODE_OBJECT_RESYNC", "100h"),
+    ("FARNODE_NODE_PRUNE_INTERVAL", "100h"),
+    ("FARNODE_RELIST_INTERVAL", "100h"),
+];
+
+/// Held by tests that have DaemonSets, since a taint service places them in every namespace.
 pub static DAEMON_SETS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
+/// A control plane that tests share.
 pub struct Shared {
     pub dir: PathBuf,
     pub kubeconfig: PathBuf,
     /// etcd, the API server, the scheduler and the controller manager.
-    pub processes: Mutex<Vec<Process>>,
+    pub processes: Mutex<Vec<LoggedProcess>>,
     pub programs: Programs,
-    /// Statics never drop. The janitor's pipe closes when the test process ends, and it then cleans up.
+    /// Statics are never dropped, so the janitor cleans up when the test process ends.
     pub janitor: Arc<Janitor>,
 }
 
@@ -56,7 +70,8 @@ pub static SHARED: LazyLock<Shared> = LazyLock::new(start_plane);
 /// The second cluster, for the cluster provider.
 pub static REMOTE: LazyLock<Shared> = LazyLock::new(start_plane);
 
-/// A control plane for one test alone, which acts on a whole cluster. It is killed when the guard is dropped.
+/// A control plane for one test alone, which acts on a whole cluster. It is killed when the guard
+/// is dropped.
 pub fn own_cluster() -> (&'static Shared, impl Drop) {
     struct Guard(&'static Shared);
     impl Drop for Guard {
@@ -75,9 +90,9 @@ pub fn own_cluster() -> (&'static Shared, impl Drop) {
 /// A program that only some tests need, installed on first use.
 pub async fn program(program: programs::Program) -> PathBuf {
     let found = Programs::find(
-        &Sources::from_environment(None).unwrap(),
+        &ProgramSources::from_environment(None).unwrap(),
         &[program],
-        &Progress::default(),
+        &StartupProgress::default(),
     )
     .await;
     found.unwrap().path(&program).unwrap()
@@ -97,45 +112,24 @@ pub async fn http_get(address: &str, path: &str) -> Result<String, String> {
 }
 
 fn start_plane() -> Shared {
-    let start = async || {
-        let janitor = Arc::new(Janitor::start(Path::new(FARNODE)).unwrap());
-        // Short, for the sockets in it, and open to the user that unsandboxed pods run as.
-        let dir = tempfile::Builder::new()
-            .prefix("fn-")
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o711))
-            .tempdir_in("/tmp")
-            .unwrap()
-            .keep();
-        janitor.add(Chore::Delete(dir.clone()));
-        let (required, progress) = (
-            [programs::CONTROL_PLANE, &[programs::GRPCURL]].concat(),
-            Progress::default(),
-        );
-        let programs = Programs::find(
-            &Sources::from_environment(None).unwrap(),
-            &required,
-            &progress,
-        )
-        .await
-        .unwrap();
-        let plane = ControlPlane::start(&dir, &programs, &janitor, &progress)
-            .await
-            .unwrap();
-        progress.finish();
-        Shared {
-            dir,
-            kubeconfig: plane.kubeconfig,
-            processes: plane.processes.into(),
-            programs,
-            janitor,
-        }
-    };
-    std::thread::spawn(move || tokio::runtime::Runtime::new().unwrap().block_on(start()))
-        .join()
-        .unwrap()
+    // The caller is within a test's runtime, whose thread cannot block on another runtime.
+    let starter = std::thread::spawn(|| {
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        runtime.block_on(ScratchCluster::start(&[programs::GRPCURL]))
+    });
+    let cluster = starter.join().unwrap();
+    Shared {
+        dir: cluster.dir,
+        kubeconfig: cluster.plane.kubeconfig,
+        processes: cluster.plane.processes.into(),
+        programs: cluster.programs,
+        janitor: cluster.janitor,
+    }
 }
 
 /// Waits until the probe gives a value. Its last error says what was there instead.
+///
+/// The probe is repeated, so it must only read.
 pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
     // A shorter wait is handy while a test is being written.
     let seconds = std::env::var("FARNODE_TEST_PATIENCE")
@@ -151,8 +145,16 @@ pub async fn eventually<T>(mut probe: impl AsyncFnMut() -> Result<T, String>) ->
     }
 }
 
+/// Waits until the condition holds. `what` names it in a failure.
 pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    eventually(async || holds().await.then_some(()).ok_or_else(|| what.to_owned())).await;
+    eventually(async || {
+        if holds().await {
+            Ok(())
+        } else {
+            Err(what.to_owned())
+        }
+    })
+    .await;
 }
 
 #[derive(Debug)]
@@ -201,7 +203,8 @@ pub fn kubelet_flags() -> String {
 
 pub fn kubelet_flags_in(cluster: &Shared) -> String {
     format!(
-        "--kubelet-listen 127.0.0.1:0 --kubelet-cert-file {0}/kubelet.crt --kubelet-key-file {0}/kubelet.key",
+        "--kubelet-listen 127.0.0.1:0 --kubelet-cert-file {0}/kubelet.crt \
+         --kubelet-key-file {0}/kubelet.key",
         cluster.dir.join("pki").display()
     )
 }

@@ -18,7 +18,8 @@ impl Pair {
     /// Nothing runs yet.
     pub async fn new(name: &str) -> Self {
         static APPLIED: tokio::sync::OnceCell<()> = tokio::sync::OnceCell::const_new();
-        let (home, remote) = (Rig::new(name).await, Rig::bare(&REMOTE, name).await);
+        let home = Rig::new(name).await;
+        let remote = Rig::bare(&REMOTE, name).await;
         let apply = async || {
             remote
                 .kubectl(&format!(
@@ -64,8 +65,13 @@ impl Pair {
     }
 
     pub fn provider(&self, flags: &str) {
-        let (name, file) = (&self.home.name, self.credentials.display());
-        self.home.start(name, &format!("provider cluster --node {name} --client-kubeconfig {file} --remote-node-selector farnode.dev/provider={name} {flags}"));
+        let name = &self.home.name;
+        let line = format!(
+            "provider cluster --node {name} --client-kubeconfig {} \
+             --remote-node-selector farnode.dev/provider={name} {flags}",
+            self.credentials.display()
+        );
+        self.home.start(name, &line);
     }
 
     /// Starts the provider and the home services, and waits until the node has room.
@@ -78,19 +84,16 @@ impl Pair {
         self.home.wait("nodes", &self.home.name, has_room).await;
     }
 
-    /// Waits until the remote copy of the home object with this UID is as wanted. One that is missing is `null`.
+    /// Waits until the remote copy of the home object with this UID is as wanted. A missing copy
+    /// is `null`.
     pub async fn copy(&self, kinds: &str, uid: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         let first = |copies: &[Value]| copies.first().cloned().unwrap_or_default();
-        first(
-            &self
-                .remote
-                .wait_all(
-                    kinds,
-                    &format!("labelSelector=farnode.dev/origin-uid={uid}"),
-                    |copies| wanted(&first(copies)),
-                )
-                .await,
-        )
+        let query = format!("labelSelector=farnode.dev/origin-uid={uid}");
+        let copies = self
+            .remote
+            .wait_all(kinds, &query, |copies| wanted(&first(copies)))
+            .await;
+        first(&copies)
     }
 
     /// Waits until nothing of ours is left in the remote namespace.

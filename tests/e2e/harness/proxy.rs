@@ -1,7 +1,7 @@
-//! A loopback proxy in front of the real API server, to watch and disturb what a service asks of it.
+//! A loopback proxy in front of the real API server, to watch and disturb a service's requests.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
@@ -27,6 +27,8 @@ type Rule = Box<dyn FnMut(&str) -> Verdict + Send>;
 pub struct Proxy {
     rule: Arc<Mutex<Rule>>,
     requests: Arc<Mutex<Vec<String>>>,
+    /// The request of each watch. The body of its response keeps it alive.
+    watches: Arc<Mutex<Vec<Weak<str>>>>,
     cuts: watch::Sender<()>,
     stalled: watch::Sender<bool>,
 }
@@ -37,6 +39,7 @@ impl Proxy {
         let proxy = Self {
             rule: Arc::new(Mutex::new(Box::new(|_| Verdict::Pass))),
             requests: Arc::default(),
+            watches: Arc::default(),
             cuts: watch::Sender::new(()),
             stalled: watch::Sender::new(false),
         };
@@ -45,7 +48,8 @@ impl Proxy {
         rig.kubeconfig = rig.kubeconfig_with("proxied", |config| {
             config["clusters"][0]["cluster"]["server"] = json!(server)
         });
-        let (client, relay) = (rig.client.clone(), proxy.clone());
+        let client = rig.client.clone();
+        let relay = proxy.clone();
         let routes =
             axum::Router::new().fallback(async move |request| relay.relay(&client, request).await);
         tokio::spawn(async { axum::serve(listener, routes).await });
@@ -78,16 +82,25 @@ impl Proxy {
             .collect()
     }
 
+    /// How many watches are open whose request holds the text.
+    pub fn open_watches(&self, text: &str) -> usize {
+        let watches = self.watches.lock().unwrap();
+        let open = watches.iter().filter_map(Weak::upgrade);
+        open.filter(|line| line.contains(text)).count()
+    }
+
     async fn relay(
         &self,
         client: &kube::Client,
         request: axum::extract::Request,
     ) -> http::Response<Body> {
-        let (line, mut cuts) = (
-            format!("{} {}", request.method(), request.uri()),
-            self.cuts.subscribe(),
-        );
-        self.requests.lock().unwrap().push(line.clone());
+        let line: Arc<str> = format!("{} {}", request.method(), request.uri()).into();
+        let mut cuts = self.cuts.subscribe();
+        self.requests.lock().unwrap().push(line.to_string());
+        if line.contains("watch=true") {
+            self.watches.lock().unwrap().push(Arc::downgrade(&line));
+        }
+
         let verdict = self.rule.lock().unwrap()(&line);
         match verdict {
             Verdict::Pass | Verdict::LoseAnswer => {}
@@ -133,7 +146,12 @@ impl Proxy {
 }
 
 fn failure(code: u16) -> http::Response<Body> {
-    let status = json!({"kind": "Status", "status": "Failure", "code": code, "message": "the proxy says no"});
+    let status = json!({
+        "kind": "Status",
+        "status": "Failure",
+        "code": code,
+        "message": "the proxy says no",
+    });
     http::Response::builder()
         .status(code)
         .header("retry-after", "1")

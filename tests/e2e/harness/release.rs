@@ -51,7 +51,8 @@ impl Release {
     }
 
     pub async fn helm(&self, verb: &str, values: Value) -> Output {
-        let (mut command, file) = (Command::new(&self.helm), self.rig.dir.join("values.json"));
+        let mut command = Command::new(&self.helm);
+        let file = self.rig.dir.join("values.json");
         fs::write(&file, values.to_string()).unwrap();
         command
             .args([verb, "farnode", "--namespace=system"])
@@ -97,7 +98,7 @@ impl Release {
         format!("127.{}.{low}.{}", high | 128, self.addresses)
     }
 
-    /// Does what the Deployments' strategies say, until every replica is of its newest template and ready.
+    /// Does what the Deployments' strategies say, until every replica is up to date and ready.
     pub async fn roll(&mut self) {
         let mut deployments = self
             .rig
@@ -111,19 +112,16 @@ impl Release {
             self.expose(&component(deployment)).await;
         }
         for deployment in &deployments {
-            let (component, generation) = (
-                component(deployment),
-                deployment["metadata"]["generation"].as_u64().unwrap(),
-            );
+            let component = component(deployment);
+            let generation = deployment["metadata"]["generation"].as_u64().unwrap();
+            let stops_old_first = deployment["spec"]["strategy"]["type"] == "Recreate";
             let (current, mut old): (Vec<_>, Vec<_>) = self
                 .replicas()
                 .into_iter()
                 .filter(|own| own.component == component)
                 .partition(|own| own.generation == generation);
             for _ in current.len() as u64..deployment["spec"]["replicas"].as_u64().unwrap() {
-                if let Some(old) =
-                    old.pop_if(|_| deployment["spec"]["strategy"]["type"] == "Recreate")
-                {
+                if stops_old_first && let Some(old) = old.pop() {
                     self.stop(&old).await;
                 }
                 self.start(
@@ -151,17 +149,14 @@ impl Release {
                 &format!("farnode-{component}"),
             )
             .await;
-        let (ip, port) = (
-            self.new_address(),
-            service["spec"]["ports"][0]["port"].to_string(),
-        );
+        let ip = self.new_address();
+        let port = service["spec"]["ports"][0]["port"].to_string();
         let listener = TcpListener::bind(format!("{ip}:{port}")).await.unwrap();
         self.services
             .insert(component.to_owned(), format!("{ip}:{port}"));
-        let (replicas, component) = (
-            self.replicas.clone(),
-            text(&service["spec"]["selector"]["app.kubernetes.io/component"]).to_owned(),
-        );
+        let replicas = self.replicas.clone();
+        let component =
+            text(&service["spec"]["selector"]["app.kubernetes.io/component"]).to_owned();
         tokio::spawn(async move {
             while let Ok((mut caller, _)) = listener.accept().await {
                 let chosen = replicas
@@ -185,7 +180,8 @@ impl Release {
     }
 
     async fn start(&mut self, component: &str, generation: u64, pod: &Value) {
-        let (ip, container) = (self.new_address(), &pod["containers"][0]);
+        let ip = self.new_address();
+        let container = &pod["containers"][0];
         let name = format!("{component}-{}", self.addresses);
         // All that differs from a real pod: its addresses, and where its files are.
         let mut swaps = vec![
@@ -228,6 +224,7 @@ impl Release {
         );
         command
             .env_clear()
+            .envs(NO_RESYNCS)
             .env("PATH", std::env::var_os("PATH").unwrap());
         command.envs(
             items(&container["env"])

@@ -1,14 +1,18 @@
 //! One test's namespace, directory and processes.
 
 use std::{
-    fs,
+    fs, io,
     path::{Path, PathBuf},
     sync::Mutex,
 };
 
-use farnode_dev::{control_plane, janitor::Chore, process::Process, programs};
+use farnode_dev::{control_plane, janitor::JanitorChore, process::LoggedProcess, programs};
 use farnode_server::Address;
-use tokio::process::Command;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    process::Command,
+};
 
 use super::*;
 
@@ -20,7 +24,7 @@ pub struct Rig {
     pub client: kube::Client,
     /// What services started from now on use.
     pub kubeconfig: PathBuf,
-    processes: Mutex<Vec<Process>>,
+    processes: Mutex<Vec<LoggedProcess>>,
 }
 
 impl Rig {
@@ -30,9 +34,10 @@ impl Rig {
         rig
     }
 
-    /// One whose namespace does not exist yet.
+    /// A rig whose namespace does not exist yet.
     pub async fn bare(cluster: &'static Shared, name: &str) -> Self {
-        let (dir, kubeconfig) = (cluster.dir.join("t").join(name), cluster.kubeconfig.clone());
+        let dir = cluster.dir.join("t").join(name);
+        let kubeconfig = cluster.kubeconfig.clone();
         fs::create_dir_all(dir.parent().unwrap()).unwrap();
         fs::create_dir(&dir).expect("each test needs a name of its own");
         let client = control_plane::client(&kubeconfig).await.unwrap();
@@ -48,9 +53,14 @@ impl Rig {
 
     /// A rig with a mock provider that offers one node, and the services.
     pub async fn with_mock(name: &str) -> (Self, Mock) {
+        Self::with_mock_and(name, "").await
+    }
+
+    /// The same, with flags for sync.
+    pub async fn with_mock_and(name: &str, sync_flags: &str) -> (Self, Mock) {
         let rig = Self::new(name).await;
         let mock = rig.mock(name).await;
-        rig.services(&[name], "", "");
+        rig.services(&[name], "", sync_flags);
         rig.wait("nodes", name, is_ready).await;
         (rig, mock)
     }
@@ -73,16 +83,15 @@ impl Rig {
     }
 
     pub fn process_provider(&self, flags: &str) {
-        self.cluster.janitor.add(Chore::Halt(self.state()));
-        let (node, state) = (&self.name, self.state());
-        let installed = SHARED
-            .programs
-            .path(&programs::BUBBLEWRAP)
-            .ok()
-            .filter(|_| !flags.contains("--bubblewrap"));
-        let bubblewrap = installed
-            .map(|program| format!("--bubblewrap '{}'", program.display()))
-            .unwrap_or_default();
+        self.cluster.janitor.add(JanitorChore::Halt(self.state()));
+        let node = &self.name;
+        let state = self.state();
+        let bubblewrap = match SHARED.programs.path(&programs::BUBBLEWRAP) {
+            Ok(program) if !flags.contains("--bubblewrap") => {
+                format!("--bubblewrap '{}'", program.display())
+            }
+            _ => String::new(),
+        };
         self.start(
             node,
             &format!(
@@ -100,17 +109,19 @@ impl Rig {
         Address::unix(self.dir.join(format!("{name}.sock"))).unwrap()
     }
 
-    /// Runs `farnode` on the socket of that name, in place of any process that already has the name.
+    /// Runs `farnode` on the socket of that name, in place of any process with that name.
     pub fn start(&self, name: &str, line: &str) {
         self.adopt(name, self.command(name, line));
     }
 
     pub fn command(&self, name: &str, line: &str) -> std::process::Command {
         let mut command = std::process::Command::new(FARNODE);
+        command.args(words(line));
+        if !line.contains("--listen") {
+            command.arg(format!("--listen={}", self.socket(name)));
+        }
         command
-            .args(words(line))
-            .args((!line.contains("--listen")).then(|| format!("--listen={}", self.socket(name))));
-        command
+            .envs(NO_RESYNCS)
             .env("KUBECONFIG", &self.kubeconfig)
             .env("FARNODE_LOG_LEVEL", "trace")
             .env("PROVIDERS_OWN", "variable");
@@ -128,19 +139,19 @@ impl Rig {
     /// SIGTERM, and waits for a clean exit.
     pub async fn terminate(&self, name: &str) {
         signal(self.pid(name), rustix::process::Signal::TERM);
-        assert!(
-            eventually(async || self
-                .process(name, Process::exited)
-                .ok_or(format!("{name} runs")))
-            .await
-            .success()
-        );
+        let exit = eventually(async || {
+            self.process(name, LoggedProcess::exited)
+                .ok_or(format!("{name} runs"))
+        })
+        .await;
+        assert!(exit.success(), "{name} ended with {exit}");
     }
 
+    /// Runs the command, in place of any process with that name, until the rig is dropped.
     pub fn adopt(&self, name: &str, command: std::process::Command) {
         let mut processes = self.processes.lock().unwrap();
         processes.retain(|process| process.name != name);
-        processes.push(Process::start(name, command, &self.dir, &SHARED.janitor).unwrap());
+        processes.push(LoggedProcess::start(name, command, &self.dir, &SHARED.janitor).unwrap());
     }
 
     pub fn provider_flags(&self, providers: &[&str]) -> String {
@@ -191,7 +202,7 @@ impl Rig {
         farnode(&format!("nodes --server {} {line}", self.socket("taint"))).await
     }
 
-    pub fn process<T>(&self, name: &str, act: impl FnOnce(&mut Process) -> T) -> T {
+    pub fn process<T>(&self, name: &str, act: impl FnOnce(&mut LoggedProcess) -> T) -> T {
         act(self
             .processes
             .lock()
@@ -203,11 +214,11 @@ impl Rig {
 
     /// SIGKILL.
     pub fn kill(&self, name: &str) {
-        self.process(name, Process::kill);
+        self.process(name, LoggedProcess::kill);
     }
 
     pub fn restart(&self, name: &str) {
-        self.process(name, Process::restart).unwrap();
+        self.process(name, LoggedProcess::restart).unwrap();
     }
 
     pub fn pid(&self, name: &str) -> i32 {
@@ -230,6 +241,35 @@ impl Rig {
             farnode_clients::is_serving(&self.socket(name)).await
         })
         .await;
+    }
+
+    fn metrics_socket(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.http"))
+    }
+
+    /// The flag that the process of that name needs for [`Rig::metric`].
+    pub fn metrics_flag(&self, name: &str) -> String {
+        format!(
+            "--metrics-listen unix:{}",
+            self.metrics_socket(name).display()
+        )
+    }
+
+    /// The value of a series such as `farnode_queue_depth{queue="pods"}`, once it has been used.
+    pub async fn metric(&self, name: &str, series: &str) -> Option<usize> {
+        let mut http = UnixStream::connect(self.metrics_socket(name))
+            .await
+            .unwrap();
+        http.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+            .await
+            .unwrap();
+        let mut response = String::new();
+        http.read_to_string(&mut response).await.unwrap();
+
+        let value = response
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '))?;
+        Some(value.parse().unwrap())
     }
 
     pub fn kubectl_command(&self, line: &str) -> Command {
@@ -289,6 +329,23 @@ fn read(path: &Path) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
 }
 
+impl Rig {
+    /// Copies the logs to a directory that outlasts the tests, in place of the last run's.
+    fn keep_logs(&self) -> io::Result<PathBuf> {
+        let kept = Path::new(env!("CARGO_TARGET_TMPDIR"))
+            .join("logs")
+            .join(&self.name);
+        fs::create_dir_all(&kept)?;
+        for entry in fs::read_dir(&self.dir)? {
+            let entry = entry?;
+            if entry.path().extension() == Some("log".as_ref()) {
+                fs::copy(entry.path(), kept.join(entry.file_name()))?;
+            }
+        }
+        Ok(kept)
+    }
+}
+
 impl Drop for Rig {
     fn drop(&mut self) {
         let processes = std::mem::take(
@@ -300,6 +357,7 @@ impl Drop for Rig {
             .into_iter()
             .map(|process| (process.name.clone(), read(&process.log)))
             .collect();
+        let kept_logs = self.keep_logs();
         if self.state().exists() {
             let _ = std::process::Command::new(FARNODE)
                 .args(["provider", "process", "--halt", "--state-dir"])
@@ -313,6 +371,10 @@ impl Drop for Rig {
                     "---- the end of {name}'s log\n{}",
                     lines[lines.len().saturating_sub(25)..].join("\n")
                 );
+            }
+            match kept_logs {
+                Ok(dir) => eprintln!("---- the whole logs are in {}", dir.display()),
+                Err(error) => eprintln!("---- cannot keep the whole logs: {error}"),
             }
         } else if let Some((name, log)) = logs.iter().find(|(_, log)| log.contains("panicked at")) {
             panic!("{name} panicked:\n{log}");
@@ -339,14 +401,17 @@ impl Rig {
 
     pub async fn wait_for_output(&self, uid: &str, words: &str) -> String {
         eventually(async || {
-            Some(self.output(uid, "main", 0))
-                .filter(|output| output.contains(words))
-                .ok_or_else(|| format!("{words:?} in {:?}", self.output(uid, "main", 0)))
+            let output = self.output(uid, "main", 0);
+            if output.contains(words) {
+                Ok(output)
+            } else {
+                Err(format!("{words:?} in {output:?}"))
+            }
         })
         .await
     }
 
-    /// The live processes of the pod of that name, which [`Rig::template`] marks in their environment.
+    /// The live processes of the pod of that name. [`Rig::template`] marks their environment.
     pub fn pod_processes(&self, name: &str) -> Vec<i32> {
         processes_where("environ", &format!("TEST_POD={} ", self.mark(name)))
     }

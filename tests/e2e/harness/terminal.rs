@@ -46,11 +46,9 @@ impl Terminal {
             .spawn()
             .unwrap();
 
-        let (master, mut output, screen) = (
-            File::from(master.try_clone().unwrap()),
-            File::from(master),
-            Arc::new(Mutex::new(Vec::new())),
-        );
+        let master = File::from(master);
+        let mut output = master.try_clone().unwrap();
+        let screen = Arc::new(Mutex::new(Vec::new()));
         let shown = screen.clone();
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];

@@ -4,7 +4,7 @@ use std::{any::Any, sync::Arc};
 
 use farnode_clients::Requests;
 use farnode_proto::{
-    MAX_REQUEST_BYTES,
+    MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES,
     provider::{
         node_provider_client::NodeProviderClient, node_provider_server::*,
         object_provider_client::ObjectProviderClient, object_provider_server::*,
@@ -12,15 +12,25 @@ use farnode_proto::{
         stream_provider_client::StreamProviderClient, stream_provider_server::*, *,
     },
 };
-use farnode_server::{Address, Server};
+use farnode_server::{Address, GrpcResult, Server};
 use futures::{StreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status, Streaming, transport::Channel};
 
 /// Sees every request and message, and each answer as a `Result`.
 pub type Twist = Arc<dyn Fn(&mut dyn Any) + Send + Sync>;
 
+/// A twist of the messages of one type.
 pub fn on<T: 'static>(change: impl Fn(&mut T) + Send + Sync + 'static) -> Twist {
-    Arc::new(move |any| any.downcast_mut().into_iter().for_each(&change))
+    Arc::new(move |any| {
+        if let Some(message) = any.downcast_mut() {
+            change(message);
+        }
+    })
+}
+
+/// The twists, one after another.
+pub fn all<const N: usize>(twists: [Twist; N]) -> Twist {
+    Arc::new(move |any| twists.iter().for_each(|twist| twist(any)))
 }
 
 #[derive(Clone)]
@@ -30,6 +40,7 @@ pub struct Twisted {
 }
 
 impl Twisted {
+    /// Serves until the task is aborted or its runtime ends.
     pub async fn serve(
         address: &Address,
         honest: &Address,
@@ -39,25 +50,28 @@ impl Twisted {
             honest: farnode_clients::connect(honest, "").await.unwrap(),
             twist,
         };
+        let objects =
+            ObjectProviderServer::new(this.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let pods =
+            PodProviderServer::new(this.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
         let server = Server::bind(address)
             .await
             .unwrap()
-            .with(NodeProviderServer::new(this.clone()));
-        let server = server
-            .with(StreamProviderServer::new(this.clone()))
-            .with(ObjectProviderServer::new(this.clone()));
-        let server =
-            server.with(PodProviderServer::new(this).max_decoding_message_size(MAX_REQUEST_BYTES));
+            .with(NodeProviderServer::new(this.clone()))
+            .with(StreamProviderServer::new(this))
+            .with(objects)
+            .with(pods);
+        server.health().set(true);
         tokio::spawn(async { server.serve().await.unwrap() })
     }
 
-    fn bend<T: 'static>(&self, mut value: T) -> T {
+    fn twisted<T: 'static>(&self, mut value: T) -> T {
         (self.twist)(&mut value);
         value
     }
 
     fn one<T: 'static>(&self, request: Request<T>) -> T {
-        self.bend(request.into_inner())
+        self.twisted(request.into_inner())
     }
 
     fn many<T: Send + 'static>(&self, requests: Request<Streaming<T>>) -> Requests<T> {
@@ -66,44 +80,46 @@ impl Twisted {
             requests
                 .into_inner()
                 .filter_map(async |message| message.ok())
-                .map(move |message| this.bend(message))
+                .map(move |message| this.twisted(message))
                 .boxed(),
         )
     }
 
-    fn answer<T: 'static>(&self, answer: Reply<T>) -> Reply<T> {
+    fn answer<T: 'static>(&self, answer: GrpcResult<T>) -> GrpcResult<T> {
         let answer = answer
-            .map(|answer| self.bend(answer.into_inner()))
-            .map_err(|status| self.bend(status));
-        self.bend(answer).map(Response::new)
+            .map(|answer| self.twisted(answer.into_inner()))
+            .map_err(|status| self.twisted(status));
+        self.twisted(answer).map(Response::new)
     }
 
-    fn stream<T: Send + 'static>(&self, answer: Reply<Streaming<T>>) -> Reply<Stream<T>> {
-        let (this, stream) = (
-            self.clone(),
-            answer.map_err(|status| self.bend(status))?.into_inner(),
-        );
-        Ok(Response::new(
-            stream
-                .map(move |message| {
-                    this.answer(message.map(Response::new))
-                        .map(Response::into_inner)
-                })
-                .boxed(),
-        ))
+    fn stream<T: Send + 'static>(&self, answer: GrpcResult<Streaming<T>>) -> GrpcResult<Stream<T>> {
+        let messages = answer.map_err(|status| self.twisted(status))?.into_inner();
+        let this = self.clone();
+        let messages = messages.map(move |message| {
+            this.answer(message.map(Response::new))
+                .map(Response::into_inner)
+        });
+        Ok(Response::new(messages.boxed()))
     }
 }
 
-type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = BoxStream<'static, Result<T, Status>>;
 
+/// Implements a service by calling the honest provider. For each method, `$take` and `$give` name
+/// the methods of [`Twisted`] that twist its request and its reply.
 macro_rules! relay {
-    ($service:ident, $client:ident; $($alias:ident = $item:ty),*; $($method:ident($take:ident $request:ty) $give:ident $reply:ty),*) => {
+    (
+        $service:ident, $client:ident;
+        $($alias:ident = $item:ty),*;
+        $($method:ident($take:ident $request:ty) $give:ident $reply:ty),*
+    ) => {
         #[tonic::async_trait]
         impl $service for Twisted {
             $(type $alias = Stream<$item>;)*
-            $(async fn $method(&self, request: Request<$request>) -> Reply<$reply> {
-                self.$give($client::new(self.honest.clone()).$method(self.$take(request)).await)
+            $(async fn $method(&self, request: Request<$request>) -> GrpcResult<$reply> {
+                let mut honest = $client::new(self.honest.clone())
+                    .max_decoding_message_size(MAX_RESPONSE_BYTES);
+                self.$give(honest.$method(self.$take(request)).await)
             })*
         }
     };
@@ -126,7 +142,8 @@ relay!(ObjectProvider, ObjectProviderClient; WatchObjectsStream = WatchObjectsRe
     watch_objects(one WatchObjectsRequest) stream Stream<WatchObjectsResponse>);
 
 relay!(StreamProvider, StreamProviderClient;
-    LogsStream = LogsResponse, ExecStream = ExecResponse, AttachStream = AttachResponse, PortForwardStream = PortForwardResponse;
+    LogsStream = LogsResponse, ExecStream = ExecResponse,
+    AttachStream = AttachResponse, PortForwardStream = PortForwardResponse;
     logs(one LogsRequest) stream Stream<LogsResponse>,
     exec(many Streaming<ExecRequest>) stream Stream<ExecResponse>,
     attach(many Streaming<AttachRequest>) stream Stream<AttachResponse>,

@@ -1,8 +1,8 @@
-//! ApplyPod and WatchPods.
+//! Checks of ApplyPod and WatchPods.
 
-use std::{net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use farnode_clients::within;
+use farnode_clients::call_with_deadline;
 use farnode_proto::{
     provider::{
         ApplyPodRequest, Capability::Pods, Pod, PodStatus, RestartPolicy, Revision,
@@ -12,20 +12,23 @@ use farnode_proto::{
 };
 use tonic::Code;
 
-use super::{Check, Need::*};
 use crate::{
-    probe::{Probe, Verdict, refused, require},
-    sample::{self, MAIN, with_policy},
-    target::Made,
-    watcher::{Shown, main},
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    pod_watcher::{is_running, main_container, restart_count},
+    provider::{CreatedItem, NEWER_TOKEN, STALE_TOKEN},
+    samples::{MAIN, new_uid, with_policy},
+    show::ShowItem,
+    verdict::{CheckResult, require, require_code},
 };
 
 pub const ALL: &[Check] = &[
     check!(
         pod_starts,
-        [Has(Pods), Gate],
+        [Has(Pods)],
         "ApplyPod starts a pod, and WatchPods shows its container running."
-    ),
+    )
+    .gate(),
     check!(
         undeclared_pods,
         [Lacks(Pods)],
@@ -83,9 +86,10 @@ pub const ALL: &[Check] = &[
     ),
     check!(
         apply_new_image,
-        [Running, Advice],
+        [Running],
         "A newer revision should restart a container whose image has changed."
-    ),
+    )
+    .advisory(),
     check!(
         apply_invalid,
         [Has(Pods)],
@@ -128,85 +132,92 @@ pub const ALL: &[Check] = &[
     ),
 ];
 
-async fn pod_starts(probe: &Probe) -> Verdict {
-    probe.start(&probe.pod()).await.map(drop)
+async fn pod_starts(caller: &CheckCaller) -> CheckResult {
+    caller.start(&caller.samples.pod()).await?;
+    Ok(())
 }
 
-async fn undeclared_pods(probe: &Probe) -> Verdict {
-    refused(probe.stop(&probe.pod(), 0).await, Code::Unimplemented)
+async fn undeclared_pods(caller: &CheckCaller) -> CheckResult {
+    require_code(
+        caller.stop(&caller.samples.pod(), 0).await,
+        Code::Unimplemented,
+    )
 }
 
-async fn pods_snapshot(probe: &Probe) -> Verdict {
-    probe.watch().await?.stays_away("").await
+async fn pods_snapshot(caller: &CheckCaller) -> CheckResult {
+    caller.watch_pods().await?.stays_open().await
 }
 
-async fn pods_status_fields(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (_, status) = probe.start(&pod).await?;
-    let PodStatus {
-        namespace,
-        name,
-        node_name,
-        ips,
-        events,
-        ..
-    } = &status;
-    let identity = (namespace, name, node_name);
+async fn pods_status_fields(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (_, status) = caller.start(&pod).await?;
+
+    let identity = (&status.namespace, &status.name, &status.node_name);
     require(
         identity == (&pod.namespace, &pod.name, &pod.node_name),
         format_args!("a status for {identity:?}"),
     )?;
-    require(
-        status
-            .containers
-            .iter()
-            .all(|container| container.name == MAIN),
-        status.show(),
-    )?;
-    let valid = ips
+
+    let only_main = status
+        .containers
         .iter()
-        .filter_map(|ip| ip.parse::<IpAddr>().ok())
-        .filter(|ip| !ip.is_loopback());
-    let families: std::collections::BTreeSet<_> = valid.map(|ip| ip.is_ipv4()).collect();
+        .all(|container| container.name == MAIN);
+    require(only_main, status.show())?;
+
+    let ips = &status.ips;
     require(
-        families.len() == ips.len(),
+        are_valid_pod_ips(ips),
         format_args!("the addresses {ips:?}"),
     )?;
+
+    let events = &status.events;
     let in_order = events.is_sorted_by(|earlier, later| earlier.sequence < later.sequence);
-    require(
-        in_order
-            && events
-                .iter()
-                .all(|event| event.sequence > 0 && !event.reason.is_empty()),
-        format_args!("{events:?}"),
-    )
+    let complete = events
+        .iter()
+        .all(|event| event.sequence > 0 && !event.reason.is_empty());
+    require(in_order && complete, format_args!("{events:?}"))
 }
 
-async fn pods_many_callers(probe: &Probe) -> Verdict {
-    let (pod, other) = (probe.pod(), probe.another().await?);
+/// Whether all are addresses beyond loopback, with at most one of IPv4 and one of IPv6.
+fn are_valid_pod_ips(ips: &[String]) -> bool {
+    let families: BTreeSet<_> = ips
+        .iter()
+        .filter_map(|ip| ip.parse::<IpAddr>().ok())
+        .filter(|ip| !ip.is_loopback())
+        .map(|ip| ip.is_ipv4())
+        .collect();
+    families.len() == ips.len()
+}
+
+async fn pods_many_callers(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let other = caller.second_caller().await?;
     let _unread = other
         .open("WatchPods", other.pods().watch_pods(WatchPodsRequest {}))
         .await?;
-    probe.note("WatchPods twenty times on a second connection, each cancelled after its snapshot");
+    caller.note("WatchPods twenty times on a second connection, each cancelled after its snapshot");
     for _ in 0..20 {
-        other.watch().await?;
+        other.watch_pods().await?;
     }
-    let mut second = other.watch().await?;
-    probe.start(&pod).await?;
-    second.running(&pod).await.map(drop)
+
+    let mut second = other.watch_pods().await?;
+    caller.start(&pod).await?;
+    second.running(&pod).await?;
+    Ok(())
 }
 
-async fn apply_listed(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.apply(&pod, 1).await?;
+async fn apply_listed(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.apply(&pod, 1).await?;
+    let snapshot = caller.watch_pods().await?.items;
     require(
-        probe.watch().await?.items.contains_key(&pod.uid),
+        snapshot.contains_key(&pod.uid),
         "a complete snapshot without the pod",
     )
 }
 
-async fn apply_echoes_revision(probe: &Probe) -> Verdict {
-    let (pod, mut watch) = (probe.pod(), probe.watch().await?);
+async fn apply_echoes_revision(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
     let revision = Some(Revision {
         number: 7,
         digest: "0123456789abcdef".to_owned(),
@@ -216,12 +227,13 @@ async fn apply_echoes_revision(probe: &Probe) -> Verdict {
             nanos: 0,
         }),
     });
-    probe
-        .insist(ApplyPodRequest {
-            revision: revision.clone(),
-            ..probe.request(&pod, 7)
-        })
-        .await?;
+    let request = ApplyPodRequest {
+        revision: revision.clone(),
+        ..caller.samples.request(&pod, 7)
+    };
+
+    let mut watch = caller.watch_pods().await?;
+    caller.send_with_retries(request).await?;
     let echoed = watch.running(&pod).await?.revision;
     require(
         echoed == revision,
@@ -229,28 +241,23 @@ async fn apply_echoes_revision(probe: &Probe) -> Verdict {
     )
 }
 
-/// Sends a revision that must change nothing, though its content differs.
-async fn ignored(probe: &Probe, held: u64, sent: u64) -> Verdict {
-    let (mut pod, mut watch) = (
-        with_policy(probe.pod(), RestartPolicy::Always),
-        probe.watch().await?,
-    );
-    probe.apply(&pod, held).await?;
+/// Starts a pod at revision `held`, and sends revision `sent` with another image and digest. That
+/// must change nothing.
+async fn is_ignored(caller: &CheckCaller, held: u64, sent: u64) -> CheckResult {
+    let mut pod = with_policy(caller.samples.pod(), RestartPolicy::Always);
+    let mut watch = caller.watch_pods().await?;
+    caller.apply(&pod, held).await?;
     let before = watch.running(&pod).await?;
-    pod.containers[0]
-        .image
-        .clone_from(&probe.target.args.pods.other_image);
-    let revision = Some(Revision {
+
+    caller.samples.change_image(&mut pod);
+    let mut request = caller.samples.request(&pod, sent);
+    request.revision = Some(Revision {
         number: sent,
         digest: "other".to_owned(),
         ..Default::default()
     });
-    probe
-        .send(ApplyPodRequest {
-            revision,
-            ..probe.request(&pod, sent)
-        })
-        .await?;
+    caller.send_once(request).await?;
+
     watch.keeps_running(&before).await?;
     require(
         watch.items[&pod.uid].revision == before.revision,
@@ -258,219 +265,215 @@ async fn ignored(probe: &Probe, held: u64, sent: u64) -> Verdict {
     )
 }
 
-async fn apply_repeated(probe: &Probe) -> Verdict {
-    ignored(probe, 1, 1).await
+async fn apply_repeated(caller: &CheckCaller) -> CheckResult {
+    is_ignored(caller, 1, 1).await
 }
 
-async fn apply_outdated(probe: &Probe) -> Verdict {
-    ignored(probe, 3, 2).await
+async fn apply_outdated(caller: &CheckCaller) -> CheckResult {
+    is_ignored(caller, 3, 2).await
 }
 
-async fn runs_once(probe: &Probe, pod: &Pod) -> Verdict {
-    let mut watch = probe.watch().await?;
+/// Requires that the pod, which has been applied more than once, is in its first run and stays so.
+async fn runs_once(caller: &CheckCaller, pod: &Pod) -> CheckResult {
+    let mut watch = caller.watch_pods().await?;
     let status = watch.running(pod).await?;
-    require(main(&status).restart_count == 0, status.show())?;
+    require(restart_count(&status) == 0, status.show())?;
     watch.keeps_running(&status).await
 }
 
-async fn apply_concurrent(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.note("the next call, four times at once");
-    futures::future::try_join_all((0..4).map(|_| probe.apply(&pod, 1))).await?;
-    runs_once(probe, &pod).await
+async fn apply_concurrent(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.note("the next call, four times at once");
+    futures::future::try_join_all((0..4).map(|_| caller.apply(&pod, 1))).await?;
+    runs_once(caller, &pod).await
 }
 
-async fn apply_abandoned(probe: &Probe) -> Verdict {
-    let (pod, mut client) = (probe.pod(), probe.pods());
-    probe.made(Made::Pod(pod.uid.clone()));
-    probe.note(format_args!(
+async fn apply_abandoned(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.remove_later(CreatedItem::Pod(pod.uid.clone()));
+    caller.note(format_args!(
         "ApplyPod {}, with a deadline of 3 ms",
-        sample::describe(&pod)
+        pod.show()
     ));
-    let _ = within(
-        Duration::from_millis(3),
-        probe.request(&pod, 1),
-        |request| client.apply_pod(request),
-    )
-    .await;
-    probe.apply(&pod, 1).await?;
-    runs_once(probe, &pod).await
+
+    // Any answer will do, since the call may or may not land before its deadline.
+    let mut client = caller.pods();
+    let request = caller.samples.request(&pod, 1);
+    let deadline = Duration::from_millis(3);
+    let _ = call_with_deadline(deadline, request, |request| client.apply_pod(request)).await;
+
+    caller.apply(&pod, 1).await?;
+    runs_once(caller, &pod).await
 }
 
-async fn apply_newer(probe: &Probe) -> Verdict {
-    let mut pod = with_policy(probe.pod(), RestartPolicy::Always);
-    let (mut watch, before) = probe.start(&pod).await?;
+async fn apply_newer(caller: &CheckCaller) -> CheckResult {
+    let mut pod = with_policy(caller.samples.pod(), RestartPolicy::Always);
+    let (mut watch, before) = caller.start(&pod).await?;
+
     pod.labels.insert("changed".to_owned(), "yes".to_owned());
-    probe.apply(&pod, 2).await?;
+    caller.apply(&pod, 2).await?;
+
+    let sent = caller.samples.request(&pod, 2).revision;
     watch
-        .until(&pod.uid, "at revision 2", |status| {
-            status.revision == probe.request(&pod, 2).revision
-        })
+        .until(&pod.uid, "at revision 2", |status| status.revision == sent)
         .await?;
     watch.keeps_running(&before).await
 }
 
-async fn apply_new_image(probe: &Probe) -> Verdict {
-    let mut pod = with_policy(probe.pod(), RestartPolicy::Always);
-    let (mut watch, _) = probe.start(&pod).await?;
-    pod.containers[0]
-        .image
-        .clone_from(&probe.target.args.pods.other_image);
-    probe.note(format_args!(
+async fn apply_new_image(caller: &CheckCaller) -> CheckResult {
+    let mut pod = with_policy(caller.samples.pod(), RestartPolicy::Always);
+    let (mut watch, _) = caller.start(&pod).await?;
+
+    caller.samples.change_image(&mut pod);
+    caller.note(format_args!(
         "the next call, with the image {}",
         pod.containers[0].image
     ));
-    probe.apply(&pod, 2).await?;
-    let restarted =
-        |status: &PodStatus| main(status).restart_count > 0 && main(status).running().is_some();
+    caller.apply(&pod, 2).await?;
+
+    let restarted = |status: &PodStatus| restart_count(status) > 0 && is_running(status);
     watch
-        .in_the_end(&pod.uid, "restarted", restarted)
-        .await
-        .map(drop)
+        .until_after_start(&pod.uid, "restarted", restarted)
+        .await?;
+    Ok(())
 }
 
-async fn apply_invalid(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
+async fn apply_invalid(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let request_for = |pod: &Pod| caller.samples.request(pod, 1);
+    let without_pod = ApplyPodRequest {
+        pod: None,
+        ..request_for(&pod)
+    };
+    let without_revision = ApplyPodRequest {
+        revision: None,
+        ..request_for(&pod)
+    };
+    let without_uid = request_for(&Pod {
+        uid: String::new(),
+        ..pod.clone()
+    });
+    let without_containers = request_for(&Pod {
+        containers: Vec::new(),
+        ..pod.clone()
+    });
+
     for request in [
-        ApplyPodRequest {
-            pod: None,
-            ..probe.request(&pod, 1)
-        },
-        ApplyPodRequest {
-            revision: None,
-            ..probe.request(&pod, 1)
-        },
-        probe.request(
-            &Pod {
-                uid: String::new(),
-                ..pod.clone()
-            },
-            1,
-        ),
-        probe.request(
-            &Pod {
-                containers: Vec::new(),
-                ..pod.clone()
-            },
-            1,
-        ),
+        without_pod,
+        without_revision,
+        without_uid,
+        without_containers,
     ] {
-        refused(probe.send(request).await, Code::InvalidArgument)?;
+        require_code(caller.send_once(request).await, Code::InvalidArgument)?;
     }
+    let snapshot = caller.watch_pods().await?.items;
     require(
-        !probe.watch().await?.items.contains_key(&pod.uid),
+        !snapshot.contains_key(&pod.uid),
         "a snapshot with the refused pod",
     )
 }
 
-async fn apply_large(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let mut request = probe.request(&pod, 1);
-    // Blanks, since any content of this size would break a limit of some back end's own.
-    request
-        .pod
-        .iter_mut()
-        .for_each(|pod| pod.manifest_json += &" ".repeat((64 << 20) - (16 << 10)));
-    probe.note("the next call, with a manifest of nearly 64 MiB");
-    let answer = probe.send(request).await;
-    answer.or_else(|status| {
-        if status.code() == Code::DeadlineExceeded {
-            Ok(())
-        } else {
-            Err(status)
-        }
-    })?;
-    probe.watch().await?.running(&pod).await.map(drop)
+async fn apply_large(caller: &CheckCaller) -> CheckResult {
+    /// 64 MiB, less 16 KiB for the rest of the message.
+    const PADDING: usize = (64 << 20) - (16 << 10);
+
+    let pod = caller.samples.pod();
+    let mut request = caller.samples.request(&pod, 1);
+    // The padding is blanks, since any content of this size would break some back end's own limit.
+    if let Some(pod) = &mut request.pod {
+        pod.manifest_json += &" ".repeat(PADDING);
+    }
+
+    caller.note("the next call, with a manifest of nearly 64 MiB");
+    match caller.send_once(request).await {
+        // A slow provider may have taken the pod all the same, which the watch will show.
+        Err(status) if status.code() == Code::DeadlineExceeded => {}
+        other => other?,
+    }
+    caller.watch_pods().await?.running(&pod).await?;
+    Ok(())
 }
 
-async fn same_name_new_uid(probe: &Probe) -> Verdict {
-    let old = probe.pod();
+async fn same_name_new_uid(caller: &CheckCaller) -> CheckResult {
+    let old = caller.samples.pod();
     let new = Pod {
         name: old.name.clone(),
-        ..probe.pod()
+        ..caller.samples.pod()
     };
-    let (mut watch, _) = probe.start(&old).await?;
-    probe.stop(&old, 1).await?;
-    probe.apply(&new, 1).await?;
+    let (mut watch, _) = caller.start(&old).await?;
+
+    caller.stop(&old, 1).await?;
+    caller.apply(&new, 1).await?;
     let running = watch.running(&new).await?;
     watch.stopped(&old).await?;
-    probe.stop(&old, 0).await?;
-    probe.remove(&old).await?;
+
+    caller.stop(&old, 0).await?;
+    caller.remove(&old).await?;
     watch.gone(&old.uid).await?;
     watch.keeps_running(&running).await
 }
 
-async fn exit_success(probe: &Probe) -> Verdict {
-    let pod = with_policy(probe.succeeding(), RestartPolicy::OnFailure);
-    let mut watch = probe.submit(&pod).await?;
+async fn exit_success(caller: &CheckCaller) -> CheckResult {
+    let pod = with_policy(caller.samples.succeeding(), RestartPolicy::OnFailure);
+    let mut watch = caller.submit(&pod).await?;
     let ended = watch.exits_with(&pod, 0).await?;
     watch.stays_ended(&ended).await
 }
 
-async fn exit_failure(probe: &Probe) -> Verdict {
-    let pod = probe.failing();
-    let mut watch = probe.submit(&pod).await?;
+async fn exit_failure(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.failing();
+    let mut watch = caller.submit(&pod).await?;
     let ended = watch.exits_with(&pod, 3).await?;
-    require(main(&ended).restart_count == 0, ended.show())?;
-    probe.apply(&pod, 1).await?;
-    probe.apply(&pod, 2).await?;
+    require(restart_count(&ended) == 0, ended.show())?;
+    caller.apply(&pod, 1).await?;
+    caller.apply(&pod, 2).await?;
     watch.stays_ended(&ended).await
 }
 
-async fn restarts(probe: &Probe, pod: Pod, code: i32) -> Verdict {
+/// Requires that the pod restarts, and reports `code` as the end of its last run.
+async fn restarts_after(caller: &CheckCaller, pod: Pod, code: i32) -> CheckResult {
     let restarted = |status: &PodStatus| {
-        main(status).restart_count > 0
-            && main(status)
-                .last_termination
-                .is_some_and(|end| end.exit_code == code)
+        let last_run = main_container(status).last_termination;
+        restart_count(status) > 0 && last_run.is_some_and(|end| end.exit_code == code)
     };
     let what = format!("restarted, with {code} in last_termination,");
-    probe
-        .submit(&pod)
-        .await?
-        .in_the_end(&pod.uid, &what, restarted)
-        .await
-        .map(drop)
+
+    let mut watch = caller.submit(&pod).await?;
+    watch.until_after_start(&pod.uid, &what, restarted).await?;
+    Ok(())
 }
 
-async fn policy_on_failure(probe: &Probe) -> Verdict {
-    restarts(
-        probe,
-        with_policy(probe.failing(), RestartPolicy::OnFailure),
-        3,
-    )
-    .await
+async fn policy_on_failure(caller: &CheckCaller) -> CheckResult {
+    let pod = with_policy(caller.samples.failing(), RestartPolicy::OnFailure);
+    restarts_after(caller, pod, 3).await
 }
 
-async fn policy_always(probe: &Probe) -> Verdict {
-    restarts(
-        probe,
-        with_policy(probe.succeeding(), RestartPolicy::Always),
-        0,
-    )
-    .await
+async fn policy_always(caller: &CheckCaller) -> CheckResult {
+    let pod = with_policy(caller.samples.succeeding(), RestartPolicy::Always);
+    restarts_after(caller, pod, 0).await
 }
 
-/// Makes token 1 stale. A real leader's tokens are far higher, so none is locked out.
-pub async fn raise_fence(probe: &Probe) -> Verdict {
-    match probe.stop_with(&sample::new_uid(), 0, 2).await {
-        Err(status) if status.code() != Code::Aborted => Err(status.into()),
-        _ => Ok(()),
+/// Makes [`STALE_TOKEN`] stale, by a call with a newer token about a pod that does not exist.
+pub async fn raise_fence(caller: &CheckCaller) -> CheckResult {
+    match caller.stop_uid(&new_uid(), 0, NEWER_TOKEN).await {
+        // A real leader has been here, so both tokens are stale already.
+        Err(status) if status.code() == Code::Aborted => Ok(()),
+        Err(status) => Err(status.into()),
+        Ok(_) => Ok(()),
     }
 }
 
-async fn fencing_apply(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    raise_fence(probe).await?;
-    refused(
-        probe
-            .send(ApplyPodRequest {
-                fencing_token: 1,
-                ..probe.request(&pod, 1)
-            })
-            .await,
-        Code::Aborted,
-    )?;
-    probe.watch().await?.stays_away(&pod.uid).await?;
-    probe.start(&pod).await.map(drop)
+async fn fencing_apply(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    raise_fence(caller).await?;
+
+    let stale = ApplyPodRequest {
+        fencing_token: STALE_TOKEN,
+        ..caller.samples.request(&pod, 1)
+    };
+    require_code(caller.send_once(stale).await, Code::Aborted)?;
+    caller.watch_pods().await?.stays_unlisted(&pod.uid).await?;
+
+    caller.start(&pod).await?;
+    Ok(())
 }

@@ -1,22 +1,21 @@
-//! Logs and Stats.
+//! Checks of Logs.
 
 use std::time::Duration;
 
 use farnode_proto::{
-    provider::{
-        Capability::{Logs, Stats},
-        LogsRequest, LogsResponse, Pod, RestartPolicy, StatsRequest, StatsResponse,
-    },
+    provider::{Capability::Logs, LogsRequest, LogsResponse, Pod, PodStatus, RestartPolicy},
     time::ProtoTimestamp,
 };
+use tokio::time::timeout;
 use tonic::{Code, Status, Streaming};
 
-use super::{Check, Need::*};
 use crate::{
-    probe::{Probe, Stop, Verdict, refused, require},
-    sample::{MAIN, WAIT, with_policy},
-    target::persist,
-    watcher::main,
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    pod_watcher::{exit_code, is_running, restart_count},
+    retry::retry_on,
+    samples::{MAIN, WAIT, with_policy},
+    verdict::{CheckExit, CheckResult, require, require_code},
 };
 
 pub const ALL: &[Check] = &[
@@ -75,27 +74,13 @@ pub const ALL: &[Check] = &[
         [Has(Logs), Running],
         "Cancelling Logs leaves the pod running, and the provider serving."
     ),
-    check!(
-        undeclared_stats,
-        [Lacks(Stats)],
-        "A call whose capability is not declared gets UNIMPLEMENTED."
-    ),
-    check!(
-        stats,
-        [Has(Stats), Running],
-        "Stats answers for a node; each container has a UID, a name, a start and its use."
-    ),
-    check!(
-        stats_of_pod,
-        [Has(Stats), Running, Advice],
-        "Stats should list a running container within a few seconds."
-    ),
 ];
 
-/// No test pod prints nearly as much.
-const MOST: usize = 1 << 20;
+/// Reading stops here, in case a provider never does. No test pod prints nearly as much.
+const MAX_LOG_BYTES: usize = 1 << 20;
 
-fn of(pod: &Pod) -> LogsRequest {
+/// The request for the whole log of the pod's main container.
+fn main_log(pod: &Pod) -> LogsRequest {
     LogsRequest {
         uid: pod.uid.clone(),
         container: MAIN.to_owned(),
@@ -103,306 +88,231 @@ fn of(pod: &Pod) -> LogsRequest {
     }
 }
 
-async fn open(probe: &Probe, request: LogsRequest) -> Result<Streaming<LogsResponse>, Status> {
-    probe
-        .open(format!("{request:?}"), probe.streams().logs(request))
+async fn open(
+    caller: &CheckCaller,
+    request: LogsRequest,
+) -> Result<Streaming<LogsResponse>, Status> {
+    caller
+        .open(format!("{request:?}"), caller.streams().logs(request))
         .await
 }
 
-async fn read(probe: &Probe, request: LogsRequest) -> Result<String, Status> {
-    let (mut stream, mut bytes) = (open(probe, request).await?, Vec::new());
-    probe
-        .in_time(async {
-            while bytes.len() < MOST
-                && let Some(chunk) = stream.message().await?
-            {
-                bytes.extend(chunk.data);
-            }
-            Ok(String::from_utf8_lossy(&bytes).into_owned())
-        })
-        .await
-}
-
-/// Reads the log until it holds the words: output may lag behind a container's state.
-async fn read_until(probe: &Probe, request: LogsRequest, words: &str) -> Verdict<String> {
-    let attempt = async || match read(probe, request.clone()).await? {
-        log if log.contains(words) => Ok(log),
-        log => Err(Status::out_of_range(format!(
-            "the log {log:?}, without {words:?}"
-        ))),
-    };
-    let log = persist(
-        probe.patience(),
-        &[Code::OutOfRange, Code::FailedPrecondition],
-        attempt,
-    )
-    .await;
-    log.map_err(|status| {
-        if status.code() == Code::OutOfRange {
-            Stop::Got(status.message().to_owned())
-        } else {
-            status.into()
+/// Reads the stream to its end.
+async fn read(caller: &CheckCaller, request: LogsRequest) -> Result<String, Status> {
+    let mut stream = open(caller, request).await?;
+    let read_all = async {
+        let mut bytes = Vec::new();
+        while bytes.len() < MAX_LOG_BYTES
+            && let Some(chunk) = stream.message().await?
+        {
+            bytes.extend(chunk.data);
         }
-    })
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    };
+    caller.with_timeout(read_all).await
 }
 
-pub async fn wait_for(probe: &Probe, pod: &Pod, words: &str) -> Verdict<String> {
-    read_until(probe, of(pod), words).await
+/// Reads the log again until it holds the text, since output may lag behind a container's state.
+async fn read_until(caller: &CheckCaller, request: LogsRequest, text: &str) -> CheckResult<String> {
+    /// A log without the text is turned into an error with this code, so that it is retried too.
+    const LACKS_TEXT: Code = Code::OutOfRange;
+
+    let attempt = async || {
+        let log = read(caller, request.clone()).await?;
+        if !log.contains(text) {
+            let got = format!("the log {log:?}, without {text:?}");
+            return Err(Status::new(LACKS_TEXT, got));
+        }
+        Ok(log)
+    };
+    let retried = [LACKS_TEXT, Code::FailedPrecondition];
+    match retry_on(&retried, caller.timeout(), attempt).await {
+        Err(status) if status.code() == LACKS_TEXT => {
+            Err(CheckExit::Violation(status.message().to_owned()))
+        }
+        other => Ok(other?),
+    }
 }
 
-/// A running pod that has printed three lines.
-async fn talker(probe: &Probe) -> Verdict<Pod> {
-    let pod = probe.script(&format!(
+/// Waits until the main container has printed the text.
+pub async fn wait_for_text(caller: &CheckCaller, pod: &Pod, text: &str) -> CheckResult {
+    read_until(caller, main_log(pod), text).await?;
+    Ok(())
+}
+
+/// Starts a pod, and waits until its log is `one`, `two` and `three`. It then runs on.
+async fn pod_with_three_lines(caller: &CheckCaller) -> CheckResult<Pod> {
+    let pod = caller.samples.script(&format!(
         "trap 'exit 0' TERM; echo one; echo two; echo three; {WAIT}"
     ));
-    probe.start(&pod).await?;
-    wait_for(probe, &pod, "three\n").await.map(|_| pod)
+    caller.start(&pod).await?;
+    wait_for_text(caller, &pod, "three\n").await?;
+    Ok(pod)
 }
 
-async fn gives(probe: &Probe, request: LogsRequest, expected: &str) -> Verdict {
-    let log = read(probe, request).await?;
+async fn require_log(caller: &CheckCaller, request: LogsRequest, expected: &str) -> CheckResult {
+    let log = read(caller, request).await?;
     require(
         log == expected,
         format_args!("the log {log:?}, where {expected:?} is due"),
     )
 }
 
-async fn undeclared_logs(probe: &Probe) -> Verdict {
-    refused(read(probe, of(&probe.pod())).await, Code::Unimplemented)
+async fn undeclared_logs(caller: &CheckCaller) -> CheckResult {
+    let request = main_log(&caller.samples.pod());
+    require_code(read(caller, request).await, Code::Unimplemented)
 }
 
-async fn logs_output(probe: &Probe) -> Verdict {
-    let pod = probe.script("echo out; echo err >&2");
-    probe.submit(&pod).await?.exits_with(&pod, 0).await?;
-    wait_for(probe, &pod, "out\n").await?;
-    wait_for(probe, &pod, "err\n").await.map(drop)
+async fn logs_output(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.script("echo out; echo err >&2");
+    caller.submit(&pod).await?.exits_with(&pod, 0).await?;
+    wait_for_text(caller, &pod, "out\n").await?;
+    wait_for_text(caller, &pod, "err\n").await
 }
 
-async fn logs_after_stop(probe: &Probe) -> Verdict {
-    let pod = if Shell.unmet(&probe.target).is_none() {
-        talker(probe).await?
+async fn logs_after_stop(caller: &CheckCaller) -> CheckResult {
+    let pod = if Shell.verify(&caller.provider).is_ok() {
+        pod_with_three_lines(caller).await?
     } else {
-        probe.pod()
+        caller.samples.pod()
     };
-    let (mut watch, _) = probe.start(&pod).await?;
-    let before = read(probe, of(&pod)).await?;
-    probe.stop(&pod, 1).await?;
+    let (mut watch, _) = caller.start(&pod).await?;
+    let before = read(caller, main_log(&pod)).await?;
+
+    caller.stop(&pod, 1).await?;
     watch.stopped(&pod).await?;
-    let after = read(probe, of(&pod)).await?;
+    let after = read(caller, main_log(&pod)).await?;
     require(
         after.starts_with(&before),
         format_args!("the log {after:?}, which was {before:?}"),
     )
 }
 
-async fn logs_after_remove(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (mut watch, _) = probe.start(&pod).await?;
-    probe.remove(&pod).await?;
+async fn logs_after_remove(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (mut watch, _) = caller.start(&pod).await?;
+    caller.remove(&pod).await?;
     watch.gone(&pod.uid).await?;
-    refused(read(probe, of(&pod)).await, Code::NotFound)
+    require_code(read(caller, main_log(&pod)).await, Code::NotFound)
 }
 
-async fn logs_follow(probe: &Probe) -> Verdict {
-    let pod = probe.script("echo early; sleep 3; echo late");
-    probe
-        .submit(&pod)
-        .await?
-        .in_the_end(&pod.uid, "started", |status| {
-            main(status).running().is_some() || main(status).terminated().is_some()
-        })
+async fn logs_follow(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.script("echo early; sleep 3; echo late");
+    let started = |status: &PodStatus| is_running(status) || exit_code(status).is_some();
+    let mut watch = caller.submit(&pod).await?;
+    watch
+        .until_after_start(&pod.uid, "started", started)
         .await?;
-    gives(
-        probe,
-        LogsRequest {
-            follow: true,
-            ..of(&pod)
-        },
-        "early\nlate\n",
-    )
-    .await
+
+    let request = LogsRequest {
+        follow: true,
+        ..main_log(&pod)
+    };
+    require_log(caller, request, "early\nlate\n").await
 }
 
-async fn logs_tail(probe: &Probe) -> Verdict {
-    let pod = talker(probe).await?;
+async fn logs_tail(caller: &CheckCaller) -> CheckResult {
+    let pod = pod_with_three_lines(caller).await?;
     for (lines, expected) in [(2, "two\nthree\n"), (0, ""), (9, "one\ntwo\nthree\n")] {
-        gives(
-            probe,
-            LogsRequest {
-                tail_lines: Some(lines),
-                ..of(&pod)
-            },
-            expected,
-        )
-        .await?;
+        let request = LogsRequest {
+            tail_lines: Some(lines),
+            ..main_log(&pod)
+        };
+        require_log(caller, request, expected).await?;
     }
     Ok(())
 }
 
-async fn logs_timestamps(probe: &Probe) -> Verdict {
-    let log = read(
-        probe,
-        LogsRequest {
-            timestamps: true,
-            ..of(&talker(probe).await?)
-        },
-    )
-    .await?;
-    let stamped = log.lines().filter_map(|line| {
-        line.split_once(' ')
-            .filter(|(time, _)| time.parse::<jiff::Timestamp>().is_ok())
-    });
+async fn logs_timestamps(caller: &CheckCaller) -> CheckResult {
+    let pod = pod_with_three_lines(caller).await?;
+    let request = LogsRequest {
+        timestamps: true,
+        ..main_log(&pod)
+    };
+    let log = read(caller, request).await?;
+
+    let stamped_lines: Vec<_> = log
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .filter(|(time, _)| time.parse::<jiff::Timestamp>().is_ok())
+        .map(|(_, text)| text)
+        .collect();
     require(
-        stamped.map(|(_, text)| text).eq(["one", "two", "three"]),
+        stamped_lines == ["one", "two", "three"],
         format_args!("the log {log:?}"),
     )
 }
 
-async fn logs_since(probe: &Probe) -> Verdict {
-    let (pod, now) = (talker(probe).await?, farnode_proto::time::now().seconds);
-    // A day either way, so that the provider's clock need not agree with this one.
-    for (offset, expected) in [(-86_400, "one\ntwo\nthree\n"), (86_400, "")] {
-        gives(
-            probe,
-            LogsRequest {
-                since: Some(ProtoTimestamp {
-                    seconds: now + offset,
-                    nanos: 0,
-                }),
-                ..of(&pod)
-            },
-            expected,
-        )
-        .await?;
+async fn logs_since(caller: &CheckCaller) -> CheckResult {
+    const DAY: i64 = 86_400;
+
+    let pod = pod_with_three_lines(caller).await?;
+    let now = farnode_proto::time::now().seconds;
+    // The times are a day away, so that the provider's clock need not agree with this one.
+    for (seconds, expected) in [(now - DAY, "one\ntwo\nthree\n"), (now + DAY, "")] {
+        let request = LogsRequest {
+            since: Some(ProtoTimestamp { seconds, nanos: 0 }),
+            ..main_log(&pod)
+        };
+        require_log(caller, request, expected).await?;
     }
     Ok(())
 }
 
-async fn logs_previous(probe: &Probe) -> Verdict {
-    let running = talker(probe).await?;
-    let none = read(
-        probe,
-        LogsRequest {
-            previous: true,
-            ..of(&running)
-        },
-    )
-    .await;
-    refused(none, Code::FailedPrecondition)?;
-    let pod = with_policy(probe.script("echo ended; exit 1"), RestartPolicy::OnFailure);
-    probe
+async fn logs_previous(caller: &CheckCaller) -> CheckResult {
+    let previous_log = |pod: &Pod| LogsRequest {
+        previous: true,
+        ..main_log(pod)
+    };
+
+    let in_first_run = pod_with_three_lines(caller).await?;
+    let answer = read(caller, previous_log(&in_first_run)).await;
+    require_code(answer, Code::FailedPrecondition)?;
+
+    let pod = caller.samples.script("echo ended; exit 1");
+    let pod = with_policy(pod, RestartPolicy::OnFailure);
+    let restarted = |status: &PodStatus| restart_count(status) > 0;
+    caller
         .submit(&pod)
         .await?
-        .in_the_end(&pod.uid, "restarted", |status| {
-            main(status).restart_count > 0
-        })
+        .until_after_start(&pod.uid, "restarted", restarted)
         .await?;
-    let log = read_until(
-        probe,
-        LogsRequest {
-            previous: true,
-            ..of(&pod)
-        },
-        "ended\n",
-    )
-    .await?;
+
+    let log = read_until(caller, previous_log(&pod), "ended\n").await?;
     require(
         log == "ended\n",
         format_args!("the log {log:?}, which is more than one run's"),
     )
 }
 
-async fn logs_not_found(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    refused(read(probe, of(&pod)).await, Code::NotFound)?;
-    probe.start(&pod).await?;
-    refused(
-        read(
-            probe,
-            LogsRequest {
-                container: "absent".to_owned(),
-                ..of(&pod)
-            },
-        )
-        .await,
-        Code::NotFound,
-    )
-}
+async fn logs_not_found(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    require_code(read(caller, main_log(&pod)).await, Code::NotFound)?;
 
-async fn logs_cancelled(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (mut watch, status) = probe.start(&pod).await?;
-    for _ in 0..20 {
-        // A provider may hold back its headers until there is a line.
-        let follow = open(
-            probe,
-            LogsRequest {
-                follow: true,
-                ..of(&pod)
-            },
-        );
-        tokio::time::timeout(Duration::from_millis(50), follow)
-            .await
-            .ok()
-            .transpose()?;
-    }
-    read(probe, of(&pod)).await?;
-    watch.keeps_running(&status).await
-}
-
-async fn read_stats(probe: &Probe) -> Result<StatsResponse, Status> {
-    let request = StatsRequest {
-        node_name: probe.target.node.clone(),
+    caller.start(&pod).await?;
+    let request = LogsRequest {
+        container: "absent".to_owned(),
+        ..main_log(&pod)
     };
-    probe
-        .call(format!("{request:?}"), request, async |request| {
-            probe.streams().stats(request).await
-        })
-        .await
+    require_code(read(caller, request).await, Code::NotFound)
 }
 
-async fn undeclared_stats(probe: &Probe) -> Verdict {
-    refused(read_stats(probe).await, Code::Unimplemented)
-}
+async fn logs_cancelled(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (mut watch, status) = caller.start(&pod).await?;
 
-/// The pod need not be in the answer yet: some back ends measure once a minute.
-async fn stats(probe: &Probe) -> Verdict {
-    probe.start(&probe.pod()).await?;
-    let (first, second) = (read_stats(probe).await?, read_stats(probe).await?);
-    second.containers.iter().try_for_each(|now| {
-        let whole = !now.uid.is_empty()
-            && !now.name.is_empty()
-            && now.started_at.is_some()
-            && now.usage.is_some();
-        require(whole, format_args!("{now:?}"))?;
-        let same_run = first.containers.iter().find(|old| {
-            (&old.uid, &old.name, old.started_at) == (&now.uid, &now.name, now.started_at)
-        });
-        let cpu = |usage: Option<farnode_proto::provider::Usage>| {
-            usage.map(|usage| usage.cpu_nanoseconds)
+    for _ in 0..20 {
+        let request = LogsRequest {
+            follow: true,
+            ..main_log(&pod)
         };
-        require(
-            same_run.is_none_or(|old| cpu(old.usage) <= cpu(now.usage)),
-            format_args!("less CPU time than before: {now:?}"),
-        )
-    })
-}
-
-async fn stats_of_pod(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.start(&pod).await?;
-    let deadline = tokio::time::Instant::now() + probe.patience();
-    while read_stats(probe)
-        .await?
-        .containers
-        .iter()
-        .all(|container| container.uid != pod.uid)
-    {
-        require(
-            tokio::time::Instant::now() < deadline,
-            "answers without the pod",
-        )?;
-        tokio::time::sleep(Duration::from_millis(250)).await;
+        // Each call is cancelled, by being dropped, whether or not its stream has opened. A
+        // provider may hold back its headers until there is a line.
+        if let Ok(Err(status)) = timeout(Duration::from_millis(50), open(caller, request)).await {
+            return Err(status.into());
+        }
     }
-    Ok(())
+
+    read(caller, main_log(&pod)).await?;
+    watch.keeps_running(&status).await
 }

@@ -1,19 +1,22 @@
-//! NodeProvider, and what every server offers.
+//! Checks of NodeProvider, and of what every server offers.
 
 use std::net::IpAddr;
 
-use farnode_kube::{
+use farnode_core::{
     names::{is_dns_subdomain, node_name},
     quantity::Amount,
-    taints,
 };
-use farnode_proto::provider::{Capability, Node};
+use farnode_proto::provider::{Capability, Node, NodeAddress};
+use farnode_rules::taints;
 use futures::stream;
 use tonic::Code;
 use tonic_reflection::pb::{v1, v1alpha};
 
-use super::{Check, Need::*};
-use crate::probe::{Probe, Stop, Verdict, require};
+use crate::{
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    verdict::{CheckExit, CheckResult, require},
+};
 
 pub const ALL: &[Check] = &[
     check!(
@@ -31,8 +34,8 @@ pub const ALL: &[Check] = &[
         [],
         "Ping succeeds while the provider can reach its back end."
     ),
-    check!(health, [Advice], "A provider should serve grpc.health.v1."),
-    check!(reflection, [Advice], "A provider should serve reflection."),
+    check!(health, [], "A provider should serve grpc.health.v1.").advisory(),
+    check!(reflection, [], "A provider should serve reflection.").advisory(),
     check!(
         nodes_snapshot,
         [],
@@ -55,64 +58,62 @@ pub const ALL: &[Check] = &[
     ),
 ];
 
-async fn info_name(probe: &Probe) -> Verdict {
-    let info = probe.info(&probe.target.args.cluster_id).await?;
+async fn info_name(caller: &CheckCaller) -> CheckResult {
+    let info = caller.info(&caller.args().cluster_id).await?;
     require(
         !info.name.is_empty() && !info.can(Capability::Unspecified),
         format_args!("{info:?}"),
     )
 }
 
-async fn info_stable(probe: &Probe) -> Verdict {
-    let (first, second) = (
-        probe.info(&probe.target.args.cluster_id).await?,
-        probe.info("").await?,
-    );
+async fn info_stable(caller: &CheckCaller) -> CheckResult {
+    let first = caller.info(&caller.args().cluster_id).await?;
+    let second = caller.info("").await?;
     require(
         first == second,
         format_args!("{first:?}, and then {second:?}"),
     )
 }
 
-async fn ping(probe: &Probe) -> Verdict {
-    Ok(probe.ping().await?)
+async fn ping(caller: &CheckCaller) -> CheckResult {
+    Ok(caller.ping().await?)
 }
 
-async fn health(probe: &Probe) -> Verdict {
-    probe.note("grpc.health.v1.Health/Check");
-    Ok(farnode_clients::check_health(probe.channel(), "", probe.patience()).await?)
+async fn health(caller: &CheckCaller) -> CheckResult {
+    caller.note("grpc.health.v1.Health/Check");
+    Ok(farnode_clients::check_health(caller.channel(), "", caller.timeout()).await?)
 }
 
-async fn reflection(probe: &Probe) -> Verdict {
-    macro_rules! list {
-        ($version:ident) => {
-            probe.in_time(async {
-                let list = $version::server_reflection_request::MessageRequest::ListServices(
-                    String::new(),
-                );
-                let request = $version::ServerReflectionRequest {
-                    host: String::new(),
-                    message_request: Some(list),
-                };
-                let mut client = $version::server_reflection_client::ServerReflectionClient::new(
-                    probe.channel(),
-                );
-                let answer = client
-                    .server_reflection_info(stream::iter([request]))
-                    .await?
-                    .into_inner()
-                    .message()
-                    .await?;
-                Ok(format!(
-                    "{:?}",
-                    answer.and_then(|answer| answer.message_response)
-                ))
-            })
-        };
-    }
-    probe.note("ServerReflectionInfo list_services");
-    let services = match list!(v1).await {
-        Err(status) if status.code() == Code::Unimplemented => list!(v1alpha).await?,
+/// Asks for the list of services by one version of reflection, and gives the answer as text. It is
+/// a macro because the versions have the same messages, but as different types.
+macro_rules! list_services {
+    ($version:ident, $channel:expr) => {
+        async {
+            use $version::{
+                ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+                server_reflection_request::MessageRequest,
+            };
+            let requests = stream::iter([ServerReflectionRequest {
+                host: String::new(),
+                message_request: Some(MessageRequest::ListServices(String::new())),
+            }]);
+            let mut client = ServerReflectionClient::new($channel);
+            let mut answers = client.server_reflection_info(requests).await?.into_inner();
+            let answer = answers.message().await?;
+            let services = answer.and_then(|answer| answer.message_response);
+            Ok(format!("{services:?}"))
+        }
+    };
+}
+
+async fn reflection(caller: &CheckCaller) -> CheckResult {
+    caller.note("ServerReflectionInfo list_services");
+    let by_v1 = list_services!(v1, caller.channel());
+    let services = match caller.with_timeout(by_v1).await {
+        Err(status) if status.code() == Code::Unimplemented => {
+            let by_v1alpha = list_services!(v1alpha, caller.channel());
+            caller.with_timeout(by_v1alpha).await?
+        }
         other => other?,
     };
     require(
@@ -121,11 +122,12 @@ async fn reflection(probe: &Probe) -> Verdict {
     )
 }
 
-async fn nodes_snapshot(probe: &Probe) -> Verdict {
-    probe.watch_nodes().await?.stays_away("").await
+async fn nodes_snapshot(caller: &CheckCaller) -> CheckResult {
+    caller.watch_nodes().await?.stays_open().await
 }
 
-fn fault(node: &Node) -> Result<(), String> {
+/// `Err` says what is wrong with the node.
+fn validate(node: &Node) -> Result<(), String> {
     if node_name(&node.name)? != node.name {
         return Err("its name is not in lower case".to_owned());
     }
@@ -136,57 +138,67 @@ fn fault(node: &Node) -> Result<(), String> {
         taints::parse(&format!("{}={}:{}", taint.key, taint.value, taint.effect))
             .map_err(|error| error.to_string())?;
     }
-    let bad_address = node
-        .addresses
+    if let Some(address) = node.addresses.iter().find(|address| !is_valid(address)) {
+        return Err(format!("{address:?}"));
+    }
+    if node
+        .conditions
         .iter()
-        .find(|address| match address.r#type.as_str() {
-            "InternalIP" | "ExternalIP" => address.address.parse::<IpAddr>().is_err(),
-            "InternalDNS" | "ExternalDNS" | "Hostname" => {
-                !is_dns_subdomain(&address.address.to_lowercase())
-            }
-            _ => true,
-        });
-    match bad_address {
-        Some(address) => Err(format!("{address:?}")),
-        None if node.conditions.iter().any(|held| held.r#type.is_empty()) => {
-            Err("a condition has no type".to_owned())
-        }
-        None => Ok(()),
+        .any(|condition| condition.r#type.is_empty())
+    {
+        return Err("a condition has no type".to_owned());
+    }
+    Ok(())
+}
+
+fn is_valid(address: &NodeAddress) -> bool {
+    let text = &address.address;
+    match address.r#type.as_str() {
+        "InternalIP" | "ExternalIP" => text.parse::<IpAddr>().is_ok(),
+        "InternalDNS" | "ExternalDNS" | "Hostname" => is_dns_subdomain(&text.to_lowercase()),
+        _ => false,
     }
 }
 
-async fn nodes_valid(probe: &Probe) -> Verdict {
-    let nodes = probe.watch_nodes().await?.items;
-    nodes.values().try_for_each(|node| {
-        fault(node).map_err(|why| Stop::Got(format!("node {:?}: {why}", node.name)))
-    })
+async fn nodes_valid(caller: &CheckCaller) -> CheckResult {
+    let nodes = caller.watch_nodes().await?.items;
+    for node in nodes.values() {
+        if let Err(why) = validate(node) {
+            return Err(CheckExit::Violation(format!("node {:?}: {why}", node.name)));
+        }
+    }
+    Ok(())
 }
 
-async fn nodes_take_pods(probe: &Probe) -> Verdict {
-    let (nodes, name) = (probe.watch_nodes().await?.items, &probe.target.node);
-    let node = nodes
-        .get(name)
-        .ok_or_else(|| Stop::Got(format!("{} nodes, and none is {name:?}", nodes.len())))?;
+async fn nodes_take_pods(caller: &CheckCaller) -> CheckResult {
+    let nodes = caller.watch_nodes().await?.items;
+    let name = &caller.provider.node;
+    let Some(node) = nodes.get(name) else {
+        let got = format!("{} nodes, and none is {name:?}", nodes.len());
+        return Err(CheckExit::Violation(got));
+    };
     require(
         node.capacity.contains_key("pods"),
         format_args!("node {name:?} with capacity {:?}", node.capacity),
     )
 }
 
-async fn nodes_many_callers(probe: &Probe) -> Verdict {
-    let (mut first, other) = (probe.watch_nodes().await?, probe.another().await?);
-    let (name, count) = (&probe.target.node, first.items.len());
-    probe.note("WatchNodes on a second connection, which is then closed");
+async fn nodes_many_callers(caller: &CheckCaller) -> CheckResult {
+    let mut first = caller.watch_nodes().await?;
+    let other = caller.second_caller().await?;
+    caller.note("WatchNodes on a second connection, which is then closed");
     let second = other.watch_nodes().await?.items;
     drop(other);
-    let agree = second.contains_key(name) == first.items.contains_key(name);
+
+    let name = &caller.provider.node;
     require(
-        agree,
+        second.contains_key(name) == first.items.contains_key(name),
         format_args!(
-            "{count} nodes for one caller, and {} for the other",
+            "{} nodes for one caller, and {} for the other",
+            first.items.len(),
             second.len()
         ),
     )?;
-    first.stays_away("").await?;
-    Ok(probe.ping().await?)
+    first.stays_open().await?;
+    Ok(caller.ping().await?)
 }

@@ -1,21 +1,23 @@
-//! ObjectProvider.
+//! Checks of ObjectProvider.
 
 use farnode_proto::{
     object::{Key, Kind},
     provider::{
         ApplyObjectRequest,
         Capability::{Claims, ConfigMaps, Secrets, Services},
-        DeleteObjectRequest,
+        DeleteObjectRequest, WatchObjectsRequest, WatchObjectsResponse,
     },
 };
 use serde_json::json;
 use tonic::{Code, Status};
 
-use super::{Check, Need::*};
 use crate::{
-    probe::{Probe, Stop, Verdict, refused, require},
-    sample::new_uid,
-    target::Made,
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    provider::{CreatedItem, NEWER_TOKEN, NO_TOKEN, STALE_TOKEN},
+    samples::new_uid,
+    verdict::{CheckExit, CheckResult, require, require_code},
+    watcher::Watcher,
 };
 
 pub const ALL: &[Check] = &[
@@ -73,173 +75,170 @@ const KINDS: [Kind; 4] = [
     Kind::PersistentVolumeClaim,
 ];
 
-fn sample(probe: &Probe, kind: Kind) -> ApplyObjectRequest {
-    let (uid, namespace) = (new_uid(), &probe.target.args.pods.namespace);
-    let name = format!("{}-{}", probe.name, &uid[..5]);
-    let (mut object, key) = match kind {
-        Kind::PersistentVolumeClaim => (
-            json!({"spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}}),
-            Key::claim(namespace, &name, &uid),
-        ),
-        Kind::Service => (
-            json!({"spec": {"ports": [{"port": 80}]}}),
-            Key::new(kind, namespace, &name),
-        ),
-        _ => (
-            json!({"data": {"key": "b25l"}}),
-            Key::new(kind, namespace, &name),
-        ),
+/// The request that applies a new object of that kind.
+fn sample(caller: &CheckCaller, kind: Kind) -> ApplyObjectRequest {
+    let uid = new_uid();
+    let namespace = &caller.args().pods.namespace;
+    let name = caller.samples.name_for(&uid);
+    let key = match kind {
+        Kind::PersistentVolumeClaim => Key::claim(namespace, &name, &uid),
+        _ => Key::new(kind, namespace, &name),
     };
-    (object["apiVersion"], object["kind"]) = (kind.api_version().into(), kind.to_string().into());
+
+    let mut object = match kind {
+        Kind::PersistentVolumeClaim => json!({"spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "1Mi"}},
+        }}),
+        Kind::Service => json!({"spec": {"ports": [{"port": 80}]}}),
+        // The value is base64, so that it suits a Secret too.
+        _ => json!({"data": {"key": "b25l"}}),
+    };
+    object["apiVersion"] = kind.api_version().into();
+    object["kind"] = kind.to_string().into();
     object["metadata"] = json!({"namespace": namespace, "name": name, "uid": uid});
-    let (key, digest, manifest_json) = (key.to_string(), "first".to_owned(), object.to_string());
+
     ApplyObjectRequest {
-        key,
+        key: key.to_string(),
         uid,
-        digest,
-        manifest_json,
+        digest: "first".to_owned(),
+        manifest_json: object.to_string(),
         ..Default::default()
     }
 }
 
-/// One of the first kind that is declared.
-fn any_sample(probe: &Probe) -> Verdict<ApplyObjectRequest> {
-    let kind = KINDS.into_iter().find(|kind| probe.can(kind.capability()));
-    kind.map(|kind| sample(probe, kind))
-        .ok_or(Stop::Skip("no kind of object is declared".to_owned()))
-}
-
-async fn apply(probe: &Probe, object: &ApplyObjectRequest) -> Result<(), Status> {
-    let ApplyObjectRequest {
-        key,
-        digest,
-        fencing_token,
-        ..
-    } = object;
-    if key.parse::<Key>().is_ok() {
-        probe.made(Made::Object(key.clone()));
+/// A sample of the first kind that is declared. If none is, the check is skipped.
+fn any_sample(caller: &CheckCaller) -> CheckResult<ApplyObjectRequest> {
+    match KINDS.into_iter().find(|kind| caller.can(kind.capability())) {
+        Some(kind) => Ok(sample(caller, kind)),
+        None => Err(CheckExit::Skip("no kind of object is declared".to_owned())),
     }
-    let sent = format!("ApplyObject key={key:?} digest={digest:?} fencing_token={fencing_token}");
-    probe
-        .call(sent, object.clone(), async |request| {
-            probe.objects().apply_object(request).await
-        })
-        .await
-        .map(drop)
 }
 
-async fn delete(probe: &Probe, key: &str, fencing_token: u64) -> Result<(), Status> {
+/// Opens a watch of the objects, and reads its snapshot.
+async fn watch_objects(caller: &CheckCaller) -> CheckResult<Watcher<WatchObjectsResponse>> {
+    let mut client = caller.objects();
+    let call = client.watch_objects(WatchObjectsRequest {});
+    let stream = caller.open("WatchObjects", call).await?;
+    Watcher::after_snapshot(stream, caller.args()).await
+}
+
+async fn apply(caller: &CheckCaller, object: &ApplyObjectRequest) -> Result<(), Status> {
+    let key = &object.key;
+    // A malformed key could not be deleted either.
+    if key.parse::<Key>().is_ok() {
+        caller.remove_later(CreatedItem::Object(key.clone()));
+    }
+
+    let sent = format!(
+        "ApplyObject key={key:?} digest={:?} fencing_token={}",
+        object.digest, object.fencing_token
+    );
+    let apply_object = async |request| caller.objects().apply_object(request).await;
+    caller.call(sent, object.clone(), apply_object).await?;
+    Ok(())
+}
+
+async fn delete(caller: &CheckCaller, key: &str, fencing_token: u64) -> Result<(), Status> {
     let request = DeleteObjectRequest {
         key: key.to_owned(),
         fencing_token,
     };
-    probe
-        .call(format!("{request:?}"), request, async |request| {
-            probe.objects().delete_object(request).await
-        })
-        .await
-        .map(drop)
+    let sent = format!("{request:?}");
+    let delete_object = async |request| caller.objects().delete_object(request).await;
+    caller.call(sent, request, delete_object).await?;
+    Ok(())
 }
 
-async fn undeclared_objects(probe: &Probe) -> Verdict {
+async fn undeclared_objects(caller: &CheckCaller) -> CheckResult {
     let undeclared: Vec<_> = KINDS
         .into_iter()
-        .filter(|kind| !probe.can(kind.capability()))
+        .filter(|kind| !caller.can(kind.capability()))
         .collect();
-    for kind in &undeclared {
-        refused(
-            apply(probe, &sample(probe, *kind)).await,
-            Code::Unimplemented,
-        )?;
-    }
     if undeclared.is_empty() {
-        Err(Stop::Skip("every kind is declared".to_owned()))
-    } else {
-        Ok(())
+        return Err(CheckExit::Skip("every kind is declared".to_owned()));
     }
+
+    for kind in undeclared {
+        let object = sample(caller, kind);
+        require_code(apply(caller, &object).await, Code::Unimplemented)?;
+    }
+    Ok(())
 }
 
-async fn is_kept(probe: &Probe, kind: Kind) -> Verdict {
-    let (mut object, mut watch) = (sample(probe, kind), probe.watch_objects().await?);
+/// Creates, repeats, changes and deletes an object. Requires that a new snapshot shows each apply,
+/// and that a watch from before the first shows the change and the deletion.
+async fn is_mirrored(caller: &CheckCaller, kind: Kind) -> CheckResult {
+    let mut object = sample(caller, kind);
+    let key = object.key.clone();
+    let mut watch = watch_objects(caller).await?;
+
     for digest in ["first", "first", "second"] {
         object.digest = digest.to_owned();
-        apply(probe, &object).await?;
-        let snapshot = probe.watch_objects().await?;
-        let shown = snapshot
-            .items
-            .get(&object.key)
-            .is_some_and(|copy| copy.digest == digest);
+        apply(caller, &object).await?;
+
+        let snapshot = watch_objects(caller).await?;
+        let copy = snapshot.items.get(&key);
         require(
-            shown,
-            format_args!("a snapshot where it is {}", snapshot.show(&object.key)),
+            copy.is_some_and(|copy| copy.digest == digest),
+            format_args!("a snapshot where it is {}", snapshot.show(&key)),
         )?;
     }
     watch
-        .until(&object.key, "changed", |copy| copy.digest == "second")
+        .until(&key, "changed", |copy| copy.digest == "second")
         .await?;
-    delete(probe, &object.key, 0).await?;
-    watch.gone(&object.key).await
+
+    delete(caller, &key, NO_TOKEN).await?;
+    watch.gone(&key).await
 }
 
-async fn objects_config_map(probe: &Probe) -> Verdict {
-    is_kept(probe, Kind::ConfigMap).await
+async fn objects_config_map(caller: &CheckCaller) -> CheckResult {
+    is_mirrored(caller, Kind::ConfigMap).await
 }
 
-async fn objects_secret(probe: &Probe) -> Verdict {
-    is_kept(probe, Kind::Secret).await
+async fn objects_secret(caller: &CheckCaller) -> CheckResult {
+    is_mirrored(caller, Kind::Secret).await
 }
 
-async fn objects_service(probe: &Probe) -> Verdict {
-    is_kept(probe, Kind::Service).await
+async fn objects_service(caller: &CheckCaller) -> CheckResult {
+    is_mirrored(caller, Kind::Service).await
 }
 
-async fn objects_claim(probe: &Probe) -> Verdict {
-    is_kept(probe, Kind::PersistentVolumeClaim).await
+async fn objects_claim(caller: &CheckCaller) -> CheckResult {
+    is_mirrored(caller, Kind::PersistentVolumeClaim).await
 }
 
-async fn objects_must_exist(probe: &Probe) -> Verdict {
+async fn objects_must_exist(caller: &CheckCaller) -> CheckResult {
     let claim = ApplyObjectRequest {
         must_exist: true,
-        ..sample(probe, Kind::PersistentVolumeClaim)
+        ..sample(caller, Kind::PersistentVolumeClaim)
     };
-    refused(apply(probe, &claim).await, Code::FailedPrecondition)
+    require_code(apply(caller, &claim).await, Code::FailedPrecondition)
 }
 
-async fn objects_delete_unknown(probe: &Probe) -> Verdict {
-    Ok(delete(probe, &any_sample(probe)?.key, 0).await?)
+async fn objects_delete_unknown(caller: &CheckCaller) -> CheckResult {
+    Ok(delete(caller, &any_sample(caller)?.key, NO_TOKEN).await?)
 }
 
-async fn objects_malformed_key(probe: &Probe) -> Verdict {
-    let object = any_sample(probe)?;
-    let key = object.key.split('/').next().unwrap_or_default().to_owned();
-    refused(
-        apply(
-            probe,
-            &ApplyObjectRequest {
-                key: key.clone(),
-                ..object
-            },
-        )
-        .await,
-        Code::InvalidArgument,
-    )?;
-    refused(delete(probe, &key, 0).await, Code::InvalidArgument)
+async fn objects_malformed_key(caller: &CheckCaller) -> CheckResult {
+    let mut object = any_sample(caller)?;
+    // Only the first part of the key is left.
+    object.key = object.key.split('/').next().unwrap_or_default().to_owned();
+
+    require_code(apply(caller, &object).await, Code::InvalidArgument)?;
+    let answer = delete(caller, &object.key, NO_TOKEN).await;
+    require_code(answer, Code::InvalidArgument)
 }
 
-async fn fencing_objects(probe: &Probe) -> Verdict {
-    let object = any_sample(probe)?;
-    // ABORTED if a real leader has been here.
-    let _ = delete(probe, &any_sample(probe)?.key, 2).await;
-    refused(delete(probe, &object.key, 1).await, Code::Aborted)?;
-    refused(
-        apply(
-            probe,
-            &ApplyObjectRequest {
-                fencing_token: 1,
-                ..object
-            },
-        )
-        .await,
+async fn fencing_objects(caller: &CheckCaller) -> CheckResult {
+    // This call only raises the fence. It gets ABORTED if a real leader has raised it further.
+    let _ = delete(caller, &any_sample(caller)?.key, NEWER_TOKEN).await;
+
+    let mut object = any_sample(caller)?;
+    object.fencing_token = STALE_TOKEN;
+    require_code(
+        delete(caller, &object.key, STALE_TOKEN).await,
         Code::Aborted,
-    )
+    )?;
+    require_code(apply(caller, &object).await, Code::Aborted)
 }

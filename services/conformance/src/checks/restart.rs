@@ -1,17 +1,25 @@
-//! What must hold after the provider has been killed and started again.
+//! Checks of what must hold after the provider has been killed and started again.
 
 use std::{
-    io::{Read, Seek},
+    fs::File,
+    io::{self, Read, Seek},
     process::Stdio,
+    time::Duration,
 };
 
-use farnode_proto::provider::{Capability::Durable, WatchPodsResponse};
-use tokio::time::{Instant, sleep, timeout};
+use farnode_proto::provider::{Capability::Durable, PodStatus};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep, timeout},
+};
 
-use super::{Check, Need::*, stop::stopped_pod};
+use super::stop::stopped_pod;
 use crate::{
-    probe::{Probe, Stop, Verdict, require},
-    watcher::{Shown, Watcher, exit_code, is_same_run, main},
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    pod_watcher::{PodWatcher, exit_code, is_running, is_same_run, restart_count},
+    show::ShowItem,
+    verdict::{CheckExit, CheckResult, require},
 };
 
 pub const ALL: &[Check] = &[
@@ -42,134 +50,146 @@ pub const ALL: &[Check] = &[
     ),
 ];
 
-async fn run_command(probe: &Probe) -> std::io::Result<Result<(), String>> {
-    let (args, mut errors) = (&probe.target.args, tempfile::tempfile()?);
+/// Runs `--restart-command`. It fails if that does, or has not returned within `--start-timeout`.
+async fn run_restart_command(caller: &CheckCaller) -> io::Result<()> {
+    let args = caller.args();
     let script = args.restart_command.as_deref().unwrap_or_default();
-    probe.note(format_args!("--restart-command {script:?}"));
-    // No pipes: the provider that it leaves running would hold them open.
-    let mut command = tokio::process::Command::new("sh");
+    caller.note(format_args!("--restart-command {script:?}"));
+
+    // Its errors go to a file, since the provider that it leaves running would hold a pipe open.
+    let stderr = tempfile::tempfile()?;
+    let mut command = Command::new("sh");
     command
         .args(["-c", script])
         .stdin(Stdio::null())
         .stdout(Stdio::null())
-        .stderr(errors.try_clone()?);
-    let status = timeout(args.start_timeout, command.kill_on_drop(true).status()).await;
-    let Ok(status) = status else {
-        return Ok(Err(
-            "it has not returned: start the provider with &".to_owned()
+        .stderr(stderr.try_clone()?)
+        .kill_on_drop(true);
+
+    let Ok(status) = timeout(args.start_timeout, command.status()).await else {
+        return Err(io::Error::other(
+            "it has not returned: start the provider with &",
         ));
     };
-    let (status, mut said) = (status?, Vec::new());
-    if status.success() {
-        return Ok(Ok(()));
+    let status = status?;
+    if !status.success() {
+        return Err(io::Error::other(format!("{status}: {}", start_of(stderr)?)));
     }
-    errors.rewind()?;
-    errors.take(1024).read_to_end(&mut said)?;
-    Ok(Err(format!("{status}: {}", String::from_utf8_lossy(&said))))
+    Ok(())
+}
+
+fn start_of(mut file: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.take(1024).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// Restarts the provider, and gives the first answer that the new one has for `ask`.
-async fn restart<T>(probe: &Probe, ask: impl AsyncFn() -> Verdict<T>) -> Verdict<T> {
-    let mut old = probe.watch_nodes().await?;
-    let ran = run_command(probe)
-        .await
-        .map_err(|error| error.to_string())
-        .flatten();
-    ran.map_err(|why| Stop::Got(format!("--restart-command failed: {why}")))?;
+async fn restart_and_ask<T>(
+    caller: &CheckCaller,
+    ask: impl AsyncFn() -> CheckResult<T>,
+) -> CheckResult<T> {
+    let mut old_watch = caller.watch_nodes().await?;
+    if let Err(error) = run_restart_command(caller).await {
+        let got = format!("--restart-command failed: {error}");
+        return Err(CheckExit::Violation(got));
+    }
     require(
-        old.breaks().await,
+        old_watch.breaks().await,
         "--restart-command left the old connection open, so it has restarted nothing",
     )?;
-    let deadline = Instant::now() + probe.target.args.start_timeout;
+
+    let reconnect_and_ask = async || {
+        caller.connect().await?;
+        ask().await
+    };
+    let deadline = Instant::now() + caller.args().start_timeout;
     loop {
-        match async { probe.connect().await.map(|()| ask())?.await }.await {
-            Err(_) if Instant::now() < deadline => {
-                sleep(std::time::Duration::from_millis(50)).await
-            }
+        match reconnect_and_ask().await {
+            Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(50)).await,
             answer => return answer,
         }
     }
 }
 
-async fn first_snapshot(probe: &Probe) -> Verdict<Watcher<WatchPodsResponse>> {
-    restart(probe, async || probe.watch().await).await
+/// Restarts the provider, and gives the first watch of pods whose snapshot the new one completes.
+async fn restart_and_watch(caller: &CheckCaller) -> CheckResult<PodWatcher> {
+    restart_and_ask(caller, async || caller.watch_pods().await).await
 }
 
-async fn restart_keeps_nodes(probe: &Probe) -> Verdict {
-    let before = probe.watch_nodes().await?.items;
-    let after = restart(probe, async || probe.watch_nodes().await)
-        .await?
-        .items;
-    let missing = before.keys().find(|name| !after.contains_key(*name));
+async fn restart_keeps_nodes(caller: &CheckCaller) -> CheckResult {
+    let before = caller.watch_nodes().await?.items;
+    let watch = restart_and_ask(caller, async || caller.watch_nodes().await).await?;
+    let missing = before.keys().find(|name| !watch.items.contains_key(*name));
     require(
         missing.is_none(),
         format_args!("a complete snapshot without the node {missing:?}"),
     )
 }
 
-async fn restart_keeps_pods(probe: &Probe) -> Verdict {
-    let (running, fresh) = (probe.pod(), probe.pod());
-    probe.start(&running).await?;
-    probe.apply(&running, 2).await?;
-    probe.apply(&fresh, 1).await?;
-    let watch = first_snapshot(probe).await?;
-    [(running, 2), (fresh, 1)]
-        .into_iter()
-        .try_for_each(|(pod, number)| {
-            let kept = watch
-                .items
-                .get(&pod.uid)
-                .and_then(|status| status.revision.as_ref());
-            let kept = kept.is_some_and(|revision| revision.number == number);
-            require(
-                kept,
-                format_args!(
-                    "a complete snapshot where {} is {}",
-                    pod.uid,
-                    watch.show(&pod.uid)
-                ),
-            )
-        })
+async fn restart_keeps_pods(caller: &CheckCaller) -> CheckResult {
+    let updated = caller.samples.pod();
+    caller.start(&updated).await?;
+    caller.apply(&updated, 2).await?;
+    let just_accepted = caller.samples.pod();
+    caller.apply(&just_accepted, 1).await?;
+
+    let watch = restart_and_watch(caller).await?;
+    require_revision(&watch, &updated.uid, 2)?;
+    require_revision(&watch, &just_accepted.uid, 1)
 }
 
-async fn restart_keeps_ends(probe: &Probe) -> Verdict {
-    let (failed, (_, _, stopped)) = (probe.failing(), stopped_pod(probe).await?);
-    let ended = probe.submit(&failed).await?.exits_with(&failed, 3).await?;
-    let mut watch = first_snapshot(probe).await?;
+fn require_revision(watch: &PodWatcher, uid: &str, number: u64) -> CheckResult {
+    let status = watch.items.get(uid);
+    let revision = status.and_then(|status| status.revision.as_ref());
     require(
-        watch.items.get(&failed.uid).and_then(exit_code) == Some(3),
-        watch.show(&failed.uid),
-    )?;
-    watch.stays_ended(&ended).await?;
+        revision.is_some_and(|revision| revision.number == number),
+        format_args!("a complete snapshot where {uid} is {}", watch.show(uid)),
+    )
+}
+
+async fn restart_keeps_ends(caller: &CheckCaller) -> CheckResult {
+    let stopped = stopped_pod(caller).await?.status;
+    let pod = caller.samples.failing();
+    let failed = caller.submit(&pod).await?.exits_with(&pod, 3).await?;
+
+    let mut watch = restart_and_watch(caller).await?;
+    let code = watch.items.get(&pod.uid).and_then(exit_code);
+    require(code == Some(3), watch.show(&pod.uid))?;
+    watch.stays_ended(&failed).await?;
     watch.stays_ended(&stopped).await
 }
 
-async fn restart_runs_once(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (_, before) = probe.start(&pod).await?;
-    let mut watch = first_snapshot(probe).await?;
+async fn restart_runs_once(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (_, before) = caller.start(&pod).await?;
+    let mut watch = restart_and_watch(caller).await?;
     if !watch.items.contains_key(&pod.uid) {
-        // Lost, which only a durable provider rules out. It must not turn up after the marker.
-        return watch.stays_away(&pod.uid).await;
+        // A provider that is not durable may lose the pod, but must not list it after the snapshot.
+        return watch.stays_unlisted(&pod.uid).await;
     }
-    probe.apply(&pod, 1).await?;
-    let once = |now: &_| {
-        is_same_run(&before, now) || (main(now).running().is_none() && main(now).restart_count == 0)
+
+    caller.apply(&pod, 1).await?;
+    let what = format!("in its one run ({})", before.show());
+    let ran_once = |now: &PodStatus| {
+        let ended_in_first_run = !is_running(now) && restart_count(now) == 0;
+        is_same_run(&before, now) || ended_in_first_run
     };
     watch
-        .stays(
-            &pod.uid,
-            &format!("in its one run ({})", before.show()),
-            |now| now.is_some_and(once),
-        )
+        .stays(&pod.uid, &what, |now| now.is_some_and(ran_once))
         .await?;
-    probe.stop(&pod, 1).await?;
-    watch.stopped(&pod).await.map(drop)
+
+    caller.stop(&pod, 1).await?;
+    watch.stopped(&pod).await?;
+    Ok(())
 }
 
-async fn restart_forgets_removed(probe: &Probe) -> Verdict {
-    let (pod, mut watch, _) = stopped_pod(probe).await?;
-    probe.remove(&pod).await?;
-    watch.gone(&pod.uid).await?;
-    first_snapshot(probe).await?.stays_away(&pod.uid).await
+async fn restart_forgets_removed(caller: &CheckCaller) -> CheckResult {
+    let mut stopped = stopped_pod(caller).await?;
+    let uid = &stopped.pod.uid;
+    caller.remove(&stopped.pod).await?;
+    stopped.watch.gone(uid).await?;
+
+    restart_and_watch(caller).await?.stays_unlisted(uid).await
 }

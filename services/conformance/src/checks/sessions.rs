@@ -1,9 +1,9 @@
-//! Exec, Attach and PortForward.
+//! Checks of Exec and Attach.
 
 use farnode_proto::provider::{
     AttachRequest,
-    Capability::{Attach, Exec, PortForward},
-    ExecRequest, Pod, PortForwardRequest, ProcessStart,
+    Capability::{Attach, Exec},
+    ExecRequest, Pod, ProcessStart,
     process_input::Kind as Input,
     process_output::Kind as Output,
 };
@@ -12,12 +12,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Status};
 
-use super::{Check, Need::*, stop::stopped_pod};
+use super::stop::stopped_pod;
 use crate::{
-    probe::{Probe, Stop, Verdict, refused, require},
-    sample::MAIN,
-    target::persist,
-    watcher::exit_code,
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    samples::MAIN,
+    verdict::{CheckExit, CheckResult, require, require_code},
 };
 
 pub const ALL: &[Check] = &[
@@ -39,7 +39,8 @@ pub const ALL: &[Check] = &[
     check!(
         exec_refusals,
         [Has(Exec), Running],
-        "No start first is INVALID_ARGUMENT; no such pod, NOT_FOUND; an ended one, FAILED_PRECONDITION."
+        "No start first is INVALID_ARGUMENT; no such pod, NOT_FOUND; an ended one, \
+         FAILED_PRECONDITION."
     ),
     check!(
         exec_cancelled,
@@ -61,37 +62,106 @@ pub const ALL: &[Check] = &[
         [Has(Attach)],
         "Attach to an unknown pod gets NOT_FOUND."
     ),
-    check!(
-        undeclared_port_forward,
-        [Lacks(PortForward)],
-        "A call whose capability is not declared gets UNIMPLEMENTED."
-    ),
-    check!(
-        port_forward_bytes,
-        [Has(PortForward), Shell],
-        "PortForward carries one TCP connection both ways."
-    ),
-    check!(
-        port_forward_refusals,
-        [Has(PortForward), Commands],
-        "An unknown pod gets NOT_FOUND, and a closed port UNAVAILABLE."
-    ),
 ];
 
-struct Session {
+/// Reading stops here, in case a provider never does.
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+enum SessionRpc {
+    Exec,
+    Attach,
+}
+
+/// An open call of Exec or Attach. Dropping it cancels the call.
+struct TestSession {
     input: mpsc::UnboundedSender<Input>,
+    /// An item is `None` for a message with no output in it.
     output: LocalBoxStream<'static, Result<Option<Output>, Status>>,
-    heard: Heard,
+    received: ReceivedOutput,
 }
 
 #[derive(Debug, Default, PartialEq)]
-struct Heard {
+struct ReceivedOutput {
     stdout: String,
     stderr: String,
     exit_code: Option<i32>,
 }
 
-fn start(pod: &Pod, command: Vec<String>) -> ProcessStart {
+impl ReceivedOutput {
+    fn add(&mut self, output: Output) {
+        match output {
+            Output::Stdout(bytes) => self.stdout += &String::from_utf8_lossy(&bytes),
+            Output::Stderr(bytes) => self.stderr += &String::from_utf8_lossy(&bytes),
+            Output::ExitCode(code) => self.exit_code = Some(code),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.stdout.len() + self.stderr.len() >= MAX_OUTPUT_BYTES
+    }
+}
+
+impl TestSession {
+    /// Opens the call, with `first` as the start of its input.
+    async fn open(
+        caller: &CheckCaller,
+        rpc: SessionRpc,
+        first: Vec<Input>,
+    ) -> Result<Self, Status> {
+        let sent = match first.first() {
+            Some(Input::Start(start)) => format!(
+                "uid={:?} command={:?} tty={}",
+                start.uid, start.command, start.tty
+            ),
+            _ => "with standard input in place of the start".to_owned(),
+        };
+        let (input, later) = mpsc::unbounded_channel();
+        let inputs = stream::iter(first).chain(UnboundedReceiverStream::new(later));
+
+        let mut client = caller.streams();
+        let output = match rpc {
+            SessionRpc::Exec => {
+                let call = client.exec(inputs.map(|kind| ExecRequest { input: kind.into() }));
+                let replies = caller.open(format!("Exec {sent}"), call).await?;
+                replies.map_ok(|reply| reply.output?.kind).boxed_local()
+            }
+            SessionRpc::Attach => {
+                let call = client.attach(inputs.map(|kind| AttachRequest { input: kind.into() }));
+                let replies = caller.open(format!("Attach {sent}"), call).await?;
+                replies.map_ok(|reply| reply.output?.kind).boxed_local()
+            }
+        };
+        Ok(Self {
+            input,
+            output,
+            received: ReceivedOutput::default(),
+        })
+    }
+
+    /// Reads until `enough` has been received, or the stream ends.
+    async fn read_until(
+        &mut self,
+        caller: &CheckCaller,
+        enough: impl Fn(&ReceivedOutput) -> bool,
+    ) -> Result<(), Status> {
+        let read = async {
+            while !enough(&self.received)
+                && !self.received.is_full()
+                && let Some(message) = self.output.try_next().await?
+            {
+                if let Some(output) = message {
+                    self.received.add(output);
+                }
+            }
+            Ok(())
+        };
+        caller.with_timeout(read).await
+    }
+}
+
+/// The first message of a call, for the pod's main container, with standard input and no terminal.
+fn start_of(pod: &Pod, command: Vec<String>) -> ProcessStart {
     ProcessStart {
         uid: pod.uid.clone(),
         container: MAIN.to_owned(),
@@ -101,277 +171,139 @@ fn start(pod: &Pod, command: Vec<String>) -> ProcessStart {
     }
 }
 
-impl Session {
-    /// Exec, or else Attach.
-    async fn open(probe: &Probe, exec: bool, first: Vec<Input>) -> Result<Self, Status> {
-        let sent = match first.first() {
-            Some(Input::Start(start)) => format!(
-                "uid={:?} command={:?} tty={}",
-                start.uid, start.command, start.tty
-            ),
-            _ => "with standard input in place of the start".to_owned(),
-        };
-        let (input, later) = mpsc::unbounded_channel();
-        let (inputs, mut client) = (
-            stream::iter(first).chain(UnboundedReceiverStream::new(later)),
-            probe.streams(),
-        );
-        let output = if exec {
-            let call = client.exec(inputs.map(|kind| ExecRequest { input: kind.into() }));
-            probe
-                .open(format!("Exec {sent}"), call)
-                .await?
-                .map_ok(|reply| reply.output?.kind)
-                .boxed_local()
-        } else {
-            let call = client.attach(inputs.map(|kind| AttachRequest { input: kind.into() }));
-            probe
-                .open(format!("Attach {sent}"), call)
-                .await?
-                .map_ok(|reply| reply.output?.kind)
-                .boxed_local()
-        };
-        Ok(Self {
-            input,
-            output,
-            heard: Heard::default(),
-        })
-    }
-
-    /// Reads until that holds or the stream ends.
-    async fn read(&mut self, probe: &Probe, enough: impl Fn(&Heard) -> bool) -> Result<(), Status> {
-        probe
-            .in_time(async {
-                while !enough(&self.heard)
-                    && self.heard.stdout.len() + self.heard.stderr.len() < 1 << 20
-                {
-                    match self.output.try_next().await? {
-                        Some(Some(Output::Stdout(bytes))) => {
-                            self.heard.stdout += &String::from_utf8_lossy(&bytes)
-                        }
-                        Some(Some(Output::Stderr(bytes))) => {
-                            self.heard.stderr += &String::from_utf8_lossy(&bytes)
-                        }
-                        Some(Some(Output::ExitCode(code))) => self.heard.exit_code = Some(code),
-                        Some(None) => {}
-                        None => break,
-                    }
-                }
-                Ok(())
-            })
-            .await
-    }
+/// Makes a call with these inputs, and reads all its output.
+async fn run_to_end(
+    caller: &CheckCaller,
+    rpc: SessionRpc,
+    inputs: Vec<Input>,
+) -> Result<ReceivedOutput, Status> {
+    let mut session = TestSession::open(caller, rpc, inputs).await?;
+    session.read_until(caller, |_| false).await?;
+    Ok(session.received)
 }
 
-async fn run(probe: &Probe, exec: bool, inputs: Vec<Input>) -> Result<Heard, Status> {
-    let mut session = Session::open(probe, exec, inputs).await?;
-    session.read(probe, |_| false).await.map(|()| session.heard)
+async fn exec(caller: &CheckCaller, inputs: Vec<Input>) -> Result<ReceivedOutput, Status> {
+    run_to_end(caller, SessionRpc::Exec, inputs).await
 }
 
-async fn refuses(probe: &Probe, exec: bool, pod: &Pod, code: Code) -> Verdict {
-    let command = if exec {
-        probe.target.args.pods.succeed_command.0.clone()
-    } else {
-        Vec::new()
-    };
-    refused(
-        run(probe, exec, vec![Input::Start(start(pod, command))]).await,
-        code,
-    )
+async fn refuses_exec(caller: &CheckCaller, pod: &Pod, code: Code) -> CheckResult {
+    let command = caller.args().pods.succeed_command.0.clone();
+    let inputs = vec![Input::Start(start_of(pod, command))];
+    require_code(exec(caller, inputs).await, code)
 }
 
-async fn undeclared_exec(probe: &Probe) -> Verdict {
-    refuses(probe, true, &probe.pod(), Code::Unimplemented).await
+async fn refuses_attach(caller: &CheckCaller, pod: &Pod, code: Code) -> CheckResult {
+    let inputs = vec![Input::Start(start_of(pod, Vec::new()))];
+    require_code(run_to_end(caller, SessionRpc::Attach, inputs).await, code)
 }
 
-async fn exec_output(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.start(&pod).await?;
-    let start = Input::Start(start(&pod, probe.shell("cat; echo err >&2; exit 5")));
-    let heard = run(
-        probe,
-        true,
-        vec![start, Input::Stdin("in\n".into()), Input::CloseStdin(true)],
-    )
-    .await?;
-    let expected = Heard {
+async fn undeclared_exec(caller: &CheckCaller) -> CheckResult {
+    refuses_exec(caller, &caller.samples.pod(), Code::Unimplemented).await
+}
+
+async fn exec_output(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.start(&pod).await?;
+
+    let command = caller.samples.shell("cat; echo err >&2; exit 5");
+    let inputs = vec![
+        Input::Start(start_of(&pod, command)),
+        Input::Stdin("in\n".into()),
+        Input::CloseStdin(true),
+    ];
+    let received = exec(caller, inputs).await?;
+
+    let expected = ReceivedOutput {
         stdout: "in\n".to_owned(),
         stderr: "err\n".to_owned(),
         exit_code: Some(5),
     };
     require(
-        heard == expected,
-        format_args!("{heard:?}, where {expected:?} is due"),
+        received == expected,
+        format_args!("{received:?}, where {expected:?} is due"),
     )
 }
 
-async fn exec_terminal(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.start(&pod).await?;
+async fn exec_terminal(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.start(&pod).await?;
+
+    let command = caller.samples.shell("[ -t 0 ] && echo terminal >&2");
     let start = ProcessStart {
         tty: true,
-        ..start(&pod, probe.shell("[ -t 0 ] && echo terminal >&2"))
+        ..start_of(&pod, command)
     };
-    let heard = run(probe, true, vec![Input::Start(start)]).await?;
+    let received = exec(caller, vec![Input::Start(start)]).await?;
     require(
-        heard.stdout.contains("terminal") && heard.exit_code == Some(0),
-        format_args!("{heard:?}"),
+        received.stdout.contains("terminal") && received.exit_code == Some(0),
+        format_args!("{received:?}"),
     )
 }
 
-async fn exec_refusals(probe: &Probe) -> Verdict {
-    refused(
-        run(probe, true, vec![Input::Stdin("in".into())]).await,
-        Code::InvalidArgument,
-    )?;
-    refuses(probe, true, &probe.pod(), Code::NotFound).await?;
-    refuses(
-        probe,
-        true,
-        &stopped_pod(probe).await?.0,
-        Code::FailedPrecondition,
-    )
-    .await
+async fn exec_refusals(caller: &CheckCaller) -> CheckResult {
+    let without_start = vec![Input::Stdin("in".into())];
+    require_code(exec(caller, without_start).await, Code::InvalidArgument)?;
+
+    refuses_exec(caller, &caller.samples.pod(), Code::NotFound).await?;
+
+    let stopped = stopped_pod(caller).await?;
+    refuses_exec(caller, &stopped.pod, Code::FailedPrecondition).await
 }
 
-async fn exec_cancelled(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (mut watch, status) = probe.start(&pod).await?;
-    let first = Input::Start(start(&pod, probe.shell("echo $$; exec sleep 60")));
-    let mut session = Session::open(probe, true, vec![first]).await?;
+async fn exec_cancelled(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (mut watch, status) = caller.start(&pod).await?;
+
+    let command = caller.samples.shell("echo $$; exec sleep 60");
+    let first = vec![Input::Start(start_of(&pod, command))];
+    let mut session = TestSession::open(caller, SessionRpc::Exec, first).await?;
     session
-        .read(probe, |heard| heard.stdout.contains('\n'))
+        .read_until(caller, |received| received.stdout.contains('\n'))
         .await?;
-    let pid: u32 = session
-        .heard
-        .stdout
-        .trim()
-        .parse()
-        .map_err(|_| Stop::Got(format!("{:?}", session.heard)))?;
+    let Ok(pid) = session.received.stdout.trim().parse::<u32>() else {
+        return Err(CheckExit::Violation(format!("{:?}", session.received)));
+    };
     drop(session);
-    probe.note("the cancellation of that call");
-    let wait = probe.shell(&format!(
+    caller.note("the cancellation of that call");
+
+    // A second command exits with 0 once the first has gone.
+    let command = caller.samples.shell(&format!(
         "for i in $(seq 600); do kill -0 {pid} || exit 0; sleep 0.1; done; exit 1"
     ));
-    let heard = run(probe, true, vec![Input::Start(start(&pod, wait))]).await?;
-    require(heard.exit_code == Some(0), "the command still runs")?;
+    let received = exec(caller, vec![Input::Start(start_of(&pod, command))]).await?;
+    require(received.exit_code == Some(0), "the command still runs")?;
     watch.keeps_running(&status).await
 }
 
-async fn undeclared_attach(probe: &Probe) -> Verdict {
-    refuses(probe, false, &probe.pod(), Code::Unimplemented).await
+async fn undeclared_attach(caller: &CheckCaller) -> CheckResult {
+    refuses_attach(caller, &caller.samples.pod(), Code::Unimplemented).await
 }
 
-async fn attach_streams(probe: &Probe) -> Verdict {
-    let mut pod = probe.script("while read -r line; do echo \"heard $line\"; done");
+async fn attach_streams(caller: &CheckCaller) -> CheckResult {
+    let script = r#"while read -r line; do echo "heard $line"; done"#;
+    let mut pod = caller.samples.script(script);
     pod.containers[0].stdin = true;
-    let (mut watch, status) = probe.start(&pod).await?;
+    let (mut watch, status) = caller.start(&pod).await?;
+
     let first = vec![
-        Input::Start(start(&pod, Vec::new())),
+        Input::Start(start_of(&pod, Vec::new())),
         Input::Stdin("one\n".into()),
     ];
-    let mut session = Session::open(probe, false, first).await?;
+    let mut session = TestSession::open(caller, SessionRpc::Attach, first).await?;
+    // If the call has ended already, the read says how.
     let _ = session.input.send(Input::Stdin("two\n".into()));
-    session
-        .read(probe, |heard| heard.stdout.contains("heard two"))
-        .await?;
+    let has_echo = |received: &ReceivedOutput| received.stdout.contains("heard two");
+    session.read_until(caller, has_echo).await?;
     require(
-        session.heard.stdout.contains("heard two"),
-        format_args!("{:?}", session.heard),
+        has_echo(&session.received),
+        format_args!("{:?}", session.received),
     )?;
+
     drop(session);
-    probe.note("the cancellation of that call");
+    caller.note("the cancellation of that call");
     watch.keeps_running(&status).await
 }
 
-async fn attach_not_found(probe: &Probe) -> Verdict {
-    refuses(probe, false, &probe.pod(), Code::NotFound).await
-}
-
-/// Sends a line to the port, and gives what comes back, up to the end of a line.
-async fn forward(probe: &Probe, pod: &Pod, port: u32) -> Result<Vec<u8>, Status> {
-    let first = PortForwardRequest {
-        uid: pod.uid.clone(),
-        port,
-        data: Vec::new(),
-    };
-    let requests = stream::iter([
-        first,
-        PortForwardRequest {
-            data: "ping\n".into(),
-            ..Default::default()
-        },
-    ]);
-    let (sent, mut client) = (
-        format!(
-            "PortForward uid={:?} port={port}, then \"ping\\n\"",
-            pod.uid
-        ),
-        probe.streams(),
-    );
-    let (mut replies, mut bytes) = (
-        probe
-            .open(sent, client.port_forward(requests.chain(stream::pending())))
-            .await?,
-        Vec::new(),
-    );
-    probe
-        .in_time(async {
-            while bytes.len() < 5
-                && let Some(reply) = replies.message().await?
-            {
-                bytes.extend(reply.data);
-            }
-            Ok(bytes)
-        })
-        .await
-}
-
-/// Below the range that kernels hand out by themselves, since pods may share their machine's ports.
-fn unlikely_port() -> u32 {
-    fastrand::u32(20_000..30_000)
-}
-
-async fn undeclared_port_forward(probe: &Probe) -> Verdict {
-    refused(
-        forward(probe, &probe.pod(), unlikely_port()).await,
-        Code::Unimplemented,
-    )
-}
-
-async fn port_forward_bytes(probe: &Probe) -> Verdict {
-    let port = unlikely_port();
-    // Small images have BusyBox's nc, and nearly all others have Perl.
-    let perl = format!(
-        "alarm 600; $s = IO::Socket::INET->new(LocalAddr => q(127.0.0.1:{port}), Listen => 5) or die; \
-         while ($c = $s->accept) {{ print $c scalar <$c>; close $c }}"
-    );
-    let pod = probe.script(&format!(
-        "command -v perl && exec perl -MIO::Socket::INET -e '{perl}'; exec nc -lk -s 127.0.0.1 -p {port} -e cat"
-    ));
-    let mut watch = probe.submit(&pod).await?;
-    let started = watch.running(&pod).await;
-    let echo = async || forward(probe, &pod, port).await;
-    let answer = persist(probe.patience(), &[Code::Unavailable], echo).await;
-    if probe.watch().await?.items.get(&pod.uid).and_then(exit_code) == Some(127) {
-        return Err(Stop::Skip("the image has neither perl nor nc".to_owned()));
-    }
-    let bytes = started.and(answer.map_err(Stop::from))?;
-    require(
-        bytes == b"ping\n",
-        format_args!(
-            "{:?}, from a server that echoes",
-            String::from_utf8_lossy(&bytes)
-        ),
-    )
-}
-
-async fn port_forward_refusals(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    refused(forward(probe, &pod, unlikely_port()).await, Code::NotFound)?;
-    probe.start(&pod).await?;
-    refused(
-        forward(probe, &pod, unlikely_port()).await,
-        Code::Unavailable,
-    )
+async fn attach_not_found(caller: &CheckCaller) -> CheckResult {
+    refuses_attach(caller, &caller.samples.pod(), Code::NotFound).await
 }

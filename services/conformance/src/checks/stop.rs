@@ -1,15 +1,21 @@
-//! StopPod and RemovePod.
+//! Checks of StopPod and RemovePod, and of the tombstones that they leave.
 
 use farnode_proto::provider::{
-    Capability, Capability::Pods, Pod, PodStatus, RestartPolicy, WatchPodsResponse,
+    Capability::{Logs, Pods},
+    Pod, PodStatus, RestartPolicy,
 };
 use tonic::Code;
 
-use super::{Check, Need::*, apply::raise_fence, logs};
+use super::{apply::raise_fence, logs};
 use crate::{
-    probe::{Probe, Verdict, refused, require},
-    sample::{WAIT, with_policy},
-    watcher::{QUIET, Shown, Watcher, exit_code},
+    caller::CheckCaller,
+    check::{Check, Need::*, check},
+    pod_watcher::{PodWatcher, exit_code, restart_count},
+    provider::{NO_TOKEN, STALE_TOKEN},
+    samples::{WAIT, with_policy},
+    show::ShowItem,
+    verdict::{CheckResult, require, require_code},
+    watcher::QUIET,
 };
 
 pub const ALL: &[Check] = &[
@@ -95,9 +101,10 @@ pub const ALL: &[Check] = &[
     ),
     check!(
         tombstone_spares,
-        [Running, Advice],
+        [Running],
         "With tombstone_only, StopPod should let a held pod run on."
-    ),
+    )
+    .advisory(),
     check!(
         tombstone_remove,
         [Has(Pods)],
@@ -120,86 +127,100 @@ pub const ALL: &[Check] = &[
     ),
 ];
 
-type Watch = Watcher<WatchPodsResponse>;
+/// A pod, a watch that was opened before it was sent, and its latest status there.
+pub struct WatchedSample {
+    pub pod: Pod,
+    pub watch: PodWatcher,
+    pub status: PodStatus,
+}
 
-/// A pod that would restart, once it has been stopped.
-pub async fn stopped_pod(probe: &Probe) -> Verdict<(Pod, Watch, PodStatus)> {
-    let pod = with_policy(probe.pod(), RestartPolicy::Always);
-    let (mut watch, _) = probe.start(&pod).await?;
-    probe.stop(&pod, 1).await?;
+/// Starts and stops a pod whose policy is Always, so that only the stop keeps it from restarting.
+pub async fn stopped_pod(caller: &CheckCaller) -> CheckResult<WatchedSample> {
+    let pod = with_policy(caller.samples.pod(), RestartPolicy::Always);
+    let (mut watch, _) = caller.start(&pod).await?;
+    caller.stop(&pod, 1).await?;
     let status = watch.stopped(&pod).await?;
-    Ok((pod, watch, status))
+    Ok(WatchedSample { pod, watch, status })
 }
 
-async fn stop_ends_pod(probe: &Probe) -> Verdict {
-    let (_, mut watch, status) = stopped_pod(probe).await?;
-    watch.stays_ended(&status).await
+async fn stop_ends_pod(caller: &CheckCaller) -> CheckResult {
+    let mut stopped = stopped_pod(caller).await?;
+    stopped.watch.stays_ended(&stopped.status).await
 }
 
-async fn stop_is_not_remove(probe: &Probe) -> Verdict {
-    let (pod, ..) = stopped_pod(probe).await?;
+async fn stop_is_not_remove(caller: &CheckCaller) -> CheckResult {
+    let pod = stopped_pod(caller).await?.pod;
     let kept = |status: &PodStatus| status.stopped && exit_code(status).is_some();
-    probe
-        .watch()
-        .await?
-        .stays(&pod.uid, "listed with an exit code", |status| {
-            status.is_some_and(kept)
-        })
+    let what = "listed with an exit code";
+
+    let mut new_watch = caller.watch_pods().await?;
+    new_watch
+        .stays(&pod.uid, what, |status| status.is_some_and(kept))
         .await
 }
 
-async fn stop_repeated(probe: &Probe) -> Verdict {
-    let (pod, mut watch, status) = stopped_pod(probe).await?;
-    require(!probe.stop(&pod, 1).await?.unknown, "unknown=true")?;
-    watch.stays_ended(&status).await
+async fn stop_repeated(caller: &CheckCaller) -> CheckResult {
+    let mut stopped = stopped_pod(caller).await?;
+    let answer = caller.stop(&stopped.pod, 1).await?;
+    require(!answer.unknown, "unknown=true")?;
+    stopped.watch.stays_ended(&stopped.status).await
 }
 
-async fn stop_unknown(probe: &Probe) -> Verdict {
-    Ok(probe.stop(&probe.pod(), 1).await.map(drop)?)
+async fn stop_unknown(caller: &CheckCaller) -> CheckResult {
+    caller.stop(&caller.samples.pod(), 1).await?;
+    Ok(())
 }
 
-async fn stop_empty_uid(probe: &Probe) -> Verdict {
-    refused(probe.stop_with("", 1, 0).await, Code::InvalidArgument)
-}
-
-async fn stop_then_apply(probe: &Probe) -> Verdict {
-    let (mut pod, mut watch, status) = stopped_pod(probe).await?;
-    pod.containers[0]
-        .image
-        .clone_from(&probe.target.args.pods.other_image);
-    probe.send(probe.request(&pod, 2)).await?;
-    watch.stays_ended(&status).await
-}
-
-/// Starts a script that does this on SIGTERM, and waits until it would.
-async fn trapping(probe: &Probe, action: &str) -> Verdict<(Pod, Watch, PodStatus)> {
-    let pod = probe.script(&format!("trap '{action}' TERM; echo ready; {WAIT}"));
-    let (watch, status) = probe.start(&pod).await?;
-    if probe.can(Capability::Logs) {
-        logs::wait_for(probe, &pod, "ready").await?;
-    } else {
-        tokio::time::sleep(QUIET).await;
-    }
-    Ok((pod, watch, status))
-}
-
-async fn stopping_then_apply(probe: &Probe) -> Verdict {
-    let (mut pod, mut watch, _) = trapping(probe, "").await?;
-    probe.stop(&pod, 3).await?;
-    pod.containers[0]
-        .image
-        .clone_from(&probe.target.args.pods.other_image);
-    probe.send(probe.request(&pod, 2)).await?;
-    let status = watch.stopped(&pod).await?;
-    require(
-        crate::watcher::main(&status).restart_count == 0,
-        status.show(),
+async fn stop_empty_uid(caller: &CheckCaller) -> CheckResult {
+    require_code(
+        caller.stop_uid("", 1, NO_TOKEN).await,
+        Code::InvalidArgument,
     )
 }
 
-async fn stop_gives_grace(probe: &Probe) -> Verdict {
-    let (pod, mut watch, _) = trapping(probe, "trap \"\" TERM; sleep 1; exit 7").await?;
-    probe.stop(&pod, 600).await?;
+async fn stop_then_apply(caller: &CheckCaller) -> CheckResult {
+    let mut stopped = stopped_pod(caller).await?;
+    send_new_image(caller, &stopped.pod).await?;
+    stopped.watch.stays_ended(&stopped.status).await
+}
+
+/// Sends a second revision, which would restart the container of a pod that is not stopping.
+async fn send_new_image(caller: &CheckCaller, pod: &Pod) -> CheckResult {
+    let mut pod = pod.clone();
+    caller.samples.change_image(&mut pod);
+    Ok(caller.send_once(caller.samples.request(&pod, 2)).await?)
+}
+
+/// Starts a script that runs `action` on SIGTERM, and waits until it has set that trap.
+async fn pod_with_trap(caller: &CheckCaller, action: &str) -> CheckResult<WatchedSample> {
+    let pod = caller
+        .samples
+        .script(&format!("trap '{action}' TERM; echo ready; {WAIT}"));
+    let (watch, status) = caller.start(&pod).await?;
+    if caller.can(Logs) {
+        logs::wait_for_text(caller, &pod, "ready").await?;
+    } else {
+        tokio::time::sleep(QUIET).await;
+    }
+    Ok(WatchedSample { pod, watch, status })
+}
+
+async fn pod_ignoring_sigterm(caller: &CheckCaller) -> CheckResult<WatchedSample> {
+    pod_with_trap(caller, "").await
+}
+
+async fn stopping_then_apply(caller: &CheckCaller) -> CheckResult {
+    let WatchedSample { pod, mut watch, .. } = pod_ignoring_sigterm(caller).await?;
+    caller.stop(&pod, 3).await?;
+    send_new_image(caller, &pod).await?;
+    let status = watch.stopped(&pod).await?;
+    require(restart_count(&status) == 0, status.show())
+}
+
+async fn stop_gives_grace(caller: &CheckCaller) -> CheckResult {
+    let slow_exit = "trap \"\" TERM; sleep 1; exit 7";
+    let WatchedSample { pod, mut watch, .. } = pod_with_trap(caller, slow_exit).await?;
+    caller.stop(&pod, 600).await?;
     let status = watch.stopped(&pod).await?;
     require(
         exit_code(&status) == Some(7),
@@ -207,10 +228,10 @@ async fn stop_gives_grace(probe: &Probe) -> Verdict {
     )
 }
 
-async fn stop_kills(probe: &Probe) -> Verdict {
-    let (pod, mut watch, _) = trapping(probe, "").await?;
-    probe.stop(&pod, 2).await?;
-    probe.stop(&pod, 600).await?;
+async fn stop_kills(caller: &CheckCaller) -> CheckResult {
+    let WatchedSample { pod, mut watch, .. } = pod_ignoring_sigterm(caller).await?;
+    caller.stop(&pod, 2).await?;
+    caller.stop(&pod, 600).await?;
     let status = watch.stopped(&pod).await?;
     require(
         exit_code(&status).is_some_and(|code| code > 128),
@@ -218,95 +239,102 @@ async fn stop_kills(probe: &Probe) -> Verdict {
     )
 }
 
-async fn stop_sooner(probe: &Probe) -> Verdict {
-    let (pod, mut watch, running) = trapping(probe, "").await?;
-    probe.stop(&pod, 600).await?;
-    watch.keeps_running(&running).await?;
-    probe.stop(&pod, 0).await?;
-    watch.stopped(&pod).await.map(drop)
+async fn stop_sooner(caller: &CheckCaller) -> CheckResult {
+    let mut running = pod_ignoring_sigterm(caller).await?;
+    caller.stop(&running.pod, 600).await?;
+    running.watch.keeps_running(&running.status).await?;
+
+    caller.stop(&running.pod, 0).await?;
+    running.watch.stopped(&running.pod).await?;
+    Ok(())
 }
 
-async fn removes(probe: &Probe, pod: &Pod, mut watch: Watch) -> Verdict {
-    probe.remove(pod).await?;
+/// Removes the pod twice, and requires that it leaves `watch` and the next snapshot.
+async fn is_removable(caller: &CheckCaller, pod: &Pod, mut watch: PodWatcher) -> CheckResult {
+    caller.remove(pod).await?;
     watch.gone(&pod.uid).await?;
-    probe.remove(pod).await?;
-    probe.watch().await?.stays_away(&pod.uid).await
+    caller.remove(pod).await?;
+    caller.watch_pods().await?.stays_unlisted(&pod.uid).await
 }
 
-async fn remove_stopped(probe: &Probe) -> Verdict {
-    let (pod, watch, _) = stopped_pod(probe).await?;
-    removes(probe, &pod, watch).await
+async fn remove_stopped(caller: &CheckCaller) -> CheckResult {
+    let WatchedSample { pod, watch, .. } = stopped_pod(caller).await?;
+    is_removable(caller, &pod, watch).await
 }
 
-async fn remove_running(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    removes(probe, &pod, probe.start(&pod).await?.0).await
+async fn remove_running(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (watch, _) = caller.start(&pod).await?;
+    is_removable(caller, &pod, watch).await
 }
 
-async fn remove_unknown(probe: &Probe) -> Verdict {
-    Ok(probe.remove(&probe.pod()).await?)
+async fn remove_unknown(caller: &CheckCaller) -> CheckResult {
+    Ok(caller.remove(&caller.samples.pod()).await?)
 }
 
-async fn remove_empty_uid(probe: &Probe) -> Verdict {
-    refused(probe.remove_with("", 0).await, Code::InvalidArgument)
+async fn remove_empty_uid(caller: &CheckCaller) -> CheckResult {
+    require_code(caller.remove_uid("", NO_TOKEN).await, Code::InvalidArgument)
 }
 
-async fn stays_buried(probe: &Probe, pod: &Pod) -> Verdict {
-    refused(
-        probe.send(probe.request(pod, 2)).await,
-        Code::FailedPrecondition,
-    )?;
-    require(
-        !probe.watch().await?.items.contains_key(&pod.uid),
-        "a snapshot with the pod",
-    )
+/// Requires that a late apply of the pod is refused, and starts nothing.
+async fn has_tombstone(caller: &CheckCaller, pod: &Pod) -> CheckResult {
+    let late = caller.samples.request(pod, 2);
+    require_code(caller.send_once(late).await, Code::FailedPrecondition)?;
+
+    let snapshot = caller.watch_pods().await?.items;
+    require(!snapshot.contains_key(&pod.uid), "a snapshot with the pod")
 }
 
-async fn tombstone_stop(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.stop(&pod, 1).await?;
-    stays_buried(probe, &pod).await
+async fn tombstone_stop(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.stop(&pod, 1).await?;
+    has_tombstone(caller, &pod).await
 }
 
-async fn tombstone_only(probe: &Probe) -> Verdict {
-    let (held, unknown) = (probe.pod(), probe.pod());
-    probe.start(&held).await?;
-    require(!probe.bury(&held).await?.unknown, "unknown=true")?;
-    probe.bury(&unknown).await?;
-    stays_buried(probe, &unknown).await
+async fn tombstone_only(caller: &CheckCaller) -> CheckResult {
+    let held = caller.samples.pod();
+    caller.start(&held).await?;
+    let answer = caller.tombstone(&held).await?;
+    require(!answer.unknown, "unknown=true")?;
+
+    let unknown = caller.samples.pod();
+    caller.tombstone(&unknown).await?;
+    has_tombstone(caller, &unknown).await
 }
 
-async fn tombstone_spares(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (mut watch, status) = probe.start(&pod).await?;
-    probe.bury(&pod).await?;
+async fn tombstone_spares(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (mut watch, status) = caller.start(&pod).await?;
+    caller.tombstone(&pod).await?;
     watch.keeps_running(&status).await
 }
 
-async fn tombstone_remove(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    probe.remove(&pod).await?;
-    stays_buried(probe, &pod).await
+async fn tombstone_remove(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    caller.remove(&pod).await?;
+    has_tombstone(caller, &pod).await
 }
 
-async fn tombstone_removed_pod(probe: &Probe) -> Verdict {
-    let pod = probe.pod();
-    let (mut watch, _) = probe.start(&pod).await?;
-    probe.remove(&pod).await?;
+async fn tombstone_removed_pod(caller: &CheckCaller) -> CheckResult {
+    let pod = caller.samples.pod();
+    let (mut watch, _) = caller.start(&pod).await?;
+    caller.remove(&pod).await?;
     watch.gone(&pod.uid).await?;
-    stays_buried(probe, &pod).await
+    has_tombstone(caller, &pod).await
 }
 
-async fn fencing_stop(probe: &Probe) -> Verdict {
-    let (mut watch, status) = probe.start(&probe.pod()).await?;
-    raise_fence(probe).await?;
-    refused(probe.stop_with(&status.uid, 0, 1).await, Code::Aborted)?;
+async fn fencing_stop(caller: &CheckCaller) -> CheckResult {
+    let (mut watch, status) = caller.start(&caller.samples.pod()).await?;
+    raise_fence(caller).await?;
+    let answer = caller.stop_uid(&status.uid, 0, STALE_TOKEN).await;
+    require_code(answer, Code::Aborted)?;
     watch.keeps_running(&status).await
 }
 
-async fn fencing_remove(probe: &Probe) -> Verdict {
-    let (mut watch, status) = probe.start(&probe.pod()).await?;
-    raise_fence(probe).await?;
-    refused(probe.remove_with(&status.uid, 1).await, Code::Aborted)?;
+async fn fencing_remove(caller: &CheckCaller) -> CheckResult {
+    let (mut watch, status) = caller.start(&caller.samples.pod()).await?;
+    raise_fence(caller).await?;
+    let answer = caller.remove_uid(&status.uid, STALE_TOKEN).await;
+    require_code(answer, Code::Aborted)?;
     watch.keeps_running(&status).await
 }

@@ -11,7 +11,10 @@ use std::{
 use farnode_server::text::one_line;
 use tokio::process::Command;
 
-use super::{Program, Sources, is_executable};
+use super::{
+    catalog::Program,
+    sources::{ProgramSources, is_executable},
+};
 
 /// The first of micromamba, mamba and conda that is on the path.
 pub fn installer(path: &OsStr) -> Option<PathBuf> {
@@ -22,49 +25,52 @@ pub fn installer(path: &OsStr) -> Option<PathBuf> {
         .find(|file| is_executable(file))
 }
 
-pub async fn install(installer: &Path, sources: &Sources, wanted: &[Program]) -> io::Result<()> {
-    let packages: BTreeSet<_> = wanted
-        .iter()
-        .map(|program| format!("{}={}", program.package, program.version))
-        .collect();
-    // An environment cannot be moved, so each has a place of its own and the cache links into it.
+/// Makes a new environment with the programs, and links each into the cache.
+pub async fn install(
+    installer: &Path,
+    sources: &ProgramSources,
+    wanted: &[Program],
+) -> io::Result<()> {
+    // An environment cannot be moved, so it is made in place, and deleted on failure.
     let parent = tempfile::Builder::new()
         .prefix("conda-")
         .tempdir_in(&sources.cache)?;
     let prefix = parent.path().join("env");
+    create_environment(installer, &prefix, wanted).await?;
+    let _ = parent.keep();
+
+    for program in wanted {
+        let link = sources.cached(program);
+        if let Some(dir) = link.parent() {
+            fs::create_dir_all(dir)?;
+        }
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(prefix.join("bin").join(program.name), link)?;
+    }
+    Ok(())
+}
+
+async fn create_environment(installer: &Path, prefix: &Path, wanted: &[Program]) -> io::Result<()> {
+    let packages: BTreeSet<_> = wanted
+        .iter()
+        .map(|program| format!("{}={}", program.package, program.version))
+        .collect();
     let output = Command::new(installer)
-        .args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--override-channels",
-            "--channel",
-            "conda-forge",
-            "--prefix",
-        ])
-        .arg(&prefix)
+        .args(["create", "--yes", "--quiet"])
+        .args(["--override-channels", "--channel", "conda-forge"])
+        .arg("--prefix")
+        .arg(prefix)
         .args(packages)
         .stdin(Stdio::null())
         .kill_on_drop(true)
         .output()
         .await?;
-    if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr)
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ");
-        return Err(io::Error::other(format!(
-            "{}: {}",
-            output.status,
-            one_line(&said)
-        )));
+    if output.status.success() {
+        return Ok(());
     }
-    let _ = parent.keep();
-    wanted.iter().try_for_each(|program| {
-        let _ = fs::remove_file(sources.cached(program));
-        std::os::unix::fs::symlink(
-            prefix.join("bin").join(program.name),
-            sources.cached(program),
-        )
-    })
+
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let words: Vec<_> = stderr.split_whitespace().collect();
+    let cause = one_line(&words.join(" "));
+    Err(io::Error::other(format!("{}: {cause}", output.status)))
 }

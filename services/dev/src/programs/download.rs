@@ -8,145 +8,126 @@ use std::{
     time::Duration,
 };
 
+use farnode_server::http_agent_config;
 use sha2::{Digest, Sha256};
 
-use super::{ETCD, GRPCURL, HELM, PROMETHEUS, Program, Sources};
+use super::{
+    catalog::{ETCD, GRPCURL, HELM, PROMETHEUS, Program, RUNC},
+    sources::{ProgramSources, ReleaseSites},
+};
 
+/// How long one file may take to download.
 const TIMEOUT: Duration = Duration::from_secs(1800);
 
-#[derive(Clone)]
-pub struct Sites {
-    pub kubernetes: String,
-    pub github: String,
-}
-
-impl Default for Sites {
-    fn default() -> Self {
-        Self {
-            kubernetes: "https://dl.k8s.io".to_owned(),
-            github: "https://github.com".to_owned(),
-        }
-    }
-}
-
-/// A released file, which is the program or a `.tar.gz` with it, and the file beside it that has its checksum.
+/// Where a project publishes a program.
 struct Release {
+    /// The URL of the directory that holds both files.
     base: String,
+    /// The program itself, or a `.tar.gz` with it.
     file: String,
+    /// The file that lists the checksum of `file`.
     checksums: String,
 }
 
-fn release(sites: &Sites, program: &Program) -> io::Result<Release> {
-    let Program { name, version, .. } = *program;
-    let arch = if std::env::consts::ARCH == "aarch64" {
-        "arm64"
-    } else {
-        "amd64"
-    };
-    let github = |project| format!("{}/{project}/releases/download/v{version}", sites.github);
-    let (base, file, checksums) = match *program {
-        ETCD => (
-            github("etcd-io/etcd"),
-            format!("etcd-v{version}-linux-{arch}.tar.gz"),
-            "SHA256SUMS".to_owned(),
-        ),
-        GRPCURL => (
-            github("fullstorydev/grpcurl"),
-            format!(
-                "grpcurl_{version}_linux_{}.tar.gz",
-                arch.replace("amd64", "x86_64")
-            ),
-            format!("grpcurl_{version}_checksums.txt"),
-        ),
-        HELM => {
-            let file = format!("helm-v{version}-linux-{arch}.tar.gz");
-            (
-                "https://get.helm.sh".to_owned(),
-                file.clone(),
-                format!("{file}.sha256sum"),
-            )
+impl Release {
+    /// `None` if the program's project publishes no binary.
+    fn of(program: &Program, sites: &ReleaseSites) -> Option<Self> {
+        let Program { name, version, .. } = *program;
+        let arch = match std::env::consts::ARCH {
+            "aarch64" => "arm64",
+            _ => "amd64",
+        };
+        let github = |project| format!("{}/{project}/releases/download/v{version}", sites.github);
+
+        let release = match *program {
+            ETCD => Self {
+                base: github("etcd-io/etcd"),
+                file: format!("etcd-v{version}-linux-{arch}.tar.gz"),
+                checksums: "SHA256SUMS".to_owned(),
+            },
+            GRPCURL => {
+                let arch = arch.replace("amd64", "x86_64");
+                Self {
+                    base: github("fullstorydev/grpcurl"),
+                    file: format!("grpcurl_{version}_linux_{arch}.tar.gz"),
+                    checksums: format!("grpcurl_{version}_checksums.txt"),
+                }
+            }
+            HELM => Self {
+                base: "https://get.helm.sh".to_owned(),
+                file: format!("helm-v{version}-linux-{arch}.tar.gz"),
+                checksums: format!("helm-v{version}-linux-{arch}.tar.gz.sha256sum"),
+            },
+            PROMETHEUS => Self {
+                base: github("prometheus/prometheus"),
+                file: format!("prometheus-{version}.linux-{arch}.tar.gz"),
+                checksums: "sha256sums.txt".to_owned(),
+            },
+            RUNC => Self {
+                base: github("opencontainers/runc"),
+                file: format!("runc.{arch}"),
+                checksums: "runc.sha256sum".to_owned(),
+            },
+            _ if name.starts_with("kube") => Self {
+                base: format!("{}/release/v{version}/bin/linux/{arch}", sites.kubernetes),
+                file: name.to_owned(),
+                checksums: format!("{name}.sha256"),
+            },
+            _ => return None,
+        };
+        Some(release)
+    }
+
+    /// Downloads the released file into a nameless file in `dir`, and checks its SHA-256.
+    fn download(&self, dir: &Path) -> io::Result<File> {
+        let agent = ureq::Agent::from(http_agent_config(TIMEOUT).build());
+        let get = |file: &str| {
+            let url = format!("{}/{file}", self.base);
+            match agent.get(&url).call() {
+                Ok(response) => Ok(response.into_body()),
+                Err(error) => Err(io::Error::other(format!("{url}: {error}"))),
+            }
+        };
+
+        let list = &self.checksums;
+        let checksums = get(list)?.read_to_string().map_err(io::Error::other)?;
+        let expected = checksum_of(&self.file, &checksums)
+            .ok_or_else(|| io::Error::other(format!("{list} does not list it")))?;
+
+        let body = get(&self.file)?.into_reader();
+        let mut download = tempfile::tempfile_in(dir)?;
+        let actual = copy_with_sha256(body, &mut download)?;
+        if !actual.eq_ignore_ascii_case(expected) {
+            return Err(io::Error::other(format!(
+                "its SHA-256 is {actual}, but {list} says {expected}"
+            )));
         }
-        PROMETHEUS => (
-            github("prometheus/prometheus"),
-            format!("prometheus-{version}.linux-{arch}.tar.gz"),
-            "sha256sums.txt".to_owned(),
-        ),
-        _ if name.starts_with("kube") => (
-            format!("{}/release/v{version}/bin/linux/{arch}", sites.kubernetes),
-            name.to_owned(),
-            format!("{name}.sha256"),
-        ),
-        _ => {
-            return Err(io::Error::other(
-                "its project publishes no binary; install it with your package manager",
-            ));
-        }
-    };
-    Ok(Release {
-        base,
-        file,
-        checksums,
-    })
+
+        download.rewind()?;
+        Ok(download)
+    }
 }
 
-pub async fn install(sources: &Sources, program: &Program) -> io::Result<()> {
-    let (release, name, target) = (
-        release(&sources.sites, program)?,
-        program.name,
-        sources.cached(program),
-    );
-    // A plain thread, since the runtime would wait for one of its own and so delay a Ctrl-C.
+/// Puts the program into the cache. On an error, nothing of it is left there.
+pub async fn install(sources: &ProgramSources, program: &Program) -> io::Result<()> {
+    let Some(release) = Release::of(program, &sources.sites) else {
+        return Err(io::Error::other(
+            "its project publishes no binary; install it with your package manager",
+        ));
+    };
+    let name = program.name;
+    let target = sources.cached(program);
+
+    // The runtime would wait for a thread of its own as it shuts down, and so delay a Ctrl-C.
     let (done, result) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || done.send(fetch(&release, name, &target)));
+    std::thread::spawn(move || done.send(install_blocking(&release, name, &target)));
     result.await.map_err(io::Error::other)?
 }
 
-fn fetch(release: &Release, name: &str, target: &Path) -> io::Result<()> {
-    let tls = ureq::tls::TlsConfig::builder()
-        .unversioned_rustls_crypto_provider(farnode_server::crypto_provider())
-        .build();
-    let agent: ureq::Agent = ureq::Agent::config_builder()
-        .tls_config(tls)
-        .timeout_global(Some(TIMEOUT))
-        .build()
-        .into();
-    let get = |file: &str| {
-        let url = format!("{}/{file}", release.base);
-        agent
-            .get(&url)
-            .call()
-            .map(|response| response.into_body())
-            .map_err(|error| io::Error::other(format!("{url}: {error}")))
-    };
-    let checksums = get(&release.checksums)?
-        .read_to_string()
-        .map_err(io::Error::other)?;
-    let expected = checksum_of(&release.file, &checksums)
-        .ok_or_else(|| io::Error::other(format!("{} does not list it", release.checksums)))?;
-
+fn install_blocking(release: &Release, name: &str, target: &Path) -> io::Result<()> {
     let dir = target.parent().unwrap_or(target);
-    let (mut body, mut download) = (
-        get(&release.file)?.into_reader(),
-        tempfile::tempfile_in(dir)?,
-    );
-    let (mut digest, mut buffer) = (Sha256::new(), vec![0; 1 << 16]);
-    while let length @ 1.. = body.read(&mut buffer)? {
-        digest.update(&buffer[..length]);
-        download.write_all(&buffer[..length])?;
-    }
-    let actual: String = digest
-        .finalize()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect();
-    if !actual.eq_ignore_ascii_case(expected) {
-        return Err(io::Error::other(format!(
-            "its SHA-256 is {actual}, but {} says {expected}",
-            release.checksums
-        )));
-    }
+    let mut download = release.download(dir)?;
 
-    download.rewind()?;
     let mut program = tempfile::NamedTempFile::new_in(dir)?;
     if release.file.ends_with(".tar.gz") {
         extract(download, name, &mut program)?;
@@ -159,23 +140,46 @@ fn fetch(release: &Release, name: &str, target: &Path) -> io::Result<()> {
     program.persist(target)?.sync_all()
 }
 
-/// Reads `sha256sum`'s format, or a checksum by itself.
+/// Copies everything, and returns its SHA-256 in hexadecimal.
+fn copy_with_sha256(mut from: impl Read, to: &mut File) -> io::Result<String> {
+    let mut digest = Sha256::new();
+    let mut buffer = vec![0; 64 * 1024];
+    loop {
+        let length = from.read(&mut buffer)?;
+        if length == 0 {
+            break;
+        }
+        digest.update(&buffer[..length]);
+        to.write_all(&buffer[..length])?;
+    }
+    Ok(digest
+        .finalize()
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect())
+}
+
+/// Reads `sha256sum`'s format, or a checksum by itself. Other lines, such as those of a signature,
+/// are passed over.
 fn checksum_of<'a>(file: &str, checksums: &'a str) -> Option<&'a str> {
     checksums.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        words.next().filter(|_| {
-            words
-                .next()
-                .is_none_or(|listed| listed.trim_start_matches('*') == file)
-        })
+        let checksum = words.next()?;
+        let is_checksum = checksum.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_of_file = words
+            .next()
+            .is_none_or(|listed| listed.trim_start_matches('*') == file);
+        (is_checksum && is_of_file).then_some(checksum)
     })
 }
 
+/// Copies the file called `name` out of a `.tar.gz`, from whatever directory it is in.
 fn extract(archive: File, name: &str, into: &mut impl Write) -> io::Result<()> {
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
         let mut entry = entry?;
         if entry.header().entry_type().is_file() && entry.path()?.ends_with(name) {
-            return io::copy(&mut entry, into).map(drop);
+            io::copy(&mut entry, into)?;
+            return Ok(());
         }
     }
     Err(io::Error::other("the archive does not hold it"))

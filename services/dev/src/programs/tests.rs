@@ -1,11 +1,16 @@
+//! Installs programs from a local server, which stands in for the release sites.
+
 use std::{
     fs,
+    os::unix::fs::PermissionsExt,
     sync::{Arc, Mutex},
 };
 
 use sha2::{Digest, Sha256};
 
-use super::*;
+use super::{sources::ReleaseSites, *};
+
+const ETCD_VERSION: &str = ETCD.version;
 
 fn sha256(bytes: &[u8]) -> String {
     Sha256::digest(bytes)
@@ -27,8 +32,9 @@ fn archive(path: &str) -> Vec<u8> {
     builder.into_inner().unwrap().finish().unwrap()
 }
 
-/// Sources with no installer, and with a local server in place of the release sites. It notes what it is asked.
-async fn sources(dir: &Path) -> (Sources, Arc<Mutex<Vec<String>>>) {
+/// Sources with no installer, and with a local server in place of the release sites. Also returns
+/// the paths that the server is asked for.
+async fn sources(dir: &Path) -> (ProgramSources, Arc<Mutex<Vec<String>>>) {
     let asked = Arc::new(Mutex::new(Vec::new()));
     let log = asked.clone();
     let serve = async move |uri: http::Uri| {
@@ -47,6 +53,14 @@ async fn sources(dir: &Path) -> (Sources, Arc<Mutex<Vec<String>>>) {
                 };
                 Ok(format!("00  other.zip\n{}{}", line("amd64"), line("arm64")).into())
             }
+            "runc.amd64" | "runc.arm64" => Ok(b"runc".to_vec()),
+            "runc.sha256sum" => Ok(format!(
+                "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n\
+                 00  libseccomp.tar.gz\n{0}  runc.amd64\n{0}  runc.arm64\n\
+                 -----BEGIN PGP SIGNATURE-----\n\niQJEBAEBCAAu\n-----END PGP SIGNATURE-----\n",
+                sha256(b"runc")
+            )
+            .into()),
             name if name.starts_with("etcd-") => Ok(etcd),
             _ => Err(http::StatusCode::NOT_FOUND),
         }
@@ -54,12 +68,12 @@ async fn sources(dir: &Path) -> (Sources, Arc<Mutex<Vec<String>>>) {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(async { axum::serve(listener, axum::Router::new().fallback(serve)).await });
-    let sites = download::Sites {
+    let sites = ReleaseSites {
         kubernetes: url.clone(),
         github: url,
     };
     (
-        Sources {
+        ProgramSources {
             bin_dir: Some(dir.to_owned()),
             cache: dir.join("cache"),
             path: dir.into(),
@@ -78,7 +92,7 @@ fn script(path: PathBuf, body: &str) {
 async fn releases_are_downloaded_checked_unpacked_and_cached() {
     let dir = tempfile::tempdir().unwrap();
     let (sources, asked) = sources(dir.path()).await;
-    let programs = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+    let programs = Programs::find(&sources, &[ETCD, KUBECTL], &StartupProgress::default())
         .await
         .unwrap();
     assert_eq!(
@@ -94,17 +108,34 @@ async fn releases_are_downloaded_checked_unpacked_and_cached() {
     )));
 
     asked.lock().unwrap().clear();
-    Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+    Programs::find(&sources, &[ETCD, KUBECTL], &StartupProgress::default())
         .await
         .unwrap();
     assert!(asked.lock().unwrap().is_empty());
 }
 
 #[tokio::test]
+async fn runc_is_checked_against_its_signed_list_and_pasta_may_be_missing() {
+    let dir = tempfile::tempdir().unwrap();
+    let (sources, asked) = sources(dir.path()).await;
+    let programs =
+        Programs::find_with_extras(&sources, &[RUNC], &[PASTA], &StartupProgress::default())
+            .await
+            .unwrap();
+    assert_eq!(fs::read(programs.path(&RUNC).unwrap()).unwrap(), b"runc");
+    assert_eq!(
+        asked.lock().unwrap()[0],
+        "/opencontainers/runc/releases/download/v1.4.1/runc.sha256sum"
+    );
+    assert!(programs.path(&PASTA).is_err());
+    assert!(sources.cached(&PASTA).ends_with("pasta"));
+}
+
+#[tokio::test]
 async fn a_download_with_the_wrong_checksum_is_not_kept() {
     let dir = tempfile::tempdir().unwrap();
     let (sources, _) = sources(dir.path()).await;
-    let error = Programs::find(&sources, &[SCHEDULER], &Progress::default())
+    let error = Programs::find(&sources, &[SCHEDULER], &StartupProgress::default())
         .await
         .err()
         .unwrap()
@@ -122,7 +153,7 @@ async fn an_https_site_is_spoken_to_in_tls() {
     let (mut sources, asked) = sources(dir.path()).await;
     sources.sites.kubernetes = sources.sites.kubernetes.replace("http:", "https:");
     // The local server has no TLS, so the handshake fails, and the error names what was asked for.
-    let error = Programs::find(&sources, &[KUBECTL], &Progress::default())
+    let error = Programs::find(&sources, &[KUBECTL], &StartupProgress::default())
         .await
         .err()
         .unwrap()
@@ -140,12 +171,12 @@ async fn the_bin_dir_comes_first_and_an_installer_before_any_download() {
     let (sources, asked) = sources(dir.path()).await;
     script(dir.path().join("etcd"), "");
     script(dir.path().join("conda"), "echo no channel >&2; exit 3");
-    let programs = Programs::find(&sources, &[ETCD], &Progress::default())
+    let programs = Programs::find(&sources, &[ETCD], &StartupProgress::default())
         .await
         .unwrap();
     assert_eq!(programs.path(&ETCD).unwrap(), dir.path().join("etcd"));
 
-    let error = Programs::find(&sources, &[ETCD, KUBECTL], &Progress::default())
+    let error = Programs::find(&sources, &[ETCD, KUBECTL], &StartupProgress::default())
         .await
         .err()
         .unwrap()

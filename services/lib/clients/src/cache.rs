@@ -1,11 +1,11 @@
-//! Following the informer cache.
+//! Reads objects from the informer cache, and follows their changes.
 
 use std::time::Duration;
 
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     cache::{
-        ChangeType, GetRequest, Object, Selector, WatchRequest,
+        Change, ChangeType, GetRequest, Object, Selector, WatchRequest, WatchResponse,
         informer_cache_client::InformerCacheClient, watch_response::Event,
     },
 };
@@ -15,24 +15,31 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::time::{sleep, timeout};
-use tonic::{Status, Streaming};
+use tonic::{Status, Streaming, transport::Channel};
 
-use crate::connect::{RECONNECT, connect, within};
+use crate::{
+    call::call_with_deadline,
+    connect::{RECONNECT, connect},
+};
 
-/// Three missed heartbeats.
+/// A connection is given up after this long without a message, which is three missed heartbeats.
 const SILENCE: Duration = Duration::from_secs(15);
 
 const GET_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// One step of a watch of the cache. No change comes before the first snapshot.
 #[derive(Debug)]
 pub enum Update {
     /// Every selected object, in place of all that was known.
     Snapshot(Vec<Object>),
+    /// The object was added or changed.
     Applied(Object),
+    /// The object was deleted.
     Deleted(Object),
-    /// It still exists, outside the selector.
+    /// The object still exists, but no longer matches the selector.
     Left(Object),
-    /// Whether updates are arriving from the API server. A snapshot implies it.
+    /// Whether the cache can be reached and is following the API server. A snapshot implies that it
+    /// is. This can come at any time, and again with the same value.
     Current(bool),
 }
 
@@ -45,121 +52,185 @@ pub fn select(kind: &str, labels: &str) -> Selector {
     }
 }
 
-/// One object of a kind other than Pod.
+/// Reads one object of a kind other than Pod, over a new connection. It is not retried, and an
+/// object that does not exist is NOT_FOUND.
 pub async fn get(
     address: &Address,
     kind: &str,
     namespace: &str,
     name: &str,
 ) -> Result<Object, Status> {
-    let mut client = InformerCacheClient::new(connect(address, tls::CACHE).await?)
-        .max_decoding_message_size(MAX_RESPONSE_BYTES);
+    let mut client = client(address).await?;
     let request = GetRequest {
         kind: kind.to_owned(),
         namespace: namespace.to_owned(),
         name: name.to_owned(),
         node_names: Vec::new(),
     };
-    Ok(within(GET_TIMEOUT, request, |request| client.get(request))
-        .await?
-        .object
-        .unwrap_or_default())
+    let response = call_with_deadline(GET_TIMEOUT, request, |request| client.get(request)).await?;
+    Ok(response.object.unwrap_or_default())
 }
 
-/// A watch that never ends: it reconnects by itself, and every connection begins with a whole snapshot.
+async fn client(address: &Address) -> Result<InformerCacheClient<Channel>, Status> {
+    let channel = connect(address, tls::CACHE).await?;
+    Ok(InformerCacheClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES))
+}
+
+/// A watch that never ends. After any failure it yields `Current(false)` and reconnects, and every
+/// connection begins with a whole snapshot. It logs each outage once.
 pub fn follow(address: &Address, selector: Selector) -> BoxStream<'static, Update> {
-    let follower = Follower {
-        address: address.clone(),
-        selector,
-        stream: None,
-        partial: Vec::new(),
-        failures: 0,
-    };
-    stream::unfold(follower, async |mut follower| {
-        Some((stream::iter(follower.next().await), follower))
-    })
-    .flatten()
-    .boxed()
+    let follower = CacheFollower::new(address.clone(), selector);
+    let batches = stream::unfold(follower, async |mut follower| {
+        let updates = follower.next().await;
+        Some((updates, follower))
+    });
+    batches.flat_map(stream::iter).boxed()
 }
 
-struct Follower {
+struct CacheFollower {
     address: Address,
     selector: Selector,
-    stream: Option<Streaming<farnode_proto::cache::WatchResponse>>,
-    partial: Vec<Object>,
+    /// `None` between connections.
+    stream: Option<Streaming<WatchResponse>>,
+    /// The objects of a snapshot whose end has not come yet.
+    partial_snapshot: Vec<Object>,
+    /// How many connections have failed since the last whole snapshot.
     failures: u32,
 }
 
-impl Follower {
+impl CacheFollower {
+    fn new(address: Address, selector: Selector) -> Self {
+        Self {
+            address,
+            selector,
+            stream: None,
+            partial_snapshot: Vec::new(),
+            failures: 0,
+        }
+    }
+
+    /// The updates that the next message or failure amounts to. There may be none.
     async fn next(&mut self) -> Vec<Update> {
         if self.stream.is_none() && self.failures > 0 {
             sleep(RECONNECT.jittered(self.failures)).await;
         }
-        let silent = |_| Status::unavailable("the cache is silent");
-        match timeout(SILENCE, self.receive())
-            .await
-            .map_err(silent)
-            .flatten()
-        {
-            Ok(updates) => updates,
-            Err(status) => {
-                if self.failures == 0 {
-                    tracing::warn!(
-                        kind = self.selector.kind,
-                        error = text::status(&status),
-                        "waiting for the cache"
-                    );
-                }
-                self.failures = self.failures.saturating_add(1);
-                self.stream = None;
-                vec![Update::Current(false)]
-            }
+        match timeout(SILENCE, self.receive()).await {
+            Ok(Ok(message)) => self.updates_of(message),
+            Ok(Err(status)) => self.disconnect(&status),
+            Err(_) => self.disconnect(&Status::unavailable("the cache is silent")),
         }
     }
 
-    async fn receive(&mut self) -> Result<Vec<Update>, Status> {
+    /// The next message, over a new connection if there is none.
+    async fn receive(&mut self) -> Result<WatchResponse, Status> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             unconnected => {
-                let client = InformerCacheClient::new(connect(&self.address, tls::CACHE).await?);
+                let mut client = client(&self.address).await?;
                 let request = WatchRequest {
                     selector: Some(self.selector.clone()),
                 };
-                let response = client
-                    .max_decoding_message_size(MAX_RESPONSE_BYTES)
-                    .watch(request)
-                    .await?;
+                let response = client.watch(request).await?;
                 unconnected.insert(response.into_inner())
             }
         };
-        let message = stream
-            .message()
-            .await?
-            .ok_or_else(|| Status::unavailable("the cache ended the watch"))?;
-        Ok(match message.event {
+        let message = stream.message().await?;
+        message.ok_or_else(|| Status::unavailable("the cache ended the watch"))
+    }
+
+    fn disconnect(&mut self, why: &Status) -> Vec<Update> {
+        if self.failures == 0 {
+            tracing::warn!(
+                kind = self.selector.kind,
+                error = text::status(why),
+                "waiting for the cache"
+            );
+        }
+        self.failures = self.failures.saturating_add(1);
+        self.stream = None;
+        vec![Update::Current(false)]
+    }
+
+    fn updates_of(&mut self, message: WatchResponse) -> Vec<Update> {
+        match message.event {
             Some(Event::Snapshot(chunk)) => {
                 if chunk.first {
-                    self.partial.clear();
+                    self.partial_snapshot.clear();
                 }
-                self.partial.extend(chunk.objects);
-                if !chunk.complete {
-                    return Ok(Vec::new());
+                self.partial_snapshot.extend(chunk.objects);
+                if chunk.complete {
+                    vec![self.finish_snapshot()]
+                } else {
+                    Vec::new()
                 }
-                if std::mem::take(&mut self.failures) > 0 {
-                    tracing::info!(kind = self.selector.kind, "following the cache");
-                }
-                vec![Update::Snapshot(std::mem::take(&mut self.partial))]
             }
-            Some(Event::Changes(batch)) => (batch.changes.into_iter())
-                .filter_map(|change| match change.r#type() {
-                    ChangeType::Applied => change.object.map(Update::Applied),
-                    ChangeType::Deleted => change.object.map(Update::Deleted),
-                    ChangeType::Left => change.object.map(Update::Left),
-                    ChangeType::Unspecified => None,
-                })
-                .collect(),
+            Some(Event::Changes(batch)) => {
+                batch.changes.into_iter().filter_map(update_of).collect()
+            }
             Some(Event::Heartbeat(beat)) => vec![Update::Current(beat.upstream_healthy)],
             None => Vec::new(),
-        })
+        }
+    }
+
+    fn finish_snapshot(&mut self) -> Update {
+        if self.failures > 0 {
+            tracing::info!(kind = self.selector.kind, "following the cache");
+            self.failures = 0;
+        }
+        Update::Snapshot(std::mem::take(&mut self.partial_snapshot))
+    }
+}
+
+/// `None` for a type of change that this build does not know.
+fn update_of(change: Change) -> Option<Update> {
+    match change.r#type() {
+        ChangeType::Applied => change.object.map(Update::Applied),
+        ChangeType::Deleted => change.object.map(Update::Deleted),
+        ChangeType::Left => change.object.map(Update::Left),
+        ChangeType::Unspecified => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farnode_proto::cache::SnapshotChunk;
+
+    use super::*;
+
+    fn chunk(name: &str, position: SnapshotChunk) -> WatchResponse {
+        let objects = vec![Object {
+            name: name.to_owned(),
+            ..Default::default()
+        }];
+        WatchResponse {
+            event: Some(Event::Snapshot(SnapshotChunk {
+                objects,
+                ..position
+            })),
+        }
+    }
+
+    #[test]
+    fn only_a_whole_snapshot_is_passed_on_and_an_interrupted_one_is_forgotten() {
+        let first = || SnapshotChunk {
+            first: true,
+            ..Default::default()
+        };
+        let last = SnapshotChunk {
+            complete: true,
+            ..Default::default()
+        };
+        let mut follower = CacheFollower::new(Address::loopback(0), select("Node", ""));
+        assert!(follower.updates_of(chunk("stale", first())).is_empty());
+        let outage = follower.disconnect(&Status::unavailable("lost"));
+        assert!(matches!(outage[..], [Update::Current(false)]));
+        assert!(follower.updates_of(chunk("a", first())).is_empty());
+
+        let updates = follower.updates_of(chunk("b", last));
+        let [Update::Snapshot(objects)] = &updates[..] else {
+            panic!("{updates:?}");
+        };
+        let names: Vec<_> = objects.iter().map(|object| &object.name).collect();
+        assert_eq!(names, ["a", "b"]);
     }
 }

@@ -5,15 +5,19 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+/// A token bucket. It begins full.
+///
+/// It counts no tokens. It keeps only the time at which it will be full again, which each token
+/// that is taken moves one interval later.
 pub struct Bucket {
     interval: Duration,
-    /// How far `full_at` may run ahead before callers wait.
+    /// How far `full_at` may run ahead of the clock before callers wait.
     burst: Duration,
     full_at: Mutex<Instant>,
 }
 
 impl Bucket {
-    /// One token each `interval`, and `burst` of them saved up.
+    /// A bucket that gains one token each `interval`, and holds up to `burst` of them.
     pub fn new(interval: Duration, burst: u32) -> Self {
         Self {
             interval,
@@ -22,20 +26,23 @@ impl Bucket {
         }
     }
 
+    /// A bucket that gains `rate` tokens a second, and at least one.
     pub fn per_second(rate: u32, burst: u32) -> Self {
         Self::new(Duration::from_secs(1) / rate.max(1), burst)
     }
 
-    /// Takes a token, and says how long to wait before using it.
+    /// Takes a token, perhaps a future one, and returns how long to wait before using it.
     pub fn reserve(&self) -> Duration {
-        let (now, mut full_at) = (Instant::now(), self.full_at.lock());
+        let now = Instant::now();
+        let mut full_at = self.full_at.lock();
         *full_at = now.max(*full_at) + self.interval;
         (*full_at - now).saturating_sub(self.burst)
     }
 
-    /// Takes a token if one is there now.
+    /// Takes a token if one is there now, and returns whether it did.
     pub fn try_take(&self) -> bool {
-        let (now, mut full_at) = (Instant::now(), self.full_at.lock());
+        let now = Instant::now();
+        let mut full_at = self.full_at.lock();
         let next = now.max(*full_at) + self.interval;
         let available = next - now <= self.burst;
         if available {

@@ -4,7 +4,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use farnode_server::text;
+use farnode_core::text;
+use farnode_rules::meta::api_time;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use kube::{
@@ -14,22 +15,43 @@ use kube::{
 use serde_json::json;
 use tokio::{sync::mpsc, time::Instant};
 
-use crate::{ApiError, Bucket, api_time};
+use crate::{api_error::ApiError, bucket::Bucket};
 
-const QUEUE: usize = 1000;
+/// How many Events can wait in each of the two queues. Any more are dropped.
+const QUEUE_LENGTH: usize = 1000;
 
-/// How long a repeat still counts as the same Event.
-const MEMORY: Duration = Duration::from_secs(600);
+/// How long after an object's last Event a repeat still counts as the same Event.
+const SERIES_LIFETIME: Duration = Duration::from_secs(600);
 
+/// Records Events for one component. Clones share its queues.
+///
+/// A reason and a message may come from outside: each is cut to one bounded line. An object gets
+/// ten Events with one reason at once, and then one a minute. An Event that cannot be sent is
+/// dropped.
 #[derive(Clone)]
 pub struct Recorder {
-    urgent: mpsc::Sender<Note>,
-    routine: mpsc::Sender<Note>,
+    urgent: mpsc::Sender<QueuedEvent>,
+    routine: mpsc::Sender<QueuedEvent>,
 }
 
-struct Note {
+#[derive(Clone, Copy)]
+enum EventType {
+    Normal,
+    Warning,
+}
+
+impl EventType {
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Normal => "Normal",
+            Self::Warning => "Warning",
+        }
+    }
+}
+
+struct QueuedEvent {
     about: ObjectReference,
-    warning: bool,
+    type_: EventType,
     reason: String,
     message: String,
     at: Timestamp,
@@ -41,184 +63,221 @@ pub fn about<K: Resource<DynamicType = ()>>(object: &K) -> ObjectReference {
 }
 
 impl Recorder {
-    /// A recorder, and the work of sending what it records.
+    /// A recorder, and the work of sending what it records. The caller must run that work, which
+    /// ends once every clone of the recorder is dropped and the queues are empty.
     pub fn new(client: Client, component: &'static str) -> (Self, impl Future<Output = ()>) {
-        let ((urgent, mut first), (routine, mut rest)) =
-            (mpsc::channel(QUEUE), mpsc::channel(QUEUE));
-        let send = async move {
-            let mut sink = Sink {
-                client,
-                component,
-                history: History::default(),
-            };
-            let routine_pace = Bucket::per_second(20, 100);
-            loop {
-                let note = tokio::select! {
-                    biased;
-                    Some(note) = first.recv() => note,
-                    Some(note) = rest.recv() => if routine_pace.try_take() { note } else { continue },
-                    else => return,
-                };
-                if let Err(error) = sink.send(note).await {
-                    tracing::debug!(%error, "cannot record an Event");
-                }
-            }
+        let (urgent, urgent_queue) = mpsc::channel(QUEUE_LENGTH);
+        let (routine, routine_queue) = mpsc::channel(QUEUE_LENGTH);
+        let sender = EventSender {
+            client,
+            component,
+            history: EventHistory::default(),
         };
-        (Self { urgent, routine }, send)
+        (
+            Self { urgent, routine },
+            sender.run(urgent_queue, routine_queue),
+        )
     }
 
-    /// A Normal Event that may be dropped under load.
+    /// Records a Normal Event that yields to all others, and is dropped beyond 20 a second.
     pub fn routine(&self, about: ObjectReference, reason: &str, message: &str) {
-        record(&self.routine, about, false, reason, message);
+        let event = QueuedEvent::new(about, EventType::Normal, reason, message);
+        let _ = self.routine.try_send(event);
     }
 
-    /// A Normal Event that is rare enough not to yield.
+    /// Records a Normal Event that is rare enough to go ahead of the routine ones.
     pub fn normal(&self, about: ObjectReference, reason: &str, message: &str) {
-        record(&self.urgent, about, false, reason, message);
+        let event = QueuedEvent::new(about, EventType::Normal, reason, message);
+        let _ = self.urgent.try_send(event);
     }
 
+    /// Records a Warning Event, which goes ahead of the routine ones.
     pub fn warning(&self, about: ObjectReference, reason: &str, message: &str) {
-        record(&self.urgent, about, true, reason, message);
+        let event = QueuedEvent::new(about, EventType::Warning, reason, message);
+        let _ = self.urgent.try_send(event);
     }
 }
 
-fn record(
-    queue: &mpsc::Sender<Note>,
-    about: ObjectReference,
-    warning: bool,
-    reason: &str,
-    message: &str,
-) {
-    let (reason, message) = (
-        text::one_line(text::clip(reason, 128)),
-        text::one_line(message),
-    );
-    let _ = queue.try_send(Note {
-        about,
-        warning,
-        reason,
-        message,
-        at: Timestamp::now(),
-    });
+impl QueuedEvent {
+    fn new(about: ObjectReference, type_: EventType, reason: &str, message: &str) -> Self {
+        Self {
+            about,
+            type_,
+            reason: text::one_line(text::clip(reason, 128)),
+            message: text::one_line(message),
+            at: Timestamp::now(),
+        }
+    }
 }
 
-/// What was recently said about each object.
+/// The recent Events about each object.
 #[derive(Default)]
-struct History {
-    objects: HashMap<(Option<String>, Option<String>), Said>,
-    swept: Option<Instant>,
+struct EventHistory {
+    /// By the object's UID and name.
+    objects: HashMap<(Option<String>, Option<String>), ObjectHistory>,
+    last_sweep: Option<Instant>,
 }
 
-struct Said {
-    last: Instant,
+struct ObjectHistory {
+    last_event: Instant,
     /// By reason, so that a flood of one kind of Event cannot silence another.
     budgets: HashMap<String, Bucket>,
-    series: HashMap<(String, String), Series>,
+    /// By reason and message.
+    series: HashMap<(String, String), EventSeries>,
 }
 
+/// The repeats of one Event, which share one object in the cluster.
 #[derive(Clone, Debug, PartialEq)]
-struct Series {
+struct EventSeries {
     name: String,
     count: i32,
     first: Timestamp,
 }
 
-impl History {
-    /// The most reasons, and the most messages, that are remembered for one object.
-    const VARIETY: usize = 64;
-
-    /// Counts the note, and returns its series unless the object has had too many such Events.
-    fn admit(&mut self, note: &Note) -> Option<Series> {
-        let now = Instant::now();
-        if self.swept.is_none_or(|swept| now - swept > MEMORY / 10) {
-            self.objects.retain(|_, said| now - said.last < MEMORY);
-            self.swept = Some(now);
+impl EventSeries {
+    fn beginning_with(event: &QueuedEvent) -> Self {
+        let object = event.about.name.as_deref().unwrap_or("object");
+        // With the suffix, this must still be a valid name.
+        let prefix = text::clip(object, 200).trim_end_matches(['-', '.']);
+        Self {
+            name: format!("{prefix}.{:x}", event.at.as_nanosecond()),
+            count: 0,
+            first: event.at,
         }
-        let fresh = || Said {
-            last: now,
-            budgets: HashMap::new(),
-            series: HashMap::new(),
-        };
-        let said = self
-            .objects
-            .entry((note.about.uid.clone(), note.about.name.clone()))
-            .or_insert_with(fresh);
-        said.last = now;
-        if said.budgets.len() >= Self::VARIETY && !said.budgets.contains_key(&note.reason) {
-            return None;
-        }
-        if said.series.len() >= Self::VARIETY {
-            said.series.clear();
-        }
-        let series = said
-            .series
-            .entry((note.reason.clone(), note.message.clone()))
-            .or_insert_with(|| {
-                let object = text::clip(note.about.name.as_deref().unwrap_or("object"), 200)
-                    .trim_end_matches(['-', '.']);
-                Series {
-                    name: format!("{object}.{:x}", note.at.as_nanosecond()),
-                    count: 0,
-                    first: note.at,
-                }
-            });
-        series.count = series.count.saturating_add(1);
-        let budget = said.budgets.entry(note.reason.clone());
-        budget
-            .or_insert_with(|| Bucket::new(Duration::from_secs(60), 10))
-            .try_take()
-            .then(|| series.clone())
     }
 }
 
-struct Sink {
-    client: Client,
-    component: &'static str,
-    history: History,
+impl EventHistory {
+    /// Counts the event, and returns its series unless the object has had too many such Events.
+    fn admit(&mut self, event: &QueuedEvent) -> Option<EventSeries> {
+        let now = Instant::now();
+        if self
+            .last_sweep
+            .is_none_or(|sweep| now - sweep > SERIES_LIFETIME / 10)
+        {
+            self.objects
+                .retain(|_, object| now - object.last_event < SERIES_LIFETIME);
+            self.last_sweep = Some(now);
+        }
+
+        let key = (event.about.uid.clone(), event.about.name.clone());
+        let object = self.objects.entry(key).or_insert_with(|| ObjectHistory {
+            last_event: now,
+            budgets: HashMap::new(),
+            series: HashMap::new(),
+        });
+        object.last_event = now;
+        object.admit(event)
+    }
 }
 
-impl Sink {
-    async fn send(&mut self, note: Note) -> Result<(), ApiError> {
-        let Some(series) = self.history.admit(&note) else {
-            return Ok(());
-        };
-        let api: Api<Event> = Api::namespaced(
-            self.client.clone(),
-            note.about.namespace.as_deref().unwrap_or("default"),
-        );
-        if series.count > 1 {
-            let repeat =
-                Patch::Merge(json!({"count": series.count, "lastTimestamp": api_time(note.at)}));
-            match api
-                .patch(&series.name, &PatchParams::default(), &repeat)
-                .await
-                .map_err(ApiError::from)
-            {
-                Err(error) if error.is(404) => {}
-                other => return other.map(drop),
+impl ObjectHistory {
+    /// The most reasons, and the most series, that are remembered for one object.
+    const MAX_ENTRIES: usize = 64;
+
+    fn admit(&mut self, event: &QueuedEvent) -> Option<EventSeries> {
+        // Budgets are never cleared to make room, or inventing reasons would get around them.
+        if self.budgets.len() >= Self::MAX_ENTRIES && !self.budgets.contains_key(&event.reason) {
+            return None;
+        }
+        if self.series.len() >= Self::MAX_ENTRIES {
+            self.series.clear();
+        }
+
+        // An Event that is over its budget is still counted, so the next one sent has the total.
+        let series = self
+            .series
+            .entry((event.reason.clone(), event.message.clone()))
+            .or_insert_with(|| EventSeries::beginning_with(event));
+        series.count = series.count.saturating_add(1);
+
+        let budget = self
+            .budgets
+            .entry(event.reason.clone())
+            .or_insert_with(|| Bucket::new(Duration::from_secs(60), 10));
+        if !budget.try_take() {
+            return None;
+        }
+        Some(series.clone())
+    }
+}
+
+struct EventSender {
+    client: Client,
+    component: &'static str,
+    history: EventHistory,
+}
+
+impl EventSender {
+    async fn run(
+        mut self,
+        mut urgent: mpsc::Receiver<QueuedEvent>,
+        mut routine: mpsc::Receiver<QueuedEvent>,
+    ) {
+        let routine_budget = Bucket::per_second(20, 100);
+        loop {
+            let event = tokio::select! {
+                biased;
+                Some(event) = urgent.recv() => event,
+                Some(event) = routine.recv() => {
+                    if !routine_budget.try_take() {
+                        continue;
+                    }
+                    event
+                }
+                else => return,
+            };
+            if let Err(error) = self.send(event).await {
+                tracing::debug!(%error, "cannot record an Event");
             }
         }
-        let event = Event {
+    }
+
+    async fn send(&mut self, event: QueuedEvent) -> Result<(), ApiError> {
+        let Some(series) = self.history.admit(&event) else {
+            return Ok(());
+        };
+        let namespace = event.about.namespace.as_deref().unwrap_or("default");
+        let api: Api<Event> = Api::namespaced(self.client.clone(), namespace);
+
+        if series.count > 1 {
+            let repeat =
+                Patch::Merge(json!({"count": series.count, "lastTimestamp": api_time(event.at)}));
+            let patched = api
+                .patch(&series.name, &PatchParams::default(), &repeat)
+                .await;
+            match patched.map_err(ApiError::from) {
+                Ok(_) => return Ok(()),
+                // The series' object has expired, or was never stored.
+                Err(error) if error.is(404) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let object = self.new_object(event, series);
+        api.create(&PostParams::default(), &object).await?;
+        Ok(())
+    }
+
+    fn new_object(&self, event: QueuedEvent, series: EventSeries) -> Event {
+        Event {
             metadata: ObjectMeta {
                 name: Some(series.name),
                 ..Default::default()
             },
-            involved_object: note.about,
-            type_: Some(if note.warning { "Warning" } else { "Normal" }.to_owned()),
-            reason: Some(note.reason),
-            message: Some(note.message),
+            involved_object: event.about,
+            type_: Some(event.type_.as_str().to_owned()),
+            reason: Some(event.reason),
+            message: Some(event.message),
             count: Some(series.count),
             first_timestamp: Some(api_time(series.first)),
-            last_timestamp: Some(api_time(note.at)),
+            last_timestamp: Some(api_time(event.at)),
             source: Some(EventSource {
                 component: Some(self.component.to_owned()),
                 host: None,
             }),
             reporting_component: Some(self.component.to_owned()),
             ..Default::default()
-        };
-        api.create(&PostParams::default(), &event).await?;
-        Ok(())
+        }
     }
 }
 
@@ -226,34 +285,28 @@ impl Sink {
 mod tests {
     use super::*;
 
-    fn note(reason: &str) -> Note {
+    fn warning(reason: &str) -> QueuedEvent {
         let about = ObjectReference {
             name: Some("pod".into()),
             uid: Some("u".into()),
             ..Default::default()
         };
-        Note {
-            about,
-            warning: true,
-            reason: reason.into(),
-            message: "m".into(),
-            at: Timestamp::now(),
-        }
+        QueuedEvent::new(about, EventType::Warning, reason, "m")
     }
 
     #[tokio::test(start_paused = true)]
     async fn repeats_share_one_event_and_a_flood_silences_only_itself() {
-        let mut history = History::default();
+        let mut history = EventHistory::default();
         let sent: Vec<_> = (0..100)
-            .filter_map(|_| history.admit(&note("BackOff")))
+            .filter_map(|_| history.admit(&warning("BackOff")))
             .collect();
         assert_eq!(
             sent.iter().map(|series| series.count).collect::<Vec<_>>(),
             (1..=10).collect::<Vec<_>>()
         );
         assert!(sent.iter().all(|series| series.name == sent[0].name));
-        assert_eq!(history.admit(&note("Killing")).unwrap().count, 1);
+        assert_eq!(history.admit(&warning("Killing")).unwrap().count, 1);
         tokio::time::advance(Duration::from_secs(61)).await;
-        assert_eq!(history.admit(&note("BackOff")).unwrap().count, 101);
+        assert_eq!(history.admit(&warning("BackOff")).unwrap().count, 101);
     }
 }

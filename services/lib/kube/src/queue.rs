@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use farnode_server::{Backoff, metrics};
+use farnode_core::Backoff;
+use farnode_telemetry::metrics;
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -15,9 +16,9 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::Bucket;
+use crate::bucket::Bucket;
 
-/// The usual waits between an item's attempts.
+/// The waits between a key's attempts after [`Next::Retry`].
 pub const RETRY: Backoff = Backoff::from_millis(5, 10_000);
 
 static DEPTH: LazyLock<metrics::Gauges> =
@@ -25,40 +26,54 @@ static DEPTH: LazyLock<metrics::Gauges> =
 static RETRIES: LazyLock<metrics::Counter> =
     LazyLock::new(|| metrics::counter("retries", "Attempts that failed, and will be made again"));
 
-/// When a key is worked on again, if nothing adds it sooner.
+/// What a worker returns: when its key is worked on again, if nothing adds it sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
+    /// Not until it is added again. The queue forgets the key.
     Rest,
+    /// After this long.
     After(Duration),
-    /// After a back-off that grows with each `Retry` in a row.
+    /// After a back-off that grows with each `Retry` in a row, within the queue's budget of
+    /// retries.
     Retry,
 }
 
+/// Keys that need work, in the order in which they were added. It holds each key once, so its size
+/// is bounded by the number of keys.
+///
+/// A *run* is one call of the work for one key. No key has two runs at once.
 pub struct Queue<K> {
-    state: Mutex<State<K>>,
+    state: Mutex<WorkQueueState<K>>,
+    /// Tells [`Queue::run`] that a key was added.
     wake: Notify,
-    retries: Bucket,
+    retry_budget: Bucket,
 }
 
-struct State<K> {
+struct WorkQueueState<K> {
+    /// The keys that wait for a worker: those that are added and not running.
     ready: VecDeque<K>,
+    /// The keys that will be added at a later time, soonest first.
     timers: BTreeSet<(Instant, K)>,
-    entries: HashMap<K, Entry>,
+    /// Every key that is ready, is running or has a timer.
+    entries: HashMap<K, QueuedKey>,
 }
 
 #[derive(Default)]
-struct Entry {
+struct QueuedKey {
+    /// It is owed a run that has not begun.
     added: bool,
     running: bool,
-    /// It was nudged while running, and its worker has not looked since.
-    unseen: bool,
+    /// It was nudged during its current run, and its worker has not looked since.
+    nudged: bool,
+    /// Its time in `timers`, if it is there.
     timer: Option<Instant>,
+    /// How many of its runs in a row have ended in [`Next::Retry`].
     failures: u32,
 }
 
 impl<K> Default for Queue<K> {
     fn default() -> Self {
-        let state = State {
+        let state = WorkQueueState {
             ready: VecDeque::new(),
             timers: BTreeSet::new(),
             entries: HashMap::new(),
@@ -66,81 +81,108 @@ impl<K> Default for Queue<K> {
         Self {
             state: Mutex::new(state),
             wake: Notify::new(),
-            retries: Bucket::per_second(100, 1000),
+            retry_budget: Bucket::per_second(100, 1000),
         }
     }
 }
 
 impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
+    /// Guarantees a run of the key that begins after this call.
+    ///
+    /// - A key that waits for a worker keeps its place, and one run serves all its additions.
+    /// - A key that waits for a timer or a back-off stops waiting. Its count of failures stays.
+    /// - A key that is running runs again afterwards with no delay, whatever [`Next`] its worker
+    ///   returns.
     pub fn add(&self, key: K) {
         self.state.lock().add(key);
         self.wake.notify_one();
     }
 
-    /// Like [`Queue::add`], unless the key is being worked on and its worker will yet [`Queue::look`].
+    /// Guarantees that after this call either a run of the key begins, or the worker of its current
+    /// run calls [`Queue::look`].
+    ///
+    /// For a key that is not running, this is [`Queue::add`]. A key that is running runs again as
+    /// after `add`, unless its worker looks between this call and the end of its run. If the work
+    /// never looks, the two methods are the same.
+    ///
+    /// So nudge only for a change that is already stored, and that the worker reads and acts on
+    /// after every look. For anything else use `add`, or the change may never be acted on.
+    ///
+    /// That is easy to get wrong, so this is hidden. It serves released callers, and wrappers that
+    /// offer no `add` and look before every read, as sync's `PodQueue` does.
+    #[doc(hidden)]
     pub fn nudge(&self, key: K) {
-        if let Some(entry) = self
-            .state
-            .lock()
-            .entries
-            .get_mut(&key)
-            .filter(|entry| entry.running)
+        if let Some(entry) = self.state.lock().entries.get_mut(&key)
+            && entry.running
         {
-            return entry.unseen = true;
+            entry.nudged = true;
+            return;
         }
         self.add(key);
     }
 
-    /// For a worker that is about to read its key's state: the nudges so far need no further run.
+    /// Cancels the nudges that the key has had during its current run, but no [`Queue::add`].
+    ///
+    /// Only the key's worker may call this, and only before it reads the state that those nudges
+    /// were about, or while it holds that state's lock.
+    #[doc(hidden)]
     pub fn look(&self, key: &K) {
-        self.state
-            .lock()
-            .entries
-            .get_mut(key)
-            .into_iter()
-            .for_each(|entry| entry.unseen = false);
+        if let Some(entry) = self.state.lock().entries.get_mut(key) {
+            entry.nudged = false;
+        }
     }
 
-    /// Counts a retry, and returns the least that it has to wait. Each queue has a budget of its own, so that one
-    /// provider's failures delay no other's retries.
+    /// Takes a retry from the budget, and returns the least time that it has to wait.
+    /// [`Next::Retry`] does this by itself; call it for a retry that is scheduled with
+    /// [`Next::After`].
+    ///
+    /// Each queue has a budget of its own, so that one provider's failures delay no other's
+    /// retries.
     pub fn retry_turn(&self) -> Duration {
         RETRIES.inc();
-        self.retries.reserve()
+        self.retry_budget.reserve()
     }
 
-    /// Returns once at most so many keys wait. A peer that invents keys must not be read faster than they are worked off.
+    /// Returns once no more than `most` keys wait for a worker. Call it between reads of a peer
+    /// that could invent keys faster than they are worked off.
     pub async fn room(&self, most: usize) {
         while self.state.lock().ready.len() > most {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
 
-    /// Works on up to `workers` keys at once, for ever. A panic in `work` is passed on. Queues of one `name` share a metric.
+    /// Works on up to `workers` keys at once, each in its own task, until dropped. Call it once
+    /// only: dropping it aborts those tasks, and their keys never run again.
+    ///
+    /// A panic in `work` is passed on. The depths of all queues with one `name` add up in one
+    /// metric.
     pub async fn run<F>(&self, name: &str, workers: usize, work: impl Fn(K) -> F)
     where
         F: Future<Output = Next> + Send + 'static,
     {
-        let (mut running, depth, mut counted) = (JoinSet::new(), DEPTH.with(&[("queue", name)]), 0);
+        let mut running = JoinSet::new();
+        let depth_gauge = DEPTH.with(&[("queue", name)]);
+        let mut reported_depth = 0;
+        // This shows the counter as zero before the first retry.
         LazyLock::force(&RETRIES);
+
         loop {
-            let ((keys, timer), waiting) = {
-                let mut state = self.state.lock();
-                (
-                    state.take(workers - running.len()),
-                    state.ready.len() as i64,
-                )
-            };
-            depth.inc_by(waiting - std::mem::replace(&mut counted, waiting));
-            for key in keys {
+            let turn = self.state.lock().take(workers - running.len());
+            depth_gauge.inc_by(turn.depth - reported_depth);
+            reported_depth = turn.depth;
+            for key in turn.keys {
                 let work = work(key.clone());
                 running.spawn(async move { (key, work.await) });
             }
+
+            let timer = turn.next_timer;
             tokio::select! {
                 () = self.wake.notified() => {}
                 () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
                 Some(done) = running.join_next() => match done {
                     Ok((key, next)) => self.state.lock().finish(key, next, || self.retry_turn()),
                     Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                    // The runtime is shutting down.
                     Err(_) => return,
                 },
             }
@@ -148,44 +190,69 @@ impl<K: Clone + Ord + Hash + Send + 'static> Queue<K> {
     }
 }
 
-impl<K: Clone + Ord + Hash> State<K> {
+/// What [`Queue::run`] learns each time that it wakes.
+struct QueueTurn<K> {
+    /// The keys whose runs begin now.
+    keys: Vec<K>,
+    /// How many keys still wait for a worker.
+    depth: i64,
+    next_timer: Option<Instant>,
+}
+
+impl<K: Clone + Ord + Hash> WorkQueueState<K> {
     fn add(&mut self, key: K) {
         let entry = self.entries.entry(key.clone()).or_default();
         if let Some(at) = entry.timer.take() {
             self.timers.remove(&(at, key.clone()));
         }
-        if !std::mem::replace(&mut entry.added, true) && !entry.running {
+        if !entry.added && !entry.running {
             self.ready.push_back(key);
         }
+        entry.added = true;
     }
 
-    /// Up to `room` keys to work on, and when the next timer is due.
-    fn take(&mut self, room: usize) -> (Vec<K>, Option<Instant>) {
+    /// Adds the keys whose timers are due, and marks up to `free_workers` keys as running.
+    fn take(&mut self, free_workers: usize) -> QueueTurn<K> {
         let now = Instant::now();
-        while let Some((_, key)) = self.timers.first().filter(|(at, _)| *at <= now) {
+        while let Some((due, key)) = self.timers.first()
+            && *due <= now
+        {
+            // This also removes the timer.
             self.add(key.clone());
         }
-        let keys: Vec<K> = self.ready.drain(..room.min(self.ready.len())).collect();
+
+        let count = free_workers.min(self.ready.len());
+        let keys: Vec<K> = self.ready.drain(..count).collect();
         for key in &keys {
             let entry = self.entries.entry(key.clone()).or_default();
-            (entry.added, entry.running) = (false, true);
+            entry.added = false;
+            entry.running = true;
         }
-        (keys, self.timers.first().map(|(at, _)| *at))
+        QueueTurn {
+            keys,
+            depth: self.ready.len() as i64,
+            next_timer: self.timers.first().map(|(due, _)| *due),
+        }
     }
 
+    /// Ends the key's run, and schedules its next.
     fn finish(&mut self, key: K, next: Next, retry_turn: impl FnOnce() -> Duration) {
         let Some(entry) = self.entries.get_mut(&key) else {
             return;
         };
         entry.running = false;
-        entry.added |= std::mem::take(&mut entry.unseen);
-        entry.failures = if next == Next::Retry {
-            entry.failures.saturating_add(1)
-        } else {
-            0
+        entry.failures = match next {
+            Next::Retry => entry.failures.saturating_add(1),
+            Next::Rest | Next::After(_) => 0,
         };
+        if entry.added || entry.nudged {
+            entry.added = true;
+            entry.nudged = false;
+            self.ready.push_back(key);
+            return;
+        }
+
         let delay = match next {
-            _ if entry.added => return self.ready.push_back(key),
             Next::Rest => {
                 self.entries.remove(&key);
                 return;
@@ -193,8 +260,9 @@ impl<K: Clone + Ord + Hash> State<K> {
             Next::After(delay) => delay,
             Next::Retry => RETRY.jittered(entry.failures).max(retry_turn()),
         };
-        self.timers
-            .insert((*entry.timer.insert(Instant::now() + delay), key));
+        let due = Instant::now() + delay;
+        entry.timer = Some(due);
+        self.timers.insert((due, key));
     }
 }
 
@@ -212,7 +280,8 @@ mod tests {
     where
         F: Future<Output = Next> + Send + 'static,
     {
-        let (begun, log) = (Instant::now(), Mutex::new(Vec::new()));
+        let begun = Instant::now();
+        let log = Mutex::new(Vec::new());
         let logged = |key| {
             log.lock().push((key, begun.elapsed().as_millis()));
             work(key)
@@ -280,7 +349,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_storm_of_retries_is_paced_and_delays_no_other_queue() {
-        let (stormy, calm) = (Queue::<u8>::default(), Queue::default());
+        let stormy = Queue::<u8>::default();
+        let calm = Queue::default();
         assert_eq!(
             (0..7000).map(|_| stormy.retry_turn()).max(),
             Some(Duration::from_secs(60))

@@ -2,55 +2,81 @@
 
 use std::collections::BTreeSet;
 
-use farnode_server::text;
+use farnode_core::{
+    names::{is_label_key, is_label_value},
+    text,
+};
 use kube::core::{Expression, Selector};
-
-use crate::names::{is_label_key, is_label_value};
 
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a label requirement such as key=value, key!=value, key in (a,b), key or !key"
 )]
+/// The requirement of a selector that cannot be parsed.
 pub struct SelectorError(String);
 
-/// Parses a selector. An empty one matches everything.
+/// Parses a selector. An empty one matches everything. The error names the first bad requirement.
 pub fn parse(text: &str) -> Result<Selector, SelectorError> {
+    // A comma separates requirements, except within the parentheses of a set.
     let mut in_set = false;
-    let terms = text.split(|c| {
-        in_set = (in_set || c == '(') && c != ')';
+    let is_separator = |c: char| {
+        match c {
+            '(' => in_set = true,
+            ')' => in_set = false,
+            _ => {}
+        }
         c == ',' && !in_set
-    });
-    let terms = terms.map(str::trim).filter(|term| !term.is_empty());
-    terms
+    };
+    text.split(is_separator)
+        .map(str::trim)
+        .filter(|term| !term.is_empty())
         .map(|term| requirement(term).ok_or_else(|| SelectorError(text::one_line(term))))
         .collect()
 }
 
 fn requirement(term: &str) -> Option<Expression> {
-    let key = |text: &str| is_label_key(text.trim()).then(|| text.trim().to_owned());
-    let value = |text: &str| is_label_value(text.trim()).then(|| text.trim().to_owned());
     if let Some((head, set)) = term.split_once('(') {
-        let values: BTreeSet<String> = set
-            .strip_suffix(')')?
-            .split(',')
-            .map(value)
-            .collect::<Option<_>>()?;
-        let (name, operator) = head.trim().rsplit_once(char::is_whitespace)?;
-        return match operator.to_ascii_lowercase().as_str() {
-            "in" => Some(Expression::In(key(name)?, values)),
-            "notin" => Some(Expression::NotIn(key(name)?, values)),
-            _ => None,
-        };
+        return set_requirement(head, set.strip_suffix(')')?);
     }
-    Some(if let Some((name, wanted)) = term.split_once("!=") {
-        Expression::NotEqual(key(name)?, value(wanted)?)
-    } else if let Some((name, wanted)) = term.split_once("==").or(term.split_once('=')) {
-        Expression::Equal(key(name)?, value(wanted)?)
-    } else if let Some(name) = term.strip_prefix('!') {
-        Expression::DoesNotExist(key(name)?)
+    if let Some((name, wanted)) = term.split_once("!=") {
+        return Some(Expression::NotEqual(key(name)?, value(wanted)?));
+    }
+    if let Some((name, wanted)) = term.split_once("==").or(term.split_once('=')) {
+        return Some(Expression::Equal(key(name)?, value(wanted)?));
+    }
+    match term.strip_prefix('!') {
+        Some(name) => Some(Expression::DoesNotExist(key(name)?)),
+        None => Some(Expression::Exists(key(term)?)),
+    }
+}
+
+/// Parses `KEY in` or `KEY notin`, and the values between the parentheses that follow.
+fn set_requirement(head: &str, values: &str) -> Option<Expression> {
+    let values: BTreeSet<String> = values.split(',').map(value).collect::<Option<_>>()?;
+    let (name, operator) = head.trim().rsplit_once(char::is_whitespace)?;
+    match operator.to_ascii_lowercase().as_str() {
+        "in" => Some(Expression::In(key(name)?, values)),
+        "notin" => Some(Expression::NotIn(key(name)?, values)),
+        _ => None,
+    }
+}
+
+fn key(text: &str) -> Option<String> {
+    let key = text.trim();
+    if is_label_key(key) {
+        Some(key.to_owned())
     } else {
-        Expression::Exists(key(term)?)
-    })
+        None
+    }
+}
+
+fn value(text: &str) -> Option<String> {
+    let value = text.trim();
+    if is_label_value(value) {
+        Some(value.to_owned())
+    } else {
+        None
+    }
 }
 
 #[cfg(test)]
@@ -78,5 +104,33 @@ mod tests {
                 "{bad}"
             );
         }
+    }
+
+    #[test]
+    fn any_text_is_refused_or_means_what_it_prints_as() {
+        let pieces = [
+            "a", "b", " ", ",", "=", "!", "(", ")", " in ", " notin ", "é", "/",
+        ];
+        let mut random = fastrand::Rng::with_seed(16);
+        for _ in 0..20_000 {
+            let count = random.usize(..8);
+            let text: String = (0..count)
+                .map(|_| pieces[random.usize(..pieces.len())])
+                .collect();
+            if let Ok(selector) = parse(&text) {
+                assert_eq!(parse(&selector.to_string()).unwrap(), selector, "{text}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_huge_selector_is_read_once_and_its_error_is_short() {
+        for piece in ["(", ")", "a in (", "=", "!", "a"] {
+            let error = parse(&piece.repeat(200_000)).unwrap_err();
+            assert!(error.to_string().len() < 2 * text::MAX_MESSAGE_BYTES);
+        }
+        let values: Vec<_> = (0..50_000).map(|value| value.to_string()).collect();
+        assert!(parse(&values.join(",")).is_ok());
+        assert!(parse(&format!("a in ({})", values.join(","))).is_ok());
     }
 }

@@ -1,4 +1,6 @@
-//! Who is asking, and whether they may. The API server decides, and its answers are cached as a kubelet caches them.
+//! Finds out who is asking, and whether they may.
+//!
+//! The API server reviews tokens and permissions. Its answers are cached as a kubelet caches them.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -15,59 +17,151 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
-use crate::{routes::Refusal, tls::Authorities};
+use crate::{authorities::ClientAuthorities, response::ErrorResponse};
 
-const TOKEN_LIFE: Duration = Duration::from_secs(120);
-const ALLOWED_LIFE: Duration = Duration::from_secs(300);
-const DENIED_LIFE: Duration = Duration::from_secs(30);
-const CACHE_ENTRIES: usize = 8192;
+const TOKEN_TTL: Duration = Duration::from_secs(120);
+const ALLOWED_TTL: Duration = Duration::from_secs(300);
+const DENIED_TTL: Duration = Duration::from_secs(30);
 
-pub struct Gate {
+/// A cache that reaches this size is emptied.
+const MAX_CACHE_ENTRIES: usize = 8192;
+
+pub struct AccessControl {
     client: Client,
-    authorities: Arc<Authorities>,
-    tokens: Cache<Option<UserInfo>>,
-    decisions: Cache<bool>,
+    authorities: Arc<ClientAuthorities>,
+    /// The user of each token, or `None` for a token that was rejected.
+    tokens: ReviewCache<Option<UserInfo>>,
+    permissions: ReviewCache<bool>,
 }
 
-/// By the digest of the question, so that it holds no token and a long question costs no more.
-#[derive(Default)]
-struct Cache<T>(Mutex<HashMap<[u8; 32], (Instant, T)>>);
+impl AccessControl {
+    pub fn new(client: Client, authorities: Arc<ClientAuthorities>) -> Self {
+        Self {
+            client,
+            authorities,
+            tokens: ReviewCache::default(),
+            permissions: ReviewCache::default(),
+        }
+    }
 
-impl<T: Clone> Cache<T> {
-    async fn get(
+    /// The user of a trusted client certificate, or else of a bearer token. Fails with 401.
+    pub async fn authenticate(
         &self,
-        question: &[u8],
-        ask: impl Future<Output = kube::Result<(T, Duration)>>,
-    ) -> Result<T, ApiError> {
-        let key = Sha256::digest(question).into();
-        if let Some((_, answer)) = self
-            .0
-            .lock()
-            .get(&key)
-            .filter(|(expiry, _)| *expiry > Instant::now())
+        certificates: &[CertificateDer<'_>],
+        headers: &HeaderMap,
+    ) -> Result<UserInfo, ErrorResponse> {
+        if self.authorities.trust(certificates)
+            && let Some(user) = certificates.first().and_then(user_of_certificate)
         {
-            return Ok(answer.clone());
+            return Ok(user);
         }
-        let ((answer, life), mut entries) = (ask.await?, self.0.lock());
-        if entries.len() >= CACHE_ENTRIES {
-            entries.clear();
+
+        if let Some(token) = bearer_token(headers) {
+            match self.review_token(token).await {
+                Ok(Some(user)) => return Ok(user),
+                Ok(None) => {}
+                // The cause is only logged, because the client has not proved who it is.
+                Err(error) => tracing::warn!(%error, "cannot review a token"),
+            }
         }
-        entries.insert(key, (Instant::now() + life, answer.clone()));
-        Ok(answer)
+        Err(ErrorResponse::new(StatusCode::UNAUTHORIZED, "Unauthorized"))
+    }
+
+    /// Succeeds if the user may do `verb` to any of these subresources of the node, and otherwise
+    /// fails with 403. With no node, the user needs the permission for all nodes.
+    pub async fn authorize(
+        &self,
+        user: &UserInfo,
+        verb: &str,
+        node: Option<&str>,
+        subresources: &[&str],
+    ) -> Result<(), ErrorResponse> {
+        for subresource in subresources {
+            let action = ResourceAttributes {
+                verb: Some(verb.to_owned()),
+                version: Some("v1".to_owned()),
+                resource: Some("nodes".to_owned()),
+                subresource: Some((*subresource).to_owned()),
+                name: Some(node.unwrap_or_default().to_owned()),
+                ..Default::default()
+            };
+            if self.review_access(user, action).await? {
+                return Ok(());
+            }
+        }
+
+        let name = user.username.as_deref().unwrap_or_default();
+        let subresources = subresources.join(" or ");
+        let message = format!(
+            "Forbidden (user={name}, verb={verb}, resource=nodes, subresource={subresources})"
+        );
+        Err(ErrorResponse::new(StatusCode::FORBIDDEN, message))
+    }
+
+    async fn review_token(&self, token: &str) -> Result<Option<UserInfo>, ApiError> {
+        let key = cache_key(token);
+        if let Some(user) = self.tokens.get(&key) {
+            return Ok(user);
+        }
+
+        let review = TokenReview {
+            spec: TokenReviewSpec {
+                token: token.trim().to_owned(),
+                audiences: None,
+            },
+            ..Default::default()
+        };
+        let reviews = Api::all(self.client.clone());
+        let answer = reviews.create(&PostParams::default(), &review).await?;
+        let user = match answer.status {
+            Some(status) if status.authenticated == Some(true) => status.user,
+            _ => None,
+        };
+        self.tokens.insert(key, user.clone(), TOKEN_TTL);
+        Ok(user)
+    }
+
+    async fn review_access(
+        &self,
+        user: &UserInfo,
+        action: ResourceAttributes,
+    ) -> Result<bool, ApiError> {
+        let spec = SubjectAccessReviewSpec {
+            user: user.username.clone(),
+            uid: user.uid.clone(),
+            groups: user.groups.clone(),
+            extra: user.extra.clone(),
+            resource_attributes: Some(action),
+            non_resource_attributes: None,
+        };
+        let key = cache_key(&json!(spec).to_string());
+        if let Some(allowed) = self.permissions.get(&key) {
+            return Ok(allowed);
+        }
+
+        let review = SubjectAccessReview {
+            spec,
+            ..Default::default()
+        };
+        let reviews = Api::all(self.client.clone());
+        let answer = reviews.create(&PostParams::default(), &review).await?;
+        let allowed = answer.status.is_some_and(|status| status.allowed);
+        let ttl = if allowed { ALLOWED_TTL } else { DENIED_TTL };
+        self.permissions.insert(key, allowed, ttl);
+        Ok(allowed)
     }
 }
 
-fn holder(certificate: &CertificateDer) -> Option<UserInfo> {
+/// As in Kubernetes, the common name is the user's name, and the organisations are its groups.
+fn user_of_certificate(certificate: &CertificateDer) -> Option<UserInfo> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
-    let name = certificate
-        .subject()
-        .iter_common_name()
-        .last()?
-        .as_str()
-        .ok()
-        .filter(|name| !name.is_empty())?;
-    let groups = certificate
-        .subject()
+    let subject = certificate.subject();
+    let name = subject.iter_common_name().last()?.as_str().ok()?;
+    if name.is_empty() {
+        return None;
+    }
+
+    let groups = subject
         .iter_organization()
         .filter_map(|group| group.as_str().ok())
         .chain(["system:authenticated"]);
@@ -78,121 +172,36 @@ fn holder(certificate: &CertificateDer) -> Option<UserInfo> {
     })
 }
 
-impl Gate {
-    pub fn new(client: Client, authorities: Arc<Authorities>) -> Self {
-        Self {
-            client,
-            authorities,
-            tokens: Cache::default(),
-            decisions: Cache::default(),
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let value = headers.get(AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = value.trim().split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token)
+}
+
+type CacheKey = [u8; 32];
+
+/// Keys are digests, so that a cache holds no token, and a long question takes no more memory.
+fn cache_key(question: &str) -> CacheKey {
+    Sha256::digest(question.as_bytes()).into()
+}
+
+/// The API server's answers, each with the time when it expires.
+#[derive(Default)]
+struct ReviewCache<T>(Mutex<HashMap<CacheKey, (Instant, T)>>);
+
+impl<T: Clone> ReviewCache<T> {
+    fn get(&self, key: &CacheKey) -> Option<T> {
+        match self.0.lock().get(key) {
+            Some((expiry, answer)) if *expiry > Instant::now() => Some(answer.clone()),
+            _ => None,
         }
     }
 
-    pub async fn authenticate(
-        &self,
-        certificates: &[CertificateDer<'_>],
-        headers: &HeaderMap,
-    ) -> Result<UserInfo, Refusal> {
-        if let Some(user) = certificates
-            .first()
-            .filter(|_| self.authorities.trust(certificates))
-            .and_then(holder)
-        {
-            return Ok(user);
+    fn insert(&self, key: CacheKey, answer: T, ttl: Duration) {
+        let mut entries = self.0.lock();
+        if entries.len() >= MAX_CACHE_ENTRIES {
+            entries.clear();
         }
-        let unauthorized = || Refusal(StatusCode::UNAUTHORIZED, "Unauthorized".to_owned());
-        let bearer = headers
-            .get(AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.trim().split_once(' '));
-        let (_, token) = bearer
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .ok_or_else(unauthorized)?;
-        let review = async {
-            let review = TokenReview {
-                spec: TokenReviewSpec {
-                    token: token.trim().to_owned(),
-                    audiences: None,
-                },
-                ..Default::default()
-            };
-            let status = Api::all(self.client.clone())
-                .create(&PostParams::default(), &review)
-                .await?
-                .status
-                .unwrap_or_default();
-            Ok((
-                status.user.filter(|_| status.authenticated == Some(true)),
-                TOKEN_LIFE,
-            ))
-        };
-        // The cause is not for somebody who is not known yet.
-        let reviewed = self
-            .tokens
-            .get(token.as_bytes(), review)
-            .await
-            .inspect_err(|error| tracing::warn!(%error, "cannot review a token"));
-        reviewed.ok().flatten().ok_or_else(unauthorized)
-    }
-
-    /// Passes if the user may do this to any of the node's subresources. An empty name stands for all nodes.
-    pub async fn authorize(
-        &self,
-        user: &UserInfo,
-        verb: &str,
-        node: &str,
-        subresources: &[&str],
-    ) -> Result<(), Refusal> {
-        for subresource in subresources {
-            let [verb, version, resource, subresource, name] =
-                [verb, "v1", "nodes", subresource, node].map(|text| Some(text.to_owned()));
-            let UserInfo {
-                username,
-                uid,
-                groups,
-                extra,
-            } = user.clone();
-            let resource_attributes = Some(ResourceAttributes {
-                verb,
-                version,
-                resource,
-                subresource,
-                name,
-                ..Default::default()
-            });
-            let spec = SubjectAccessReviewSpec {
-                user: username,
-                uid,
-                groups,
-                extra,
-                resource_attributes,
-                non_resource_attributes: None,
-            };
-            let question = json!(spec).to_string();
-            let review = async {
-                let review = SubjectAccessReview {
-                    spec,
-                    ..Default::default()
-                };
-                let allowed = Api::all(self.client.clone())
-                    .create(&PostParams::default(), &review)
-                    .await?
-                    .status
-                    .is_some_and(|status| status.allowed);
-                Ok((allowed, if allowed { ALLOWED_LIFE } else { DENIED_LIFE }))
-            };
-            if self.decisions.get(question.as_bytes(), review).await? {
-                return Ok(());
-            }
-        }
-        let (name, subresources) = (
-            user.username.as_deref().unwrap_or_default(),
-            subresources.join(" or "),
-        );
-        Err(Refusal(
-            StatusCode::FORBIDDEN,
-            format!(
-                "Forbidden (user={name}, verb={verb}, resource=nodes, subresource={subresources})"
-            ),
-        ))
+        entries.insert(key, (Instant::now() + ttl, answer));
     }
 }

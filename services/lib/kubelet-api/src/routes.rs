@@ -1,346 +1,298 @@
 //! Takes each request through authentication and authorisation to its handler.
+//!
+//! A match on the path's segments does the routing, rather than axum's router, because the order of
+//! checks matters: a request is authenticated before its method is looked at, and is authorised
+//! before it learns that its path, node or pod does not exist.
 
 use std::sync::Arc;
 
-use axum::{
-    body::Body,
-    response::{IntoResponse, Response},
+use axum::response::{IntoResponse, Response};
+use farnode_clients::provider::ProviderClient;
+use farnode_core::names::is_dns_subdomain;
+use farnode_kube::{ApiError, answers};
+use farnode_server::text::one_line;
+use farnode_spdy::SpdyTimeouts;
+use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
+use hyper::body::Incoming;
+use k8s_openapi::api::{
+    authentication::v1::UserInfo,
+    core::v1::{Pod, PodSpec},
 };
-use farnode_clients::provider::{Provider, Session};
-use farnode_kube::{ApiError, names::is_dns_subdomain};
-use farnode_proto::provider::Capability;
-use farnode_server::text;
-use http::{Method, StatusCode, header::CONTENT_TYPE};
-use k8s_openapi::api::{authentication::v1::UserInfo, core::v1::Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams};
-use tonic::{Code, Status};
+use kube::{Api, Client, api::ListParams};
 
 use crate::{
-    Nodes, auth::Gate, logs, metrics, port_forward, process, serve::Peer, spdy::Patience,
+    auth::AccessControl,
+    exec::{self, ExecOrAttach},
+    logs,
+    metrics::{self, LastSamples},
+    nodes::ServedNodes,
+    peer::Peer,
+    port_forward,
+    query::Query,
+    response::ErrorResponse,
     upgrade::Upgrade,
+    upstream::{UpstreamPod, unsupported},
 };
 
-pub type Request = http::Request<hyper::body::Incoming>;
+const JSON: &str = "application/json";
+const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
+/// What all requests share.
 pub struct Routes {
     pub client: Client,
-    pub nodes: Arc<dyn Nodes>,
-    pub gate: Gate,
-    pub patience: Patience,
-    pub rates: metrics::Rates,
+    pub nodes: Arc<dyn ServedNodes>,
+    pub access: AccessControl,
+    pub timeouts: SpdyTimeouts,
+    pub last_samples: LastSamples,
 }
 
-/// An answer other than success.
-#[derive(Debug)]
-pub struct Refusal(pub StatusCode, pub String);
-
-impl Refusal {
-    pub fn bad(message: impl Into<String>) -> Self {
-        Self(StatusCode::BAD_REQUEST, message.into())
-    }
+/// The pod, and perhaps the container, that a request's path names.
+struct PodPath<'a> {
+    namespace: &'a str,
+    name: &'a str,
+    container: Option<&'a str>,
 }
 
-impl From<ApiError> for Refusal {
-    fn from(error: ApiError) -> Self {
-        Self(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format!("a request to the API server failed: {error}"),
-        )
-    }
-}
-
-/// A provider, connected for one request.
-pub struct Upstream {
-    pub provider: Provider,
-    pub session: Session,
-}
-
-impl Upstream {
-    /// Fails at once if the provider lacks the capability.
-    pub async fn open(provider: Provider, capability: Capability) -> Result<Self, Refusal> {
-        let session = Session::open(&provider.address, &provider.identity(), "")
-            .await
-            .map_err(|status| refusal(&provider, &status))?;
-        if !session.info.can(capability) {
-            return Err(unsupported(&provider, &capability.label()));
+impl<'a> PodPath<'a> {
+    fn new(namespace: &'a str, name: &'a str, container: Option<&'a str>) -> Self {
+        Self {
+            namespace,
+            name,
+            container,
         }
-        Ok(Self { provider, session })
-    }
-
-    pub fn refusal(&self, status: &Status) -> Refusal {
-        refusal(&self.provider, status)
     }
 }
 
-/// The API server passes a kubelet's words on to the user for 400 and 500, and replaces them for other codes.
-fn refusal(provider: &Provider, status: &Status) -> Refusal {
-    match status.code() {
-        Code::FailedPrecondition | Code::InvalidArgument => Refusal::bad(text::status(status)),
-        Code::NotFound | Code::Unimplemented => Refusal::bad(format!(
-            "provider {}: {}",
-            provider.name,
-            text::status(status)
-        )),
-        _ => Refusal(
-            StatusCode::INTERNAL_SERVER_ERROR,
-            format!("provider {}: {}", provider.name, text::status(status)),
-        ),
-    }
-}
-
-fn unsupported(provider: &Provider, feature: &str) -> Refusal {
-    Refusal::bad(format!(
-        "provider {} does not support {feature}",
-        provider.name
-    ))
-}
-
-/// A request's query.
-pub struct Query(Vec<(String, String)>);
-
-impl Query {
-    pub fn parse(text: &str) -> Self {
-        Self(
-            form_urlencoded::parse(text.as_bytes())
-                .into_owned()
-                .collect(),
-        )
-    }
-
-    pub fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
-        self.0
-            .iter()
-            .filter(move |(key, _)| key == name)
-            .map(|(_, value)| value.as_str())
-    }
-
-    pub fn is_set(&self, name: &str) -> bool {
-        self.all(name)
-            .next()
-            .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
-    }
+/// A pod that is bound to one of the served nodes.
+struct PodOnServedNode {
+    upstream: UpstreamPod,
+    node: String,
+    spec: PodSpec,
 }
 
 impl Routes {
-    pub async fn answer(&self, request: Request, peer: Peer) -> Response {
-        // The query stays out of the log: it holds exec's command.
-        let path = text::one_line(request.uri().path());
-        let response = self
-            .route(request, peer)
-            .await
-            .unwrap_or_else(|Refusal(code, message)| {
-                (code, text::one_line(&message)).into_response()
-            });
+    pub async fn answer(&self, request: Request<Incoming>, peer: Peer) -> Response {
+        // The query stays out of the log, because it holds exec's command.
+        let path = one_line(request.uri().path());
+        let response = self.route(request, peer).await.into_response();
         tracing::debug!(path, status = response.status().as_u16(), "answered");
         response
     }
 
-    async fn route(&self, request: Request, peer: Peer) -> Result<Response, Refusal> {
+    async fn route(
+        &self,
+        request: Request<Incoming>,
+        peer: Peer,
+    ) -> Result<Response, ErrorResponse> {
         let user = self
-            .gate
+            .access
             .authenticate(&peer.certificates, request.headers())
             .await?;
-        let (uri, is_get) = (request.uri().clone(), request.method() == Method::GET);
-        let (path, query): (Vec<_>, _) = (
-            uri.path().trim_matches('/').split('/').collect(),
-            Query::parse(uri.query().unwrap_or_default()),
-        );
-        let upgrades = matches!(path[..], ["exec" | "attach" | "portForward", ..]);
-        if !(is_get || (upgrades && request.method() == Method::POST)) {
-            return Err(Refusal(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "the method is not allowed".to_owned(),
-            ));
-        }
-        // These do more than read, whichever method opens them.
-        let pod = |namespace, name, container| {
-            self.pod(
-                &user,
-                if upgrades { "create" } else { "get" },
-                namespace,
-                name,
-                container,
-            )
-        };
-        match path[..] {
+
+        let uri = request.uri().clone();
+        let segments: Vec<&str> = uri.path().trim_matches('/').split('/').collect();
+        let query = Query::parse(uri.query().unwrap_or_default());
+        check_method(request.method(), &segments)?;
+
+        match segments[..] {
             ["containerLogs", namespace, name, container] => {
-                let (uid, provider) = pod(namespace, name, Some(container)).await?;
-                logs::serve(provider, uid, container, &query).await
+                let path = PodPath::new(namespace, name, Some(container));
+                let pod = self.authorize_pod(&user, "get", &path).await?;
+                logs::serve(pod, container, &query).await
             }
-            [verb @ ("exec" | "attach"), namespace, name, container] => {
-                let (uid, provider) = pod(namespace, name, Some(container)).await?;
-                tracing::info!(
-                    user = user.username.as_deref().map(text::one_line),
-                    namespace,
-                    pod = name,
-                    container,
-                    "{verb}"
-                );
-                process::serve(
-                    Upgrade {
-                        request,
-                        peer,
-                        patience: self.patience,
-                    },
-                    provider,
-                    uid,
-                    container,
-                    &query,
-                    verb == "exec",
-                )
-                .await
+            [route @ ("exec" | "attach"), namespace, name, container] => {
+                let path = PodPath::new(namespace, name, Some(container));
+                let pod = self.authorize_streams(&user, route, &path).await?;
+                let call = match route {
+                    "exec" => ExecOrAttach::Exec,
+                    _ => ExecOrAttach::Attach,
+                };
+                let upgrade = Upgrade::new(request, peer, self.timeouts);
+                exec::serve(upgrade, call, pod, container, &query).await
             }
             ["portForward", namespace, name] => {
-                let (uid, provider) = pod(namespace, name, None).await?;
-                tracing::info!(
-                    user = user.username.as_deref().map(text::one_line),
-                    namespace,
-                    pod = name,
-                    "port-forward"
-                );
-                port_forward::serve(
-                    Upgrade {
-                        request,
-                        peer,
-                        patience: self.patience,
-                    },
-                    provider,
-                    uid,
-                )
-                .await
+                let path = PodPath::new(namespace, name, None);
+                let pod = self.authorize_streams(&user, "port-forward", &path).await?;
+                let upgrade = Upgrade::new(request, peer, self.timeouts);
+                port_forward::serve(upgrade, pod).await
             }
-            ["nodes", node, ref rest @ ..] => self.node(&user, Some(node.to_owned()), rest).await,
-            ref rest => self.node(&user, self.nodes.only(), rest).await,
+            ["nodes", node, ref rest @ ..] => self.route_node(&user, Some(node), rest).await,
+            _ => {
+                let node = self.nodes.only();
+                self.route_node(&user, node.as_deref(), &segments).await
+            }
         }
     }
 
-    /// The pod's UID and provider, by the API server's word. Whether it exists is told only to those who may know.
-    async fn pod(
+    /// Authorises an exec, attach or port-forward, and logs who opened it.
+    async fn authorize_streams(
+        &self,
+        user: &UserInfo,
+        action: &str,
+        path: &PodPath<'_>,
+    ) -> Result<UpstreamPod, ErrorResponse> {
+        // These do more than read, so they need "create" even when a GET opens them.
+        let pod = self.authorize_pod(user, "create", path).await?;
+        tracing::info!(
+            user = user.username.as_deref().map(one_line),
+            namespace = path.namespace,
+            pod = path.name,
+            container = path.container,
+            "{action}"
+        );
+        Ok(pod)
+    }
+
+    /// Finds a pod, and checks that the user may do `verb` to its node. Only an authorised user is
+    /// told whether the pod and the container exist.
+    async fn authorize_pod(
         &self,
         user: &UserInfo,
         verb: &str,
-        namespace: &str,
-        name: &str,
-        container: Option<&str>,
-    ) -> Result<(String, Provider), Refusal> {
-        let pod = match is_dns_subdomain(namespace) && is_dns_subdomain(name) {
-            true => Api::<Pod>::namespaced(self.client.clone(), namespace)
-                .get_opt(name)
-                .await
-                .map_err(ApiError::from)?,
-            false => None,
+        path: &PodPath<'_>,
+    ) -> Result<UpstreamPod, ErrorResponse> {
+        let pod = self.get_pod(path).await?;
+        let pod = pod.and_then(|pod| self.on_served_node(pod));
+
+        let node = match &pod {
+            Some(pod) => Some(pod.node.clone()),
+            None => self.nodes.only(),
         };
-        let found = pod.and_then(|pod| {
-            let (uid, spec) = (pod.uid()?, pod.spec?);
-            Some((uid, self.nodes.provider_of(spec.node_name.as_ref()?)?, spec))
-        });
-        let node = found
-            .as_ref()
-            .and_then(|(.., spec)| spec.node_name.clone())
-            .or_else(|| self.nodes.only());
-        self.gate
-            .authorize(user, verb, &node.unwrap_or_default(), &["proxy"])
+        self.access
+            .authorize(user, verb, node.as_deref(), &["proxy"])
             .await?;
 
-        let (uid, provider, spec) = found.ok_or_else(|| {
-            Refusal(
-                StatusCode::NOT_FOUND,
-                format!("there is no pod {namespace}/{name} on these nodes"),
-            )
-        })?;
-        match container {
-            Some(name)
-                if spec
-                    .ephemeral_containers
-                    .iter()
-                    .flatten()
-                    .any(|own| own.name == name) =>
-            {
-                Err(unsupported(&provider, "ephemeral containers"))
+        let Some(pod) = pod else {
+            let PodPath {
+                namespace, name, ..
+            } = path;
+            let message = format!("there is no pod {namespace}/{name} on these nodes");
+            return Err(ErrorResponse::not_found(message));
+        };
+        if let Some(container) = path.container {
+            check_container(&pod, container)?;
+        }
+        Ok(pod.upstream)
+    }
+
+    async fn get_pod(&self, path: &PodPath<'_>) -> Result<Option<Pod>, ApiError> {
+        // The names become part of a URL, and their sender is not authorised yet.
+        if !is_dns_subdomain(path.namespace) || !is_dns_subdomain(path.name) {
+            return Ok(None);
+        }
+        let pods = Api::<Pod>::namespaced(self.client.clone(), path.namespace);
+        answers::get_opt(&pods, path.name).await
+    }
+
+    fn on_served_node(&self, pod: Pod) -> Option<PodOnServedNode> {
+        let uid = pod.metadata.uid?;
+        let spec = pod.spec?;
+        let node = spec.node_name.clone()?;
+        let provider = self.nodes.provider_of(&node)?;
+        Some(PodOnServedNode {
+            upstream: UpstreamPod { provider, uid },
+            node,
+            spec,
+        })
+    }
+
+    /// Answers every path that is not about one pod. `node` is `None` if the path names no node,
+    /// and there is not exactly one to assume.
+    async fn route_node(
+        &self,
+        user: &UserInfo,
+        node: Option<&str>,
+        segments: &[&str],
+    ) -> Result<Response, ErrorResponse> {
+        self.access
+            .authorize(user, "get", node, subresources_of(segments))
+            .await?;
+
+        match segments {
+            ["healthz"] => {
+                if node.is_some() {
+                    self.served_node(node)?;
+                }
+                Ok("ok".into_response())
             }
-            Some(name)
-                if spec
-                    .containers
-                    .iter()
-                    .chain(spec.init_containers.iter().flatten())
-                    .all(|own| own.name != name) =>
-            {
-                Err(Refusal(
-                    StatusCode::NOT_FOUND,
-                    format!("the pod has no container {name}"),
-                ))
+            ["pods"] => {
+                let (name, _) = self.served_node(node)?;
+                let pods = self.list_pods_as_json(name).await?;
+                Ok(([(CONTENT_TYPE, JSON)], pods).into_response())
             }
-            _ => Ok((uid, provider)),
+            ["stats", "summary"] => {
+                let (name, provider) = self.served_node(node)?;
+                let reading = metrics::read(&self.client, provider, name).await?;
+                let summary = metrics::summary(&reading, &self.last_samples);
+                Ok(([(CONTENT_TYPE, JSON)], summary.to_string()).into_response())
+            }
+            ["metrics", "resource"] => {
+                let (name, provider) = self.served_node(node)?;
+                let reading = metrics::read(&self.client, provider, name).await?;
+                let text = metrics::prometheus(&reading);
+                Ok(([(CONTENT_TYPE, PROMETHEUS_TEXT)], text).into_response())
+            }
+            _ => Err(ErrorResponse::not_found("there is no such path")),
         }
     }
 
-    async fn node(
+    fn served_node<'a>(
         &self,
-        user: &UserInfo,
-        name: Option<String>,
-        path: &[&str],
-    ) -> Result<Response, Refusal> {
-        let subresources: &[&str] = match path {
-            ["stats", ..] => &["stats"],
-            ["metrics", ..] => &["metrics"],
-            ["pods"] => &["pods", "proxy"],
-            ["healthz"] => &["healthz", "proxy"],
-            _ => &["proxy"],
+        node: Option<&'a str>,
+    ) -> Result<(&'a str, ProviderClient), ErrorResponse> {
+        let Some(name) = node else {
+            return Err(ErrorResponse::not_found(
+                "this port serves several nodes; put /nodes/NAME before the path",
+            ));
         };
-        self.gate
-            .authorize(
-                user,
-                "get",
-                name.as_deref().unwrap_or_default(),
-                subresources,
-            )
-            .await?;
-        let missing = |what: &str| Refusal(StatusCode::NOT_FOUND, what.to_owned());
-        let served = || {
-            let name = name.as_deref().ok_or_else(|| {
-                missing("this port serves several nodes; put /nodes/NAME before the path")
-            })?;
-            self.nodes
-                .provider_of(name)
-                .map(|provider| (name, provider))
-                .ok_or_else(|| missing("no such node is served here"))
-        };
-        match path {
-            ["healthz"] if name.is_none() => Ok("ok".into_response()),
-            ["healthz"] => served().map(|_| "ok".into_response()),
-            ["pods"] => {
-                let bound = ListParams::default().fields(&format!("spec.nodeName={}", served()?.0));
-                let list = kube::core::Request::new("/api/v1/pods")
-                    .list(&bound)
-                    .map_err(ApiError::from)?;
-                Ok((
-                    [(CONTENT_TYPE, "application/json")],
-                    Body::from(
-                        self.client
-                            .request_text(list)
-                            .await
-                            .map_err(ApiError::from)?,
-                    ),
-                )
-                    .into_response())
-            }
-            ["stats", "summary"] | ["metrics", "resource"] => {
-                let (name, provider) = served()?;
-                let reading = metrics::read(&self.client, provider, name).await?;
-                Ok(match path[0] {
-                    "stats" => (
-                        [(CONTENT_TYPE, "application/json")],
-                        reading.summary(&self.rates).to_string(),
-                    )
-                        .into_response(),
-                    _ => (
-                        [(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
-                        reading.prometheus(),
-                    )
-                        .into_response(),
-                })
-            }
-            _ => Err(missing("there is no such path")),
+        match self.nodes.provider_of(name) {
+            Some(provider) => Ok((name, provider)),
+            None => Err(ErrorResponse::not_found("no such node is served here")),
         }
+    }
+
+    async fn list_pods_as_json(&self, node: &str) -> Result<String, ApiError> {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        let request = kube::core::Request::new("/api/v1/pods").list(&on_node)?;
+        answers::text(&self.client, request).await
+    }
+}
+
+/// Every path takes GET. Those that open streams take POST too.
+fn check_method(method: &Method, segments: &[&str]) -> Result<(), ErrorResponse> {
+    let opens_streams = matches!(segments, ["exec" | "attach" | "portForward", ..]);
+    if method == Method::GET || (method == Method::POST && opens_streams) {
+        return Ok(());
+    }
+    Err(ErrorResponse::new(
+        StatusCode::METHOD_NOT_ALLOWED,
+        "the method is not allowed",
+    ))
+}
+
+fn check_container(pod: &PodOnServedNode, name: &str) -> Result<(), ErrorResponse> {
+    let spec = &pod.spec;
+    let mut ephemeral = spec.ephemeral_containers.iter().flatten();
+    if ephemeral.any(|container| container.name == name) {
+        return Err(unsupported(&pod.upstream.provider, "ephemeral containers"));
+    }
+
+    let init_containers = spec.init_containers.iter().flatten();
+    let mut containers = spec.containers.iter().chain(init_containers);
+    if !containers.any(|container| container.name == name) {
+        let message = format!("the pod has no container {name}");
+        return Err(ErrorResponse::not_found(message));
+    }
+    Ok(())
+}
+
+/// The subresources of a Node that give access to a path. A permission on any of them will do.
+fn subresources_of(segments: &[&str]) -> &'static [&'static str] {
+    match segments {
+        ["stats", ..] => &["stats"],
+        ["metrics", ..] => &["metrics"],
+        ["pods"] => &["pods", "proxy"],
+        ["healthz"] => &["healthz", "proxy"],
+        _ => &["proxy"],
     }
 }

@@ -1,77 +1,78 @@
-//! Accepts connections.
+//! Accepts connections, and serves HTTP/1 over TLS on each.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, io::ErrorKind, sync::Arc, time::Duration};
 
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustls::pki_types::CertificateDer;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     sync::{OwnedSemaphorePermit, Semaphore},
     task::JoinSet,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
 
-use crate::routes::Routes;
+use crate::{peer::Peer, routes::Routes};
 
-/// Further ones wait to be accepted.
+/// The most open connections. Further ones wait to be accepted.
 const MAX_CONNECTIONS: usize = 4096;
 
-/// For the TLS handshake, and for each request's headers.
+/// How long a client has for the TLS handshake, and for each request's headers.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The other end of a connection. It counts against the limit for as long as a clone lives, as one does in an upgrade.
-#[derive(Clone)]
-pub struct Peer {
-    pub certificates: Arc<[CertificateDer<'static>]>,
-    _place: Arc<OwnedSemaphorePermit>,
+/// The pause after a connection could not be accepted, as when the process is out of files.
+const ACCEPT_RETRY: Duration = Duration::from_secs(1);
+
+/// Serves until dropped.
+pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>) {
+    let limit = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut connections = JoinSet::new();
+    while let Ok(permit) = limit.clone().acquire_owned().await {
+        let socket = match listener.accept().await {
+            Ok((socket, _)) => socket,
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                sleep(ACCEPT_RETRY).await;
+                continue;
+            }
+        };
+
+        // Free the tasks that have ended. A panic ends only its connection, and has been printed.
+        while connections.try_join_next().is_some() {}
+        connections.spawn(serve(socket, permit, tls.clone(), routes.clone()));
+    }
 }
 
-pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>) {
-    let (places, mut connections) = (Arc::new(Semaphore::new(MAX_CONNECTIONS)), JoinSet::new());
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((socket, _)) = listener
-            .accept()
-            .await
-            .inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
-        else {
-            sleep(Duration::from_secs(1)).await;
-            continue;
-        };
-        // A panic ends one connection, and has been printed.
-        while connections.try_join_next().is_some() {}
-        let (tls, routes) = (tls.clone(), routes.clone());
-        connections.spawn(async move {
-            let _ = socket.set_nodelay(true);
-            // A followed log of a quiet container writes nothing, and so would never notice a peer that vanished.
-            let _ = rustix::net::sockopt::set_socket_keepalive(&socket, true);
-            let socket = match timeout(OPENING_TIMEOUT, tls.accept(socket)).await {
-                Ok(Ok(socket)) => socket,
-                Ok(Err(error)) if error.kind() == std::io::ErrorKind::InvalidData => {
-                    return tracing::warn!(%error, "a TLS handshake failed");
-                }
-                _ => return,
-            };
-            let peer = Peer {
-                certificates: socket
-                    .get_ref()
-                    .1
-                    .peer_certificates()
-                    .unwrap_or_default()
-                    .into(),
-                _place: place.into(),
-            };
-            let service = service_fn(|request| async {
-                Ok::<_, Infallible>(routes.answer(request, peer.clone()).await)
-            });
-            let mut http = http1::Builder::new();
-            let _ = http
-                .timer(TokioTimer::new())
-                .header_read_timeout(OPENING_TIMEOUT)
-                .serve_connection(TokioIo::new(socket), service)
-                .with_upgrades()
-                .await;
-        });
-    }
+async fn serve(
+    socket: TcpStream,
+    permit: OwnedSemaphorePermit,
+    tls: TlsAcceptor,
+    routes: Arc<Routes>,
+) {
+    let _ = socket.set_nodelay(true);
+    // Following a quiet container's log writes nothing, so only keep-alives can show that the
+    // client has vanished.
+    let _ = rustix::net::sockopt::set_socket_keepalive(&socket, true);
+
+    let socket = match timeout(OPENING_TIMEOUT, tls.accept(socket)).await {
+        Ok(Ok(socket)) => socket,
+        Ok(Err(error)) if error.kind() == ErrorKind::InvalidData => {
+            tracing::warn!(%error, "a TLS handshake failed");
+            return;
+        }
+        // A client that merely leaves or stays silent is not worth a line in the log.
+        Ok(Err(_)) | Err(_) => return,
+    };
+    let (_, session) = socket.get_ref();
+    let peer = Peer::new(session.peer_certificates().unwrap_or_default(), permit);
+
+    let service = service_fn(|request| async {
+        Ok::<_, Infallible>(routes.answer(request, peer.clone()).await)
+    });
+    let _ = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(OPENING_TIMEOUT)
+        .serve_connection(TokioIo::new(socket), service)
+        .with_upgrades()
+        .await;
 }

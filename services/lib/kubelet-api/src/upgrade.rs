@@ -3,93 +3,100 @@
 use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
+use farnode_spdy::{SpdyError, SpdyStream, SpdyTimeouts};
 use http::{
-    HeaderName, StatusCode,
+    HeaderName, Request, StatusCode,
     header::{CONNECTION, UPGRADE},
 };
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
 
-use crate::{
-    routes::{Refusal, Request},
-    serve::Peer,
-    spdy::{self, Patience, Stream},
-};
+use crate::{peer::Peer, response::ErrorResponse};
 
 /// How long a client has to open the streams that belong together.
 pub const STREAM_CREATION_TIMEOUT: Duration = Duration::from_secs(30);
 
+const SPDY: &str = "SPDY/3.1";
 const PROTOCOL: HeaderName = HeaderName::from_static("x-stream-protocol-version");
 const ACCEPTED: HeaderName = HeaderName::from_static("x-accepted-stream-protocol-versions");
 
+/// An authorised request for streams, which has not been answered yet.
 pub struct Upgrade {
-    pub request: Request,
-    pub peer: Peer,
-    pub patience: Patience,
+    request: Request<Incoming>,
+    peer: Peer,
+    timeouts: SpdyTimeouts,
 }
 
 impl Upgrade {
-    /// Agrees on the client's first protocol that is `supported`, and gives `handler` that and the streams.
+    pub fn new(request: Request<Incoming>, peer: Peer, timeouts: SpdyTimeouts) -> Self {
+        Self {
+            request,
+            peer,
+            timeouts,
+        }
+    }
+
+    /// Agrees on the first of the client's stream protocols that is `supported`, and returns the
+    /// response. Once that is sent, `handler` is given the protocol and the client's streams.
     pub fn accept<F>(
         self,
         supported: &[&'static str],
-        handler: impl FnOnce(&'static str, mpsc::Receiver<Stream>) -> F + Send + 'static,
-    ) -> Result<Response, Refusal>
+        handler: impl FnOnce(&'static str, mpsc::Receiver<SpdyStream>) -> F + Send + 'static,
+    ) -> Result<Response, ErrorResponse>
     where
         F: Future<Output = ()> + Send,
     {
-        let Self {
-            request,
-            peer,
-            patience,
-        } = self;
-        let words = |name| {
-            request
-                .headers()
-                .get_all(name)
-                .iter()
-                .filter_map(|value| value.to_str().ok())
-                .flat_map(|value| value.split(','))
-                .map(str::trim)
-        };
-        if !words(UPGRADE).any(|word| word.eq_ignore_ascii_case("SPDY/3.1")) {
-            return Err(Refusal::bad(
-                "this node takes only SPDY/3.1, which the API server speaks for kubectl and for WebSocket clients of v5.channel.k8s.io",
+        if !self.offers_spdy() {
+            return Err(ErrorResponse::bad_request(
+                "this node takes only SPDY/3.1, which the API server speaks for kubectl and for \
+                 WebSocket clients of v5.channel.k8s.io",
             ));
         }
-        let Some(protocol) = words(PROTOCOL)
-            .find_map(|word| supported.iter().copied().find(|protocol| *protocol == word))
-        else {
-            return Ok((
-                StatusCode::FORBIDDEN,
-                [(ACCEPTED, supported.join(", "))],
-                "no stream protocol in common",
-            )
-                .into_response());
+        let Some(protocol) = self.common_protocol(supported) else {
+            let headers = [(ACCEPTED, supported.join(", "))];
+            let message = "no stream protocol in common";
+            return Ok((StatusCode::FORBIDDEN, headers, message).into_response());
         };
-        // It ends with its connection, which hyper hands over once the answer below is sent.
+
+        // The task ends with its connection, which hyper hands over once the response is sent.
         tokio::spawn(async move {
-            let Ok(connection) = hyper::upgrade::on(request).await else {
+            // The connection counts against the server's limit for as long as this lives.
+            let _peer = self.peer;
+            let Ok(connection) = hyper::upgrade::on(self.request).await else {
                 return;
             };
-            match spdy::serve(TokioIo::new(connection), patience, |streams| {
-                handler(protocol, streams)
-            })
-            .await
-            {
-                Ok(()) | Err(spdy::Error::Io(_)) => {}
+            let handler = |streams| handler(protocol, streams);
+            match farnode_spdy::serve(TokioIo::new(connection), self.timeouts, handler).await {
+                Ok(()) | Err(SpdyError::Io(_)) => {}
                 Err(error) => tracing::warn!("closed a connection: {error}"),
             }
-            drop(peer);
         });
-        Ok((
-            StatusCode::SWITCHING_PROTOCOLS,
-            [
-                (CONNECTION, "Upgrade"),
-                (UPGRADE, "SPDY/3.1"),
-                (PROTOCOL, protocol),
-            ],
-        )
-            .into_response())
+
+        let headers = [
+            (CONNECTION, "Upgrade"),
+            (UPGRADE, SPDY),
+            (PROTOCOL, protocol),
+        ];
+        Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+    }
+
+    fn offers_spdy(&self) -> bool {
+        self.header_items(UPGRADE)
+            .any(|offered| offered.eq_ignore_ascii_case(SPDY))
+    }
+
+    fn common_protocol(&self, supported: &[&'static str]) -> Option<&'static str> {
+        self.header_items(PROTOCOL)
+            .find_map(|offered| supported.iter().copied().find(|ours| *ours == offered))
+    }
+
+    /// The comma-separated items of every header of this name.
+    fn header_items(&self, name: HeaderName) -> impl Iterator<Item = &str> {
+        let values = self.request.headers().get_all(name).into_iter();
+        values
+            .filter_map(|value| value.to_str().ok())
+            .flat_map(|value| value.split(','))
+            .map(str::trim)
     }
 }

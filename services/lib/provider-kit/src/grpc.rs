@@ -1,4 +1,4 @@
-//! NodeProvider, PodProvider and ObjectProvider over a ledger and a back end.
+//! Serves NodeProvider, PodProvider and ObjectProvider from a ledger and a back end.
 
 use std::sync::Arc;
 
@@ -7,192 +7,229 @@ use farnode_proto::provider::{
     pod_provider_server::PodProvider, *,
 };
 use farnode_server::{
+    GrpcResult,
     feed::{Batch, Change, Feed, Item},
     text::one_line,
-    trace,
 };
-use futures::{
-    StreamExt,
-    stream::{self, BoxStream},
-};
+use farnode_telemetry::trace;
+use futures::{StreamExt, stream};
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, Span};
 
-use crate::{Part, ledger::Entry, mutations::Provider};
+use crate::{
+    backend::{Backend, Part},
+    ledger::{Ledger, LedgerItem},
+    mutations::GuardedBackend,
+    streams::Outgoing,
+};
 
 #[derive(Clone)]
-pub struct Service(pub Arc<Provider>);
+pub struct LedgerService {
+    provider: Arc<GuardedBackend>,
+}
 
-type Reply<T> = Result<Response<T>, Status>;
-type Stream<T> = BoxStream<'static, Result<T, Status>>;
+impl LedgerService {
+    pub fn new(ledger: Ledger, backend: Arc<dyn Backend>) -> Self {
+        Self {
+            provider: Arc::new(GuardedBackend::new(ledger, backend)),
+        }
+    }
 
-/// What is logged within it names the pod.
-fn span(uid: &str, node: &str, namespace: &str, name: &str) -> Span {
-    let [uid, node, pod] = [uid, node, &format!("{namespace}/{name}")].map(one_line);
+    fn span_of_listed_pod(&self, uid: &str) -> Span {
+        let Some(reporter) = self.provider.ledger.pod(uid) else {
+            return Span::none();
+        };
+        reporter.read(|pod| pod_span(uid, &pod.node_name, &pod.namespace, &pod.name))
+    }
+}
+
+/// A span that names the pod in every line logged within it, at whatever log level.
+fn pod_span(uid: &str, node: &str, namespace: &str, name: &str) -> Span {
+    let uid = one_line(uid);
+    let node = one_line(node);
+    let pod = one_line(&format!("{namespace}/{name}"));
     tracing::error_span!("pod", node, pod, uid, trace_id = trace::id_of_pod(&uid))
 }
 
-impl Service {
-    fn span_of(&self, uid: &str) -> Span {
-        let held = self.0.ledger.pod(uid);
-        held.map_or_else(Span::none, |held| {
-            held.read(|pod| span(uid, &pod.node_name, &pod.namespace, &pod.name))
-        })
+#[tonic::async_trait]
+impl NodeProvider for LedgerService {
+    type WatchNodesStream = Outgoing<WatchNodesResponse>;
+
+    async fn get_info(&self, request: Request<GetInfoRequest>) -> GrpcResult<GetInfoResponse> {
+        let backend = &self.provider.backend;
+        backend.greet(&request.get_ref().cluster_id)?;
+        Ok(Response::new(backend.info()))
+    }
+
+    async fn ping(&self, _: Request<PingRequest>) -> GrpcResult<PingResponse> {
+        self.provider.backend.ping().await?;
+        Ok(Response::new(PingResponse {}))
+    }
+
+    async fn watch_nodes(
+        &self,
+        _: Request<WatchNodesRequest>,
+    ) -> GrpcResult<Self::WatchNodesStream> {
+        self.provider.backend.loaded(Part::Nodes).await?;
+        let responses = watch(&self.provider.ledger.nodes, |page| WatchNodesResponse {
+            nodes: page.changed,
+            withdrawn: page.removed,
+            snapshot_complete: page.snapshot_complete,
+        });
+        Ok(Response::new(responses))
     }
 }
 
 #[tonic::async_trait]
-impl NodeProvider for Service {
-    type WatchNodesStream = Stream<WatchNodesResponse>;
+impl PodProvider for LedgerService {
+    type WatchPodsStream = Outgoing<WatchPodsResponse>;
 
-    async fn get_info(&self, request: Request<GetInfoRequest>) -> Reply<GetInfoResponse> {
-        self.0.backend.greet(&request.get_ref().cluster_id)?;
-        Ok(Response::new(self.0.backend.info()))
+    async fn apply_pod(&self, request: Request<ApplyPodRequest>) -> GrpcResult<ApplyPodResponse> {
+        let request = request.into_inner();
+        let span = match &request.pod {
+            Some(pod) => pod_span(&pod.uid, &pod.node_name, &pod.namespace, &pod.name),
+            None => Span::none(),
+        };
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.apply(request).await }.instrument(span)).await
     }
 
-    async fn ping(&self, _: Request<PingRequest>) -> Reply<PingResponse> {
-        self.0
-            .backend
-            .ping()
-            .await
-            .map(|()| Response::new(PingResponse {}))
+    async fn stop_pod(&self, request: Request<StopPodRequest>) -> GrpcResult<StopPodResponse> {
+        let request = request.into_inner();
+        let span = self.span_of_listed_pod(&request.uid);
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.stop(request).await }.instrument(span)).await
     }
 
-    async fn watch_nodes(&self, _: Request<WatchNodesRequest>) -> Reply<Self::WatchNodesStream> {
-        self.0.backend.loaded(Part::Nodes).await?;
-        watch(
-            &self.0.ledger.nodes,
-            |nodes, withdrawn, snapshot_complete| WatchNodesResponse {
-                nodes,
-                withdrawn,
-                snapshot_complete,
-            },
-        )
-    }
-}
-
-#[tonic::async_trait]
-impl PodProvider for Service {
-    type WatchPodsStream = Stream<WatchPodsResponse>;
-
-    async fn apply_pod(&self, request: Request<ApplyPodRequest>) -> Reply<ApplyPodResponse> {
-        let provider = self.0.clone();
-        let span = request
-            .get_ref()
-            .pod
-            .as_ref()
-            .map_or_else(Span::none, |pod| {
-                span(&pod.uid, &pod.node_name, &pod.namespace, &pod.name)
-            });
-        detached(async move { provider.apply(request.into_inner()).await }.instrument(span)).await
+    async fn remove_pod(
+        &self,
+        request: Request<RemovePodRequest>,
+    ) -> GrpcResult<RemovePodResponse> {
+        let request = request.into_inner();
+        let span = self.span_of_listed_pod(&request.uid);
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.remove(request).await }.instrument(span)).await
     }
 
-    async fn stop_pod(&self, request: Request<StopPodRequest>) -> Reply<StopPodResponse> {
-        let (provider, span) = (self.0.clone(), self.span_of(&request.get_ref().uid));
-        detached(async move { provider.stop(request.into_inner()).await }.instrument(span)).await
-    }
-
-    async fn remove_pod(&self, request: Request<RemovePodRequest>) -> Reply<RemovePodResponse> {
-        let (provider, span) = (self.0.clone(), self.span_of(&request.get_ref().uid));
-        detached(async move { provider.remove(request.into_inner()).await }.instrument(span)).await
-    }
-
-    async fn watch_pods(&self, _: Request<WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {
-        self.0.backend.loaded(Part::Pods).await?;
-        watch(&self.0.ledger.pods, |pods, removed, snapshot_complete| {
-            WatchPodsResponse {
-                pods,
-                removed,
-                snapshot_complete,
-            }
-        })
+    async fn watch_pods(&self, _: Request<WatchPodsRequest>) -> GrpcResult<Self::WatchPodsStream> {
+        self.provider.backend.loaded(Part::Pods).await?;
+        let responses = watch(&self.provider.ledger.pods, |page| WatchPodsResponse {
+            pods: page.changed,
+            removed: page.removed,
+            snapshot_complete: page.snapshot_complete,
+        });
+        Ok(Response::new(responses))
     }
 }
 
 #[tonic::async_trait]
-impl ObjectProvider for Service {
-    type WatchObjectsStream = Stream<WatchObjectsResponse>;
+impl ObjectProvider for LedgerService {
+    type WatchObjectsStream = Outgoing<WatchObjectsResponse>;
 
     async fn apply_object(
         &self,
         request: Request<ApplyObjectRequest>,
-    ) -> Reply<ApplyObjectResponse> {
-        let provider = self.0.clone();
-        detached(async move { provider.apply_object(request.into_inner()).await }).await
+    ) -> GrpcResult<ApplyObjectResponse> {
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.apply_object(request.into_inner()).await }).await
     }
 
     async fn delete_object(
         &self,
         request: Request<DeleteObjectRequest>,
-    ) -> Reply<DeleteObjectResponse> {
-        let provider = self.0.clone();
-        detached(async move { provider.delete_object(request.into_inner()).await }).await
+    ) -> GrpcResult<DeleteObjectResponse> {
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.delete_object(request.into_inner()).await }).await
     }
 
     async fn watch_objects(
         &self,
         _: Request<WatchObjectsRequest>,
-    ) -> Reply<Self::WatchObjectsStream> {
-        self.0.objects_loaded().await?;
-        watch(
-            &self.0.ledger.objects,
-            |objects, removed, snapshot_complete| WatchObjectsResponse {
-                objects,
-                removed,
-                snapshot_complete,
-            },
-        )
+    ) -> GrpcResult<Self::WatchObjectsStream> {
+        self.provider.objects_loaded().await?;
+        let responses = watch(&self.provider.ledger.objects, |page| WatchObjectsResponse {
+            objects: page.changed,
+            removed: page.removed,
+            snapshot_complete: page.snapshot_complete,
+        });
+        Ok(Response::new(responses))
     }
 }
 
-/// tonic drops a handler whose caller has left. Half a mutation would be a pod that runs and is not listed.
-async fn detached<R: Send + 'static>(
+/// Runs a mutation in a task of its own, because tonic drops a handler whose caller has left. Half
+/// a mutation could leave a pod that runs and is not listed.
+async fn run_to_end<R: Send + 'static>(
     mutation: impl Future<Output = Result<R, Status>> + Send + 'static,
-) -> Reply<R> {
-    tokio::spawn(mutation)
-        .await
-        .map_err(|_| Status::internal("the provider panicked"))?
-        .map(Response::new)
+) -> GrpcResult<R> {
+    match tokio::spawn(mutation).await {
+        Ok(result) => result.map(Response::new),
+        Err(_) => Err(Status::internal("the provider panicked")),
+    }
 }
 
-fn watch<T: Clone, R: Send + 'static>(
-    feed: &Feed<Entry<T>>,
-    page: fn(Vec<T>, Vec<String>, bool) -> R,
-) -> Reply<Stream<R>>
+/// What the messages of the three watches have in common.
+struct LedgerPage<T> {
+    changed: Vec<T>,
+    removed: Vec<String>,
+    snapshot_complete: bool,
+}
+
+impl<T: Clone> LedgerPage<T>
 where
-    Entry<T>: Item<Key = String>,
+    LedgerItem<T>: Item<Key = String>,
 {
-    let pages = stream::try_unfold(
-        (feed.subscribe(|_| true), false),
-        move |(mut subscription, begun)| async move {
-            let response = match subscription.next().await {
-                // A provider's stream has one snapshot, so that the caller knows when it began.
-                Batch::Snapshot { first: true, .. } if begun => {
-                    return Err(Status::unavailable(
-                        "the caller fell too far behind; watch again",
-                    ));
+    fn new(batch: Batch<LedgerItem<T>>) -> Self {
+        match batch {
+            Batch::Snapshot {
+                items, complete, ..
+            } => Self {
+                changed: items.iter().map(|item| item.0.clone()).collect(),
+                removed: Vec::new(),
+                snapshot_complete: complete,
+            },
+            Batch::Changes(changes) => {
+                let mut changed = Vec::new();
+                let mut removed = Vec::new();
+                for (change, item) in changes {
+                    match change {
+                        Change::Applied => changed.push(item.0.clone()),
+                        Change::Removed | Change::Left => removed.push(item.key()),
+                    }
                 }
-                Batch::Snapshot {
-                    items, complete, ..
-                } => page(
-                    items.iter().map(|item| item.0.clone()).collect(),
-                    Vec::new(),
-                    complete,
-                ),
-                Batch::Changes(changes) => {
-                    let (changed, gone): (Vec<_>, Vec<_>) = changes
-                        .iter()
-                        .partition(|(change, _)| *change == Change::Applied);
-                    let changed = changed.iter().map(|(_, item)| item.0.clone()).collect();
-                    page(
-                        changed,
-                        gone.iter().map(|(_, item)| item.key()).collect(),
-                        false,
-                    )
+                Self {
+                    changed,
+                    removed,
+                    snapshot_complete: false,
                 }
-            };
-            Ok(Some((response, (subscription, true))))
+            }
+        }
+    }
+}
+
+/// One snapshot of a feed, and then its changes.
+fn watch<T: Clone, R: Send + 'static>(
+    feed: &Feed<LedgerItem<T>>,
+    to_response: fn(LedgerPage<T>) -> R,
+) -> Outgoing<R>
+where
+    LedgerItem<T>: Item<Key = String>,
+{
+    let subscription = feed.subscribe(|_| true);
+    let responses = stream::try_unfold(
+        (subscription, 0u64),
+        move |(mut subscription, sent)| async move {
+            let batch = subscription.next().await;
+            // A feed sends a slow reader a new snapshot. The contract allows only one on a stream,
+            // so that the caller knows when it began.
+            let begins_snapshot = matches!(batch, Batch::Snapshot { first: true, .. });
+            if begins_snapshot && sent > 0 {
+                return Err(Status::unavailable(
+                    "the caller fell too far behind; watch again",
+                ));
+            }
+            let response = to_response(LedgerPage::new(batch));
+            Ok(Some((response, (subscription, sent + 1))))
         },
     );
-    Ok(Response::new(pages.boxed()))
+    responses.boxed()
 }

@@ -1,16 +1,21 @@
 //! What a provider offers and holds, as its watches show it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use farnode_proto::provider::{ContainerStatus, Node, ObjectStatus, Pod, PodStatus, Revision};
-use farnode_server::feed::{Feed, Item};
+use farnode_server::{
+    feed::{Feed, Item},
+    text::one_line,
+};
 use parking_lot::Mutex;
 use prost::Message;
+use tonic::Status;
 
+/// A message of the contract as an item of a feed. The orphan rule asks for this wrapper.
 #[derive(PartialEq)]
-pub(crate) struct Entry<T>(pub T);
+pub(crate) struct LedgerItem<T>(pub T);
 
-impl Item for Entry<Node> {
+impl Item for LedgerItem<Node> {
     type Key = String;
 
     fn key(&self) -> String {
@@ -22,7 +27,7 @@ impl Item for Entry<Node> {
     }
 }
 
-impl Item for Entry<PodStatus> {
+impl Item for LedgerItem<PodStatus> {
     type Key = String;
 
     fn key(&self) -> String {
@@ -34,7 +39,7 @@ impl Item for Entry<PodStatus> {
     }
 }
 
-impl Item for Entry<ObjectStatus> {
+impl Item for LedgerItem<ObjectStatus> {
     type Key = String;
 
     fn key(&self) -> String {
@@ -47,77 +52,104 @@ impl Item for Entry<ObjectStatus> {
 }
 
 /// The nodes, pods and objects of one provider. Clones share them.
+///
+/// Every open watch hears of a change, unless it leaves the item as it was.
 #[derive(Clone, Default)]
 pub struct Ledger {
-    pub(crate) nodes: Feed<Entry<Node>>,
-    pub(crate) pods: Feed<Entry<PodStatus>>,
-    pub(crate) objects: Feed<Entry<ObjectStatus>>,
-    reporters: Arc<Mutex<std::collections::HashMap<String, Reporter>>>,
+    pub(crate) nodes: Feed<LedgerItem<Node>>,
+    pub(crate) pods: Feed<LedgerItem<PodStatus>>,
+    pub(crate) objects: Feed<LedgerItem<ObjectStatus>>,
+    /// The reporters of the listed pods, by UID. This lock is taken before a reporter's own.
+    reporters: Arc<Mutex<HashMap<String, Reporter>>>,
 }
 
 impl Ledger {
-    /// Offers a node, or changes one.
+    /// Offers a node, or replaces the offer of the same name.
     pub fn offer(&self, node: Node) {
-        self.nodes.put(Entry(node));
+        self.nodes.put(LedgerItem(node));
     }
 
-    /// Gives a node up for good.
+    /// Gives a node up for good, so that farnode drains and deletes it. Does nothing if the node is
+    /// not on offer.
     pub fn withdraw(&self, name: &str) {
         self.nodes.remove(&name.to_owned());
     }
 
-    /// Lists the copy of an object, or changes it.
+    /// Lists the copy of an object, or replaces the entry with the same key.
     pub fn show_object(&self, object: ObjectStatus) {
-        self.objects.put(Entry(object));
+        self.objects.put(LedgerItem(object));
     }
 
+    /// Drops the copy of an object from the watches, if it is listed.
     pub fn forget_object(&self, key: &str) {
         self.objects.remove(&key.to_owned());
     }
 
-    /// Lists a pod that was found after a restart. `known` fills in its state before anybody can see it.
+    /// Lists a pod that was found after a restart. `fill_in` sets its status before any watch can
+    /// see it.
     pub fn adopt(
         &self,
         pod: &Pod,
         revision: Revision,
-        known: impl FnOnce(&mut PodStatus),
+        fill_in: impl FnOnce(&mut PodStatus),
     ) -> Reporter {
-        let reporter = self.draft(pod, revision);
-        reporter.report(known);
-        self.publish(&reporter);
+        let reporter = self.unlisted_reporter(pod, revision);
+        reporter.report(fill_in);
+        self.list(&reporter);
         reporter
     }
 
-    /// Drops a pod from the watches. Later reports on it have no effect.
+    /// Drops a pod from the watches, if it is listed. Later reports on it reach no watch.
     pub fn forget(&self, uid: &str) {
-        if let Some(reporter) = self.reporters.lock().remove(uid) {
-            reporter.draft.lock().listed = false;
+        let mut reporters = self.reporters.lock();
+        if let Some(reporter) = reporters.remove(uid) {
+            reporter.pod.lock().is_listed = false;
             self.pods.remove(&uid.to_owned());
         }
     }
 
-    /// The reporter of a listed pod.
+    /// The reporter of a pod, if the pod is listed.
     pub fn pod(&self, uid: &str) -> Option<Reporter> {
         self.reporters.lock().get(uid).cloned()
     }
 
-    /// The same, or the error for a call about a pod that is not.
-    pub fn held(&self, uid: &str) -> Result<Reporter, tonic::Status> {
+    /// Like [`Ledger::pod`], but fails with the `NOT_FOUND` that logs or exec should answer.
+    pub fn held(&self, uid: &str) -> Result<Reporter, Status> {
         self.pod(uid).ok_or_else(|| {
-            tonic::Status::not_found("it does not have this pod; the pod may not have started yet")
+            Status::not_found("it does not have this pod; the pod may not have started yet")
         })
     }
 
-    pub fn pods_on(&self, node: &str) -> Vec<PodStatus> {
-        self.pods
-            .select(|pod| pod.0.node_name == node)
-            .iter()
-            .map(|pod| pod.0.clone())
-            .collect()
+    /// For a provider that serves one cluster at a time, since each would remove the other's pods
+    /// as orphans. `served` is the ID of that cluster, or empty if there has been none.
+    ///
+    /// Fails with `FAILED_PRECONDITION` if the `caller` is another, while a pod is listed or pods are
+    /// being watched. The message ends with `way_out`.
+    pub fn check_cluster(&self, served: &str, caller: &str, way_out: &str) -> Result<(), Status> {
+        if served.is_empty() || served == caller {
+            return Ok(());
+        }
+        let tie = match self.pods.count() {
+            0 if !self.pods.has_subscribers() => return Ok(()),
+            0 => "is connected to",
+            _ => "has pods of",
+        };
+        Err(Status::failed_precondition(format!(
+            "this provider {tie} the cluster {}, and so refuses the cluster {}. Run a provider for \
+             each, or delete the first one's pods and stop its sync, or {way_out}",
+            one_line(served),
+            one_line(caller),
+        )))
     }
 
-    /// A reporter whose pod is not listed until [`Ledger::publish`].
-    pub(crate) fn draft(&self, pod: &Pod, revision: Revision) -> Reporter {
+    /// The statuses of a node's listed pods, in the order of their UIDs.
+    pub fn pods_on(&self, node: &str) -> Vec<PodStatus> {
+        let on_node = self.pods.select(|pod| pod.0.node_name == node);
+        on_node.iter().map(|pod| pod.0.clone()).collect()
+    }
+
+    /// A reporter for a new pod, which no watch shows until [`Ledger::list`] is called.
+    pub(crate) fn unlisted_reporter(&self, pod: &Pod, revision: Revision) -> Reporter {
         let status = PodStatus {
             uid: pod.uid.clone(),
             namespace: pod.namespace.clone(),
@@ -130,50 +162,57 @@ impl Ledger {
                 .collect(),
             ..Default::default()
         };
+        let pod = LedgerPod {
+            status,
+            is_listed: false,
+        };
         Reporter {
-            draft: Arc::new(Mutex::new(Draft {
-                status,
-                listed: false,
-            })),
-            pods: self.pods.clone(),
+            pod: Arc::new(Mutex::new(pod)),
+            feed: self.pods.clone(),
         }
     }
 
-    pub(crate) fn publish(&self, reporter: &Reporter) {
+    /// Shows a pod in the watches, with all that has been reported so far.
+    pub(crate) fn list(&self, reporter: &Reporter) {
         let mut reporters = self.reporters.lock();
-        let mut draft = reporter.draft.lock();
-        draft.listed = true;
-        self.pods.put(Entry(draft.status.clone()));
-        reporters.insert(draft.status.uid.clone(), reporter.clone());
+        let mut pod = reporter.pod.lock();
+        pod.is_listed = true;
+        self.pods.put(LedgerItem(pod.status.clone()));
+        reporters.insert(pod.status.uid.clone(), reporter.clone());
     }
 }
 
-/// How a back end reports on one pod.
+/// A back end's handle on one pod's status. Clones share the status.
 #[derive(Clone)]
 pub struct Reporter {
-    draft: Arc<Mutex<Draft>>,
-    pods: Feed<Entry<PodStatus>>,
+    pod: Arc<Mutex<LedgerPod>>,
+    feed: Feed<LedgerItem<PodStatus>>,
 }
 
-struct Draft {
+struct LedgerPod {
     status: PodStatus,
-    listed: bool,
+    /// False until the pod's start has succeeded, and again once the pod is forgotten.
+    is_listed: bool,
 }
 
 impl Reporter {
-    /// Changes the pod's status. Watchers hear of it if it differs.
+    /// Changes the pod's status. Watches hear of it if the pod is listed and the status differs.
+    ///
+    /// `change` runs under the pod's lock, so it must not use this reporter or the ledger.
     pub fn report(&self, change: impl FnOnce(&mut PodStatus)) {
-        let mut draft = self.draft.lock();
-        change(&mut draft.status);
-        if draft.listed {
-            self.pods.put(Entry(draft.status.clone()));
+        let mut pod = self.pod.lock();
+        change(&mut pod.status);
+        if pod.is_listed {
+            self.feed.put(LedgerItem(pod.status.clone()));
         }
     }
 
+    /// Reads the pod's status without copying it, under the same lock as [`Reporter::report`].
     pub fn read<T>(&self, read: impl FnOnce(&PodStatus) -> T) -> T {
-        read(&self.draft.lock().status)
+        read(&self.pod.lock().status)
     }
 
+    /// A copy of the pod's status.
     pub fn status(&self) -> PodStatus {
         self.read(Clone::clone)
     }

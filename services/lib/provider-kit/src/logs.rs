@@ -1,4 +1,4 @@
-//! The options of Logs, for providers that keep output as timed entries.
+//! Applies the options of a Logs call, for providers that keep output as timed entries.
 
 use std::io::Write;
 
@@ -10,62 +10,70 @@ use farnode_server::text::one_line;
 use jiff::Timestamp;
 use tonic::Status;
 
-/// A line of output, or a part of one.
-pub struct Entry<'a> {
+/// A line of a container's output, or a part of one.
+pub struct TimedLogEntry<'a> {
+    /// When the container wrote it.
     pub time: Timestamp,
-    /// Without its line break.
+    /// What the container wrote, without the line break.
     pub text: &'a [u8],
+    /// Whether a line break followed. If not, the next entry continues the line.
     pub ends_line: bool,
 }
 
-/// Which run of the container the request means, by its restart count.
+/// Which run of the container the request asks for. A run is numbered by its restart count.
+///
+/// Fails with `NOT_FOUND` if the pod has no such container, and with `FAILED_PRECONDITION` if there
+/// has been no such run yet.
 pub fn run_of(pod: &PodStatus, request: &LogsRequest) -> Result<u32, Status> {
-    let which = format!(
-        "container {:?} in pod {:?}",
-        one_line(&request.container),
-        pod.name
-    );
+    let name = one_line(&request.container);
+    let which = format!("container {name:?} in pod {:?}", pod.name);
     let container = pod
         .containers
         .iter()
-        .find(|container| container.name == request.container);
-    let container = container.ok_or_else(|| Status::not_found(format!("there is no {which}")))?;
-    let in_a_run = container.running().is_some() || container.terminated().is_some();
-    match (request.previous, container.last_termination.is_some()) {
-        (true, false) => Err(Status::failed_precondition(format!(
-            "previous terminated {which} not found"
-        ))),
-        (false, false) if !in_a_run => {
-            let reason = if let Some(State::Waiting(waiting)) = &container.state {
-                &waiting.reason
-            } else {
-                "ContainerCreating"
-            };
-            Err(Status::failed_precondition(format!(
-                "{which} is waiting to start: {reason}"
-            )))
-        }
-        // While it waits to restart, its last run is both the newest and the previous one.
-        (previous, _) => Ok(container
-            .restart_count
-            .saturating_sub(u32::from(previous && in_a_run))),
+        .find(|container| container.name == request.container)
+        .ok_or_else(|| Status::not_found(format!("there is no {which}")))?;
+
+    let is_waiting = container.running().is_none() && container.terminated().is_none();
+    let has_run_before = container.last_termination.is_some();
+    if request.previous && !has_run_before {
+        let message = format!("previous terminated {which} not found");
+        return Err(Status::failed_precondition(message));
+    }
+    if is_waiting && !has_run_before {
+        let reason = match &container.state {
+            Some(State::Waiting(waiting)) => &waiting.reason,
+            _ => "ContainerCreating",
+        };
+        let message = format!("{which} is waiting to start: {reason}");
+        return Err(Status::failed_precondition(message));
+    }
+
+    // While a container waits to restart, its last run is both the newest and the previous one.
+    if request.previous && !is_waiting {
+        Ok(container.restart_count.saturating_sub(1))
+    } else {
+        Ok(container.restart_count)
     }
 }
 
-/// Turns a run's entries, from its first on, into the bytes that were asked for.
+/// Turns a run's entries into the bytes that a request asks for: it applies `tail_lines`, `since`
+/// and `timestamps`.
 pub struct Renderer {
     lines_to_skip: u64,
     since: Option<Timestamp>,
     timestamps: bool,
+    /// Whether the output so far ends in an unfinished line.
     mid_line: bool,
 }
 
 impl Renderer {
-    /// `lines` is how many there are now, an unfinished one included. It matters only with `tail_lines`.
+    /// `lines` is how many lines the run has now, an unfinished one included. It matters only if
+    /// the request sets `tail_lines`.
     pub fn new(request: &LogsRequest, lines: u64) -> Self {
-        let lines_to_skip = request
-            .tail_lines
-            .map_or(0, |tail| lines.saturating_sub(tail));
+        let lines_to_skip = match request.tail_lines {
+            Some(tail) => lines.saturating_sub(tail),
+            None => 0,
+        };
         Self {
             lines_to_skip,
             since: to_timestamp(request.since),
@@ -74,19 +82,33 @@ impl Renderer {
         }
     }
 
-    pub fn render(&mut self, entry: &Entry, output: &mut Vec<u8>) {
+    /// Appends the entry to `output`, unless the request leaves it out. It must be given every
+    /// entry of those `lines` and of later ones, in order.
+    pub fn render(&mut self, entry: &TimedLogEntry, output: &mut Vec<u8>) {
         if self.lines_to_skip > 0 {
-            self.lines_to_skip -= u64::from(entry.ends_line);
-        } else if self.since.is_none_or(|since| entry.time >= since) {
-            if self.timestamps && !self.mid_line {
-                let _ = write!(output, "{:.9} ", entry.time);
+            if entry.ends_line {
+                self.lines_to_skip -= 1;
             }
-            output.extend_from_slice(entry.text);
-            output.extend(entry.ends_line.then_some(b'\n'));
-            self.mid_line = !entry.ends_line;
+            return;
         }
+        if self.since.is_some_and(|since| entry.time < since) {
+            return;
+        }
+
+        if self.timestamps && !self.mid_line {
+            let _ = write!(output, "{:.9} ", entry.time);
+        }
+        output.extend_from_slice(entry.text);
+        if entry.ends_line {
+            output.push(b'\n');
+        }
+        self.mid_line = !entry.ends_line;
     }
 }
+
+// A released name.
+#[doc(hidden)]
+pub use TimedLogEntry as Entry;
 
 #[cfg(test)]
 mod tests {
@@ -94,35 +116,35 @@ mod tests {
 
     use super::*;
 
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    /// Renders three lines: a whole one, one in two parts, and an unfinished one.
+    fn render(request: LogsRequest) -> String {
+        let mut renderer = Renderer::new(&request, 3);
+        let mut output = Vec::new();
+        for (second, text) in [(1, "a\n"), (2, "b"), (3, "c\n"), (4, "d")] {
+            let entry = TimedLogEntry {
+                time: at(second),
+                text: text.trim_end().as_bytes(),
+                ends_line: text.ends_with('\n'),
+            };
+            renderer.render(&entry, &mut output);
+        }
+        String::from_utf8(output).unwrap()
+    }
+
     #[test]
     fn tail_since_and_timestamps_work_on_whole_lines() {
-        let at = |second| Timestamp::from_second(second).unwrap();
-        let render = |request: LogsRequest| {
-            let (mut renderer, mut output) = (Renderer::new(&request, 3), Vec::new());
-            for (second, text, ends_line) in [
-                (1, "a", true),
-                (2, "b", false),
-                (3, "c", true),
-                (4, "d", false),
-            ] {
-                renderer.render(
-                    &Entry {
-                        time: at(second),
-                        text: text.as_bytes(),
-                        ends_line,
-                    },
-                    &mut output,
-                );
-            }
-            String::from_utf8(output).unwrap()
-        };
-        assert_eq!(
-            [9, 2, 0].map(|tail| render(LogsRequest {
+        for (tail, expected) in [(9, "a\nbc\nd"), (2, "bc\nd"), (0, "")] {
+            let request = LogsRequest {
                 tail_lines: Some(tail),
                 ..Default::default()
-            })),
-            ["a\nbc\nd", "bc\nd", ""]
-        );
+            };
+            assert_eq!(render(request), expected);
+        }
+
         let stamped = render(LogsRequest {
             since: Some(from_timestamp(at(2))),
             timestamps: true,
@@ -134,39 +156,36 @@ mod tests {
         );
     }
 
-    #[test]
-    fn previous_means_the_last_termination() {
-        let mut pod = PodStatus {
-            containers: vec![ContainerStatus::new("c")],
+    fn newest_and_previous_run(container: &ContainerStatus) -> [Option<u32>; 2] {
+        let pod = PodStatus {
+            containers: vec![container.clone()],
             ..Default::default()
         };
-        let steps: [(fn(&mut ContainerStatus), _); 5] = [
-            (|_| {}, [None, None]),
-            (ContainerStatus::start, [Some(0), None]),
-            (
-                |container| container.terminate(1, "", String::new()),
-                [Some(0), None],
-            ),
-            (
-                |container| container.wait("CrashLoopBackOff", String::new()),
-                [Some(0), Some(0)],
-            ),
-            (ContainerStatus::start, [Some(1), Some(0)]),
-        ];
-        for (step, expected) in steps {
-            step(&mut pod.containers[0]);
-            assert_eq!(
-                [false, true].map(|previous| run_of(
-                    &pod,
-                    &LogsRequest {
-                        container: "c".into(),
-                        previous,
-                        ..Default::default()
-                    }
-                )
-                .ok()),
-                expected
-            );
-        }
+        [false, true].map(|previous| {
+            let request = LogsRequest {
+                container: container.name.clone(),
+                previous,
+                ..Default::default()
+            };
+            run_of(&pod, &request).ok()
+        })
+    }
+
+    #[test]
+    fn previous_means_the_last_termination() {
+        let mut container = ContainerStatus::new("c");
+        assert_eq!(newest_and_previous_run(&container), [None, None]);
+
+        container.start();
+        assert_eq!(newest_and_previous_run(&container), [Some(0), None]);
+
+        container.terminate(1, "", String::new());
+        assert_eq!(newest_and_previous_run(&container), [Some(0), None]);
+
+        container.wait("CrashLoopBackOff", String::new());
+        assert_eq!(newest_and_previous_run(&container), [Some(0), Some(0)]);
+
+        container.start();
+        assert_eq!(newest_and_previous_run(&container), [Some(1), Some(0)]);
     }
 }

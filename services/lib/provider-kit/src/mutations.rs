@@ -1,115 +1,135 @@
 //! The rules that make mutations safe to repeat, reorder and abandon.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    time::Duration,
 };
 
 use farnode_proto::{object::Key, provider::*, time};
 use parking_lot::Mutex;
-use tokio::time::Instant;
 use tonic::Status;
 
-use crate::{Backend, Ledger, Part};
+use crate::{
+    backend::{Backend, Part},
+    ledger::Ledger,
+    tombstones::Tombstones,
+};
 
-const TOMBSTONE_LIFE: Duration = Duration::from_secs(600);
-
-pub struct Provider {
+/// A back end, with the contract's rules in front of it.
+pub struct GuardedBackend {
     pub ledger: Ledger,
     pub backend: Arc<dyn Backend>,
-    fence: AtomicU64,
+    newest_fencing_token: AtomicU64,
     tombstones: Mutex<Tombstones>,
-    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+    /// A lock for each pod's UID and object's key that has a mutation running or waiting.
+    locks: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
-impl Provider {
+impl GuardedBackend {
     pub fn new(ledger: Ledger, backend: Arc<dyn Backend>) -> Self {
         Self {
             ledger,
             backend,
-            fence: AtomicU64::new(0),
+            newest_fencing_token: AtomicU64::new(0),
             tombstones: Mutex::default(),
-            turns: Mutex::default(),
+            locks: Mutex::default(),
         }
     }
 
     pub async fn apply(&self, request: ApplyPodRequest) -> Result<ApplyPodResponse, Status> {
-        let pod = request
-            .pod
-            .ok_or_else(|| Status::invalid_argument("pod is required"))?;
-        let revision = request.revision.filter(|revision| revision.number > 0);
-        let revision =
-            revision.ok_or_else(|| Status::invalid_argument("revision.number is required"))?;
-        if [&pod.namespace, &pod.name, &pod.node_name]
-            .iter()
-            .any(|field| field.is_empty())
-            || pod.containers.is_empty()
-        {
-            return Err(Status::invalid_argument(
-                "a pod needs a namespace, a name, a node name and a container",
-            ));
-        }
+        let Some(pod) = request.pod else {
+            return Err(Status::invalid_argument("pod is required"));
+        };
+        let Some(revision) = request.revision.filter(|revision| revision.number > 0) else {
+            return Err(Status::invalid_argument("revision.number is required"));
+        };
+        check_required_fields(&pod)?;
+
         let uid = pod.uid.clone();
         let apply = async {
             self.backend.loaded(Part::Pods).await?;
-            match self.ledger.pod(&uid) {
-                Some(held)
-                    if held
-                        .status()
-                        .revision
-                        .is_some_and(|held| held.number >= revision.number) => {}
-                Some(held) => {
-                    self.backend.update(pod, &revision).await?;
-                    held.report(|status| status.revision = Some(revision));
+            let Some(reporter) = self.ledger.pod(&uid) else {
+                if request.update_only {
+                    return Err(Status::not_found("it no longer has this pod"));
                 }
-                None if self.tombstones.lock().covers(&uid) => {
-                    return Err(Status::failed_precondition("this pod was already stopped"));
-                }
-                None => {
-                    let reporter = self.ledger.draft(&pod, revision.clone());
-                    self.backend.start(pod, &revision, reporter.clone()).await?;
-                    self.ledger.publish(&reporter);
-                    tracing::debug!("took the pod on");
-                }
+                return self.start(pod, revision, request.gated).await;
+            };
+
+            let (held, gate_id) = reporter.read(|status| {
+                let number = status.revision.as_ref().map(|held| held.number);
+                (number.unwrap_or_default(), status.gate_id.clone())
+            });
+            if held >= revision.number {
+                return Ok(());
             }
-            Ok(ApplyPodResponse {})
+            let is_gated = !gate_id.is_empty();
+            if is_gated && request.gated {
+                // The apply that opens the gate will bring the content.
+                reporter.report(|status| {
+                    status.revision.get_or_insert_default().number = revision.number;
+                });
+                return Ok(());
+            }
+            if is_gated && request.update_only && request.gate_id != gate_id {
+                let message = "the pod is behind another gate";
+                return Err(Status::failed_precondition(message));
+            }
+            self.backend.update(pod, &revision).await?;
+            reporter.report(|status| status.revision = Some(revision));
+            Ok(())
         };
-        self.in_turn(&uid, request.fencing_token, apply).await
+        self.exclusively(&uid, request.fencing_token, apply).await?;
+        Ok(ApplyPodResponse {})
+    }
+
+    async fn start(&self, pod: Pod, revision: Revision, gated: bool) -> Result<(), Status> {
+        if self.tombstones.lock().contains(&pod.uid) {
+            return Err(Status::failed_precondition("this pod was already stopped"));
+        }
+        let reporter = self.ledger.unlisted_reporter(&pod, revision.clone());
+        let start = if gated {
+            self.backend.start_gated(pod, &revision, reporter.clone())
+        } else {
+            self.backend.start(pod, &revision, reporter.clone())
+        };
+        start.await?;
+        self.ledger.list(&reporter);
+        tracing::debug!("took the pod on");
+        Ok(())
     }
 
     pub async fn stop(&self, request: StopPodRequest) -> Result<StopPodResponse, Status> {
+        let uid = &request.uid;
         let stop = async {
-            let unknown = !self.bury(&request.uid).await?;
-            if !unknown && !request.tombstone_only {
-                self.backend
-                    .stop(&request.uid, time::to_duration(request.grace_period))
-                    .await?;
+            self.tombstones.lock().add(uid);
+            let is_held = self.holds(uid).await?;
+            if is_held && !request.tombstone_only {
+                let grace = time::to_duration(request.grace_period);
+                self.backend.stop(uid, grace).await?;
             }
-            Ok(StopPodResponse { unknown })
+            Ok(StopPodResponse { unknown: !is_held })
         };
-        self.in_turn(&request.uid, request.fencing_token, stop)
-            .await
+        self.exclusively(uid, request.fencing_token, stop).await
     }
 
     pub async fn remove(&self, request: RemovePodRequest) -> Result<RemovePodResponse, Status> {
+        let uid = &request.uid;
         let remove = async {
-            if self.bury(&request.uid).await? {
-                self.backend.remove(&request.uid).await?;
-                self.ledger.forget(&request.uid);
+            self.tombstones.lock().add(uid);
+            if self.holds(uid).await? {
+                self.backend.remove(uid).await?;
+                self.ledger.forget(uid);
             }
             Ok(RemovePodResponse {})
         };
-        self.in_turn(&request.uid, request.fencing_token, remove)
-            .await
+        self.exclusively(uid, request.fencing_token, remove).await
     }
 
-    /// Leaves a tombstone, and says whether the pod is held.
-    async fn bury(&self, uid: &str) -> Result<bool, Status> {
-        self.tombstones.lock().add(uid);
+    /// Whether the pod is listed, after the back end has had its chance to adopt it.
+    async fn holds(&self, uid: &str) -> Result<bool, Status> {
         self.backend.loaded(Part::Pods).await?;
         if self.ledger.pod(uid).is_none() {
             self.backend.settle(uid).await?;
@@ -121,28 +141,27 @@ impl Provider {
         &self,
         request: ApplyObjectRequest,
     ) -> Result<ApplyObjectResponse, Status> {
-        let (text, token, key) = (
-            request.key.clone(),
-            request.fencing_token,
-            self.object_key(&request.key).await?,
-        );
-        self.in_turn(&text, token, self.backend.apply_object(key, request))
-            .await
-            .map(|()| ApplyObjectResponse {})
+        let key = self.object_key(&request.key).await?;
+        let lock_name = request.key.clone();
+        let fencing_token = request.fencing_token;
+
+        let apply = self.backend.apply_object(key, request);
+        self.exclusively(&lock_name, fencing_token, apply).await?;
+        Ok(ApplyObjectResponse {})
     }
 
     pub async fn delete_object(
         &self,
         request: DeleteObjectRequest,
     ) -> Result<DeleteObjectResponse, Status> {
-        let delete = self
-            .backend
-            .delete_object(self.object_key(&request.key).await?);
-        self.in_turn(&request.key, request.fencing_token, delete)
-            .await
-            .map(|()| DeleteObjectResponse {})
+        let key = self.object_key(&request.key).await?;
+        let delete = self.backend.delete_object(key);
+        self.exclusively(&request.key, request.fencing_token, delete)
+            .await?;
+        Ok(DeleteObjectResponse {})
     }
 
+    /// Waits until the ledger's objects are complete. Fails if the provider takes none.
     pub async fn objects_loaded(&self) -> Result<(), Status> {
         if !self.backend.info().takes_objects() {
             return Err(Status::unimplemented("this provider takes no objects"));
@@ -150,166 +169,227 @@ impl Provider {
         self.backend.loaded(Part::Objects).await
     }
 
+    /// Parses a key, once objects are loaded. Fails unless the provider takes its kind.
     async fn object_key(&self, text: &str) -> Result<Key, Status> {
         self.objects_loaded().await?;
         let key: Key = text.parse().map_err(Status::invalid_argument)?;
         if !self.backend.info().can(key.kind.capability()) {
-            return Err(Status::unimplemented(format!(
-                "this provider takes no {}",
-                key.kind
-            )));
+            let message = format!("this provider takes no {}", key.kind);
+            return Err(Status::unimplemented(message));
         }
         Ok(key)
     }
 
-    /// Runs a mutation after those before it for the same UID or key, unless a newer leader has been seen by then.
-    async fn in_turn<R>(
+    /// Runs a mutation after the earlier ones of the same UID or key, unless a newer leader has
+    /// been seen by then.
+    async fn exclusively<R>(
         &self,
-        uid: &str,
-        token: u64,
+        uid_or_key: &str,
+        fencing_token: u64,
         mutation: impl Future<Output = Result<R, Status>>,
     ) -> Result<R, Status> {
-        if uid.is_empty() {
+        if uid_or_key.is_empty() {
             return Err(Status::invalid_argument("the pod's UID is required"));
         }
-        self.fence.fetch_max(token, Ordering::SeqCst);
-        let turn = self.turns.lock().entry(uid.to_owned()).or_default().clone();
-        let held = turn.lock_owned().await;
-        let result = match self.fence.load(Ordering::SeqCst) {
-            newest if token != 0 && token < newest => Err(Status::aborted(format!(
-                "fencing token {token} is stale: {newest} has been seen"
-            ))),
-            _ => mutation.await,
+        // The token is recorded before the wait, so that it also fences off those who wait already.
+        self.newest_fencing_token
+            .fetch_max(fencing_token, Ordering::SeqCst);
+
+        let guard = self.lock_of(uid_or_key).lock_owned().await;
+        let result = match self.check_fencing_token(fencing_token) {
+            Ok(()) => mutation.await,
+            Err(stale) => Err(stale),
         };
-        let mut turns = self.turns.lock();
-        drop(held);
-        if turns
-            .get(uid)
-            .is_some_and(|turn| Arc::strong_count(turn) == 1)
+
+        // While the map is locked, no other mutation can take a reference to the lock.
+        let mut locks = self.locks.lock();
+        drop(guard);
+        if let Some(lock) = locks.get(uid_or_key)
+            && Arc::strong_count(lock) == 1
         {
-            turns.remove(uid);
+            locks.remove(uid_or_key);
         }
         result
     }
-}
 
-#[derive(Default)]
-struct Tombstones {
-    expiry: HashMap<String, Instant>,
-    oldest_first: VecDeque<(Instant, String)>,
-}
+    fn lock_of(&self, uid_or_key: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.locks.lock();
+        locks.entry(uid_or_key.to_owned()).or_default().clone()
+    }
 
-impl Tombstones {
-    fn add(&mut self, uid: &str) {
-        let now = Instant::now();
-        while let Some((expiry, uid)) = self.oldest_first.pop_front_if(|(expiry, _)| *expiry <= now)
-        {
-            if self.expiry.get(&uid) == Some(&expiry) {
-                self.expiry.remove(&uid);
-            }
+    /// The contract has token 0 always accepted.
+    fn check_fencing_token(&self, token: u64) -> Result<(), Status> {
+        let newest = self.newest_fencing_token.load(Ordering::SeqCst);
+        if token != 0 && token < newest {
+            let message = format!("fencing token {token} is stale: {newest} has been seen");
+            return Err(Status::aborted(message));
         }
-        self.expiry.insert(uid.to_owned(), now + TOMBSTONE_LIFE);
-        self.oldest_first
-            .push_back((now + TOMBSTONE_LIFE, uid.to_owned()));
+        Ok(())
     }
+}
 
-    fn covers(&self, uid: &str) -> bool {
-        self.expiry
-            .get(uid)
-            .is_some_and(|expiry| *expiry > Instant::now())
+fn check_required_fields(pod: &Pod) -> Result<(), Status> {
+    if pod.namespace.is_empty()
+        || pod.name.is_empty()
+        || pod.node_name.is_empty()
+        || pod.containers.is_empty()
+    {
+        return Err(Status::invalid_argument(
+            "a pod needs a namespace, a name, a node name and a container",
+        ));
     }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use tonic::Code;
 
     use super::*;
-    use crate::Reporter;
+    use crate::ledger::Reporter;
 
+    /// Takes a second to start a pod, and refuses the one whose UID is "bad".
     #[derive(Default)]
-    struct Calls(Mutex<Vec<String>>);
+    struct RecordingBackend {
+        calls: Mutex<Vec<String>>,
+    }
 
-    impl crate::streams::Streams for Calls {}
+    impl RecordingBackend {
+        fn record(&self, call: String) -> Result<(), Status> {
+            self.calls.lock().push(call);
+            Ok(())
+        }
+    }
 
-    #[crate::async_trait]
-    impl Backend for Calls {
+    impl crate::streams::Streams for RecordingBackend {}
+
+    #[tonic::async_trait]
+    impl Backend for RecordingBackend {
         fn info(&self) -> GetInfoResponse {
             GetInfoResponse::default()
         }
+
         async fn start(&self, pod: Pod, _: &Revision, _: Reporter) -> Result<(), Status> {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            self.0.lock().push(format!("start {}", pod.uid));
+            self.record(format!("start {}", pod.uid))?;
             if pod.uid == "bad" {
-                Err(Status::invalid_argument("no"))
-            } else {
-                Ok(())
+                return Err(Status::invalid_argument("no"));
             }
+            Ok(())
         }
+
+        async fn start_gated(
+            &self,
+            pod: Pod,
+            _: &Revision,
+            reporter: Reporter,
+        ) -> Result<(), Status> {
+            reporter.report(|status| status.gate_id = "gate".into());
+            self.record(format!("gate {}", pod.uid))
+        }
+
         async fn update(&self, _: Pod, revision: &Revision) -> Result<(), Status> {
-            self.0.lock().push(format!("update {}", revision.number));
-            Ok(())
+            self.record(format!("update {}", revision.number))
         }
+
         async fn stop(&self, uid: &str, _: Duration) -> Result<(), Status> {
-            self.0.lock().push(format!("stop {uid}"));
-            Ok(())
+            self.record(format!("stop {uid}"))
         }
+
         async fn remove(&self, uid: &str) -> Result<(), Status> {
-            self.0.lock().push(format!("remove {uid}"));
-            Ok(())
+            self.record(format!("remove {uid}"))
         }
     }
 
-    fn provider() -> (Provider, Arc<Calls>) {
-        let calls = Arc::new(Calls::default());
-        (Provider::new(Ledger::default(), calls.clone()), calls)
+    fn provider() -> (GuardedBackend, Arc<RecordingBackend>) {
+        let backend = Arc::new(RecordingBackend::default());
+        let provider = GuardedBackend::new(Ledger::default(), backend.clone());
+        (provider, backend)
     }
 
-    async fn apply(provider: &Provider, uid: &str, number: u64, fencing_token: u64) -> Code {
-        let (namespace, name, node_name) = ("ns".into(), "same".into(), "node".into());
-        let containers = vec![Container::default()];
-        let pod = Some(Pod {
-            uid: uid.into(),
-            namespace,
-            name,
-            node_name,
-            containers,
-            ..Default::default()
-        });
-        let request = ApplyPodRequest {
-            pod,
-            revision: Some(Revision {
-                number,
+    async fn apply(provider: &GuardedBackend, uid: &str, revision: u64, token: u64) -> Code {
+        send(provider, request(uid, revision, token)).await
+    }
+
+    fn request(uid: &str, revision: u64, token: u64) -> ApplyPodRequest {
+        ApplyPodRequest {
+            pod: Some(Pod {
+                uid: uid.into(),
+                namespace: "ns".into(),
+                name: "same".into(),
+                node_name: "node".into(),
+                containers: vec![Container::default()],
                 ..Default::default()
             }),
-            fencing_token,
-        };
-        provider
-            .apply(request)
-            .await
-            .map_or_else(|status| status.code(), |_| Code::Ok)
+            revision: Some(Revision {
+                number: revision,
+                ..Default::default()
+            }),
+            fencing_token: token,
+            ..Default::default()
+        }
+    }
+
+    fn update(uid: &str, revision: u64, gate_id: &str) -> ApplyPodRequest {
+        ApplyPodRequest {
+            update_only: true,
+            gate_id: gate_id.into(),
+            ..request(uid, revision, 0)
+        }
+    }
+
+    async fn send(provider: &GuardedBackend, request: ApplyPodRequest) -> Code {
+        match provider.apply(request).await {
+            Ok(_) => Code::Ok,
+            Err(status) => status.code(),
+        }
     }
 
     #[tokio::test(start_paused = true)]
     async fn repeated_and_outdated_applies_do_not_reach_the_back_end() {
-        let (provider, calls) = provider();
+        let (provider, backend) = provider();
         tokio::join!(apply(&provider, "a", 1, 0), apply(&provider, "a", 1, 0));
-        for number in [3, 2, 3] {
-            assert_eq!(apply(&provider, "a", number, 0).await, Code::Ok);
+        for revision in [3, 2, 3] {
+            assert_eq!(apply(&provider, "a", revision, 0).await, Code::Ok);
         }
-        assert_eq!(*calls.0.lock(), ["start a", "update 3"]);
-        assert_eq!(
-            provider
-                .ledger
-                .pod("a")
-                .unwrap()
-                .status()
-                .revision
-                .unwrap()
-                .number,
-            3
-        );
-        assert!(provider.turns.lock().is_empty());
+
+        assert_eq!(*backend.calls.lock(), ["start a", "update 3"]);
+        let status = provider.ledger.pod("a").unwrap().status();
+        assert_eq!(status.revision.unwrap().number, 3);
+        assert!(provider.locks.lock().is_empty());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_update_never_creates_a_pod() {
+        let (provider, backend) = provider();
+        apply(&provider, "a", 1, 0).await;
+        assert_eq!(send(&provider, update("a", 2, "")).await, Code::Ok);
+        provider.ledger.forget("a");
+        assert_eq!(send(&provider, update("a", 3, "")).await, Code::NotFound);
+        assert_eq!(*backend.calls.lock(), ["start a", "update 2"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_gate_opens_to_its_own_id_or_to_a_caller_that_knows_no_gates() {
+        let (provider, backend) = provider();
+        for (uid, revision) in [("a", 1), ("a", 2), ("b", 1)] {
+            let mut request = request(uid, revision, 0);
+            request.gated = true;
+            assert_eq!(send(&provider, request).await, Code::Ok);
+        }
+        let status = provider.ledger.pod("a").unwrap().status();
+        assert_eq!(status.revision.unwrap().number, 2);
+        for other in ["", "another"] {
+            let code = send(&provider, update("a", 3, other)).await;
+            assert_eq!(code, Code::FailedPrecondition);
+        }
+        assert_eq!(*backend.calls.lock(), ["gate a", "gate b"]);
+
+        assert_eq!(send(&provider, update("a", 3, "gate")).await, Code::Ok);
+        assert_eq!(apply(&provider, "b", 2, 0).await, Code::Ok);
+        assert_eq!(backend.calls.lock()[2..], ["update 3", "update 2"]);
     }
 
     #[tokio::test(start_paused = true)]
@@ -321,48 +401,46 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_late_apply_revives_nothing_for_ten_minutes() {
-        let (provider, calls) = provider();
-        assert!(
-            provider
-                .stop(StopPodRequest {
-                    uid: "a".into(),
-                    ..Default::default()
-                })
-                .await
-                .unwrap()
-                .unknown
-        );
+        let (provider, backend) = provider();
+        let stop_a = StopPodRequest {
+            uid: "a".into(),
+            ..Default::default()
+        };
+        assert!(provider.stop(stop_a).await.unwrap().unknown);
         apply(&provider, "b", 1, 0).await;
-        provider
-            .remove(RemovePodRequest {
-                uid: "b".into(),
-                ..Default::default()
-            })
-            .await
-            .unwrap();
+        let remove_b = RemovePodRequest {
+            uid: "b".into(),
+            ..Default::default()
+        };
+        provider.remove(remove_b).await.unwrap();
+
         tokio::time::advance(Duration::from_secs(590)).await;
         assert_eq!(apply(&provider, "a", 1, 0).await, Code::FailedPrecondition);
         assert_eq!(apply(&provider, "b", 2, 0).await, Code::FailedPrecondition);
-        assert_eq!(*calls.0.lock(), ["start b", "remove b"]);
+        assert_eq!(*backend.calls.lock(), ["start b", "remove b"]);
+
         tokio::time::advance(Duration::from_secs(20)).await;
         assert_eq!(apply(&provider, "a", 1, 0).await, Code::Ok);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_bare_tombstone_waits_for_a_start_and_spares_its_pod() {
-        let (provider, calls) = provider();
-        let bury = |uid: &str| {
+        let (provider, backend) = provider();
+        let tombstone = |uid: &str| {
             provider.stop(StopPodRequest {
                 uid: uid.into(),
                 tombstone_only: true,
                 ..Default::default()
             })
         };
-        let (_, held, other) = tokio::join!(apply(&provider, "a", 1, 0), bury("a"), bury("b"));
-        assert!(!held.unwrap().unknown && other.unwrap().unknown);
+        let (_, starting, never_applied) =
+            tokio::join!(apply(&provider, "a", 1, 0), tombstone("a"), tombstone("b"));
+        assert!(!starting.unwrap().unknown);
+        assert!(never_applied.unwrap().unknown);
+
         assert_eq!(apply(&provider, "a", 2, 0).await, Code::Ok);
         assert_eq!(apply(&provider, "b", 1, 0).await, Code::FailedPrecondition);
-        assert_eq!(*calls.0.lock(), ["start a", "update 2"]);
+        assert_eq!(*backend.calls.lock(), ["start a", "update 2"]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -10,36 +10,52 @@ use std::{
 use tokio::net::{TcpStream, UnixStream};
 use tokio_util::either::Either;
 
-/// The shortest `sun_path` among the supported platforms, less its terminator.
+/// The longest path of a Unix socket: the shortest `sun_path` among the supported platforms, less
+/// its terminator.
 const MAX_SOCKET_PATH: usize = 103;
 
 /// `HOST:PORT` or `unix:PATH`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
-    Tcp { host: String, port: u16 },
+    /// A TCP port.
+    Tcp {
+        /// A host name or an IP address. An IPv6 address has no brackets.
+        host: String,
+        /// To a listener, 0 means any free port.
+        port: u16,
+    },
+    /// The path of a Unix socket.
     Unix(PathBuf),
 }
 
 /// An open connection to an [`Address`].
 pub type Connection = Either<TcpStream, UnixStream>;
 
+/// Why an address cannot be parsed, or may not be used.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum AddressError {
+    /// It has neither of the two forms.
     #[error("expected HOST:PORT or unix:PATH")]
     Syntax,
+    /// It is a URL.
     #[error("expected HOST:PORT or unix:PATH, with no scheme such as http://")]
     Scheme,
+    /// What follows the last colon is no port.
     #[error("the port must be a number from 0 to 65535")]
     Port,
+    /// The path does not fit into a socket's address.
     #[error("a Unix socket's path can have at most {MAX_SOCKET_PATH} bytes; choose a shorter one")]
     PathTooLong,
+    /// It is valid, but [`Address::check_private`] refuses it.
     #[error(
-        "{0} is neither loopback nor a Unix socket, and there is no TLS; pass --tls-cert-file, or --insecure to do without"
+        "{0} is neither loopback nor a Unix socket, and there is no TLS; \
+         pass --tls-cert-file, or --insecure to do without"
     )]
     Exposed(Address),
 }
 
 impl Address {
+    /// That port of 127.0.0.1.
     pub fn loopback(port: u16) -> Self {
         Self::Tcp {
             host: "127.0.0.1".to_owned(),
@@ -47,6 +63,7 @@ impl Address {
         }
     }
 
+    /// A Unix socket. It fails if the path is empty or too long for one.
     pub fn unix(path: impl Into<PathBuf>) -> Result<Self, AddressError> {
         let path = path.into();
         match path.as_os_str().len() {
@@ -56,25 +73,27 @@ impl Address {
         }
     }
 
-    /// Refuses plain text that could leave this machine. Of host names only `localhost` passes, since what
-    /// another resolves to can change.
+    /// Refuses an address whose traffic could leave this machine, unless `insecure` allows any.
     pub fn check_private(&self, insecure: bool) -> Result<(), AddressError> {
-        let private = match self {
-            Self::Unix(_) => true,
-            Self::Tcp { host, .. } => {
-                host == "localhost"
-                    || host
-                        .parse::<IpAddr>()
-                        .is_ok_and(|ip| ip.to_canonical().is_loopback())
-            }
-        };
-        if private || insecure {
+        if insecure || self.is_private() {
             Ok(())
         } else {
             Err(AddressError::Exposed(self.clone()))
         }
     }
 
+    /// Of host names only `localhost` counts, since what another resolves to can change.
+    fn is_private(&self) -> bool {
+        let Self::Tcp { host, .. } = self else {
+            return true;
+        };
+        match host.parse::<IpAddr>() {
+            Ok(ip) => ip.to_canonical().is_loopback(),
+            Err(_) => host == "localhost",
+        }
+    }
+
+    /// Opens a connection without TLS. The caller sets the deadline.
     pub async fn connect(&self) -> io::Result<Connection> {
         match self {
             Self::Unix(path) => Ok(Either::Right(UnixStream::connect(path).await?)),
@@ -110,25 +129,26 @@ impl FromStr for Address {
         }
         let (host, port) = text.rsplit_once(':').ok_or(AddressError::Syntax)?;
         let port = port.parse().map_err(|_| AddressError::Port)?;
-        let host = match host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'))
-        {
-            Some(ip) if ip.parse::<Ipv6Addr>().is_ok() => ip,
-            // ":8080" means every interface, as it does to Go programs.
-            None if host.is_empty() => "0.0.0.0",
-            None if host
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) =>
-            {
-                host
-            }
-            _ => return Err(AddressError::Syntax),
-        };
         Ok(Self::Tcp {
-            host: host.to_ascii_lowercase(),
+            host: parse_host(host)?.to_ascii_lowercase(),
             port,
         })
+    }
+}
+
+fn parse_host(text: &str) -> Result<&str, AddressError> {
+    // ":8080" means every interface, as it does to Go programs.
+    if text.is_empty() {
+        return Ok("0.0.0.0");
+    }
+    let in_brackets = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
+    let is_name_char = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+    match in_brackets {
+        Some(ip) if ip.parse::<Ipv6Addr>().is_ok() => Ok(ip),
+        None if text.chars().all(is_name_char) => Ok(text),
+        _ => Err(AddressError::Syntax),
     }
 }
 

@@ -4,16 +4,17 @@ use std::{
     convert::Infallible,
     sync::LazyLock,
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use farnode_telemetry::{metrics, trace};
 use futures::future::BoxFuture;
 use http::{Request, Response};
 use tonic::{Code, Status, body::Body, service::Routes};
 use tower::Service;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
-use crate::{incoming::Stranger, metrics, trace};
+use crate::incoming::PeerAccess;
 
 static SERVED: LazyLock<metrics::Timings> = LazyLock::new(|| {
     metrics::timings(
@@ -22,10 +23,11 @@ static SERVED: LazyLock<metrics::Timings> = LazyLock::new(|| {
     )
 });
 
+/// Wraps all the services of a server.
 #[derive(Clone)]
-pub struct Calls(pub Routes);
+pub struct CallMiddleware(pub Routes);
 
-impl Service<Request<Body>> for Calls {
+impl Service<Request<Body>> for CallMiddleware {
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
     type Response = Response<Body>;
@@ -35,43 +37,56 @@ impl Service<Request<Body>> for Calls {
     }
 
     fn call(&mut self, request: Request<Body>) -> Self::Future {
-        if request.extensions().get() == Some(&Stranger(true)) {
-            SERVED.observe(
-                &[("method", "unknown"), ("code", "PermissionDenied")],
-                Default::default(),
-            );
-            let refusal = Status::permission_denied(
-                "this certificate may not call this server; see its --allow-peer",
-            );
-            return Box::pin(std::future::ready(Ok(refusal.into_http())));
+        // A call over a Unix socket has no such extension. The socket's mode keeps others out.
+        if request.extensions().get() == Some(&PeerAccess::Denied) {
+            return Box::pin(std::future::ready(Ok(refuse())));
         }
-        let (began, uri) = (Instant::now(), request.uri().clone());
-        let parent = request
-            .headers()
-            .get(trace::HEADER)
-            .and_then(|value| value.to_str().ok());
-        let span = parent.map_or_else(tracing::Span::none, |parent| {
-            trace::served(uri.path(), parent)
-        });
+
+        let began = Instant::now();
+        let uri = request.uri().clone();
+        let span = span_of(&request);
         let answer = self.0.call(request).instrument(span);
         Box::pin(async move {
             let response = answer.await?;
-            let code = response
-                .headers()
-                .get("grpc-status")
-                .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-            // Callers choose the path, and must not be able to add label values with it.
-            let method = uri
-                .path()
-                .rsplit('/')
-                .next()
-                .filter(|_| code != Code::Unimplemented)
-                .unwrap_or("unknown");
-            SERVED.observe(
-                &[("method", method), ("code", &format!("{code:?}"))],
-                began.elapsed(),
-            );
+            let code = code_of(&response);
+            measure(method_label(uri.path(), code), code, began.elapsed());
             Ok(response)
         })
     }
+}
+
+fn refuse() -> Response<Body> {
+    measure("unknown", Code::PermissionDenied, Duration::ZERO);
+    Status::permission_denied("this certificate may not call this server; see its --allow-peer")
+        .into_http()
+}
+
+/// A call gets a span only if its caller is tracing it.
+fn span_of(request: &Request<Body>) -> Span {
+    let header = request.headers().get(trace::HEADER);
+    match header.and_then(|value| value.to_str().ok()) {
+        Some(parent) => trace::served(request.uri().path(), parent),
+        None => Span::none(),
+    }
+}
+
+/// Only a call that fails at once has its status in the headers. Any other counts as OK.
+fn code_of(response: &Response<Body>) -> Code {
+    match response.headers().get("grpc-status") {
+        Some(code) => Code::from_bytes(code.as_bytes()),
+        None => Code::Ok,
+    }
+}
+
+/// Callers choose the path, and must not be able to add label values with it. So a method that the
+/// server lacks is `unknown`.
+fn method_label(path: &str, code: Code) -> &str {
+    if code == Code::Unimplemented {
+        return "unknown";
+    }
+    path.rsplit('/').next().unwrap_or("unknown")
+}
+
+fn measure(method: &str, code: Code, time: Duration) {
+    SERVED.observe(&[("method", method), ("code", &format!("{code:?}"))], time);
 }

@@ -1,7 +1,8 @@
 //! A set of items that subscribers follow: a snapshot, then changes.
 //!
-//! A subscriber takes its snapshot and registers under one lock, so it misses nothing. Its queue keeps only the
-//! newest state of each item and is bounded: on overflow it gets a new snapshot. Writers never wait for a reader.
+//! A subscriber takes its snapshot and registers under one lock, so it misses nothing. Its queue
+//! keeps only the newest state of each item and is bounded: on overflow it gets a new snapshot.
+//! Writers never wait for a reader.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -19,36 +20,51 @@ const BATCH_BYTES: usize = 1 << 20;
 /// How many distinct items a subscriber may fall behind by, unless the feed sets its own limit.
 const QUEUE_LIMIT: usize = 10_000;
 
+/// What a [`Feed`] holds. Subscribers hear of a new state only if it is unequal to the old one.
 pub trait Item: PartialEq + Send + Sync + 'static {
+    /// What identifies an item. Snapshots are in the order of the keys.
     type Key: Ord + Hash + Clone + Send + Sync;
 
+    /// The item's key, which is the same for all its states.
     fn key(&self) -> Self::Key;
 
-    /// About how many bytes it takes on the wire.
+    /// About how many bytes the item takes on the wire, which decides where a batch ends.
     fn size(&self) -> usize;
 }
 
+/// What happened to an item. Changes are merged, so a subscriber can hear of the removal of an item
+/// that it never saw.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
+    /// It was added or replaced, and comes in its new state.
     Applied,
+    /// It was removed from the feed, and comes in its last state.
     Removed,
-    /// Still in the feed, but outside the subscriber's filter.
+    /// It is still in the feed, but its new state is outside the subscriber's filter.
     Left,
 }
 
+/// One message's worth of items for a subscriber: about a mebibyte at most.
 #[derive(Debug, PartialEq)]
 pub enum Batch<T> {
+    /// A part of a snapshot. Another snapshot can begin at any time, even before this one ends.
     Snapshot {
+        /// Whether a snapshot begins here, in place of all that was sent before.
         first: bool,
+        /// The next items, in the order of their keys.
         items: Vec<Arc<T>>,
+        /// Whether the snapshot ends here.
         complete: bool,
     },
+    /// Changes since the snapshot, at least one and at most one for each key.
     Changes(Vec<(Change, Arc<T>)>),
 }
 
-pub struct Feed<T: Item>(Arc<Mutex<State<T>>>);
+/// A set of items that can be subscribed to. Clones share it. Filters run under its lock, so they
+/// must not use the feed.
+pub struct Feed<T: Item>(Arc<Mutex<FeedState<T>>>);
 
-struct State<T: Item> {
+struct FeedState<T: Item> {
     items: BTreeMap<T::Key, Arc<T>>,
     subscribers: Vec<Weak<Subscriber<T>>>,
     queue_limit: usize,
@@ -56,23 +72,53 @@ struct State<T: Item> {
 
 struct Subscriber<T: Item> {
     filter: Box<dyn Fn(&T) -> bool + Send + Sync>,
-    queue: Mutex<Queue<T>>,
+    queue: Mutex<PendingChanges<T>>,
     wake: Notify,
 }
 
-struct Queue<T: Item> {
+/// The changes that one subscriber has not read yet.
+struct PendingChanges<T: Item> {
+    /// The keys of `newest`, in the order of their first unread change.
     order: VecDeque<T::Key>,
     newest: HashMap<T::Key, (Change, Arc<T>)>,
+    /// Changes have been discarded, so the subscriber needs a new snapshot.
     overflowed: bool,
 }
 
-impl<T: Item> Queue<T> {
-    fn empty(overflowed: bool) -> Self {
+impl<T: Item> PendingChanges<T> {
+    fn new() -> Self {
         Self {
             order: VecDeque::new(),
             newest: HashMap::new(),
-            overflowed,
+            overflowed: false,
         }
+    }
+
+    fn push(&mut self, key: &T::Key, change: Change, item: &Arc<T>, limit: usize) {
+        if self.overflowed {
+            return;
+        }
+        let earlier = self.newest.insert(key.clone(), (change, item.clone()));
+        if earlier.is_none() {
+            self.order.push_back(key.clone());
+        }
+        if self.order.len() > limit {
+            *self = Self {
+                overflowed: true,
+                ..Self::new()
+            };
+        }
+    }
+
+    fn pop(&mut self) -> Option<(Change, Arc<T>)> {
+        let key = self.order.pop_front()?;
+        self.newest.remove(&key)
+    }
+}
+
+impl<T: Item> Subscriber<T> {
+    fn wants(&self, item: &T) -> bool {
+        (self.filter)(item)
     }
 }
 
@@ -89,8 +135,10 @@ impl<T: Item> Clone for Feed<T> {
 }
 
 impl<T: Item> Feed<T> {
+    /// An empty feed, whose subscribers get a new snapshot once they are more than `queue_limit`
+    /// items behind. The default is 10,000.
     pub fn with_queue_limit(queue_limit: usize) -> Self {
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(FeedState {
             items: BTreeMap::new(),
             subscribers: Vec::new(),
             queue_limit,
@@ -99,44 +147,55 @@ impl<T: Item> Feed<T> {
 
     /// Adds or replaces an item. Subscribers hear of it only if it differs.
     pub fn put(&self, item: T) {
-        let (key, item) = (item.key(), Arc::new(item));
+        let key = item.key();
+        let item = Arc::new(item);
         let mut state = self.0.lock();
         let old = state.items.insert(key.clone(), item.clone());
-        if old.as_ref() != Some(&item) {
-            state.publish(&key, |wanted| match wanted(&item) {
-                true => Some((Change::Applied, item.clone())),
-                false => old
-                    .as_deref()
-                    .is_some_and(wanted)
-                    .then(|| (Change::Left, item.clone())),
-            });
+        if old.as_ref() == Some(&item) {
+            return;
+        }
+        for subscriber in state.live_subscribers() {
+            if subscriber.wants(&item) {
+                state.publish(&subscriber, &key, Change::Applied, &item);
+            } else if old.as_ref().is_some_and(|old| subscriber.wants(old)) {
+                state.publish(&subscriber, &key, Change::Left, &item);
+            }
         }
     }
 
+    /// Removes the item with this key, if there is one.
     pub fn remove(&self, key: &T::Key) {
         let mut state = self.0.lock();
-        if let Some(old) = state.items.remove(key) {
-            state.publish(key, |wanted| {
-                wanted(&old).then(|| (Change::Removed, old.clone()))
-            });
+        let Some(old) = state.items.remove(key) else {
+            return;
+        };
+        for subscriber in state.live_subscribers() {
+            if subscriber.wants(&old) {
+                state.publish(&subscriber, key, Change::Removed, &old);
+            }
         }
     }
 
+    /// How many items there are.
     pub fn count(&self) -> usize {
         self.0.lock().items.len()
     }
 
+    /// Whether any subscription has not been dropped yet.
+    pub fn has_subscribers(&self) -> bool {
+        self.0.lock().live_subscribers().next().is_some()
+    }
+
+    /// The item with this key, if there is one.
     pub fn get(&self, key: &T::Key) -> Option<Arc<T>> {
         self.first_in(key..=key)
     }
 
+    /// The item with the lowest key in the range, if there is one.
     pub fn first_in(&self, range: impl RangeBounds<T::Key>) -> Option<Arc<T>> {
-        self.0
-            .lock()
-            .items
-            .range(range)
-            .next()
-            .map(|(_, item)| item.clone())
+        let state = self.0.lock();
+        let (_, item) = state.items.range(range).next()?;
+        Some(item.clone())
     }
 
     /// The matching items, in the order of their keys.
@@ -144,31 +203,31 @@ impl<T: Item> Feed<T> {
         self.0.lock().select(&filter)
     }
 
+    /// Follows the matching items: a snapshot as of this call, and then every later change.
     pub fn subscribe(
         &self,
         filter: impl Fn(&T) -> bool + Send + Sync + 'static,
     ) -> Subscription<T> {
-        let queue = Mutex::new(Queue::empty(false));
         let subscriber = Arc::new(Subscriber {
             filter: Box::new(filter),
-            queue,
+            queue: Mutex::new(PendingChanges::new()),
             wake: Notify::new(),
         });
+
         let mut state = self.0.lock();
         state
             .subscribers
             .retain(|subscriber| subscriber.strong_count() > 0);
         state.subscribers.push(Arc::downgrade(&subscriber));
-        let snapshot = Some((true, state.select(&subscriber.filter).into()));
         Subscription {
             feed: self.clone(),
+            snapshot: Some(state.snapshot_for(&subscriber)),
             subscriber,
-            snapshot,
         }
     }
 }
 
-impl<T: Item> State<T> {
+impl<T: Item> FeedState<T> {
     fn select(&self, filter: &dyn Fn(&T) -> bool) -> Vec<Arc<T>> {
         self.items
             .values()
@@ -177,24 +236,23 @@ impl<T: Item> State<T> {
             .collect()
     }
 
-    fn publish(
-        &self,
-        key: &T::Key,
-        change: impl Fn(&dyn Fn(&T) -> bool) -> Option<(Change, Arc<T>)>,
-    ) {
-        for subscriber in self.subscribers.iter().filter_map(Weak::upgrade) {
-            let Some(change) = change(&subscriber.filter) else {
-                continue;
-            };
-            let mut queue = subscriber.queue.lock();
-            if !queue.overflowed && queue.newest.insert(key.clone(), change).is_none() {
-                queue.order.push_back(key.clone());
-            }
-            if queue.order.len() > self.queue_limit {
-                *queue = Queue::empty(true);
-            }
-            subscriber.wake.notify_one();
+    fn snapshot_for(&self, subscriber: &Subscriber<T>) -> UnsentSnapshot<T> {
+        UnsentSnapshot {
+            items: self.select(&subscriber.filter).into(),
+            has_begun: false,
         }
+    }
+
+    fn live_subscribers(&self) -> impl Iterator<Item = Arc<Subscriber<T>>> {
+        self.subscribers.iter().filter_map(Weak::upgrade)
+    }
+
+    fn publish(&self, subscriber: &Subscriber<T>, key: &T::Key, change: Change, item: &Arc<T>) {
+        subscriber
+            .queue
+            .lock()
+            .push(key, change, item, self.queue_limit);
+        subscriber.wake.notify_one();
     }
 }
 
@@ -202,8 +260,13 @@ impl<T: Item> State<T> {
 pub struct Subscription<T: Item> {
     feed: Feed<T>,
     subscriber: Arc<Subscriber<T>>,
-    /// What is left of the snapshot being sent, and whether none of it has been.
-    snapshot: Option<(bool, VecDeque<Arc<T>>)>,
+    snapshot: Option<UnsentSnapshot<T>>,
+}
+
+/// What is left of a snapshot that is being sent.
+struct UnsentSnapshot<T> {
+    items: VecDeque<Arc<T>>,
+    has_begun: bool,
 }
 
 impl<T: Item> Subscription<T> {
@@ -217,38 +280,48 @@ impl<T: Item> Subscription<T> {
         }
     }
 
+    /// Whether changes are waiting. A snapshot that is waiting does not count.
     pub fn has_changes(&self) -> bool {
         !self.subscriber.queue.lock().order.is_empty()
     }
 
+    /// The next batch, or `None` if the subscriber is up to date.
     pub fn try_next(&mut self) -> Option<Batch<T>> {
         if self.subscriber.queue.lock().overflowed {
+            // The feed's lock keeps any change from falling between the snapshot and the new queue.
             let state = self.feed.0.lock();
-            *self.subscriber.queue.lock() = Queue::empty(false);
-            self.snapshot = Some((true, state.select(&self.subscriber.filter).into()));
+            *self.subscriber.queue.lock() = PendingChanges::new();
+            self.snapshot = Some(state.snapshot_for(&self.subscriber));
         }
-        if let Some((first, mut rest)) = self.snapshot.take() {
-            let items = fill(|| rest.pop_front(), |item| item.size());
-            let complete = rest.is_empty();
-            self.snapshot = (!complete).then_some((false, rest));
+
+        if let Some(snapshot) = &mut self.snapshot {
+            let first = !snapshot.has_begun;
+            snapshot.has_begun = true;
+            let items = fill_batch(|| snapshot.items.pop_front(), |item| item.size());
+            let complete = snapshot.items.is_empty();
+            if complete {
+                self.snapshot = None;
+            }
             return Some(Batch::Snapshot {
                 first,
                 items,
                 complete,
             });
         }
-        let queue = &mut *self.subscriber.queue.lock();
-        let changes = fill(
-            || queue.newest.remove(&queue.order.pop_front()?),
-            |(_, item)| item.size(),
-        );
-        (!changes.is_empty()).then_some(Batch::Changes(changes))
+
+        let mut queue = self.subscriber.queue.lock();
+        let changes = fill_batch(|| queue.pop(), |(_, item)| item.size());
+        if changes.is_empty() {
+            return None;
+        }
+        Some(Batch::Changes(changes))
     }
 }
 
 /// Takes entries until there are no more or the batch is full.
-fn fill<E>(mut next: impl FnMut() -> Option<E>, size: impl Fn(&E) -> usize) -> Vec<E> {
-    let (mut batch, mut bytes) = (Vec::new(), 0);
+fn fill_batch<E>(mut next: impl FnMut() -> Option<E>, size: impl Fn(&E) -> usize) -> Vec<E> {
+    let mut batch = Vec::new();
+    let mut bytes = 0;
     while bytes < BATCH_BYTES
         && let Some(entry) = next()
     {
@@ -262,10 +335,11 @@ fn fill<E>(mut next: impl FnMut() -> Option<E>, size: impl Fn(&E) -> usize) -> V
 mod tests {
     use super::*;
 
+    /// A key and a size.
     #[derive(Debug, PartialEq)]
-    struct Entry(u32, usize);
+    struct SizedItem(u32, usize);
 
-    impl Item for Entry {
+    impl Item for SizedItem {
         type Key = u32;
         fn key(&self) -> u32 {
             self.0
@@ -275,10 +349,10 @@ mod tests {
         }
     }
 
-    fn changes(list: &[(Change, u32, usize)]) -> Option<Batch<Entry>> {
+    fn changes(list: &[(Change, u32, usize)]) -> Option<Batch<SizedItem>> {
         Some(Batch::Changes(
             list.iter()
-                .map(|&(change, key, size)| (change, Arc::new(Entry(key, size))))
+                .map(|&(change, key, size)| (change, Arc::new(SizedItem(key, size))))
                 .collect(),
         ))
     }
@@ -286,7 +360,7 @@ mod tests {
     #[test]
     fn a_large_snapshot_comes_in_chunks_with_one_marker() {
         let feed = Feed::default();
-        (0..5).for_each(|key| feed.put(Entry(key, BATCH_BYTES / 2)));
+        (0..5).for_each(|key| feed.put(SizedItem(key, BATCH_BYTES / 2)));
         let mut reader = feed.subscribe(|_| true);
         let shape: Vec<_> = std::iter::from_fn(|| match reader.try_next()? {
             Batch::Snapshot {
@@ -306,7 +380,7 @@ mod tests {
     #[test]
     fn a_reader_gets_only_the_newest_state_and_hears_of_leaving() {
         let feed = Feed::default();
-        let mut reader = feed.subscribe(|entry: &Entry| entry.1 < 10);
+        let mut reader = feed.subscribe(|entry: &SizedItem| entry.1 < 10);
         assert_eq!(
             reader.try_next(),
             Some(Batch::Snapshot {
@@ -315,16 +389,21 @@ mod tests {
                 complete: true
             })
         );
-        [Entry(1, 1), Entry(2, 1), Entry(1, 2), Entry(3, 50)]
-            .into_iter()
-            .for_each(|entry| feed.put(entry));
+        [
+            SizedItem(1, 1),
+            SizedItem(2, 1),
+            SizedItem(1, 2),
+            SizedItem(3, 50),
+        ]
+        .into_iter()
+        .for_each(|entry| feed.put(entry));
         assert_eq!(
             reader.try_next(),
             changes(&[(Change::Applied, 1, 2), (Change::Applied, 2, 1)])
         );
-        feed.put(Entry(1, 2));
+        feed.put(SizedItem(1, 2));
         assert_eq!(reader.try_next(), None);
-        feed.put(Entry(1, 11));
+        feed.put(SizedItem(1, 11));
         feed.remove(&2);
         feed.remove(&3);
         assert_eq!(
@@ -336,11 +415,12 @@ mod tests {
     #[test]
     fn overflow_gives_a_new_snapshot_to_that_reader_alone() {
         let feed = Feed::with_queue_limit(2);
-        let (mut slow, mut quick) = (feed.subscribe(|_| true), feed.subscribe(|_| true));
+        let mut slow = feed.subscribe(|_| true);
+        let mut quick = feed.subscribe(|_| true);
         slow.try_next();
         quick.try_next();
         for key in 0..4 {
-            feed.put(Entry(key, 1));
+            feed.put(SizedItem(key, 1));
             assert_eq!(quick.try_next(), changes(&[(Change::Applied, key, 1)]));
         }
         let items = feed.select(|_| true);

@@ -22,82 +22,106 @@ use crate::tls;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKES_AT_ONCE: usize = 512;
 
+/// Any two-way stream of bytes, such as a socket with or without TLS.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// In the extensions of a request whose peer has a valid certificate, but no identity that the server allows.
+/// Whether a connection's peer may call. tonic puts it into the extensions of each request.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Stranger(pub bool);
+pub enum PeerAccess {
+    Allowed,
+    /// The peer has a valid certificate, but no identity that the server allows. Its connection is
+    /// kept, so that each call can be told why it is refused.
+    Denied,
+}
 
-pub struct Accepted(Box<dyn Io>, Stranger);
+pub struct AcceptedConnection {
+    stream: Box<dyn Io>,
+    access: PeerAccess,
+}
 
+/// The listener's connections, after their TLS handshakes if this process uses TLS. It never ends,
+/// and leaves out a connection whose handshake fails.
 pub fn over_tcp(
     listener: TcpListener,
     allowed: Arc<[String]>,
-) -> impl Stream<Item = Result<Accepted, Infallible>> {
+) -> impl Stream<Item = Result<AcceptedConnection, Infallible>> {
     let sockets = stream::unfold(listener, async |listener| {
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => return Some((socket, listener)),
-                // Out of file descriptors, most likely, which passes.
+                // The process has most likely run out of file descriptors, and will get some back.
                 Err(_) => sleep(Duration::from_millis(100)).await,
             }
         }
     });
-    let greeted = sockets
-        .map(move |socket| greet(socket, allowed.clone()))
+    let handshakes = sockets
+        .map(move |socket| handshake(socket, allowed.clone()))
         .buffer_unordered(HANDSHAKES_AT_ONCE);
-    greeted.filter_map(async |accepted| {
-        accepted
-            .inspect_err(|error| tracing::debug!(%error, "refused a connection"))
-            .ok()
-            .map(Ok)
+    handshakes.filter_map(async |outcome| match outcome {
+        Ok(connection) => Some(Ok(connection)),
+        Err(error) => {
+            tracing::debug!(%error, "refused a connection");
+            None
+        }
     })
 }
 
-async fn greet(socket: TcpStream, allowed: Arc<[String]>) -> io::Result<Accepted> {
+async fn handshake(socket: TcpStream, allowed: Arc<[String]>) -> io::Result<AcceptedConnection> {
     socket.set_nodelay(true)?;
     let Some(credentials) = tls::installed() else {
-        return Ok(Accepted(Box::new(socket), Stranger(false)));
+        return Ok(AcceptedConnection {
+            stream: Box::new(socket),
+            access: PeerAccess::Allowed,
+        });
     };
+
     let (stream, is_allowed) =
         timeout(HANDSHAKE_TIMEOUT, credentials.accept(socket, &allowed)).await??;
-    Ok(Accepted(Box::new(stream), Stranger(!is_allowed)))
+    let access = if is_allowed {
+        PeerAccess::Allowed
+    } else {
+        PeerAccess::Denied
+    };
+    Ok(AcceptedConnection {
+        stream: Box::new(stream),
+        access,
+    })
 }
 
-impl Connected for Accepted {
-    type ConnectInfo = Stranger;
+impl Connected for AcceptedConnection {
+    type ConnectInfo = PeerAccess;
 
-    fn connect_info(&self) -> Stranger {
-        self.1
+    fn connect_info(&self) -> PeerAccess {
+        self.access
     }
 }
 
-impl AsyncRead for Accepted {
+impl AsyncRead for AcceptedConnection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        Pin::new(&mut self.stream).poll_read(context, buffer)
     }
 }
 
-impl AsyncWrite for Accepted {
+impl AsyncWrite for AcceptedConnection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(context, bytes)
+        Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -1,28 +1,34 @@
-//! Logs, on standard error.
+//! Installs the process's logger, which writes to standard error.
 
 use std::io::IsTerminal;
 
+use farnode_telemetry::trace;
+use opentelemetry_sdk::trace::SdkTracer;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{
+    Layer, Registry,
     filter::{Targets, filter_fn},
     prelude::*,
 };
 
-use crate::{otlp, trace};
+use crate::otlp;
 
+type BoxedLayer = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// The flags for logging.
 #[derive(Clone, Debug, clap::Args)]
 pub struct LogArgs {
     /// The least severe messages to log
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Level::Info)]
-    log_level: Level,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = LogLevel::Info)]
+    log_level: LogLevel,
 
     /// The form of log lines
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Text)]
-    log_format: Format,
+    #[arg(long, value_enum, ignore_case = true, default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Level {
+enum LogLevel {
     Error,
     #[value(alias = "warning")]
     Warn,
@@ -32,54 +38,65 @@ enum Level {
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
 
+impl LogLevel {
+    fn filter(self) -> LevelFilter {
+        match self {
+            Self::Error => LevelFilter::ERROR,
+            Self::Warn => LevelFilter::WARN,
+            Self::Info => LevelFilter::INFO,
+            Self::Debug => LevelFilter::DEBUG,
+            Self::Trace => LevelFilter::TRACE,
+        }
+    }
+}
+
 impl LogArgs {
-    /// Installs the process's logger, and its exporter of spans.
+    /// Installs the process's logger, and its exporter of spans if the `OTEL_*` variables ask for
+    /// one. It fails if they are not valid. A logger that is already installed stays.
     pub fn init(&self, service: &str) -> Result<(), String> {
-        let level = match self.log_level {
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
-            Level::Debug => LevelFilter::DEBUG,
-            Level::Trace => LevelFilter::TRACE,
-        };
-        // Libraries stay silent at every level: they log request and response bodies, which can hold secrets, and
-        // their errors reach our own messages anyway.
+        let mut layers = vec![self.log_layer()];
+        if let Some(tracer) = otlp::start(service)? {
+            layers.push(export_layer(tracer));
+        }
+        let _ = tracing_subscriber::registry().with(layers).try_init();
+        Ok(())
+    }
+
+    fn log_layer(&self) -> BoxedLayer {
+        // Libraries stay silent at every level. They log request and response bodies, which can
+        // hold secrets, and their errors reach our own messages anyway.
         let logged = Targets::new()
-            .with_target("farnode", level)
+            .with_target("farnode", self.log_level.filter())
             .with_target(trace::TARGET, LevelFilter::OFF);
         let lines = tracing_subscriber::fmt::layer()
             .with_writer(std::io::stderr)
             .with_target(false);
-        let lines = match self.log_format {
-            Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
-            Format::Json => lines
+        let lines: BoxedLayer = match self.log_format {
+            LogFormat::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => lines
                 .json()
                 .flatten_event(true)
                 .with_span_list(false)
                 .boxed(),
         };
-        let mut layers = vec![lines.with_filter(logged).boxed()];
-        if let Some(tracer) = otlp::start(service)? {
-            // No events: they quote providers' messages.
-            let exported = filter_fn(|what| what.is_span() && what.target().starts_with("farnode"))
-                .with_max_level_hint(LevelFilter::INFO);
-            let spans = tracing_opentelemetry::layer()
-                .with_tracer(tracer)
-                .with_location(false)
-                .with_threads(false);
-            layers.push(
-                spans
-                    .with_tracked_inactivity(false)
-                    .with_filter(exported)
-                    .boxed(),
-            );
-        }
-        let _ = tracing_subscriber::registry().with(layers).try_init();
-        Ok(())
+        lines.with_filter(logged).boxed()
     }
+}
+
+fn export_layer(tracer: SdkTracer) -> BoxedLayer {
+    // Only spans are exported. Log events quote providers' messages, which could hold secrets.
+    let exported = filter_fn(|what| what.is_span() && what.target().starts_with("farnode"))
+        .with_max_level_hint(LevelFilter::INFO);
+    tracing_opentelemetry::layer()
+        .with_tracer(tracer)
+        .with_location(false)
+        .with_threads(false)
+        .with_tracked_inactivity(false)
+        .with_filter(exported)
+        .boxed()
 }

@@ -1,7 +1,10 @@
-//! Exports spans as the standard `OTEL_*` variables say. A bounded queue stands between the spans and the collector.
+//! Exports spans as the standard `OTEL_*` variables say.
+//!
+//! Spans wait in a bounded queue, so a slow collector costs spans and never delays the work.
 
-use std::{cell::Cell, sync::OnceLock, time::Duration};
+use std::{net::IpAddr, sync::OnceLock, time::Duration};
 
+use farnode_telemetry::trace;
 use opentelemetry::{
     Context, KeyValue, SpanId, TraceId,
     trace::{Link, SpanKind, TracerProvider},
@@ -16,27 +19,20 @@ use opentelemetry_sdk::{
     },
 };
 
+use crate::crypto::http_agent_config;
+
+/// OpenTelemetry's default for `OTEL_EXPORTER_OTLP_TIMEOUT`.
+const DEFAULT_TIMEOUT_MILLIS: u64 = 10_000;
+
 static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
 
-thread_local!(static CHOSEN_TRACE: Cell<Option<TraceId>> = const { Cell::new(None) });
-
-pub fn is_on() -> bool {
-    PROVIDER.get().is_some()
-}
-
-/// Gives this ID to a trace that begins within `start`.
-pub fn with_trace_id<T>(id: Option<TraceId>, start: impl FnOnce() -> T) {
-    CHOSEN_TRACE.set(id);
-    start();
-    CHOSEN_TRACE.set(None);
-}
-
+/// Gives a pod's trace the ID that [`trace::in_pod`] chose. All other IDs are random.
 #[derive(Debug, Default)]
-struct Ids(RandomIdGenerator);
+struct PodTraceIds(RandomIdGenerator);
 
-impl IdGenerator for Ids {
+impl IdGenerator for PodTraceIds {
     fn new_trace_id(&self) -> TraceId {
-        CHOSEN_TRACE.get().unwrap_or_else(|| self.0.new_trace_id())
+        trace::chosen_trace_id().unwrap_or_else(|| self.0.new_trace_id())
     }
 
     fn new_span_id(&self) -> SpanId {
@@ -44,12 +40,15 @@ impl IdGenerator for Ids {
     }
 }
 
-/// A ratio sampler reads an ID's lower half as a fraction. In a UUID that half begins with two fixed bits, so a ratio
-/// of up to 0.5 would pick no pod at all. This shows it the random bits that follow.
+/// Makes a sampler fair to trace IDs that are UUIDs.
+///
+/// A ratio sampler reads an ID's lower half as a fraction. In a UUID that half begins with two
+/// fixed bits, so a ratio of up to 0.5 would pick no pod at all. This shows the sampler the random
+/// bits that follow them.
 #[derive(Clone, Debug)]
-struct ByUid(Box<dyn ShouldSample>);
+struct UuidSampler(Box<dyn ShouldSample>);
 
-impl ShouldSample for ByUid {
+impl ShouldSample for UuidSampler {
     fn should_sample(
         &self,
         parent: Option<&Context>,
@@ -65,11 +64,10 @@ impl ShouldSample for ByUid {
     }
 }
 
+/// An environment variable, trimmed and in lower case. An empty one counts as unset.
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name)
-        .ok()
-        .map(|value| value.trim().to_lowercase())
-        .filter(|value| !value.is_empty())
+    let value = std::env::var(name).ok()?;
+    farnode_core::non_empty(value.trim().to_lowercase())
 }
 
 /// The setting for traces, or else the general one.
@@ -78,96 +76,108 @@ fn setting(name: &str) -> Option<String> {
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
-/// `None` unless an endpoint is given, or the exporter is asked for by name.
+/// Starts exporting, and returns the tracer. It is `None` unless an endpoint is given, or the
+/// exporter is asked for by name. The error names the variable that is at fault.
 pub fn start(service: &str) -> Result<Option<SdkTracer>, String> {
-    let wanted = match variable("OTEL_TRACES_EXPORTER").as_deref() {
+    let is_wanted = match variable("OTEL_TRACES_EXPORTER").as_deref() {
         None => setting("ENDPOINT").is_some(),
         Some("otlp") => true,
         Some("none") => false,
         Some(_) => return Err("OTEL_TRACES_EXPORTER must be otlp or none".to_owned()),
     };
-    if !wanted || variable("OTEL_SDK_DISABLED").as_deref() == Some("true") {
+    if !is_wanted || variable("OTEL_SDK_DISABLED").as_deref() == Some("true") {
         return Ok(None);
     }
+
+    let provider = SdkTracerProvider::builder()
+        .with_batch_exporter(exporter()?)
+        .with_id_generator(PodTraceIds::default())
+        .with_sampler(UuidSampler(Config::default().sampler))
+        .with_resource(resource(service))
+        .build();
+    trace::enable();
+    Ok(Some(PROVIDER.get_or_init(|| provider).tracer("farnode")))
+}
+
+fn exporter() -> Result<SpanExporter, String> {
     let builder = SpanExporter::builder();
+    let is_https = setting("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:"));
     let exporter = match setting("PROTOCOL").as_deref() {
-        Some("grpc")
-            if setting("ENDPOINT").is_some_and(|endpoint| endpoint.starts_with("https:")) =>
-        {
-            builder
-                .with_tonic()
-                .with_tls_config(tonic::transport::ClientTlsConfig::new().with_webpki_roots())
-                .build()
+        Some("grpc") if is_https => {
+            let tls = tonic::transport::ClientTlsConfig::new().with_webpki_roots();
+            builder.with_tonic().with_tls_config(tls).build()
         }
         Some("grpc") => builder.with_tonic().build(),
-        Some("http/protobuf") | None => builder.with_http().with_http_client(Poster::new()).build(),
+        Some("http/protobuf") | None => builder
+            .with_http()
+            .with_http_client(BlockingHttpClient::new())
+            .build(),
         Some(_) => {
             return Err("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc".to_owned());
         }
     };
-    let is_named = variable("OTEL_SERVICE_NAME").is_some()
-        || variable("OTEL_RESOURCE_ATTRIBUTES")
-            .is_some_and(|attributes| attributes.contains("service.name="));
-    let resource = if is_named {
-        Resource::builder()
-    } else {
-        Resource::builder().with_service_name(service.to_owned())
-    };
-    let provider = SdkTracerProvider::builder()
-        .with_batch_exporter(exporter.map_err(|error| format!("the OTEL_* variables: {error}"))?)
-        .with_id_generator(Ids::default())
-        .with_sampler(ByUid(Config::default().sampler))
-        .with_resource(resource.build())
-        .build();
-    Ok(Some(PROVIDER.get_or_init(|| provider).tracer("farnode")))
+    exporter.map_err(|error| format!("the OTEL_* variables: {error}"))
 }
 
-/// Sends the last spans, if that takes less than a second.
-pub async fn flush() {
-    if let Some(provider) = PROVIDER.get() {
-        let _ =
-            tokio::task::spawn_blocking(|| provider.shutdown_with_timeout(Duration::from_secs(1)))
-                .await;
+/// Describes this process. It is named `service` unless the variables name it.
+fn resource(service: &str) -> Resource {
+    let attributes = variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
+    let is_named = variable("OTEL_SERVICE_NAME").is_some() || attributes.contains("service.name=");
+    if is_named {
+        Resource::builder().build()
+    } else {
+        Resource::builder()
+            .with_service_name(service.to_owned())
+            .build()
     }
 }
 
-/// It blocks, which suits the exporter's own thread.
-#[derive(Debug)]
-struct Poster(ureq::Agent);
+/// Sends the last spans, if that takes less than a second. No span is exported after this.
+pub async fn flush() {
+    if let Some(provider) = PROVIDER.get() {
+        let shut_down = || provider.shutdown_with_timeout(Duration::from_secs(1));
+        let _ = tokio::task::spawn_blocking(shut_down).await;
+    }
+}
 
-impl Poster {
+/// Posts spans over HTTP. It may block, because the exporter has a thread of its own.
+#[derive(Debug)]
+struct BlockingHttpClient(ureq::Agent);
+
+impl BlockingHttpClient {
     fn new() -> Self {
-        let tls = ureq::tls::TlsConfig::builder()
-            .unversioned_rustls_crypto_provider(crate::crypto_provider())
+        let millis = setting("TIMEOUT").and_then(|millis| millis.parse().ok());
+        let timeout = Duration::from_millis(millis.unwrap_or(DEFAULT_TIMEOUT_MILLIS));
+        let config = http_agent_config(timeout)
+            .http_status_as_error(false)
             .build();
-        let timeout = Duration::from_millis(
-            setting("TIMEOUT")
-                .and_then(|millis| millis.parse().ok())
-                .unwrap_or(10_000),
-        );
-        Self(
-            ureq::Agent::config_builder()
-                .tls_config(tls)
-                .timeout_global(Some(timeout))
-                .http_status_as_error(false)
-                .build()
-                .into(),
-        )
+        Self(config.into())
     }
 }
 
 #[tonic::async_trait]
-impl HttpClient for Poster {
+impl HttpClient for BlockingHttpClient {
     async fn send_bytes(
         &self,
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, HttpError> {
-        let (parts, mut body) = self.0.run(request.map(Vec::from))?.into_parts();
+        let mut request = request.map(Vec::from);
+        // ureq would send even a request for loopback to the proxy that the variables name, where
+        // loopback is another machine.
+        if is_loopback(request.uri()) {
+            request = self.0.configure_request(request).proxy(None).build();
+        }
+        let (parts, mut body) = self.0.run(request)?.into_parts();
         Ok(http::Response::from_parts(
             parts,
             body.read_to_vec()?.into(),
         ))
     }
+}
+
+fn is_loopback(url: &http::Uri) -> bool {
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
 }
 
 #[cfg(test)]
@@ -178,16 +188,16 @@ mod tests {
 
     #[test]
     fn a_ratio_picks_that_share_of_pods() {
-        let (sampler, mut random) = (
-            ByUid(Box::new(Sampler::TraceIdRatioBased(0.1))),
-            fastrand::Rng::with_seed(1),
-        );
+        const FIXED_BITS: u128 = 0xf << 76 | 0b11 << 62;
+        const VERSION_AND_VARIANT: u128 = 4 << 76 | 0b10 << 62;
+
+        let sampler = UuidSampler(Box::new(Sampler::TraceIdRatioBased(0.1)));
+        let mut random = fastrand::Rng::with_seed(1);
         let picked = (0..10_000).filter(|_| {
-            let uuid = random.u128(..) & !(0xf << 76 | 0b11 << 62) | 4 << 76 | 0b10 << 62;
-            sampler
-                .should_sample(None, uuid.into(), "", &SpanKind::Internal, &[], &[])
-                .decision
-                == SamplingDecision::RecordAndSample
+            let uuid = random.u128(..) & !FIXED_BITS | VERSION_AND_VARIANT;
+            let result =
+                sampler.should_sample(None, uuid.into(), "", &SpanKind::Internal, &[], &[]);
+            result.decision == SamplingDecision::RecordAndSample
         });
         assert!((900..1100).contains(&picked.count()));
     }

@@ -2,9 +2,12 @@
 
 use tokio_util::task::AbortOnDropHandle;
 
-/// Waking one part of a `join!` or `select!` polls all of them, and waking the main future costs a system call too.
-/// So what wakes for every pod runs apart.
-pub async fn apart(work: impl Future<Output = ()> + Send + 'static) {
+/// Runs `work` in a task of its own, and waits for it. Dropping this future aborts the task, and a
+/// panic in the task is passed on.
+///
+/// Use it for work that wakes for every pod. Waking one branch of a `join!` or `select!` polls all
+/// of them, and waking the main future also costs a system call.
+pub async fn spawn_scoped(work: impl Future<Output = ()> + Send + 'static) {
     if let Err(error) = AbortOnDropHandle::new(tokio::spawn(work)).await
         && error.is_panic()
     {
@@ -23,8 +26,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn the_work_ends_with_its_caller() {
         let (mut held, holder) = oneshot::channel::<()>();
-        let (_never, wait) = oneshot::channel::<()>();
-        let work = apart(async { drop((wait.await, holder)) });
+        let work = spawn_scoped(async {
+            let _holder = holder;
+            std::future::pending().await
+        });
         timeout(Duration::from_secs(1), work).await.unwrap_err();
         timeout(Duration::from_secs(1), held.closed())
             .await
@@ -34,6 +39,6 @@ mod tests {
     #[tokio::test]
     #[should_panic = "broken"]
     async fn a_panic_is_passed_on() {
-        apart(async { panic!("broken") }).await;
+        spawn_scoped(async { panic!("broken") }).await;
     }
 }

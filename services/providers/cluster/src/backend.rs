@@ -1,213 +1,143 @@
-//! The provider's state, its background work, and its side of the contract.
+//! The provider's side of the contract. It learns which home cluster it serves, and passes each
+//! call to the part that carries it out.
 
 use std::{
-    collections::HashMap,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use farnode_kube::{ApiError, queue::Queue, raw::RawObject};
 use farnode_proto::{
-    object::{Key, Kind},
-    provider::{ApplyObjectRequest, Capability, GetInfoResponse, Pod, Revision},
+    object::Key,
+    provider::{
+        ApplyObjectRequest, Capability, GetInfoResponse, LogsRequest, Pod, ProcessStart, Revision,
+        StatsResponse, process_input::Kind as Input, process_output::Kind as Output,
+    },
 };
-use farnode_provider_kit::{Backend, Ledger, Part, Reporter, Status, async_trait};
-use futures::future::join_all;
-use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, watch},
-    time::{Instant, sleep, timeout},
+use farnode_provider_kit::{
+    Backend, Ledger, Part, Reporter, Status, async_trait,
+    streams::{Incoming, Outgoing, Streams},
 };
+use tokio::{sync::Notify, time::timeout};
 
 use crate::{
-    Args, flags, namespaces, nodes,
-    origin::{Origin, Place},
-    pods::Pods,
-    remote::{Remote, Resource},
-    store::Store,
-    streams::Meter,
+    flags::{self, ClusterProviderArgs},
+    home::ServedHome,
+    remote::{api::RemoteApi, health::RemoteApiHealth, subresource::ProcessSubresource},
+    translate::gate,
 };
 
-const WORKERS: usize = 50;
+/// How long a call waits for the first lists of the remote.
+const LOAD_WAIT: Duration = Duration::from_secs(5);
 
-/// The time between fresh lists of our objects.
-const RELIST: Duration = Duration::from_secs(60);
+/// `Durable` is not among them: a remote pod is its own only record, and others can delete it.
+/// Start gates make up for that.
+const CAPABILITIES: [Capability; 17] = [
+    Capability::Pods,
+    Capability::OwnEnvironment,
+    Capability::Tokens,
+    Capability::InitContainers,
+    Capability::Sidecars,
+    Capability::Probes,
+    Capability::Hooks,
+    Capability::Logs,
+    Capability::Exec,
+    Capability::Attach,
+    Capability::PortForward,
+    Capability::Stats,
+    Capability::ConfigMaps,
+    Capability::Secrets,
+    Capability::Services,
+    Capability::Claims,
+    Capability::StartGates,
+];
 
-/// How long a call waits for the first lists.
-const LOADING: Duration = Duration::from_secs(5);
-
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Chore {
-    /// By its UID at home.
-    Pod(String),
-    /// By its remote name.
-    Namespace(String),
+pub struct ClusterBackend {
+    args: ClusterProviderArgs,
+    api: Arc<RemoteApi>,
+    health: RemoteApiHealth,
+    ledger: Ledger,
+    /// This is set once, from `--home-cluster` or else from the first caller.
+    home: OnceLock<Arc<ServedHome>>,
+    home_is_set: Notify,
 }
 
-pub struct Provider {
-    pub args: Args,
-    pub remote: Remote,
-    pub ledger: Ledger,
-    pub chores: Queue<Chore>,
-    pub pods: Mutex<Pods>,
-    pub nodes: nodes::Nodes,
-    pub namespaces: namespaces::Locks,
-    pub meter: Meter,
-    /// The key of the copy at each place.
-    pub keys: Mutex<HashMap<(Resource, Place), String>>,
-    /// Set once the pods' Events have been listed, or have failed to be.
-    pub events_listed: watch::Sender<bool>,
-    stores: HashMap<Resource, Store>,
-    origin: OnceLock<Origin>,
-    greeted: Notify,
-    last_answer: Mutex<Instant>,
-    last_error: Mutex<String>,
-}
-
-impl Provider {
-    pub fn new(args: Args, remote: Remote, ledger: Ledger) -> Self {
-        let resources = Kind::ALL
-            .map(Resource::Object)
-            .into_iter()
-            .chain([Resource::Pod, Resource::ServiceAccount]);
+impl ClusterBackend {
+    pub fn new(
+        args: ClusterProviderArgs,
+        api: RemoteApi,
+        health: RemoteApiHealth,
+        ledger: Ledger,
+    ) -> Self {
         Self {
             args,
-            remote,
+            api: Arc::new(api),
+            health,
             ledger,
-            chores: Queue::default(),
-            pods: Mutex::default(),
-            nodes: Default::default(),
-            namespaces: Default::default(),
-            meter: Default::default(),
-            keys: Mutex::default(),
-            events_listed: Default::default(),
-            stores: resources
-                .map(|resource| (resource, Store::new(resource)))
-                .collect(),
-            origin: OnceLock::new(),
-            greeted: Notify::new(),
-            last_answer: Mutex::new(Instant::now()),
-            last_error: Mutex::new("no answer yet".to_owned()),
+            home: OnceLock::new(),
+            home_is_set: Notify::new(),
         }
     }
 
-    pub fn origin(&self) -> Result<&Origin, Status> {
-        let unknown = "the provider does not know its home cluster yet: connect sync to it, or pass --home-cluster";
-        self.origin
-            .get()
-            .ok_or_else(|| Status::unavailable(unknown))
-    }
-
-    pub fn store(&self, resource: Resource) -> &Store {
-        &self.stores[&resource]
-    }
-
-    /// Takes in the answer to one of our own requests.
-    pub fn remember(&self, resource: Resource, object: RawObject) {
-        self.store(resource).put(object, &|resource, object, gone| {
-            self.changed(resource, object, gone)
-        });
-    }
-
-    pub fn forget(&self, resource: Resource, object: &RawObject) {
-        self.store(resource)
-            .remove(object, &|resource, object, gone| {
-                self.changed(resource, object, gone)
-            });
-    }
-
-    fn changed(&self, resource: Resource, object: &RawObject, gone: bool) {
-        if resource == Resource::Pod {
-            self.pod_changed(object, gone)
-        } else {
-            self.object_changed(resource, object, gone)
+    /// Does the provider's background work until dropped.
+    pub async fn run(&self) {
+        if let Some(cluster_id) = &self.args.home_cluster {
+            self.choose_home(cluster_id);
         }
-    }
-
-    pub fn note_error(&self, error: String) {
-        *self.last_error.lock() = error;
-    }
-
-    pub async fn run(self: Arc<Self>) {
-        self.args
-            .home_cluster
-            .iter()
-            .for_each(|id| drop(self.greet(id)));
-        tokio::join!(self.check_remote(), self.serve_home());
-    }
-
-    async fn serve_home(self: &Arc<Self>) {
-        self.greeted.notified().await;
-        let Ok(origin) = self.origin() else { return };
-        tracing::info!(cluster = origin.cluster, "serving the home cluster");
-        let follow = self.stores.iter().map(async |(resource, store)| {
-            let listener = |resource, object: &RawObject, gone| self.changed(resource, object, gone);
-            let failed = |error| self.note_error(error);
-            loop {
-                let relist = async {
-                    let _ = store.listed.subscribe().wait_for(|listed| *listed).await;
-                    sleep(RELIST).await;
-                };
-                tokio::select! {
-                    () = store.follow(&self.remote.client, origin.selector(), &listener, &failed) => {}
-                    () = relist, if *resource != Resource::Pod => {}
-                }
+        let serve_home = async {
+            self.home_is_set.notified().await;
+            if let Some(home) = self.home.get() {
+                home.run(&self.health).await;
             }
-        });
-        let after_lists = async {
-            for store in self.stores.values() {
-                let _ = store.listed.subscribe().wait_for(|listed| *listed).await;
-            }
-            let chores = self
-                .chores
-                .run("remote", WORKERS, |chore| self.clone().perform(chore));
-            tokio::join!(self.follow_nodes(origin), self.follow_events(), chores)
         };
-        tokio::join!(join_all(follow), after_lists);
+        tokio::join!(self.health.probe(), serve_home);
     }
 
-    async fn check_remote(&self) {
-        let period = (self.args.remote_grace / 4).min(Duration::from_secs(2));
-        loop {
-            match timeout(period * 4, self.remote.probe.apiserver_version()).await {
-                Ok(Ok(_)) => *self.last_answer.lock() = Instant::now(),
-                Ok(Err(error)) => self.note_error(ApiError::from(error).message),
-                Err(_) => self.note_error("no answer".to_owned()),
-            }
-            sleep(period).await;
+    /// Returns the home that is served. It is the candidate only if there is no other.
+    fn choose_home(&self, candidate_id: &str) -> &ServedHome {
+        let home = self.home.get_or_init(|| {
+            let id = self.args.home_cluster.as_deref().unwrap_or(candidate_id);
+            Arc::new(ServedHome::new(
+                id.to_owned(),
+                &self.args,
+                self.api.clone(),
+                &self.ledger,
+            ))
+        });
+        self.home_is_set.notify_one();
+        home
+    }
+
+    fn home(&self) -> Result<&ServedHome, Status> {
+        match self.home.get() {
+            Some(home) => Ok(home),
+            None => Err(Status::unavailable(
+                "the provider does not know its home cluster yet: connect sync to it, \
+                 or pass --home-cluster",
+            )),
         }
+    }
+
+    async fn process(
+        &self,
+        subresource: ProcessSubresource,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
+        let pod = self.ledger.held(&start.uid)?.status();
+        self.home()?
+            .streams
+            .process(&pod, subresource, start, input)
+            .await
     }
 }
 
 #[async_trait]
-impl Backend for Provider {
-    /// Not durable: the remote pod is the only record, and somebody else can delete it.
+impl Backend for ClusterBackend {
     fn info(&self) -> GetInfoResponse {
-        use Capability::*;
-        let pods = [
-            Pods,
-            OwnEnvironment,
-            Tokens,
-            InitContainers,
-            Sidecars,
-            Probes,
-            Hooks,
-        ];
-        let rest = [
-            Logs,
-            Exec,
-            Attach,
-            PortForward,
-            Stats,
-            ConfigMaps,
-            Secrets,
-            Services,
-            Claims,
-        ];
         GetInfoResponse {
             name: "cluster".to_owned(),
             version: farnode_server::VERSION.to_owned(),
-            capabilities: pods.into_iter().chain(rest).map(i32::from).collect(),
+            capabilities: CAPABILITIES.map(i32::from).to_vec(),
             volume_types: vec!["*".to_owned()],
         }
     }
@@ -216,80 +146,118 @@ impl Backend for Provider {
         if cluster_id.is_empty() {
             return Ok(());
         }
-        let cluster = flags::cluster_id(cluster_id).map_err(Status::invalid_argument)?;
-        let first = || Origin {
-            cluster: self.args.home_cluster.clone().unwrap_or(cluster.clone()),
-            provider: self.args.node.clone(),
-            namespace_template: self.args.namespace_template.clone(),
-        };
-        let served = &self.origin.get_or_init(first).cluster;
-        self.greeted.notify_one();
-        if *served != cluster {
+        let caller = flags::cluster_id(cluster_id).map_err(Status::invalid_argument)?;
+        let served = &self.choose_home(&caller).origin.cluster;
+        if *served != caller {
             return Err(Status::failed_precondition(format!(
-                "this provider serves the cluster {served}, not {cluster}; run one for each"
+                "this provider serves the cluster {served}, not {caller}; run one for each"
             )));
         }
         Ok(())
     }
 
     async fn ping(&self) -> Result<(), Status> {
-        if self.last_answer.lock().elapsed() > self.args.remote_grace {
-            return Err(Status::unavailable(format!(
-                "the remote cluster is unreachable: {}",
-                self.last_error.lock()
-            )));
-        }
-        Ok(())
+        self.health.check()
     }
 
     async fn loaded(&self, part: Part) -> Result<(), Status> {
-        self.origin()?;
-        // Both follow the lists of our own objects.
-        let mut last = if part == Part::Nodes {
-            self.nodes.offered.subscribe()
-        } else {
-            self.events_listed.subscribe()
+        let home = self.home()?;
+        // Offers and Events both begin only after our pods and objects have been listed.
+        let loading = async {
+            match part {
+                Part::Nodes => home.offerer.wait_until_offered().await,
+                Part::Pods | Part::Objects => home.events.wait_for_first_list().await,
+            }
         };
-        let late = |_| {
-            Status::unavailable(format!(
-                "the remote cluster has not been listed yet: {}",
-                self.last_error.lock()
-            ))
-        };
-        timeout(LOADING, last.wait_for(|done| *done))
-            .await
-            .map(drop)
-            .map_err(late)
+        timeout(LOAD_WAIT, loading).await.map_err(|_| {
+            self.health
+                .unavailable("the remote cluster has not been listed yet")
+        })
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {
-        self.start_pod(&pod, revision, reporter).await
+        let home = self.home()?;
+        let group = home.offerer.group_of(&pod.node_name)?;
+        let copy = home
+            .translator
+            .translate(&pod, revision, group.as_deref())?;
+        home.starter.start(&pod, copy, group, reporter).await
+    }
+
+    async fn start_gated(
+        &self,
+        pod: Pod,
+        revision: &Revision,
+        reporter: Reporter,
+    ) -> Result<(), Status> {
+        let home = self.home()?;
+        let group = home.offerer.group_of(&pod.node_name)?;
+        let mut copy = home
+            .translator
+            .translate(&pod, revision, group.as_deref())?;
+        gate::add(&mut copy.manifest);
+        home.starter.start(&pod, copy, group, reporter).await
     }
 
     async fn update(&self, pod: Pod, revision: &Revision) -> Result<(), Status> {
-        self.update_pod(&pod, revision).await
+        self.home()?.changer.update(&pod, revision).await
     }
 
     async fn settle(&self, uid: &str) -> Result<(), Status> {
-        if self.pods.lock().over_quota.remove(uid).is_some() {
-            self.nodes.changed.notify_one();
-        }
-        self.settle_pod(uid).await
+        self.home()?.changer.settle(uid).await
     }
 
     async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
-        self.stop_pod(uid, grace).await
+        self.home()?.changer.stop(uid, grace).await
     }
 
     async fn remove(&self, uid: &str) -> Result<(), Status> {
-        self.remove_pod(uid).await
+        self.home()?.changer.remove(uid).await
     }
 
     async fn apply_object(&self, key: Key, object: ApplyObjectRequest) -> Result<(), Status> {
-        self.copy(&key, &object).await
+        self.home()?.copier.apply(&key, &object).await
     }
 
     async fn delete_object(&self, key: Key) -> Result<(), Status> {
-        self.delete_copy(&key).await
+        self.home()?.copier.delete(&key).await
+    }
+}
+
+#[async_trait]
+impl Streams for ClusterBackend {
+    async fn logs(&self, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
+        let pod = self.ledger.held(&request.uid)?.status();
+        self.home()?.streams.logs(&pod, request).await
+    }
+
+    async fn exec(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
+        self.process(ProcessSubresource::Exec, start, input).await
+    }
+
+    async fn attach(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
+        self.process(ProcessSubresource::Attach, start, input).await
+    }
+
+    async fn port_forward(
+        &self,
+        uid: String,
+        port: u16,
+        input: Incoming<Vec<u8>>,
+    ) -> Result<Outgoing<Vec<u8>>, Status> {
+        let pod = self.ledger.held(&uid)?.status();
+        self.home()?.streams.port_forward(&pod, port, input).await
+    }
+
+    async fn stats(&self, node: &str) -> Result<StatsResponse, Status> {
+        self.home()?.stats.read(node).await
     }
 }

@@ -2,168 +2,229 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use farnode_kube::{
+use farnode_core::{
+    duration::period,
     names::{LABEL_SYNTAX, is_dns_subdomain, is_label_key, is_label_value, node_name},
-    non_empty,
     quantity::Amount,
-    selector, taints,
 };
-use farnode_server::{ServerArgs, flags};
+use farnode_kube::selector;
+use farnode_rules::{resources::Amounts, taints};
+use farnode_server::ServerArgs;
 use k8s_openapi::api::core::v1::Toleration;
 use kube::core::Selector;
 
+use crate::translate::{origin::is_namespace, pool::PoolSettings};
+
+/// How many pods a fixed capacity has room for, unless it says.
+const DEFAULT_PODS: &str = "1000";
+
+/// The flags of `farnode provider cluster`.
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("listen", |listen| listen.default_value("127.0.0.1:7451")))]
-pub struct Args {
+pub struct ClusterProviderArgs {
     /// The node's name; with --split-by, the beginning of each node's name
     #[arg(long, value_name = "NAME", value_parser = node_name)]
     pub(crate) node: String,
 
-    /// The remote cluster. Nothing else is ever tried, so that it cannot be the home cluster by accident
+    /// The remote cluster. Nothing else is ever tried, so that it cannot be the home cluster by
+    /// accident
     #[arg(long, value_name = "FILE")]
     pub(crate) client_kubeconfig: PathBuf,
 
     /// Requests a second to the remote API server
-    #[arg(long, value_name = "N", default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 500)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) client_qps: u32,
 
     /// Requests that may go at once above that rate
-    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 1000)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) client_burst: u32,
 
     /// Keys of pod labels that are left off the remote pods. Separate by commas
-    #[arg(long, value_name = "KEYS", value_delimiter = ',', default_value = "pod-group.scheduling.sigs.k8s.io", value_parser = optional_key)]
+    #[arg(long, value_name = "KEYS", value_delimiter = ',', value_parser = optional_label_key)]
+    #[arg(default_value = "pod-group.scheduling.sigs.k8s.io")]
     pub(crate) ignore_labels: Vec<String>,
 
     /// Offer one node for each value of this label of the remote's nodes
-    #[arg(long, value_name = "LABEL", value_parser = key)]
-    pub(crate) split_by: Option<String>,
+    #[arg(long, value_name = "LABEL", value_parser = label_key)]
+    split_by: Option<String>,
 
-    /// Offer this fixed quota, for a remote that scales from zero, such as cpu=64,memory=256Gi [pods: 1000]
+    /// Offer this fixed quota, for a remote that scales from zero, such as cpu=64,memory=256Gi
+    /// [pods: 1000]
     #[arg(long, value_name = "RESOURCE=QUANTITY", value_delimiter = ',', value_parser = quota)]
-    pub(crate) capacity: Vec<(String, Amount)>,
+    capacity: Vec<(String, Amount)>,
 
     /// Use only the remote nodes that this label selector matches
-    #[arg(long, value_name = "SELECTOR", default_value = "", hide_default_value = true, value_parser = selector::parse)]
-    pub(crate) remote_node_selector: Selector,
+    #[arg(long, value_name = "SELECTOR", value_parser = selector::parse)]
+    #[arg(default_value = "", hide_default_value = true)]
+    remote_node_selector: Selector,
 
     /// Also use remote nodes with this taint. Repeat it, or separate by commas
-    #[arg(long, value_name = "KEY[=VALUE][:EFFECT]", value_delimiter = ',', value_parser = toleration)]
-    pub(crate) remote_toleration: Vec<Toleration>,
+    #[arg(long, value_name = "KEY[=VALUE][:EFFECT]", value_delimiter = ',')]
+    #[arg(value_parser = toleration)]
+    remote_toleration: Vec<Toleration>,
 
     /// How long a pod may find no remote node before it is handed back
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = flags::period)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = period)]
     pub(crate) unschedulable_timeout: Duration,
 
-    /// The remote namespace of a home {namespace}. {cluster} is the beginning of the home cluster's ID
+    /// The remote namespace of a home {namespace}. {cluster} is the beginning of the home cluster's
+    /// ID
     #[arg(long, value_name = "TEMPLATE", default_value = "{namespace}", value_parser = template)]
     pub(crate) namespace_template: String,
 
-    /// The remote storage class for a home one. Repeat it, or separate by commas [default: the remote's default]
-    #[arg(long, value_name = "HOME=REMOTE", value_delimiter = ',', value_parser = classes)]
+    /// The remote storage class for a home one. Repeat it, or separate by commas [default: the
+    /// remote's default]
+    #[arg(long, value_name = "HOME=REMOTE", value_delimiter = ',', value_parser = class_pair)]
     pub(crate) storage_class: Vec<(String, String)>,
 
-    /// Serve only the home cluster with this ID, the UID of its kube-system namespace [default: the first to call]
+    /// Serve only the home cluster with this ID, the UID of its kube-system namespace [default: the
+    /// first to call]
     #[arg(long, value_name = "ID", value_parser = cluster_id)]
     pub(crate) home_cluster: Option<String>,
 
     /// How long the remote API server may fail before Ping does
-    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = flags::period)]
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = period)]
     pub(crate) remote_grace: Duration,
+
+    /// The time between fresh lists of the provider's objects in the remote. For tests
+    #[arg(long, hide = true, default_value = "1m", value_parser = period)]
+    pub(crate) relist_interval: Duration,
 
     #[command(flatten)]
     pub(crate) server: ServerArgs,
 }
 
-fn key(text: &str) -> Result<String, String> {
-    Some(text.trim().to_owned())
-        .filter(|key| is_label_key(key))
-        .ok_or_else(|| format!("a label's key has {LABEL_SYNTAX}, after an optional prefix"))
-}
+impl ClusterProviderArgs {
+    pub(crate) fn pool_settings(&self) -> PoolSettings {
+        PoolSettings {
+            node: self.node.clone(),
+            split_by: self.split_by.clone(),
+            node_selector: self.remote_node_selector.clone(),
+            tolerations: self.remote_toleration.clone(),
+            fixed_capacity: self.fixed_capacity(),
+        }
+    }
 
-fn optional_key(text: &str) -> Result<String, String> {
-    if text.trim().is_empty() {
-        Ok(String::new())
-    } else {
-        key(text)
+    fn fixed_capacity(&self) -> Option<Amounts> {
+        if self.capacity.is_empty() {
+            return None;
+        }
+        let default_pods = DEFAULT_PODS.parse().expect("the default is a quantity");
+        let mut capacity = Amounts::from([("pods".to_owned(), default_pods)]);
+        capacity.extend(self.capacity.iter().cloned());
+        Some(capacity)
     }
 }
 
+/// Parses a cluster's ID, from the flag or from a caller. It becomes the value of a label.
 pub fn cluster_id(text: &str) -> Result<String, String> {
-    non_empty(text.trim().to_lowercase())
-        .filter(|id| is_label_value(id))
-        .ok_or_else(|| format!("a cluster's ID has {LABEL_SYNTAX}"))
+    let id = text.trim().to_lowercase();
+    if id.is_empty() || !is_label_value(&id) {
+        return Err(format!("a cluster's ID has {LABEL_SYNTAX}"));
+    }
+    Ok(id)
+}
+
+fn label_key(text: &str) -> Result<String, String> {
+    let key = text.trim();
+    if !is_label_key(key) {
+        return Err(format!(
+            "a label's key has {LABEL_SYNTAX}, after an optional prefix"
+        ));
+    }
+    Ok(key.to_owned())
+}
+
+/// An empty key is allowed, so that `--ignore-labels=` can turn the default off.
+fn optional_label_key(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() {
+        Ok(String::new())
+    } else {
+        label_key(text)
+    }
 }
 
 fn quota(text: &str) -> Result<(String, Amount), String> {
     let (name, amount) = text
         .split_once('=')
         .ok_or("expected RESOURCE=QUANTITY, such as cpu=64")?;
-    let known = ["cpu", "memory", "pods", "ephemeral-storage"]
-        .into_iter()
-        .find(|known| known.eq_ignore_ascii_case(name.trim()));
-    let name = known.map(str::to_owned).or(key(name)
-        .ok()
-        .filter(|name| name.contains('/') || name.starts_with("hugepages-")));
-    let name = name.ok_or(
-        "a resource is cpu, memory, pods, ephemeral-storage, hugepages-SIZE, or has a domain, as nvidia.com/gpu",
+    let name = resource_name(name.trim()).ok_or(
+        "a resource is cpu, memory, pods, ephemeral-storage, hugepages-SIZE, or has a domain, \
+         as nvidia.com/gpu",
     )?;
-    Ok((name, amount.parse().map_err(|error| format!("{error}"))?))
+    let amount = amount
+        .parse::<Amount>()
+        .map_err(|error| error.to_string())?;
+    Ok((name.to_owned(), amount))
 }
 
+/// The name as Kubernetes spells it, if it can be a resource's.
+fn resource_name(name: &str) -> Option<&str> {
+    let is_extended = name.contains('/') || name.starts_with("hugepages-");
+    if is_extended && is_label_key(name) {
+        return Some(name);
+    }
+    ["cpu", "memory", "pods", "ephemeral-storage"]
+        .into_iter()
+        .find(|standard| standard.eq_ignore_ascii_case(name))
+}
+
+/// With no value, it tolerates any value; with no effect, any effect.
 fn toleration(text: &str) -> Result<Toleration, taints::TaintError> {
-    let (pair, effect) = text
-        .rsplit_once(':')
-        .map_or((text, None), |(pair, effect)| (pair, Some(effect)));
-    let taint = taints::parse(&format!("{pair}:{}", effect.unwrap_or("NoSchedule")))?;
-    let operator = Some(
-        if pair.contains('=') {
-            "Equal"
-        } else {
-            "Exists"
-        }
-        .to_owned(),
-    );
+    // A taint always has an effect, so one is made up for the parser.
+    let has_effect = text.contains(':');
+    let (key_and_value, effect) = text.rsplit_once(':').unwrap_or((text, "NoSchedule"));
+    let taint = taints::parse(&format!("{key_and_value}:{effect}"))?;
+    let operator = if key_and_value.contains('=') {
+        "Equal"
+    } else {
+        "Exists"
+    };
     Ok(Toleration {
         key: Some(taint.key),
         value: taint.value,
-        operator,
-        effect: effect.and(Some(taint.effect)),
+        operator: Some(operator.to_owned()),
+        effect: if has_effect { Some(taint.effect) } else { None },
         toleration_seconds: None,
     })
 }
 
 fn template(text: &str) -> Result<String, &'static str> {
-    let text = text.trim().to_lowercase();
-    match text
+    let template = text.trim().to_lowercase();
+    let sample = template
         .replace("{namespace}", "a")
-        .replace("{cluster}", "12345678")
-    {
-        sample if sample.starts_with("kube-") => {
-            Err("namespaces that begin with kube- are never used")
-        }
-        sample if crate::origin::is_namespace(&sample) => Ok(text),
-        _ => Err("use at most 63 letters, digits and '-', with {namespace} and {cluster}"),
+        .replace("{cluster}", "12345678");
+    if sample.starts_with("kube-") {
+        return Err("namespaces that begin with kube- are never used");
     }
+    if !is_namespace(&sample) {
+        return Err("use at most 63 letters, digits and '-', with {namespace} and {cluster}");
+    }
+    Ok(template)
 }
 
-fn classes(text: &str) -> Result<(String, String), &'static str> {
-    let pair = text
-        .split_once('=')
-        .map(|(home, remote)| (home.trim().to_lowercase(), remote.trim().to_lowercase()));
-    pair.filter(|(home, remote)| is_dns_subdomain(home) && is_dns_subdomain(remote))
-        .ok_or("expected HOME=REMOTE, the names of two storage classes")
+fn class_pair(text: &str) -> Result<(String, String), &'static str> {
+    const EXPECTED: &str = "expected HOME=REMOTE, the names of two storage classes";
+    let (home, remote) = text.split_once('=').ok_or(EXPECTED)?;
+    let home = home.trim().to_lowercase();
+    let remote = remote.trim().to_lowercase();
+    if !is_dns_subdomain(&home) || !is_dns_subdomain(&remote) {
+        return Err(EXPECTED);
+    }
+    Ok((home, remote))
 }
 
+/// Parses these flags, after the required ones.
 #[cfg(test)]
-pub fn try_parse(flags: &[&str]) -> Result<Args, clap::Error> {
+pub fn try_parse(flags: &[&str]) -> Result<ClusterProviderArgs, clap::Error> {
     use clap::{Args as _, FromArgMatches};
-    let line = ["cluster", "--node=far", "--client-kubeconfig=file"]
-        .iter()
-        .chain(flags);
-    Args::from_arg_matches(
-        &Args::augment_args(clap::Command::new("cluster")).try_get_matches_from(line)?,
-    )
+
+    let required = ["cluster", "--node=far", "--client-kubeconfig=file"];
+    let command = ClusterProviderArgs::augment_args(clap::Command::new("cluster"));
+    let matches = command.try_get_matches_from(required.iter().chain(flags))?;
+    ClusterProviderArgs::from_arg_matches(&matches)
 }
 
 #[cfg(test)]
@@ -171,26 +232,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn flags_parse_as_typed_and_faults_are_named() {
+    fn flags_parse_as_people_type_them() {
         let args = try_parse(&[
             "--capacity=CPU=4, nvidia.com/gpu = 2",
             "--remote-toleration=a, b=c:noexecute",
             "--ignore-labels=a, ,b",
         ])
         .unwrap();
+
+        let amount = |name: &str, amount: &str| (name.to_owned(), amount.parse().unwrap());
         assert_eq!(
             args.capacity,
-            [
-                ("cpu".into(), "4".parse().unwrap()),
-                ("nvidia.com/gpu".into(), "2".parse().unwrap())
-            ]
+            [amount("cpu", "4"), amount("nvidia.com/gpu", "2")]
         );
-        let shown: Vec<_> = args
+        assert_eq!(
+            args.fixed_capacity().unwrap()["pods"],
+            "1000".parse().unwrap()
+        );
+
+        let tolerations: Vec<_> = args
             .remote_toleration
             .iter()
             .map(|one| (one.operator.as_deref().unwrap(), one.effect.as_deref()))
             .collect();
-        assert_eq!(shown, [("Exists", None), ("Equal", Some("NoExecute"))]);
+        assert_eq!(
+            tolerations,
+            [("Exists", None), ("Equal", Some("NoExecute"))]
+        );
+    }
+
+    #[test]
+    fn an_error_names_the_fault() {
         for (flag, words) in [
             ("--capacity=cpus=4", "a resource is"),
             ("--capacity=memory=8GB", "not a quantity"),
@@ -198,10 +270,8 @@ mod tests {
             ("--namespace-template={name}", "{namespace}"),
             ("--storage-class=fast", "HOME=REMOTE"),
         ] {
-            assert!(
-                try_parse(&[flag]).unwrap_err().to_string().contains(words),
-                "{flag}"
-            );
+            let error = try_parse(&[flag]).unwrap_err().to_string();
+            assert!(error.contains(words), "{flag}: {error}");
         }
     }
 }

@@ -1,216 +1,177 @@
 //! A container's init: the parent of its command, and of its hooks, probes and execs.
 //!
-//! It lives inside the sandbox, so that all of these see the same. When its supervisor hangs up or dies, it kills
-//! every process that descends from it.
-//!
-//! For each process the supervisor sends it four descriptors: a socket, and the standard streams. On that socket it
-//! then sends a [`Spawn`], reads [`Reply`]s, and may send [`TERM`]. Closing it kills the process's group.
+//! It lives inside the sandbox, so that all of these see the same files and processes. When its
+//! supervisor hangs up or dies, it kills every process that descends from it. The module
+//! `init_protocol` describes their messages.
 
 use std::{
     cell::RefCell,
     collections::HashMap,
-    io::{self, IoSliceMut},
-    mem::MaybeUninit,
+    io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::process::CommandExt,
     },
-    path::PathBuf,
     process::Command,
     time::Duration,
 };
 
+use farnode_pod_runner::{descriptors, machine, volumes::User};
 use futures::{StreamExt, stream::FuturesUnordered};
-use rustix::{
-    io::{FdFlags, fcntl_setfd},
-    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg},
-    process::{
-        Pid, Signal, WaitOptions, kill_process, kill_process_group, test_kill_process_group,
-    },
-};
-use serde::{Deserialize, Serialize};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
+
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest},
-    net::UnixStream,
-    signal::unix::{SignalKind, signal},
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::unix::OwnedWriteHalf,
+    signal::unix::{self, SignalKind},
     sync::oneshot,
 };
 
-use crate::{host, isolation::User};
+use crate::init_protocol::{Reply, Spawn, TERM, async_socket};
 
 /// The hidden subcommand of the farnode binary that runs [`run`].
 pub const SUBCOMMAND: &str = "container-init";
 
-pub(crate) const TERM: u8 = b't';
-pub(crate) const KILL: u8 = b'k';
+/// How often the init looks whether the group of a process that has exited is empty.
+const GROUP_POLL: Duration = Duration::from_millis(50);
 
-/// One line of JSON. A supervisor can be older than the init that it starts, so fields may only be added.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Spawn {
-    pub command: Vec<String>,
-    pub env: Vec<(String, String)>,
-    pub directory: PathBuf,
-    pub user: Option<User>,
-    /// Its standard input is a terminal, which is to be its controlling one.
-    pub terminal: bool,
-}
+/// At its end, how long the init waits for a child to die before it looks for further ones.
+const KILL_POLL: Duration = Duration::from_millis(100);
 
-/// One line of JSON each, in this order.
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Reply {
-    Failed(String),
-    Started(i32),
-    Exited(i32),
-    GroupGone,
-}
-
+/// For each process that was started and has not been reaped, where to send its exit code.
 type Exits = RefCell<HashMap<Pid, oneshot::Sender<i32>>>;
 
-pub(crate) fn stream(socket: OwnedFd) -> io::Result<UnixStream> {
-    let socket = std::os::unix::net::UnixStream::from(socket);
-    socket.set_nonblocking(true)?;
-    UnixStream::from_std(socket)
-}
-
-/// Must run on one thread: reaping and spawning may not overlap.
+/// Starts the processes that the supervisor asks for on standard input. Once that hangs up, it
+/// kills all that are left, and returns. It fails only before it has started any.
+///
+/// It must run on one thread, since reaping and spawning may not overlap.
 pub async fn run() -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-    let supervisor = stream(io::stdin().as_fd().try_clone_to_owned()?)?;
-    let (mut child_ended, exits) = (signal(SignalKind::child())?, Exits::default());
+    let supervisor = async_socket(io::stdin().as_fd().try_clone_to_owned()?)?;
+    let mut child_ended = unix::signal(SignalKind::child())?;
+    let exits = Exits::default();
+
     let mut processes = FuturesUnordered::new();
     loop {
         tokio::select! {
-            received = supervisor.async_io(Interest::READABLE, || receive(&supervisor)) => match received {
-                Ok(Some(descriptors)) => processes.extend(descriptors.try_into().map(|descriptors| attend(descriptors, &exits))),
-                Ok(None) | Err(_) => break,
-            },
+            received = descriptors::receive(&supervisor) => {
+                let Ok(Some(descriptors)) = received else {
+                    break;
+                };
+                if let Ok(descriptors) = descriptors.try_into() {
+                    processes.push(run_process(descriptors, &exits));
+                }
+            }
             Some(_) = processes.next() => {}
             _ = child_ended.recv() => reap(&exits),
         }
     }
 
-    // Orphans become our children, so killing children until none is left gets those that left their group too.
-    let mut doomed: Vec<Pid> = exits.borrow().keys().copied().collect();
-    loop {
-        doomed.extend(
-            host::processes()
-                .filter(|process| process.parent == Some(rustix::process::getpid()))
-                .map(|process| process.pid),
-        );
-        if doomed.is_empty() {
-            return Ok(());
-        }
-        for pid in doomed.drain(..) {
-            let _ = (
-                kill_process_group(pid, Signal::KILL),
-                kill_process(pid, Signal::KILL),
-            );
-        }
-        let _ = tokio::time::timeout(Duration::from_millis(100), child_ended.recv()).await;
-        reap(&exits);
-    }
+    kill_descendants(&exits, &mut child_ended).await;
+    Ok(())
 }
 
-/// `None` once the supervisor has hung up.
-fn receive(socket: &UnixStream) -> io::Result<Option<Vec<OwnedFd>>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    if recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut [0])],
-        &mut control,
-        RecvFlags::empty(),
-    )?
-    .bytes
-        == 0
-    {
-        return Ok(None);
-    }
-    let rights = control.drain().filter_map(|message| {
-        if let RecvAncillaryMessage::ScmRights(rights) = message {
-            Some(rights)
-        } else {
-            None
+/// Kills children until none is left. Orphans become the init's children, so this also gets the
+/// processes that have left their group.
+async fn kill_descendants(exits: &Exits, child_ended: &mut unix::Signal) {
+    let own_pid = rustix::process::getpid();
+    // Where there is no /proc, these are the only children that are known.
+    let mut children: Vec<Pid> = exits.borrow().keys().copied().collect();
+    loop {
+        let found = machine::processes().filter(|process| process.parent == Some(own_pid));
+        children.extend(found.map(|process| process.pid));
+        if children.is_empty() {
+            return;
         }
-    });
-    rights
-        .flatten()
-        .map(|descriptor| Ok(fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map(|()| descriptor)?))
-        .collect::<io::Result<_>>()
-        .map(Some)
+
+        for pid in children.drain(..) {
+            let _ = kill_process_group(pid, Signal::KILL);
+            let _ = kill_process(pid, Signal::KILL);
+        }
+        let _ = tokio::time::timeout(KILL_POLL, child_ended.recv()).await;
+        reap(exits);
+    }
 }
 
 fn reap(exits: &Exits) {
-    while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
-        let code = status
-            .exit_status()
-            .or(status.terminating_signal().map(|signal| 128 + signal));
-        let _ = exits
-            .borrow_mut()
-            .remove(&pid)
-            .map(|waiter| waiter.send(code.unwrap_or(255)));
+    while let Some((pid, code)) = machine::reap_child() {
+        if let Some(waiter) = exits.borrow_mut().remove(&pid) {
+            let _ = waiter.send(code);
+        }
     }
 }
 
-/// Starts one process, and reports on it until the supervisor closes its socket.
-async fn attend([socket, streams @ ..]: [OwnedFd; 4], exits: &Exits) -> io::Result<()> {
-    let (orders, mut replies) = stream(socket)?.into_split();
-    let (mut orders, mut line) = (BufReader::new(orders), String::new());
-    let mut reply = async |reply: Reply| {
-        replies
-            .write_all(format!("{}\n", serde_json::json!(reply)).as_bytes())
-            .await
-    };
-    orders.read_line(&mut line).await?;
-    let pid = match spawn(serde_json::from_str(&line)?, streams) {
+/// Starts one process, and reports on it until its group is gone or the supervisor closes its
+/// socket.
+async fn run_process(descriptors: [OwnedFd; 4], exits: &Exits) -> io::Result<()> {
+    let [socket, streams @ ..] = descriptors;
+    let (orders, mut replies) = async_socket(socket)?.into_split();
+    let mut orders = BufReader::new(orders);
+
+    let mut request = String::new();
+    orders.read_line(&mut request).await?;
+    let pid = match spawn(serde_json::from_str(&request)?, streams) {
         Ok(pid) => pid,
-        Err(error) => return reply(Reply::Failed(error.to_string())).await,
+        Err(error) => return send(&mut replies, Reply::Failed(error.to_string())).await,
     };
     let (exited, exit) = oneshot::channel();
     exits.borrow_mut().insert(pid, exited);
 
-    let report = async {
-        reply(Reply::Started(pid.as_raw_pid())).await?;
-        reply(Reply::Exited(exit.await.unwrap_or(255))).await?;
-        while test_kill_process_group(pid).is_ok() {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
-        reply(Reply::GroupGone).await
-    };
-    let obey = async {
+    let forward_signals = async {
         while let Ok(order) = orders.read_u8().await {
-            let _ = kill_process_group(
-                pid,
-                if order == TERM {
-                    Signal::TERM
-                } else {
-                    Signal::KILL
-                },
-            );
+            let signal = if order == TERM {
+                Signal::TERM
+            } else {
+                Signal::KILL
+            };
+            let _ = kill_process_group(pid, signal);
         }
     };
     tokio::select! {
-        _ = report => {}
-        () = obey => {}
+        _ = report(&mut replies, pid, exit) => {}
+        () = forward_signals => {}
     }
+
     // What a finished command left in the background stays, as it would in a container.
-    if exits.borrow().contains_key(&pid) {
+    let still_runs = exits.borrow().contains_key(&pid);
+    if still_runs {
         kill_process_group(pid, Signal::KILL)?;
     }
     Ok(())
 }
 
+/// Tells the supervisor of a process's start, of its exit, and of the end of its group.
+async fn report(
+    replies: &mut OwnedWriteHalf,
+    pid: Pid,
+    exit: oneshot::Receiver<i32>,
+) -> io::Result<()> {
+    send(replies, Reply::Started(pid.as_raw_pid())).await?;
+    let code = exit.await.unwrap_or(255);
+    send(replies, Reply::Exited(code)).await?;
+    while test_kill_process_group(pid).is_ok() {
+        tokio::time::sleep(GROUP_POLL).await;
+    }
+    send(replies, Reply::GroupGone).await
+}
+
+async fn send(replies: &mut OwnedWriteHalf, reply: Reply) -> io::Result<()> {
+    let line = format!("{}\n", serde_json::json!(reply));
+    replies.write_all(line.as_bytes()).await
+}
+
+/// Starts a process as the leader of a session of its own.
 #[allow(unsafe_code)]
 fn spawn(request: Spawn, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pid> {
-    // Before the user changes, since the path to it may be closed to that user.
+    // The init enters the directory itself, since the path to it may be closed to the pod's user.
     std::env::set_current_dir(&request.directory).map_err(|error| {
         io::Error::other(format!(
             "its working directory {}: {error}",
             request.directory.display()
         ))
     })?;
+
     let (program, args) = request
         .command
         .split_first()
@@ -226,6 +187,7 @@ fn spawn(request: Spawn, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pi
     if let Some(User { uid, gid }) = request.user {
         command.uid(uid).gid(gid);
     }
+
     let own_session = move || {
         rustix::process::setsid()?;
         if request.terminal {

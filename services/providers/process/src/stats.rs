@@ -1,97 +1,48 @@
-//! What the machine and its containers use, from /proc.
+//! What containers use, from /proc.
 
-use std::collections::HashMap;
-
-use farnode_proto::{
-    provider::{ContainerStats, PodStatus, StatsResponse, Usage},
-    time,
+use farnode_pod_runner::{
+    machine::{self, ProcessTree},
+    provider::Usages,
 };
-use rustix::{
-    param::{clock_ticks_per_second, page_size},
-    process::Pid,
-};
+use farnode_proto::provider::{ContainerStatus, PodStatus, Usage};
 
-use crate::{
-    host::{self, Process},
-    supervisor::leftovers,
-};
+use crate::container_id;
 
-fn usage(ticks: u64, memory_bytes: u64) -> Usage {
-    // Never zero, for which metrics-server would discard the whole pod.
-    let cpu_nanoseconds = (ticks * (1_000_000_000 / clock_ticks_per_second())).max(1);
-    Usage {
-        time: Some(time::now()),
-        cpu_nanoseconds,
-        memory_bytes: memory_bytes.max(1),
-    }
-}
-
-fn machine() -> Option<Usage> {
-    let times: Vec<u64> = host::field("/proc/stat", "cpu ")?
-        .split_whitespace()
-        .map_while(|ticks| ticks.parse().ok())
-        .collect();
-    // User, nice, system, irq and softirq: all but idling, waiting and time that was stolen.
-    let busy = [0, 1, 2, 5, 6]
-        .iter()
-        .filter_map(|index| times.get(*index))
-        .sum();
-    let kibibytes = |label| {
-        host::field("/proc/meminfo", label)?
-            .strip_suffix(" kB")?
-            .parse::<u64>()
-            .ok()
-    };
-    Some(usage(
-        busy,
-        kibibytes("MemTotal:")?.saturating_sub(kibibytes("MemAvailable:")?) << 10,
-    ))
-}
-
-pub fn read(pods: &[PodStatus]) -> StatsResponse {
-    let processes: HashMap<Pid, Process> = host::processes()
-        .map(|process| (process.pid, process))
-        .collect();
-    let mut children: HashMap<Option<Pid>, Vec<&Process>> = HashMap::new();
-    processes
-        .values()
-        .for_each(|process| children.entry(process.parent).or_default().push(process));
-
-    let measure = |recorded: Pid| {
-        // The ID names the command, which leads a session, or else the bubblewrap around the init.
-        let recorded = processes.get(&recorded)?;
-        let root = if recorded.session == Some(recorded.pid) {
-            processes.get(&recorded.parent?)?
-        } else {
-            recorded
-        };
-        let (mut ticks, mut pages, mut tree) = (0, 0, vec![root]);
-        while let Some(process) = tree.pop() {
-            // Of farnode's own processes, only the children that they have reaped count.
-            let is_ours = process.session == root.session;
-            ticks += process.reaped_ticks + if is_ours { 0 } else { process.own_ticks };
-            pages += if is_ours { 0 } else { process.resident_pages };
-            tree.extend(children.get(&Some(process.pid)).into_iter().flatten());
+/// Measures the running containers of these pods. It blocks while it reads all of /proc.
+pub fn read<'a>(pods: impl Iterator<Item = &'a PodStatus>) -> Usages {
+    let tree = ProcessTree::read();
+    let mut usages = Usages::new();
+    for pod in pods {
+        for container in &pod.containers {
+            if let Some(usage) = measure(&tree, container) {
+                usages.insert((pod.uid.clone(), container.name.clone()), usage);
+            }
         }
-        Some(usage(ticks, pages * page_size() as u64))
-    };
-    let containers = pods
-        .iter()
-        .flat_map(|pod| pod.containers.iter().map(move |container| (pod, container)))
-        .filter_map(|(pod, container)| {
-            let (usage, started_at) = (
-                Some(measure(leftovers::pid_of(container)?)?),
-                container.running()?.started_at,
-            );
-            Some(ContainerStats {
-                uid: pod.uid.clone(),
-                name: container.name.clone(),
-                started_at,
-                usage,
-            })
-        });
-    StatsResponse {
-        node: machine(),
-        containers: containers.collect(),
     }
+    usages
+}
+
+fn measure(tree: &ProcessTree, container: &ContainerStatus) -> Option<Usage> {
+    // Without a sandbox, the ID names the command, which leads a session and whose parent is the
+    // init. With one, it names the bubblewrap around the init.
+    let recorded = tree.get(container_id::pid_of(container)?)?;
+    let is_command = recorded.session == Some(recorded.pid);
+    let root = if is_command {
+        tree.get(recorded.parent?)?
+    } else {
+        recorded
+    };
+
+    let mut ticks = 0;
+    let mut memory = 0;
+    for process in tree.family(root.pid) {
+        // The init and bubblewrap share the root's session. What they use themselves is not the
+        // container's, but the time of the children that they have reaped is.
+        ticks += process.reaped_ticks;
+        if process.session != root.session {
+            ticks += process.own_ticks;
+            memory += process.resident_bytes;
+        }
+    }
+    Some(machine::usage(ticks, memory))
 }

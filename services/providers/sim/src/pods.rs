@@ -1,4 +1,4 @@
-//! Simulated pods.
+//! The back end: starts, updates, stops and removes simulated pods.
 
 use std::{
     collections::HashMap,
@@ -7,30 +7,61 @@ use std::{
     time::Duration,
 };
 
-use farnode_proto::provider::{
-    Capability, ContainerStatus, GetInfoResponse, Pod, RestartPolicy, Revision,
-};
-use farnode_provider_kit::{Backend, CrashLoop, Ledger, Reporter, Status, async_trait};
+use farnode_proto::provider::{Capability, GetInfoResponse, Pod, Revision};
+use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
 use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::sleep};
+use tokio::task::JoinHandle;
 
-use crate::script::Script;
+use crate::{
+    playback::{self, Playback},
+    script::Script,
+};
+
+/// Pods' addresses come from 198.18.0.0/15. That is set aside for benchmarks, so a Service sends
+/// traffic to nobody real.
+const POD_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
+
+/// The addresses of that network, less its first and its last.
+const POD_ADDRESSES: u32 = (1 << 17) - 2;
+
+/// sim claims all that a pod can ask for, so that sync refuses no pod and resolves nothing.
+const CAPABILITIES: [Capability; 8] = [
+    Capability::OwnEnvironment,
+    Capability::InitContainers,
+    Capability::Sidecars,
+    Capability::Probes,
+    Capability::Hooks,
+    Capability::Pods,
+    Capability::Logs,
+    Capability::Stats,
+];
 
 pub struct Sim {
     pub ledger: Ledger,
-    pub born: jiff::Timestamp,
+    /// When the provider started. A node's CPU time counts from then.
+    pub started_at: jiff::Timestamp,
+    /// By UID.
     pods: Mutex<HashMap<String, SimPod>>,
-    started: AtomicU32,
+    addresses_given: AtomicU32,
+    /// The ID of the cluster that it serves, or empty.
+    cluster_id: Mutex<String>,
 }
 
 impl Sim {
     pub fn new(ledger: Ledger) -> Self {
         Self {
             ledger,
-            born: jiff::Timestamp::now(),
+            started_at: jiff::Timestamp::now(),
             pods: Mutex::default(),
-            started: AtomicU32::new(0),
+            addresses_given: AtomicU32::new(0),
+            cluster_id: Mutex::default(),
         }
+    }
+
+    /// The next pod's address. Once all have been given out, they repeat.
+    fn next_address(&self) -> Ipv4Addr {
+        let given = self.addresses_given.fetch_add(1, Ordering::Relaxed);
+        Ipv4Addr::from_bits(POD_NETWORK.to_bits() + 1 + given % POD_ADDRESSES)
     }
 }
 
@@ -40,169 +71,79 @@ struct SimPod {
     task: Option<JoinHandle<()>>,
 }
 
-/// Changes the containers from this index on, unless the pod has been stopped.
-fn each(reporter: &Reporter, from: usize, change: impl Fn(&mut ContainerStatus)) {
-    reporter.report(|pod| {
-        pod.containers
-            .iter_mut()
-            .skip(from)
-            .filter(|_| !pod.stopped)
-            .for_each(change)
-    });
-}
-
-/// Starts every container. Init containers succeed at once.
-fn begin(reporter: &Reporter, sidecars: &[bool]) {
-    reporter.report(|pod| {
-        for (index, container) in pod
-            .containers
-            .iter_mut()
-            .enumerate()
-            .filter(|_| !pod.stopped)
-        {
-            container.start();
-            if sidecars.get(index) == Some(&false) {
-                container.terminate(0, "", String::new());
-            }
+impl SimPod {
+    fn abort_task(&mut self) {
+        if let Some(task) = self.task.take() {
+            task.abort();
         }
-    });
-}
-
-fn end(reporter: &Reporter) {
-    reporter.report(|pod| {
-        let running = pod
-            .containers
-            .iter_mut()
-            .filter(|container| container.running().is_some());
-        running.for_each(|container| container.terminate(0, "", String::new()));
-        pod.stopped = true;
-    });
-}
-
-/// `sidecars` says of each init container whether it is one.
-async fn play(script: Script, policy: RestartPolicy, sidecars: Vec<bool>, reporter: Reporter) {
-    if !script.start_delay.is_zero() {
-        sleep(script.start_delay).await;
-        begin(&reporter, &sidecars);
-    }
-    let Some((run_time, exit_code)) = script.run else {
-        return;
-    };
-    let (mut crashes, apps) = (CrashLoop::new(CrashLoop::BASE), sidecars.len());
-    loop {
-        sleep(run_time).await;
-        each(&reporter, apps, |container| {
-            container.terminate(exit_code, "", String::new())
-        });
-        if !policy.restarts_after(exit_code) {
-            return end(&reporter);
-        }
-        let wait = crashes.after_run(run_time);
-        if !wait.is_zero() {
-            each(&reporter, apps, |container| {
-                CrashLoop::show(wait, container)
-            });
-            sleep(wait).await;
-        }
-        each(&reporter, apps, ContainerStatus::start);
     }
 }
 
 #[async_trait]
 impl Backend for Sim {
     fn info(&self) -> GetInfoResponse {
-        // It pretends to do everything, and so needs nothing resolved.
-        let pretended = [
-            Capability::OwnEnvironment,
-            Capability::InitContainers,
-            Capability::Sidecars,
-            Capability::Probes,
-            Capability::Hooks,
-        ];
         GetInfoResponse {
             name: "sim".to_owned(),
             version: farnode_server::VERSION.to_owned(),
-            capabilities: pretended
-                .into_iter()
-                .chain([Capability::Pods, Capability::Logs, Capability::Stats])
-                .map(i32::from)
-                .collect(),
+            capabilities: CAPABILITIES.map(i32::from).into(),
             volume_types: vec!["*".to_owned()],
         }
     }
 
+    fn greet(&self, cluster_id: &str) -> Result<(), Status> {
+        if !cluster_id.is_empty() {
+            let mut served = self.cluster_id.lock();
+            self.ledger
+                .check_cluster(&served, cluster_id, "restart this one")?;
+            cluster_id.clone_into(&mut served);
+        }
+        Ok(())
+    }
+
     async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {
         let script = Script::read(&pod.annotations).map_err(Status::invalid_argument)?;
-        // From 198.18.0.0/15, which is set aside for benchmarks, so that a Service sends traffic to nobody real.
-        let host = 1 + self.started.fetch_add(1, Ordering::Relaxed) % ((1 << 17) - 2);
+        let address = self.next_address();
         reporter.report(|status| {
-            status.ips =
-                vec![Ipv4Addr::from(u32::from(Ipv4Addr::new(198, 18, 0, 0)) + host).to_string()];
-            status
-                .containers
-                .iter_mut()
-                .zip(pod.all_containers())
-                .for_each(|(status, spec)| status.image = spec.image.clone());
+            status.ips = vec![address.to_string()];
+            for (container, spec) in status.containers.iter_mut().zip(pod.all_containers()) {
+                container.image = spec.image.clone();
+            }
         });
-        let sidecars: Vec<_> = pod
-            .init_containers
-            .iter()
-            .map(|init| init.sidecar)
-            .collect();
+
         if script.start_delay.is_zero() {
-            begin(&reporter, &sidecars);
+            playback::start_containers(&reporter, playback::roles(&pod));
         }
-        let task = (script != Script::default()).then(|| {
-            tokio::spawn(play(
-                script,
-                pod.restart_policy(),
-                sidecars,
-                reporter.clone(),
-            ))
-        });
+        let task = if script == Script::default() {
+            None
+        } else {
+            let playback = Playback::new(&pod, script, reporter.clone());
+            Some(tokio::spawn(playback.play()))
+        };
         self.pods.lock().insert(pod.uid, SimPod { reporter, task });
         Ok(())
     }
 
     async fn update(&self, pod: Pod, _: &Revision) -> Result<(), Status> {
-        let Some(reporter) = self
-            .pods
-            .lock()
-            .get(&pod.uid)
-            .map(|held| held.reporter.clone())
-        else {
-            return Ok(());
+        let reporter = match self.pods.lock().get(&pod.uid) {
+            Some(held) => held.reporter.clone(),
+            None => return Ok(()),
         };
-        each(&reporter, 0, |status| {
-            let Some(spec) = pod
-                .all_containers()
-                .find(|spec| spec.name == status.name && spec.image != status.image)
-            else {
-                return;
-            };
-            status.image = spec.image.clone();
-            if status.running().is_some() {
-                status.terminate(0, "", String::new());
-                status.start();
-            }
-        });
+        playback::update_images(&reporter, &pod);
         Ok(())
     }
 
     async fn stop(&self, uid: &str, _: Duration) -> Result<(), Status> {
         if let Some(pod) = self.pods.lock().get_mut(uid) {
-            pod.task.take().inspect(JoinHandle::abort);
-            end(&pod.reporter);
+            pod.abort_task();
+            playback::stop_pod(&pod.reporter);
         }
         Ok(())
     }
 
     async fn remove(&self, uid: &str) -> Result<(), Status> {
-        self.pods
-            .lock()
-            .remove(uid)
-            .and_then(|pod| pod.task)
-            .inspect(JoinHandle::abort);
+        if let Some(mut pod) = self.pods.lock().remove(uid) {
+            pod.abort_task();
+        }
         Ok(())
     }
 }

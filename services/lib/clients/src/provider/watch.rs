@@ -6,44 +6,52 @@ use farnode_proto::provider::{
     Node, ObjectStatus, PodStatus, WatchNodesResponse, WatchObjectsResponse, WatchPodsResponse,
 };
 use futures::TryStreamExt;
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::wire::{self, Messages};
 
-/// The most that the items of one watch may take, decoded.
+/// The most memory that the items of one watch may take once decoded.
 const MAX_LISTED_MIB: usize = 512;
 
-/// No name or UID is this long, and even a removal's key is kept for a while.
+/// The longest key. No name or UID is this long. Keys need their own limit, because that of a
+/// removed item is kept for a while and does not count towards [`MAX_LISTED_MIB`].
 const MAX_KEY_BYTES: usize = 1024;
 
-/// Opens a watch and reads its snapshot, which a provider may take two minutes over.
-pub async fn snapshot<P: Page>(
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Opens a watch and reads its snapshot. It fails as [`Watch`] does, and with DEADLINE_EXCEEDED if
+/// the two take more than two minutes.
+pub async fn snapshot<P: WatchMessage>(
     opening: impl Future<Output = Result<Watch<P>, Status>>,
 ) -> Result<(Watch<P>, Entries<P::Item>), Status> {
     let read = async {
         let mut watch = opening.await?;
-        watch.snapshot().await.map(|entries| (watch, entries))
+        let entries = watch.snapshot().await?;
+        Ok((watch, entries))
     };
-    let late = |_| Status::deadline_exceeded("its snapshot never ended");
-    tokio::time::timeout(Duration::from_secs(120), read)
-        .await
-        .map_err(late)
-        .flatten()
+    match timeout(SNAPSHOT_TIMEOUT, read).await {
+        Ok(outcome) => outcome,
+        Err(_) => Err(Status::deadline_exceeded("its snapshot never ended")),
+    }
 }
 
 /// A message of a provider's watch.
-pub trait Page: prost::Message + Default {
+pub trait WatchMessage: prost::Message + Default {
+    /// What the watch lists: a node, or the status of a pod or of an object.
     type Item: prost::Message;
+
     /// The most items that a provider may have.
     const LIMIT: usize;
 
+    /// The item's name, UID or key, by which a later message replaces or removes it.
     fn key(item: &Self::Item) -> &str;
 
-    /// The changed items, the removed keys, and the snapshot marker.
+    /// The changed items, the removed keys, and whether this message ends the snapshot.
     fn into_parts(self) -> (Vec<Self::Item>, Vec<String>, bool);
 }
 
-impl Page for WatchNodesResponse {
+impl WatchMessage for WatchNodesResponse {
     type Item = Node;
     const LIMIT: usize = 10_000;
 
@@ -56,7 +64,7 @@ impl Page for WatchNodesResponse {
     }
 }
 
-impl Page for WatchPodsResponse {
+impl WatchMessage for WatchPodsResponse {
     type Item = PodStatus;
     const LIMIT: usize = 200_000;
 
@@ -69,7 +77,7 @@ impl Page for WatchPodsResponse {
     }
 }
 
-impl Page for WatchObjectsResponse {
+impl WatchMessage for WatchObjectsResponse {
     type Item = ObjectStatus;
     const LIMIT: usize = 200_000;
 
@@ -85,26 +93,30 @@ impl Page for WatchObjectsResponse {
 /// The newest state of some keys; `None` for one that was removed.
 pub type Entries<T> = HashMap<String, Option<T>>;
 
-/// A provider's watch: first [`Watch::snapshot`], then [`Watch::changes`].
+/// A provider's watch: first [`Watch::snapshot`], then [`Watch::changes`]. Drop it after any error.
+///
+/// Beside the provider's own errors, it fails with UNAVAILABLE if the stream ends, INTERNAL if a
+/// message is malformed, and RESOURCE_EXHAUSTED if the provider lists too much.
 pub struct Watch<P> {
     messages: Messages,
-    /// The size of each item that the provider lists, and their sum.
-    present: HashMap<String, usize>,
-    bytes: usize,
-    page: PhantomData<P>,
+    /// The estimated size of each item that the provider lists now.
+    sizes: HashMap<String, usize>,
+    /// The sum of `sizes`.
+    total_bytes: usize,
+    message_type: PhantomData<P>,
 }
 
-impl<P: Page> Watch<P> {
+impl<P: WatchMessage> Watch<P> {
     pub(super) fn new(messages: Messages) -> Self {
         Self {
             messages,
-            present: HashMap::new(),
-            bytes: 0,
-            page: PhantomData,
+            sizes: HashMap::new(),
+            total_bytes: 0,
+            message_type: PhantomData,
         }
     }
 
-    /// Everything up to the snapshot's marker.
+    /// Everything up to the end of the snapshot, with no deadline. It is not safe to cancel.
     pub async fn snapshot(&mut self) -> Result<Entries<P::Item>, Status> {
         let mut entries = Entries::new();
         while !self.read_into(&mut entries).await? {}
@@ -118,45 +130,48 @@ impl<P: Page> Watch<P> {
         Ok(entries)
     }
 
+    /// Adds the next message to `entries`, and returns whether it ends the snapshot.
     async fn read_into(&mut self, entries: &mut Entries<P::Item>) -> Result<bool, Status> {
-        let message = self.messages.try_next().await?;
-        let message = message.ok_or_else(|| Status::unavailable("the provider ended its watch"))?;
-        let sizes = wire::item_sizes(&message)?;
-        let page = P::decode(message).map_err(|error| Status::internal(error.to_string()))?;
-        let (items, removed, complete) = page.into_parts();
-        let too_much = |what: String| {
-            Err(Status::resource_exhausted(format!(
-                "the provider lists {what}"
-            )))
-        };
-        if items
+        let encoded = self.messages.try_next().await?;
+        let encoded = encoded.ok_or_else(|| Status::unavailable("the provider ended its watch"))?;
+        let sizes = wire::item_sizes(&encoded)?;
+        let message = P::decode(encoded).map_err(|error| Status::internal(error.to_string()))?;
+        let (items, removed, ends_snapshot) = message.into_parts();
+
+        let mut keys = items
             .iter()
             .map(P::key)
-            .chain(removed.iter().map(String::as_str))
-            .any(|key| key.len() > MAX_KEY_BYTES)
-        {
-            return too_much(format!("a name or UID of more than {MAX_KEY_BYTES} bytes"));
+            .chain(removed.iter().map(String::as_str));
+        if keys.any(|key| key.len() > MAX_KEY_BYTES) {
+            return Err(too_much(&format!(
+                "a name or UID of more than {MAX_KEY_BYTES} bytes"
+            )));
         }
+
         for (item, size) in items.into_iter().zip(sizes) {
-            self.bytes = self.bytes + size
-                - self
-                    .present
-                    .insert(P::key(&item).to_owned(), size)
-                    .unwrap_or_default();
-            entries.insert(P::key(&item).to_owned(), Some(item));
+            let key = P::key(&item).to_owned();
+            let old_size = self.sizes.insert(key.clone(), size).unwrap_or_default();
+            self.total_bytes = self.total_bytes + size - old_size;
+            entries.insert(key, Some(item));
         }
         for key in removed {
-            self.bytes -= self.present.remove(&key).unwrap_or_default();
+            self.total_bytes -= self.sizes.remove(&key).unwrap_or_default();
             entries.insert(key, None);
         }
-        if self.present.len().max(entries.len()) > P::LIMIT {
-            return too_much(format!("more than {} items", P::LIMIT));
+
+        // `entries` also holds removals, of which an endless snapshot could send any number.
+        if self.sizes.len().max(entries.len()) > P::LIMIT {
+            return Err(too_much(&format!("more than {} items", P::LIMIT)));
         }
-        if self.bytes > MAX_LISTED_MIB << 20 {
-            return too_much(format!("more than {MAX_LISTED_MIB} MiB"));
+        if self.total_bytes > MAX_LISTED_MIB << 20 {
+            return Err(too_much(&format!("more than {MAX_LISTED_MIB} MiB")));
         }
-        Ok(complete)
+        Ok(ends_snapshot)
     }
+}
+
+fn too_much(what: &str) -> Status {
+    Status::resource_exhausted(format!("the provider lists {what}"))
 }
 
 #[cfg(test)]
@@ -165,7 +180,9 @@ mod tests {
 
     use super::*;
 
-    fn watch<P: Page + 'static>(pages: impl Iterator<Item = P> + Send + 'static) -> Watch<P> {
+    fn watch<P: WatchMessage + 'static>(
+        pages: impl Iterator<Item = P> + Send + 'static,
+    ) -> Watch<P> {
         Watch::new(
             stream::iter(pages.map(|page| Ok(page.encode_to_vec().into())))
                 .chain(stream::pending())
@@ -174,7 +191,9 @@ mod tests {
     }
 
     /// Why a snapshot that begins with these pages fails.
-    async fn failure<P: Page + 'static>(pages: impl Iterator<Item = P> + Send + 'static) -> String {
+    async fn failure<P: WatchMessage + 'static>(
+        pages: impl Iterator<Item = P> + Send + 'static,
+    ) -> String {
         snapshot(async { Ok(watch(pages)) })
             .await
             .err()

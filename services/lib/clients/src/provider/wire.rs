@@ -1,5 +1,7 @@
-//! A watch's messages before they are decoded. An empty entry of a list is two bytes on the wire and hundreds in
-//! memory, so a message that is within gRPC's limit could decode to gigabytes.
+//! Receives a watch's messages undecoded, and estimates what decoding them would cost.
+//!
+//! An empty entry of a list is two bytes on the wire and hundreds in memory, so a message that is
+//! within gRPC's limit could decode to gigabytes.
 
 use bytes::{Buf, Bytes};
 use farnode_proto::MAX_RESPONSE_BYTES;
@@ -9,6 +11,7 @@ use tonic::{
     Request, Status,
     client::Grpc,
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+    codegen::http::uri::PathAndQuery,
     transport::Channel,
 };
 
@@ -18,79 +21,88 @@ const MAX_ENTRIES: usize = 500_000;
 /// About what an entry takes in memory, besides its text.
 const ENTRY_BYTES: usize = 256;
 
-/// The field that holds the items, in the response of every watch.
-const ITEMS: u32 = 1;
+/// The number of the field that holds the items, in the response of every watch.
+const ITEMS_FIELD: u32 = 1;
+
+/// How many levels of an item can hold lists: the item itself, and the messages directly in it.
+const LIST_DEPTH: u8 = 2;
 
 pub type Messages = BoxStream<'static, Result<Bytes, Status>>;
 
-/// Calls a method whose request is empty.
+/// Calls a streaming method whose request is empty.
 pub async fn open(channel: &Channel, method: &'static str) -> Result<Messages, Status> {
     let mut client = Grpc::new(channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES);
     client
         .ready()
         .await
         .map_err(|error| Status::unavailable(error.to_string()))?;
-    let path = tonic::codegen::http::uri::PathAndQuery::from_static(method);
-    Ok(client
-        .server_streaming(Request::new(()), path, Undecoded)
-        .await?
-        .into_inner()
-        .boxed())
+    let path = PathAndQuery::from_static(method);
+    let response = client
+        .server_streaming(Request::new(()), path, UndecodedCodec)
+        .await?;
+    Ok(response.into_inner().boxed())
 }
 
-/// About how much memory each item of the message will take.
+/// About how much memory each item of the message will take. It fails if the message has too many
+/// entries to be decoded at all.
 pub fn item_sizes(message: &[u8]) -> Result<Vec<usize>, Status> {
-    let (mut sizes, mut total) = (Vec::new(), 0);
-    for (tag, content) in parts(message) {
-        // An item's deepest list is in a message of its own.
-        let entries = 1 + if tag == ITEMS { repeats(content, 2) } else { 0 };
-        total += entries;
-        if total > MAX_ENTRIES {
-            let why = format!(
-                "a message of the provider has more than {MAX_ENTRIES} entries in its lists"
-            );
-            return Err(Status::resource_exhausted(why));
+    let mut sizes = Vec::new();
+    let mut total_entries = 0;
+    for (number, content) in delimited_fields(message) {
+        if number == ITEMS_FIELD {
+            let entries = 1 + count_repeats(content, LIST_DEPTH);
+            sizes.push(content.len() + entries * ENTRY_BYTES);
+            total_entries += entries;
+        } else {
+            total_entries += 1;
         }
-        sizes.extend((tag == ITEMS).then_some(content.len() + entries * ENTRY_BYTES));
+        if total_entries > MAX_ENTRIES {
+            return Err(Status::resource_exhausted(format!(
+                "a message of the provider has more than {MAX_ENTRIES} entries in its lists"
+            )));
+        }
     }
     Ok(sizes)
 }
 
-/// How often a field occurs again, down to this depth. Text that happens to read as a message adds a few.
-fn repeats(message: &[u8], depth: u8) -> usize {
+/// How many fields repeat an earlier field's number, as the entries of a list do, in `depth` levels
+/// of messages. Text that happens to read as a message adds a few.
+fn count_repeats(message: &[u8], depth: u8) -> usize {
+    // One bit for each field number. Numbers that share a bit only make the count higher.
     let mut seen = 0u64;
-    let count = |(tag, content): (u32, &[u8])| {
-        let bit = 1 << (tag % u64::BITS);
-        let again = seen & bit != 0;
+    let mut repeats = 0;
+    for (number, content) in delimited_fields(message) {
+        let bit = 1 << (number % u64::BITS);
+        if seen & bit != 0 {
+            repeats += 1;
+        }
         seen |= bit;
-        usize::from(again)
-            + if depth > 1 {
-                repeats(content, depth - 1)
-            } else {
-                0
-            }
-    };
-    parts(message).map(count).sum()
+        if depth > 1 {
+            repeats += count_repeats(content, depth - 1);
+        }
+    }
+    repeats
 }
 
-/// The strings and messages in a message, with their tags, as far as it is well formed.
-fn parts(mut rest: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
+/// The strings and messages in a message, with their field numbers, as far as it is well formed.
+fn delimited_fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
     std::iter::from_fn(move || {
         while !rest.is_empty() {
-            let (tag, kind) = decode_key(&mut rest).ok()?;
+            let (number, kind) = decode_key(&mut rest).ok()?;
             if kind == WireType::LengthDelimited {
                 let length = usize::try_from(decode_varint(&mut rest).ok()?).ok()?;
-                return Some((tag, rest.split_off(..length)?));
+                return Some((number, rest.split_off(..length)?));
             }
-            skip_field(kind, tag, &mut rest, DecodeContext::default()).ok()?;
+            skip_field(kind, number, &mut rest, DecodeContext::default()).ok()?;
         }
         None
     })
 }
 
-struct Undecoded;
+/// Sends an empty request, and receives each message as its bytes.
+struct UndecodedCodec;
 
-impl Codec for Undecoded {
+impl Codec for UndecodedCodec {
     type Decode = Bytes;
     type Decoder = Self;
     type Encode = ();
@@ -105,7 +117,7 @@ impl Codec for Undecoded {
     }
 }
 
-impl Encoder for Undecoded {
+impl Encoder for UndecodedCodec {
     type Error = Status;
     type Item = ();
 
@@ -114,7 +126,7 @@ impl Encoder for Undecoded {
     }
 }
 
-impl Decoder for Undecoded {
+impl Decoder for UndecodedCodec {
     type Error = Status;
     type Item = Bytes;
 

@@ -1,196 +1,162 @@
-//! Copies of ConfigMaps, Secrets, Services, EndpointSlices and claims.
+//! The remote copies of ConfigMaps, Secrets, Services, EndpointSlices and claims.
 
-use farnode_kube::{digest, references::each};
+use std::collections::BTreeMap;
+
 use farnode_proto::{
     object::{Key, Kind},
     provider::ApplyObjectRequest,
 };
 use farnode_provider_kit::Status;
+use farnode_rules::references::each;
 use serde_json::{Value, json};
 
-use super::{entries, parse, remove};
-use crate::origin::{NAMESPACE, Origin, RECORD, Record};
-
-pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
+use super::{
+    json::{parse_manifest, remove_fields, string_map},
+    origin::{CopyOrigin, NAMESPACE_LABEL},
+    record::OriginRecord,
+    seal::seal,
+};
 
 /// Annotation of a claim: its storage class in the remote, whatever `--storage-class` says.
 const REMOTE_CLASS: &str = "farnode.dev/remote-storage-class";
 
+/// The remote would fill a Secret of these types with an identity of its own, or accept it as one.
+const IDENTITY_SECRET_TYPES: &[&str] = &[
+    "kubernetes.io/service-account-token",
+    "bootstrap.kubernetes.io/token",
+];
+
+/// Fields of a Service's spec that hold home's addresses, or expose it outside the cluster.
+const HOME_ONLY_SERVICE_FIELDS: &[&str] = &[
+    "clusterIP",
+    "clusterIPs",
+    "ipFamilies",
+    "ipFamilyPolicy",
+    "externalIPs",
+    "externalTrafficPolicy",
+    "healthCheckNodePort",
+    "allocateLoadBalancerNodePorts",
+    "loadBalancerClass",
+    "loadBalancerIP",
+    "loadBalancerSourceRanges",
+];
+
+/// Fields of an endpoint that name home's pods, nodes or zones.
+const HOME_ONLY_ENDPOINT_FIELDS: &[&str] =
+    &["targetRef", "nodeName", "hints", "deprecatedTopology"];
+
+/// The remote storage class for each home one.
+pub type StorageClassMap = BTreeMap<String, String>;
+
+/// The sealed copy of an object. It is never immutable, so that it can follow an original that is
+/// deleted and made again.
 pub fn copy(
-    origin: &Origin,
-    classes: &[(String, String)],
+    origin: &CopyOrigin,
+    classes: &StorageClassMap,
     key: &Key,
     request: &ApplyObjectRequest,
 ) -> Result<Value, Status> {
-    let mut home = parse(&request.manifest_json)?;
-    let (mut labels, annotations) = (
-        entries(&home["metadata"]["labels"]),
-        entries(&home["metadata"]["annotations"]),
-    );
-    // Never immutable, so that it can follow an original that is made again.
+    let mut home = parse_manifest(&request.manifest_json)?;
+    let mut labels = string_map(&home["metadata"]["labels"]);
+    let annotations = string_map(&home["metadata"]["annotations"]);
+
     let mut copy = match key.kind {
         Kind::ConfigMap => {
             json!({"data": home["data"].take(), "binaryData": home["binaryData"].take()})
         }
-        Kind::Secret => {
-            // The remote would fill these with an identity of its own, or accept them as one.
-            let active = [
-                "kubernetes.io/service-account-token",
-                "bootstrap.kubernetes.io/token",
-            ];
-            let kind = home["type"]
-                .as_str()
-                .filter(|kind| !active.contains(kind))
-                .unwrap_or("Opaque")
-                .to_owned();
-            json!({"type": kind, "data": home["data"].take()})
-        }
-        Kind::Service => json!({"spec": service(origin, &key.namespace, home["spec"].take())}),
+        Kind::Secret => secret(home),
+        Kind::Service => service(origin, &key.namespace, home["spec"].take()),
         Kind::EndpointSlice => {
-            each(home.get_mut("endpoints")).for_each(|endpoint| {
-                remove(
-                    endpoint,
-                    &["targetRef", "nodeName", "hints", "deprecatedTopology"],
-                )
-            });
-            labels.insert(
-                "endpointslice.kubernetes.io/managed-by".to_owned(),
-                "farnode.dev".to_owned(),
-            );
-            json!({"addressType": home["addressType"], "endpoints": home["endpoints"], "ports": home["ports"]})
+            // The remote's own controller leaves alone the slices that another manages.
+            let managed_by = "endpointslice.kubernetes.io/managed-by";
+            labels.insert(managed_by.to_owned(), "farnode.dev".to_owned());
+            endpoint_slice(home)
         }
-        Kind::PersistentVolumeClaim => {
-            let mapped = classes
-                .iter()
-                .rfind(|(name, _)| home["spec"]["storageClassName"] == **name)
-                .map(|(_, remote)| remote);
-            home["spec"]["storageClassName"] = json!(
-                annotations
-                    .get(REMOTE_CLASS)
-                    .map(|name| name.trim())
-                    .filter(|name| !name.is_empty())
-                    .or(mapped.map(String::as_str))
-            );
-            json!({"spec": home["spec"]})
-        }
+        Kind::PersistentVolumeClaim => claim(home["spec"].take(), &annotations, classes),
     };
+
     labels.extend(origin.labels_for(&key.namespace, &request.uid));
-    copy["metadata"] =
-        json!({"name": origin.object_name(key), "labels": labels, "annotations": annotations});
-    Ok(seal(
-        copy,
-        Record {
-            key: key.to_string(),
-            ..Record::new(&request.digest)
-        },
-    ))
+    copy["metadata"] = json!({
+        "name": origin.object_name(key),
+        "labels": labels,
+        "annotations": annotations,
+    });
+    let record = OriginRecord {
+        key: key.to_string(),
+        ..OriginRecord::new(&request.digest)
+    };
+    Ok(seal(copy, record))
 }
 
-/// It is reached from inside the remote only: no load balancer is paid for, and no node port is taken.
-fn service(origin: &Origin, namespace: &str, home: Value) -> Value {
-    let mut spec = if home.is_object() { home } else { json!({}) };
-    let (headless, external) = (spec["clusterIP"] == "None", spec["type"] == "ExternalName");
-    remove(
-        &mut spec,
-        &[
-            "clusterIP",
-            "clusterIPs",
-            "ipFamilies",
-            "ipFamilyPolicy",
-            "externalIPs",
-            "externalTrafficPolicy",
-            "healthCheckNodePort",
-        ],
-    );
-    remove(
-        &mut spec,
-        &[
-            "allocateLoadBalancerNodePorts",
-            "loadBalancerClass",
-            "loadBalancerIP",
-            "loadBalancerSourceRanges",
-        ],
-    );
-    each(spec.get_mut("ports")).for_each(|port| remove(port, &["nodePort"]));
-    spec["type"] = json!(if external {
-        "ExternalName"
-    } else {
-        "ClusterIP"
-    });
-    if headless {
+fn secret(mut home: Value) -> Value {
+    let data = home["data"].take();
+    let secret_type = match home["type"].as_str() {
+        Some(secret_type) if !IDENTITY_SECRET_TYPES.contains(&secret_type) => secret_type,
+        _ => "Opaque",
+    };
+    json!({"type": secret_type, "data": data})
+}
+
+/// The copy is reached only from inside the remote, so that no load balancer is paid for and no
+/// node port is taken.
+fn service(origin: &CopyOrigin, home_namespace: &str, mut spec: Value) -> Value {
+    let is_headless = spec["clusterIP"] == "None";
+    remove_fields(&mut spec, HOME_ONLY_SERVICE_FIELDS);
+    for port in each(spec.get_mut("ports")) {
+        remove_fields(port, &["nodePort"]);
+    }
+    if spec["type"] != "ExternalName" {
+        spec["type"] = json!("ClusterIP");
+    }
+    if is_headless {
         spec["clusterIP"] = json!("None");
     }
+
     // Somebody else's pods with the same labels must get none of its traffic.
-    if let Some(selector) = spec
-        .get_mut("selector")
-        .and_then(Value::as_object_mut)
-        .filter(|selector| !selector.is_empty())
+    if let Some(Value::Object(selector)) = spec.get_mut("selector")
+        && !selector.is_empty()
     {
-        selector.extend(
-            origin
-                .labels()
-                .into_iter()
-                .chain([(NAMESPACE.to_owned(), namespace.to_owned())])
-                .map(|(key, value)| (key, value.into())),
-        );
-    }
-    spec
-}
-
-/// Adds the record, with the object's fingerprint.
-pub fn seal(mut object: Value, record: Record) -> Value {
-    object["metadata"]["annotations"][RECORD] = Record {
-        fingerprint: fingerprint(&object),
-        ..record
-    }
-    .text()
-    .into();
-    object
-}
-
-/// A digest of the fields that we keep in step. It is the same before and after the API server has stored them.
-pub fn fingerprint(object: &Value) -> String {
-    const TOP: &[&str] = &[
-        "data",
-        "binaryData",
-        "type",
-        "endpoints",
-        "ports",
-        "imagePullSecrets",
-        "automountServiceAccountToken",
-    ];
-    const OF_SERVICE: &[&str] = &[
-        "type",
-        "selector",
-        "ports",
-        "externalName",
-        "externalIPs",
-        "sessionAffinity",
-        "publishNotReadyAddresses",
-    ];
-    let of_service = OF_SERVICE
-        .iter()
-        .map(|field| &object["spec"][field])
-        .filter(|_| object["spec"]["accessModes"].is_null());
-    let parts = TOP
-        .iter()
-        .map(|field| &object[field])
-        .chain(of_service)
-        .chain([&object["metadata"]["labels"][SERVICE_NAME]]);
-    let shown = parts.map(|part| {
-        if *part == json!({}) || *part == json!([]) {
-            &Value::Null
-        } else {
-            part
+        for (key, value) in origin.labels() {
+            selector.insert(key, value.into());
         }
-    });
-    digest(json!(shown.collect::<Vec<_>>()).to_string())
+        selector.insert(NAMESPACE_LABEL.to_owned(), home_namespace.into());
+    }
+    json!({"spec": spec})
+}
+
+fn endpoint_slice(mut home: Value) -> Value {
+    for endpoint in each(home.get_mut("endpoints")) {
+        remove_fields(endpoint, HOME_ONLY_ENDPOINT_FIELDS);
+    }
+    json!({
+        "addressType": home["addressType"],
+        "endpoints": home["endpoints"],
+        "ports": home["ports"],
+    })
+}
+
+/// A claim that neither its annotation nor the flag gives a class gets the remote's default.
+fn claim(
+    mut spec: Value,
+    annotations: &BTreeMap<String, String>,
+    classes: &StorageClassMap,
+) -> Value {
+    let annotated = annotations
+        .get(REMOTE_CLASS)
+        .map(|class| class.trim())
+        .filter(|class| !class.is_empty());
+    let mapped = spec["storageClassName"]
+        .as_str()
+        .and_then(|home_class| classes.get(home_class))
+        .map(String::as_str);
+    spec["storageClassName"] = json!(annotated.or(mapped));
+    json!({"spec": spec})
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::origin::example;
+    use crate::translate::origin::example;
 
     fn copied(key: Key, manifest: Value) -> Value {
         let request = ApplyObjectRequest {
@@ -198,52 +164,63 @@ mod tests {
             manifest_json: manifest.to_string(),
             ..Default::default()
         };
-        copy(
-            &example("c"),
-            &[("fast".into(), "ssd".into())],
-            &key,
-            &request,
-        )
-        .unwrap()
+        let classes = StorageClassMap::from([("fast".into(), "ssd".into())]);
+        copy(&example("c"), &classes, &key, &request).unwrap()
+    }
+
+    fn copied_service(spec: Value) -> Value {
+        copied(Key::new(Kind::Service, "ns", "s"), json!({"spec": spec}))["spec"].take()
     }
 
     #[test]
     fn a_service_becomes_internal_and_selects_only_our_pods() {
-        let spec = json!({"type": "LoadBalancer", "clusterIP": "10.0.0.1", "ports": [{"port": 1, "nodePort": 2}], "selector": {"a": "b"}, "novel": 1});
-        let copy = copied(Key::new(Kind::Service, "ns", "s"), json!({"spec": spec}));
-        let selector = json!({"a": "b", "farnode.dev/origin-cluster": "c", "farnode.dev/origin-provider": "far", NAMESPACE: "ns"});
+        let home = json!({
+            "type": "LoadBalancer",
+            "clusterIP": "10.0.0.1",
+            "ports": [{"port": 1, "nodePort": 2}],
+            "selector": {"a": "b"},
+            "novel": 1,
+        });
+        let expected = json!({
+            "type": "ClusterIP",
+            "ports": [{"port": 1}],
+            "selector": {
+                "a": "b",
+                "farnode.dev/origin-cluster": "c",
+                "farnode.dev/origin-provider": "far",
+                NAMESPACE_LABEL: "ns",
+            },
+            "novel": 1,
+        });
+        assert_eq!(copied_service(home), expected);
         assert_eq!(
-            copy["spec"],
-            json!({"type": "ClusterIP", "ports": [{"port": 1}], "selector": selector, "novel": 1})
-        );
-        assert_eq!(
-            copied(
-                Key::new(Kind::Service, "ns", "s"),
-                json!({"spec": {"clusterIP": "None"}})
-            )["spec"]["clusterIP"],
+            copied_service(json!({"clusterIP": "None"}))["clusterIP"],
             "None"
         );
     }
 
     #[test]
-    fn a_token_secret_becomes_opaque_and_classes_are_mapped() {
+    fn a_token_secret_becomes_opaque() {
+        let home = json!({"type": "kubernetes.io/service-account-token"});
         assert_eq!(
-            copied(
-                Key::new(Kind::Secret, "ns", "s"),
-                json!({"type": "kubernetes.io/service-account-token"})
-            )["type"],
+            copied(Key::new(Kind::Secret, "ns", "s"), home)["type"],
             "Opaque"
         );
+    }
+
+    #[test]
+    fn storage_classes_are_mapped() {
         for (class, annotations, expected) in [
             ("fast", json!({}), json!("ssd")),
             ("other", json!({}), Value::Null),
             ("fast", json!({REMOTE_CLASS: "own"}), json!("own")),
         ] {
-            let claim = json!({"metadata": {"annotations": annotations}, "spec": {"storageClassName": class}});
-            assert_eq!(
-                copied(Key::claim("ns", "c", "u"), claim)["spec"]["storageClassName"],
-                expected
-            );
+            let home = json!({
+                "metadata": {"annotations": annotations},
+                "spec": {"storageClassName": class},
+            });
+            let copy = copied(Key::claim("ns", "c", "u"), home);
+            assert_eq!(copy["spec"]["storageClassName"], expected);
         }
     }
 }

@@ -8,165 +8,235 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use farnode_pod_runner::mounts::Mounts;
 use rustix::io::{FdFlags, fcntl_setfd};
 use tokio::process::Command;
 
-use super::{Settings, mounts::Mounts};
+use crate::settings::ProcessSettings;
 
 /// What a container sees of the machine, read-only.
 const SYSTEM: &[&str] = &[
     "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/opt", "/nix", "/sys",
 ];
 
+/// Where a container sees the farnode program.
 const INIT: &str = "/.farnode/init";
+
+/// Where it sees its home directory.
 pub const HOME: &str = "/.farnode/home";
 
-/// The path with the machine's links resolved, as far as it lies in what the container sees of the machine.
-fn resolve(path: &Path, visible: &[PathBuf]) -> PathBuf {
-    let known = path
-        .ancestors()
-        .filter(|part| visible.iter().any(|dir| part.starts_with(dir)))
-        .find_map(|part| Some((part, part.canonicalize().ok()?)));
-    known
-        .and_then(|(part, real)| {
-            Some(
-                real.join(path.strip_prefix(part).ok()?)
-                    .components()
-                    .collect(),
-            )
-        })
-        .unwrap_or_else(|| path.to_owned())
+/// The machine's paths of what a container has of its own, besides its volumes.
+pub struct OwnFiles {
+    pub home: PathBuf,
+    /// The file that it sees as /etc/hosts.
+    pub hosts: PathBuf,
 }
 
-/// A command that runs the container's init. Spawn it before anything else, and then drop `mounts`: their
-/// descriptors are left open for it to inherit.
+/// A command that runs the container's init. Spawn it before anything else, and then drop `mounts`:
+/// their descriptors are left open for it to inherit.
 pub fn command(
     program: &Path,
-    settings: &Settings,
+    settings: &ProcessSettings,
     hostname: &str,
     mounts: &Mounts,
-    directory: &Path,
+    own: &OwnFiles,
+    working_dir: &Path,
 ) -> io::Result<Command> {
-    let mut command = Command::new(program);
-    let mut add = |options: &str, paths: &[&dyn AsRef<OsStr>]| {
-        command.args(options.split(' ')).args(paths);
-    };
-    add(
-        "--die-with-parent --as-pid-1 --unshare-pid --unshare-ipc --unshare-uts --hostname",
-        &[&hostname],
-    );
-    if settings.isolation.user.is_some() {
-        // What the init needs to start processes as that user, who gets none of it.
-        add(
-            "--cap-drop ALL --cap-add CAP_SETUID --cap-add CAP_SETGID --cap-add CAP_KILL --cap-add CAP_DAC_OVERRIDE",
-            &[],
-        );
-    }
-    add(
-        "--proc /proc --dev /dev --perms 1777 --tmpfs /dev/shm --perms 1777 --tmpfs /tmp --perms 1777 --dir /var/tmp",
-        &[],
-    );
-    add("--chmod 755 /var --dir /run --symlink ../run /var/run", &[]);
+    let isolation = &settings.isolation;
+    let mut sandbox = BubblewrapCommand::new(program, &isolation.shared);
+    let binds = mounts.binds.iter();
+    let targets: Vec<_> = binds.map(|bind| sandbox.resolve(&bind.target)).collect();
+    let working_dir = sandbox.resolve(working_dir);
+    let overlaid = sandbox.dirs_to_overlay(&targets, &working_dir);
 
-    let visible: Vec<PathBuf> = SYSTEM
-        .iter()
-        .map(PathBuf::from)
-        .filter(|dir| dir.exists())
-        .chain(settings.isolation.shared.iter().cloned())
-        .collect();
-    let targets: Vec<_> = mounts
-        .binds
-        .iter()
-        .map(|bind| resolve(&bind.target, &visible))
-        .collect();
-    let directory = resolve(directory, &visible);
-    for dir in &visible {
-        dir.parent()
-            .into_iter()
-            .for_each(|parent| add("--dir", &[&parent]));
-        match dir.read_link() {
-            Ok(target) => add("--symlink", &[&target, dir]),
-            Err(_) => add("--ro-bind", &[dir, dir]),
+    // bubblewrap carries out its options in order, so each of these steps mounts over the last.
+    sandbox.unshare(hostname);
+    if isolation.user.is_some() {
+        sandbox.keep_only_inits_capabilities();
+    }
+    sandbox.make_private_dirs();
+    sandbox.show_machine();
+    for dir in &overlaid {
+        sandbox.add("--overlay-src", &[dir, &"--tmp-overlay", dir]);
+    }
+    sandbox.mount_resolver_files(&own.hosts);
+    sandbox.hide(&isolation.hidden);
+    sandbox.add("--dir /.farnode --ro-bind", &[&settings.program, &INIT]);
+    sandbox.add("--bind", &[&own.home, &HOME]);
+    sandbox.mount_volumes(mounts, &targets)?;
+    sandbox.make_working_dir(mounts, &working_dir);
+    for dir in &overlaid {
+        sandbox.add("--remount-ro", &[dir]);
+    }
+
+    sandbox.add("--", &[&INIT]);
+    Ok(sandbox.command)
+}
+
+/// The command, while its options are being added.
+struct BubblewrapCommand {
+    command: Command,
+    /// The machine's paths that the container sees.
+    visible: Vec<PathBuf>,
+}
+
+impl BubblewrapCommand {
+    fn new(program: &Path, shared: &[PathBuf]) -> Self {
+        let system = SYSTEM.iter().map(PathBuf::from);
+        let mut visible: Vec<_> = system.filter(|dir| dir.exists()).collect();
+        visible.extend_from_slice(shared);
+        Self {
+            command: Command::new(program),
+            visible,
         }
     }
-    // An overlay lets a path be made in a directory that is read-only, but only at its top if that is another user's.
-    let in_a_volume = |path: &Path| {
-        targets
-            .iter()
-            .any(|target| path != target && path.starts_with(target))
-    };
-    let new_paths = targets.iter().chain([&directory]).filter(|path| {
-        visible.iter().any(|dir| path.starts_with(dir)) && !path.exists() && !in_a_volume(path)
-    });
-    let overlaid: BTreeSet<_> = new_paths
-        .filter_map(|path| path.ancestors().find(|parent| parent.exists()))
-        .collect();
-    overlaid
-        .iter()
-        .for_each(|dir| add("--overlay-src", &[dir, &"--tmp-overlay", dir]));
 
-    // Each can be a link out of /etc, or a mount of its own that an overlay does not show.
-    for (path, own) in [
-        ("/etc/resolv.conf", None),
-        ("/etc/hosts", Some(&mounts.hosts)),
-    ] {
-        if let Ok(file) = Path::new(path).canonicalize() {
-            file.parent()
-                .into_iter()
-                .for_each(|parent| add("--dir", &[&parent]));
-            add("--ro-bind", &[own.unwrap_or(&file), &file]);
+    /// Adds options, which are split at spaces, and then values, which are not.
+    fn add(&mut self, options: &str, values: &[&dyn AsRef<OsStr>]) {
+        self.command.args(options.split(' ')).args(values);
+    }
+
+    fn make_parent(&mut self, path: &Path) {
+        if let Some(parent) = path.parent() {
+            self.add("--dir", &[&parent]);
         }
     }
-    let exposed: Vec<_> = settings
-        .isolation
-        .hidden
-        .iter()
-        .filter(|path| path.exists() && visible.iter().any(|dir| path.starts_with(dir)))
-        .collect();
-    for path in exposed.iter().filter(|path| {
-        !exposed
+
+    fn is_visible(&self, path: &Path) -> bool {
+        self.visible.iter().any(|dir| path.starts_with(dir))
+    }
+
+    /// The path with the machine's links resolved, as far as it exists in what the container sees
+    /// of the machine.
+    fn resolve(&self, path: &Path) -> PathBuf {
+        for ancestor in path.ancestors() {
+            if self.is_visible(ancestor)
+                && let Ok(real) = ancestor.canonicalize()
+                && let Ok(rest) = path.strip_prefix(ancestor)
+            {
+                return real.join(rest).components().collect();
+            }
+        }
+        path.to_owned()
+    }
+
+    /// The machine's directories in which a mount point or the working directory has to be made.
+    ///
+    /// They are read-only, so each needs an overlay. In another user's directory, an overlay lets
+    /// a path be made only at its top. So it goes on the deepest directory that exists.
+    fn dirs_to_overlay(&self, targets: &[PathBuf], working_dir: &Path) -> BTreeSet<PathBuf> {
+        let mut dirs = BTreeSet::new();
+        for path in targets.iter().map(PathBuf::as_path).chain([working_dir]) {
+            let is_in_a_volume = targets.iter().any(|target| is_below(path, target));
+            if !self.is_visible(path) || path.exists() || is_in_a_volume {
+                continue;
+            }
+            if let Some(deepest) = path.ancestors().find(|parent| parent.exists()) {
+                dirs.insert(deepest.to_owned());
+            }
+        }
+        dirs
+    }
+
+    /// Gives the container its own processes, IPC and host name.
+    fn unshare(&mut self, hostname: &str) {
+        self.add("--die-with-parent --as-pid-1", &[]);
+        self.add("--unshare-pid --unshare-ipc --unshare-uts", &[]);
+        self.add("--hostname", &[&hostname]);
+    }
+
+    /// Keeps what the init needs to run processes as the pod's user, who gets none of it.
+    fn keep_only_inits_capabilities(&mut self) {
+        self.add("--cap-drop ALL", &[]);
+        for capability in ["CAP_SETUID", "CAP_SETGID", "CAP_KILL", "CAP_DAC_OVERRIDE"] {
+            self.add("--cap-add", &[&capability]);
+        }
+    }
+
+    fn make_private_dirs(&mut self) {
+        self.add("--proc /proc --dev /dev", &[]);
+        self.add("--perms 1777 --tmpfs /dev/shm", &[]);
+        self.add("--perms 1777 --tmpfs /tmp", &[]);
+        self.add("--perms 1777 --dir /var/tmp", &[]);
+        self.add("--chmod 755 /var --dir /run --symlink ../run /var/run", &[]);
+    }
+
+    /// Mounts the visible paths, read-only. One that is a link, as /bin often is, stays a link.
+    fn show_machine(&mut self) {
+        for dir in self.visible.clone() {
+            self.make_parent(&dir);
+            match dir.read_link() {
+                Ok(target) => self.add("--symlink", &[&target, &dir]),
+                Err(_) => self.add("--ro-bind", &[&dir, &dir]),
+            }
+        }
+    }
+
+    /// Mounts the machine's resolv.conf and the container's hosts file. They are mounted by
+    /// themselves since each can be a link out of /etc, or a mount that an overlay does not show.
+    fn mount_resolver_files(&mut self, own_hosts: &Path) {
+        if let Ok(file) = Path::new("/etc/resolv.conf").canonicalize() {
+            self.make_parent(&file);
+            self.add("--ro-bind", &[&file, &file]);
+        }
+        if let Ok(file) = Path::new("/etc/hosts").canonicalize() {
+            self.make_parent(&file);
+            self.add("--ro-bind", &[&own_hosts, &file]);
+        }
+    }
+
+    /// Mounts something empty over those of the paths that the container would otherwise see.
+    fn hide(&mut self, hidden: &[PathBuf]) {
+        let exposed: Vec<_> = hidden
             .iter()
-            .any(|outer| outer != *path && path.starts_with(outer))
-    }) {
-        add(
+            .filter(|path| path.exists() && self.is_visible(path))
+            .collect();
+        for path in &exposed {
+            if exposed.iter().any(|outer| is_below(path, outer)) {
+                continue;
+            }
             if path.is_dir() {
-                "--perms 000 --tmpfs"
+                self.add("--perms 000 --tmpfs", &[path]);
             } else {
-                "--ro-bind /dev/null"
-            },
-            &[path],
-        );
+                self.add("--ro-bind /dev/null", &[path]);
+            }
+        }
     }
 
-    add("--dir /.farnode --ro-bind", &[&settings.program, &INIT]);
-    add("--bind", &[&mounts.home, &HOME]);
-    for (bind, target) in mounts.binds.iter().zip(&targets) {
-        // Parents that bubblewrap makes by itself can come out closed to other users.
-        target
-            .parent()
-            .filter(|_| mounts.enclosing(&bind.target).is_none())
-            .into_iter()
-            .for_each(|parent| add("--dir", &[&parent]));
-        fcntl_setfd(&bind.handle, FdFlags::empty())?;
-        add(
-            if bind.writable {
+    /// Mounts each bind, by its descriptor, at the path that `targets` has for it.
+    fn mount_volumes(&mut self, mounts: &Mounts, targets: &[PathBuf]) -> io::Result<()> {
+        for (bind, target) in mounts.binds.iter().zip(targets) {
+            // Parents that bubblewrap makes by itself can come out closed to other users.
+            if mounts.enclosing(&bind.target).is_none() {
+                self.make_parent(target);
+            }
+            // Without close-on-exec, bubblewrap inherits the descriptor.
+            fcntl_setfd(&bind.handle, FdFlags::empty())?;
+            let option = if bind.writable {
                 "--bind-fd"
             } else {
                 "--ro-bind-fd"
-            },
-            &[&bind.handle.as_raw_fd().to_string(), target],
-        );
+            };
+            self.add(option, &[&bind.handle.as_raw_fd().to_string(), target]);
+        }
+        Ok(())
     }
-    // As in a container, a working directory that does not exist is made.
-    if mounts
-        .binds
-        .iter()
-        .all(|bind| !directory.starts_with(&bind.target))
-    {
-        add("--dir", &[&directory.parent().unwrap_or(&directory)]);
-        add("--perms 777 --dir", &[&directory]);
+
+    /// Makes the working directory, as a container runtime would, unless it lies in a volume.
+    fn make_working_dir(&mut self, mounts: &Mounts, dir: &Path) {
+        if mounts
+            .binds
+            .iter()
+            .any(|bind| dir.starts_with(&bind.target))
+        {
+            return;
+        }
+        self.add("--dir", &[&dir.parent().unwrap_or(dir)]);
+        self.add("--perms 777 --dir", &[&dir]);
     }
-    overlaid.iter().for_each(|dir| add("--remount-ro", &[dir]));
-    add("--", &[&INIT]);
-    Ok(command)
+}
+
+/// Whether `path` lies inside `outer`, and is not `outer` itself.
+fn is_below(path: &Path, outer: &Path) -> bool {
+    path != outer && path.starts_with(outer)
 }

@@ -1,0 +1,23 @@
+//! What every subcommand of `farnode nodes` needs: a connection, and a node to act on.
+
+use std::time::Duration;
+
+use farnode_proto::{MAX_RESPONSE_BYTES, taint::taint_service_client::TaintServiceClient};
+use farnode_server::{Address, tls};
+use tonic::{Status, transport::Channel};
+
+/// How long a call may take. A drain is a stream, and has no deadline.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+pub type TaintClient = TaintServiceClient<Channel>;
+
+#[derive(clap::Args)]
+pub struct NodeArg {
+    /// A node's name or its instance ID
+    pub node: String,
+}
+
+pub async fn connect(server: &Address) -> Result<TaintClient, Status> {
+    let channel = farnode_clients::connect(server, tls::TAINT).await?;
+    Ok(TaintClient::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES))
+}

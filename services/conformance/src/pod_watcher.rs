@@ -1,0 +1,113 @@
+//! Reads a pod's state from its status, and waits for the states that many checks need.
+
+use farnode_proto::{
+    provider::{ContainerStatus, Pod, PodStatus, WatchPodsResponse},
+    time::ProtoTimestamp,
+};
+
+use crate::{
+    samples::MAIN,
+    show::ShowItem,
+    verdict::{CheckResult, require},
+    watcher::Watcher,
+};
+
+pub type PodWatcher = Watcher<WatchPodsResponse>;
+
+impl PodWatcher {
+    /// Waits until the main container runs. It is a violation if the pod stops first.
+    pub async fn running(&mut self, pod: &Pod) -> CheckResult<PodStatus> {
+        let settled = |status: &PodStatus| is_running(status) || status.stopped;
+        let status = self.until_after_start(&pod.uid, "running", settled).await?;
+        require(
+            !status.stopped,
+            format_args!("it ended instead of running: {}", status.show()),
+        )?;
+        Ok(status)
+    }
+
+    /// Waits until the pod is reported as stopped.
+    pub async fn stopped(&mut self, pod: &Pod) -> CheckResult<PodStatus> {
+        self.until(&pod.uid, "stopped", |status| status.stopped)
+            .await
+    }
+
+    /// Waits until the main container has ended, and requires this exit code of it.
+    pub async fn exits_with(&mut self, pod: &Pod, code: i32) -> CheckResult<PodStatus> {
+        let ended = |status: &PodStatus| exit_code(status).is_some() || status.stopped;
+        let status = self.until_after_start(&pod.uid, "ended", ended).await?;
+        require(
+            exit_code(&status) == Some(code),
+            format_args!("no exit code {code}: {}", status.show()),
+        )?;
+        Ok(status)
+    }
+
+    /// Requires for a while that the main container is neither stopped nor restarted.
+    pub async fn keeps_running(&mut self, before: &PodStatus) -> CheckResult {
+        let what = format!("as it was ({})", before.show());
+        let undisturbed = |now: &PodStatus| is_same_run(before, now) && !now.stopped;
+        self.stays(&before.uid, &what, |now| now.is_some_and(undisturbed))
+            .await
+    }
+
+    /// Requires for a while that the main container is not started again, and that a stopped pod
+    /// stays stopped.
+    pub async fn stays_ended(&mut self, before: &PodStatus) -> CheckResult {
+        let still_ended = |now: &PodStatus| {
+            let is_revived = before.stopped && !now.stopped;
+            !is_running(now) && restart_count(now) == restart_count(before) && !is_revived
+        };
+        let what = "ended and listed";
+        self.stays(&before.uid, what, |now| now.is_some_and(still_ended))
+            .await
+    }
+}
+
+/// The status of that container, which is empty if the provider reports none.
+pub fn container(pod: &PodStatus, name: &str) -> ContainerStatus {
+    pod.containers
+        .iter()
+        .find(|container| container.name == name)
+        .cloned()
+        .unwrap_or_default()
+}
+
+pub fn main_container(pod: &PodStatus) -> ContainerStatus {
+    container(pod, MAIN)
+}
+
+/// Whether the main container runs.
+pub fn is_running(pod: &PodStatus) -> bool {
+    main_container(pod).running().is_some()
+}
+
+/// How often the main container has restarted.
+pub fn restart_count(pod: &PodStatus) -> u32 {
+    main_container(pod).restart_count
+}
+
+/// The main container's exit code, if it has ended.
+pub fn exit_code(pod: &PodStatus) -> Option<i32> {
+    main_container(pod).terminated().map(|end| end.exit_code)
+}
+
+/// Whether the main container still runs as it did. A provider may leave out its ID and its start
+/// time, so those count only where they are given.
+pub fn is_same_run(before: &PodStatus, now: &PodStatus) -> bool {
+    let before = main_container(before);
+    let now = main_container(now);
+
+    let started_at = |container: &ContainerStatus| container.running()?.started_at;
+    let same_start = match (started_at(&before), started_at(&now)) {
+        (Some(before), Some(now)) => is_same_time(before, now),
+        _ => true,
+    };
+    let same_id = before.container_id.is_empty() || before.container_id == now.container_id;
+    now.running().is_some() && before.restart_count == now.restart_count && same_start && same_id
+}
+
+/// A provider may cut either time to whole seconds.
+fn is_same_time(a: ProtoTimestamp, b: ProtoTimestamp) -> bool {
+    a.seconds == b.seconds && (a.nanos == b.nanos || a.nanos.min(b.nanos) == 0)
+}

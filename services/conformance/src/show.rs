@@ -1,0 +1,78 @@
+//! Puts what is sent and what comes back into words, for the report of a violation.
+
+use farnode_proto::provider::{
+    ContainerRunning, ContainerStatus, Node, ObjectStatus, Pod, PodStatus, container_status::State,
+};
+
+pub trait ShowItem {
+    fn show(&self) -> String;
+}
+
+impl ShowItem for Node {
+    fn show(&self) -> String {
+        format!("node {:?}", self.name)
+    }
+}
+
+impl ShowItem for ObjectStatus {
+    fn show(&self) -> String {
+        format!("{} with digest {:?}", self.key, self.digest)
+    }
+}
+
+impl ShowItem for Pod {
+    fn show(&self) -> String {
+        let Self { uid, name, .. } = self;
+        let policy = self.restart_policy().as_str_name();
+        let command = match self.containers.first() {
+            Some(main) => main.command.join(" "),
+            None => String::new(),
+        };
+        format!("uid={uid:?} name={name:?} {policy} command={command:?}")
+    }
+}
+
+impl ShowItem for PodStatus {
+    fn show(&self) -> String {
+        let revision = self.revision.clone().unwrap_or_default();
+        let mut text = format!(
+            "revision={} digest={:?} stopped={}",
+            revision.number, revision.digest, self.stopped
+        );
+        if !self.reason.is_empty() {
+            text += &format!(" ({}: {})", self.reason, self.message);
+        }
+        let containers: Vec<_> = self.containers.iter().map(ShowItem::show).collect();
+        format!("{text} [{}]", containers.join("; "))
+    }
+}
+
+impl ShowItem for ContainerStatus {
+    fn show(&self) -> String {
+        let state = match &self.state {
+            None => "not created".to_owned(),
+            Some(State::Waiting(why)) => format!("waiting ({} {})", why.reason, why.message),
+            Some(State::Running(run)) => run.show(),
+            Some(State::Terminated(end)) => {
+                format!(
+                    "exited with {} ({} {})",
+                    end.exit_code, end.reason, end.message
+                )
+            }
+        };
+        format!("{} {state}, {} restarts", self.name, self.restart_count)
+    }
+}
+
+impl ShowItem for ContainerRunning {
+    fn show(&self) -> String {
+        let mut text = "running".to_owned();
+        if let Some(time) = self.started_at {
+            text += &format!(" since {time}");
+        }
+        if self.unready || self.starting {
+            text += ", unready";
+        }
+        text
+    }
+}

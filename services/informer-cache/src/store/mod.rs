@@ -1,0 +1,158 @@
+//! The objects of one kind, kept in step with a list and a watch. It does no I/O.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use farnode_kube::reflector::{self, Via};
+use farnode_rules::raw::RawObject;
+use farnode_server::feed::{Feed, Item};
+
+/// Names the part of a kind that can be loaded by itself: a node's name for its pods, and "" for
+/// all objects of any other kind.
+pub type Shard = String;
+
+/// An object's namespace, name and UID. Because the UID is part of it, a reused name reaches every
+/// reader as a deletion and an addition, however far behind the reader is.
+pub type ObjectKey = (String, String, String);
+
+pub struct StoreEntry {
+    pub object: RawObject,
+    pub arrival: Arrival,
+}
+
+/// When, and in which span, this state of an object came from the API server.
+#[derive(Default)]
+pub struct Arrival {
+    pub at: Option<Instant>,
+    pub traceparent: Box<str>,
+}
+
+impl Arrival {
+    pub fn age(&self) -> Duration {
+        self.at.map(|at| at.elapsed()).unwrap_or_default()
+    }
+}
+
+impl StoreEntry {
+    pub fn shard(&self) -> &Shard {
+        &self.object.node_name
+    }
+}
+
+/// The arrival is left out, so that readers do not hear of an object that is merely listed again.
+impl PartialEq for StoreEntry {
+    fn eq(&self, other: &Self) -> bool {
+        self.object == other.object
+    }
+}
+
+impl Item for StoreEntry {
+    type Key = ObjectKey;
+
+    fn key(&self) -> ObjectKey {
+        let object = &self.object;
+        (
+            object.namespace.clone(),
+            object.name.clone(),
+            object.uid.clone(),
+        )
+    }
+
+    fn size(&self) -> usize {
+        self.object.json.len()
+    }
+}
+
+#[derive(Default)]
+pub struct ShardedStore {
+    pub feed: Feed<StoreEntry>,
+    /// The shards whose objects are stored. Those of other shards are dropped on arrival.
+    kept: BTreeSet<Shard>,
+    /// The kept shards that a whole list has covered.
+    loaded: BTreeSet<Shard>,
+    is_listing: bool,
+}
+
+impl ShardedStore {
+    pub fn keeps(&self, shard: &str) -> bool {
+        self.kept.contains(shard)
+    }
+
+    pub fn is_loaded(&self, shard: &str) -> bool {
+        self.loaded.contains(shard)
+    }
+
+    pub fn is_listing(&self) -> bool {
+        self.is_listing
+    }
+
+    /// The object of this name, whatever its UID.
+    pub fn find(&self, namespace: &str, name: &str) -> Option<Arc<StoreEntry>> {
+        let lowest_key = (namespace.to_owned(), name.to_owned(), String::new());
+        self.feed
+            .first_in(lowest_key..)
+            .filter(|entry| entry.object.namespace == namespace && entry.object.name == name)
+    }
+
+    /// Keeps these shards too. Call this only just before a list begins, since the end of that list
+    /// marks every kept shard as loaded.
+    pub fn keep(&mut self, shards: impl IntoIterator<Item = Shard>) {
+        self.kept.extend(shards);
+    }
+
+    /// Drops these shards and their objects.
+    pub fn release(&mut self, shards: &BTreeSet<Shard>) {
+        self.kept.retain(|shard| !shards.contains(shard));
+        self.loaded.retain(|shard| !shards.contains(shard));
+        for entry in self.feed.select(|entry| shards.contains(entry.shard())) {
+            self.feed.remove(&entry.key());
+        }
+    }
+}
+
+impl reflector::WatchStore for ShardedStore {
+    type Object = StoreEntry;
+    type Key = ObjectKey;
+
+    fn key(entry: &StoreEntry) -> ObjectKey {
+        entry.key()
+    }
+
+    fn begin_list(&mut self) -> HashSet<ObjectKey> {
+        self.is_listing = true;
+        let held = self.feed.select(|_| true);
+        held.iter().map(|entry| entry.key()).collect()
+    }
+
+    fn apply(&mut self, entry: StoreEntry, _: Via) {
+        // Readers hear of a predecessor's deletion first, even if the watch missed it.
+        let object = &entry.object;
+        if let Some(predecessor) = self.find(&object.namespace, &object.name)
+            && predecessor.object.uid != object.uid
+        {
+            self.feed.remove(&predecessor.key());
+        }
+        if self.keeps(entry.shard()) {
+            self.feed.put(entry);
+        }
+    }
+
+    fn delete(&mut self, last: StoreEntry) {
+        self.feed.remove(&last.key());
+    }
+
+    fn end_list(&mut self, unlisted: HashSet<ObjectKey>) {
+        // The keys are sorted, so that readers hear of the deletions in a repeatable order.
+        for key in BTreeSet::from_iter(unlisted) {
+            self.feed.remove(&key);
+        }
+        self.loaded = self.kept.clone();
+        self.is_listing = false;
+    }
+}

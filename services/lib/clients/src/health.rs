@@ -1,0 +1,44 @@
+//! How each of a service's providers is doing, for its metrics and for its leader's Lease.
+
+use std::{collections::BTreeMap, sync::LazyLock};
+
+use farnode_core::health::ProviderHealth;
+use farnode_server::text;
+use farnode_telemetry::metrics;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tonic::Status;
+
+const MAX_ERROR_BYTES: usize = 300;
+
+static UP: LazyLock<metrics::Gauges> =
+    LazyLock::new(|| metrics::gauges("provider_up", "Whether the provider answers"));
+
+/// The latest that a service has seen of each provider, by name.
+#[derive(Default)]
+pub struct HealthBoard(Mutex<BTreeMap<String, ProviderHealth>>);
+
+impl HealthBoard {
+    /// Records the outcome of a call. A success leaves the last error in place.
+    pub fn note_answer(&self, provider: &str, answer: Result<(), &Status>) {
+        UP.with(&[("provider", provider)])
+            .set(answer.is_ok().into());
+        let mut all = self.0.lock();
+        let health = all.entry(provider.to_owned()).or_default();
+        health.up = answer.is_ok();
+        if let Err(status) = answer {
+            health.last_error = text::clip(&text::status(status), MAX_ERROR_BYTES).to_owned();
+            health.last_error_at = Timestamp::from_second(Timestamp::now().as_second()).ok();
+        }
+    }
+
+    /// Records [how much](ProviderHealth::holds) the provider holds.
+    pub fn note_held(&self, provider: &str, count: usize) {
+        self.0.lock().entry(provider.to_owned()).or_default().holds = count;
+    }
+
+    /// Every provider of which anything has been recorded.
+    pub fn all(&self) -> BTreeMap<String, ProviderHealth> {
+        self.0.lock().clone()
+    }
+}

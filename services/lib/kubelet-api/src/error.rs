@@ -1,0 +1,34 @@
+//! Why the kubelet API cannot start.
+
+use std::fmt::Display;
+
+use farnode_server::Address;
+
+/// A fault in the flags, or in the port or files that they name.
+#[derive(Debug, thiserror::Error)]
+pub enum KubeletApiError {
+    /// `--kubelet-listen` names a Unix socket.
+    #[error("--kubelet-listen must be HOST:PORT, since the API server connects to it")]
+    NotTcp,
+    /// The port cannot be bound.
+    #[error("cannot listen on {0}")]
+    Listen(Address, #[source] std::io::Error),
+    /// There is no IP address for the Nodes to publish.
+    #[error(
+        "--kubelet-listen is on every address, so pass --advertise-address with the one that the \
+         API server should use"
+    )]
+    NoAddress,
+    /// The flags name certificate files, and also ask the cluster for a certificate.
+    #[error("the serving certificate can come from files or from a CSR, but not from both")]
+    TwoSources,
+    /// A certificate or key is unreadable or invalid. The fields say which, and why.
+    #[error("cannot use {0}: {1}")]
+    Credentials(String, String),
+}
+
+impl KubeletApiError {
+    pub(crate) fn credentials(which: impl Display, why: impl Display) -> Self {
+        Self::Credentials(which.to_string(), why.to_string())
+    }
+}

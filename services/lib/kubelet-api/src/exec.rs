@@ -1,0 +1,338 @@
+//! Serves `/exec` and `/attach`.
+//!
+//! The client opens one stream for each of stdin, stdout, stderr and the terminal's size that it
+//! asked for, and an `error` stream, on which it is told how the process ended.
+
+use std::collections::HashMap;
+
+use axum::response::Response;
+use farnode_clients::Requests;
+use farnode_proto::provider::{
+    AttachRequest, Capability, ExecRequest, ProcessOutput, ProcessStart, TerminalSize,
+    process_input::Kind as Input, process_output::Kind as Output,
+};
+use farnode_spdy::{SpdyReader, SpdyStream, SpdyWriter};
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{sync::mpsc, time::timeout};
+use tonic::Status;
+
+use crate::{
+    query::Query,
+    response::ErrorResponse,
+    upgrade::{STREAM_CREATION_TIMEOUT, Upgrade},
+    upstream::{Upstream, UpstreamPod},
+};
+
+// The versions of the stream protocol, whose names sort by age.
+const V2: &str = "v2.channel.k8s.io";
+/// Adds the stream for the terminal's size.
+const V3: &str = "v3.channel.k8s.io";
+/// Sends the result as JSON, rather than as a message.
+const V4: &str = "v4.channel.k8s.io";
+/// Is the same as version 4 over SPDY.
+const V5: &str = "v5.channel.k8s.io";
+
+/// The most that is kept of an unfinished message about the terminal's size.
+const MAX_RESIZE_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ExecOrAttach {
+    Exec,
+    Attach,
+}
+
+pub async fn serve(
+    upgrade: Upgrade,
+    call: ExecOrAttach,
+    pod: UpstreamPod,
+    container: &str,
+    query: &Query,
+) -> Result<Response, ErrorResponse> {
+    let stdio = RequestedStdio::parse(query)?;
+    let start = ProcessStart {
+        uid: pod.uid,
+        container: container.to_owned(),
+        command: query.all("command").map(str::to_owned).collect(),
+        stdin: stdio.stdin,
+        tty: stdio.tty,
+    };
+    if call == ExecOrAttach::Exec && start.command.is_empty() {
+        return Err(ErrorResponse::bad_request("exec needs a command"));
+    }
+
+    let capability = match call {
+        ExecOrAttach::Exec => Capability::Exec,
+        ExecOrAttach::Attach => Capability::Attach,
+    };
+    let upstream = Upstream::open(pod.provider, capability).await?;
+
+    upgrade.accept(&[V5, V4, V3, V2], move |protocol, opened| async move {
+        let expected = stdio.stream_types(protocol);
+        let gathering = ClientStdio::gather(opened, &expected);
+        let Ok(Some(client)) = timeout(STREAM_CREATION_TIMEOUT, gathering).await else {
+            return;
+        };
+
+        let inputs = inputs(start, client.stdin, client.resize);
+        let result = relay(&upstream, call, inputs, &client.writers)
+            .await
+            .map_err(|status| upstream.error_response(&status).message);
+        finish(&client.writers, result_text(result, protocol)).await;
+    })
+}
+
+/// What the query asks to be connected.
+struct RequestedStdio {
+    stdin: bool,
+    stdout: bool,
+    stderr: bool,
+    tty: bool,
+}
+
+impl RequestedStdio {
+    fn parse(query: &Query) -> Result<Self, ErrorResponse> {
+        let stdio = Self {
+            stdin: query.is_true("input"),
+            stdout: query.is_true("output"),
+            stderr: query.is_true("error"),
+            tty: query.is_true("tty"),
+        };
+        if !(stdio.stdin || stdio.stdout || stdio.stderr) {
+            return Err(ErrorResponse::bad_request(
+                "at least one of input, output and error must be set",
+            ));
+        }
+        Ok(stdio)
+    }
+
+    /// The `streamtype` of each stream that the client will open.
+    fn stream_types(&self, protocol: &str) -> Vec<&'static str> {
+        let mut types = vec!["error"];
+        if self.stdin {
+            types.push("stdin");
+        }
+        if self.stdout {
+            types.push("stdout");
+        }
+        // A terminal has only one output.
+        if self.stderr && !self.tty {
+            types.push("stderr");
+        }
+        if self.tty && protocol >= V3 {
+            types.push("resize");
+        }
+        types
+    }
+}
+
+/// The writer of every stream, by its `streamtype`. That of `error` is always there.
+type Writers = HashMap<&'static str, SpdyWriter>;
+
+/// The streams that the client has opened.
+#[derive(Default)]
+struct ClientStdio {
+    stdin: Option<SpdyReader>,
+    resize: Option<SpdyReader>,
+    writers: Writers,
+}
+
+impl ClientStdio {
+    /// Waits for a stream of each expected type, and drops others. `None` if the client leaves.
+    async fn gather(
+        mut opened: mpsc::Receiver<SpdyStream>,
+        expected: &[&'static str],
+    ) -> Option<Self> {
+        let mut client = Self::default();
+        while client.writers.len() < expected.len() {
+            let stream = opened.recv().await?;
+            let given = stream.header("streamtype");
+            let Some(&stream_type) = expected.iter().find(|name| given == Some(**name)) else {
+                continue;
+            };
+            match stream_type {
+                "stdin" => client.stdin = Some(stream.reader),
+                "resize" => client.resize = Some(stream.reader),
+                _ => {}
+            }
+            client.writers.insert(stream_type, stream.writer);
+        }
+        Some(client)
+    }
+}
+
+/// What the provider is sent: the start, then stdin and the terminal's sizes as they come.
+fn inputs(
+    start: ProcessStart,
+    stdin: Option<SpdyReader>,
+    resize: Option<SpdyReader>,
+) -> BoxStream<'static, Input> {
+    let stdin = stream::iter(stdin).flat_map(|reader| {
+        let data = reader.into_stream().map(|data| Input::Stdin(data.into()));
+        data.chain(stream::iter([Input::CloseStdin(true)]))
+    });
+
+    let mut decoder = ResizeDecoder::default();
+    let sizes = stream::iter(resize)
+        .flat_map(SpdyReader::into_stream)
+        .flat_map(move |data| stream::iter(decoder.newest_size(&data)))
+        .map(Input::Resize);
+
+    stream::iter([Input::Start(start)])
+        .chain(stream::select(sizes, stdin))
+        .boxed()
+}
+
+/// Decodes the `resize` stream: JSON objects in a row, which may be cut anywhere.
+#[derive(Default)]
+struct ResizeDecoder {
+    unparsed: Vec<u8>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct ResizeMessage {
+    width: u32,
+    height: u32,
+}
+
+impl ResizeDecoder {
+    /// The last size that `data` completes, if any.
+    fn newest_size(&mut self, data: &[u8]) -> Option<TerminalSize> {
+        self.unparsed.extend_from_slice(data);
+        let mut messages = serde_json::Deserializer::from_slice(&self.unparsed).into_iter();
+        let newest = messages.by_ref().map_while(Result::ok).last();
+        let parsed_bytes = messages.byte_offset();
+
+        self.unparsed.drain(..parsed_bytes);
+        if self.unparsed.len() > MAX_RESIZE_BYTES {
+            self.unparsed.clear();
+        }
+        newest.map(|ResizeMessage { width, height }| TerminalSize { width, height })
+    }
+}
+
+/// Passes the provider's output to the client, and returns the exit code.
+async fn relay(
+    upstream: &Upstream,
+    call: ExecOrAttach,
+    inputs: BoxStream<'static, Input>,
+    writers: &Writers,
+) -> Result<i32, Status> {
+    let mut outputs = call_provider(upstream, call, inputs).await?;
+    while let Some(output) = outputs.try_next().await? {
+        let (stream_type, data) = match output.and_then(|output| output.kind) {
+            Some(Output::Stdout(data)) => ("stdout", data),
+            Some(Output::Stderr(data)) => ("stderr", data),
+            Some(Output::ExitCode(code)) => return Ok(code),
+            None => continue,
+        };
+        if let Some(writer) = writers.get(stream_type) {
+            writer.write(data).await;
+        }
+    }
+    match call {
+        ExecOrAttach::Exec => Err(Status::unknown("the command's exit code never came")),
+        ExecOrAttach::Attach => Ok(0),
+    }
+}
+
+async fn call_provider(
+    upstream: &Upstream,
+    call: ExecOrAttach,
+    inputs: BoxStream<'static, Input>,
+) -> Result<BoxStream<'static, Result<Option<ProcessOutput>, Status>>, Status> {
+    let mut client = upstream.session.streams();
+    match call {
+        ExecOrAttach::Exec => {
+            let requests = inputs.map(|kind| ExecRequest { input: kind.into() });
+            let responses = client.exec(Requests(requests.boxed())).await?.into_inner();
+            Ok(responses.map_ok(|response| response.output).boxed())
+        }
+        ExecOrAttach::Attach => {
+            let requests = inputs.map(|kind| AttachRequest { input: kind.into() });
+            let responses = client
+                .attach(Requests(requests.boxed()))
+                .await?
+                .into_inner();
+            Ok(responses.map_ok(|response| response.output).boxed())
+        }
+    }
+}
+
+/// Closes the streams. The result goes last, as clients read it only once the output has ended.
+async fn finish(writers: &Writers, result: String) {
+    for (stream_type, writer) in writers {
+        if *stream_type != "error" {
+            writer.close().await;
+        }
+    }
+    writers["error"].write(result).await;
+    writers["error"].close().await;
+}
+
+/// What goes on the `error` stream, for an exit code or for the message of a failure.
+fn result_text(result: Result<i32, String>, protocol: &str) -> String {
+    let status = result_status(result);
+    if protocol >= V4 {
+        status.to_string()
+    } else {
+        status["message"].as_str().unwrap_or_default().to_owned()
+    }
+}
+
+/// The result as a Kubernetes Status.
+fn result_status(result: Result<i32, String>) -> Value {
+    match result {
+        Ok(0) => json!({"metadata": {}, "status": "Success"}),
+        Ok(code) => {
+            // Clients accept only an exit code that fits in a byte.
+            let code = u8::try_from(code).unwrap_or(u8::MAX);
+            json!({
+                "metadata": {},
+                "status": "Failure",
+                "reason": "NonZeroExitCode",
+                "message": format!("command terminated with non-zero exit code: {code}"),
+                "details": {"causes": [{"reason": "ExitCode", "message": code.to_string()}]},
+            })
+        }
+        Err(message) => json!({
+            "metadata": {},
+            "status": "Failure",
+            "reason": "InternalError",
+            "message": message,
+            "code": 500,
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_found_wherever_the_stream_is_cut() {
+        let mut decoder = ResizeDecoder::default();
+        let pieces = [
+            r#"{"Width":1,"Height":2}{"Width":3,"Height":4}{"Wid"#,
+            r#"th":5,"Hei"#,
+            "ght\":6}\n",
+            &"x".repeat(2000),
+            r#"{"Width":7,"Height":8}"#,
+        ];
+        let widths = pieces.map(|piece| Some(decoder.newest_size(piece.as_bytes())?.width));
+        assert_eq!(widths, [Some(3), None, Some(5), None, Some(7)]);
+    }
+
+    #[test]
+    fn older_protocols_get_the_result_as_text() {
+        assert_eq!(
+            [Ok(0), Ok(-1), Err("no".into())].map(|result| result_text(result, V3)),
+            ["", "command terminated with non-zero exit code: 255", "no"]
+        );
+    }
+}

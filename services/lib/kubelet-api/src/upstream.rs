@@ -1,0 +1,59 @@
+//! The connection to a provider that one request is relayed over.
+
+use farnode_clients::provider::{ProviderClient, ProviderSession};
+use farnode_proto::provider::Capability;
+use farnode_server::text;
+use tonic::{Code, Status};
+
+use crate::response::ErrorResponse;
+
+/// The pod that a request is about, as its provider knows it.
+pub struct UpstreamPod {
+    pub provider: ProviderClient,
+    pub uid: String,
+}
+
+/// A provider, connected for one request. Dropping it closes the connection.
+pub struct Upstream {
+    provider: ProviderClient,
+    pub session: ProviderSession,
+}
+
+impl Upstream {
+    /// Connects, and fails at once if the provider lacks the capability.
+    pub async fn open(
+        provider: ProviderClient,
+        capability: Capability,
+    ) -> Result<Self, ErrorResponse> {
+        let no_cluster_id = "";
+        let session = ProviderSession::open(&provider.address, &provider.identity(), no_cluster_id)
+            .await
+            .map_err(|status| error_response(&provider, &status))?;
+        if !session.info.can(capability) {
+            return Err(unsupported(&provider, &capability.label()));
+        }
+        Ok(Self { provider, session })
+    }
+
+    /// What the client is told when a call to this provider fails.
+    pub fn error_response(&self, status: &Status) -> ErrorResponse {
+        error_response(&self.provider, status)
+    }
+}
+
+/// Always a 400 or a 500. The API server passes a kubelet's message on to the user for those two
+/// codes, and replaces it for others.
+fn error_response(provider: &ProviderClient, status: &Status) -> ErrorResponse {
+    let message = text::status(status);
+    let with_provider = format!("provider {}: {message}", provider.name);
+    match status.code() {
+        Code::FailedPrecondition | Code::InvalidArgument => ErrorResponse::bad_request(message),
+        Code::NotFound | Code::Unimplemented => ErrorResponse::bad_request(with_provider),
+        _ => ErrorResponse::internal(with_provider),
+    }
+}
+
+pub fn unsupported(provider: &ProviderClient, feature: &str) -> ErrorResponse {
+    let name = &provider.name;
+    ErrorResponse::bad_request(format!("provider {name} does not support {feature}"))
+}

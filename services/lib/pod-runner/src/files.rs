@@ -1,0 +1,79 @@
+//! Private files and directories, written and deleted safely.
+
+use std::{
+    fs::{self, DirBuilder, File},
+    io::{self, ErrorKind, Write},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    },
+    path::{Path, PathBuf},
+};
+
+use farnode_core::error::if_present;
+use farnode_server::Address;
+
+pub use crate::remove::remove_tree;
+
+/// Makes a directory, and its parents, closed to other users.
+pub fn private_dir(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// Replaces a private file, atomically and durably: after an error or a crash, it has its old
+/// content or its new. If the caller is root, the file goes to the owner of its directory, who has
+/// to read it.
+pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let parent = File::open(path.parent().unwrap_or(path))?;
+    let draft = path.with_extension("new");
+    if_present(fs::remove_file(&draft))?;
+    let mut file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&draft)?;
+    if rustix::process::geteuid().is_root() {
+        fchown(&file, Some(parent.metadata()?.uid()), None)?;
+    }
+    file.write_all(bytes)?;
+    file.sync_data()?;
+    fs::rename(&draft, path)?;
+    parent.sync_all()
+}
+
+/// A short path that leads to what the descriptor has open, in this process. Linux only.
+pub fn descriptor_path(descriptor: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+/// Calls `open` with a path to the socket that is short enough for a socket's address.
+fn with_socket<T>(path: &Path, open: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    if Address::unix(path).is_ok() {
+        return open(path);
+    }
+    let dir = File::open(path.parent().unwrap_or(path))?;
+    open(&descriptor_path(&dir).join(path.file_name().unwrap_or_default()))
+}
+
+/// Listens on a socket that only its owner can reach, in place of any that was there.
+pub fn listen(path: &Path) -> io::Result<std::os::unix::net::UnixListener> {
+    if_present(fs::remove_file(path))?;
+    let listener = with_socket(path, |path| std::os::unix::net::UnixListener::bind(path))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Connects to a socket. `None` only if it is certain that nobody listens there.
+pub fn connect(path: &Path) -> io::Result<Option<tokio::net::UnixStream>> {
+    match with_socket(path, |path| std::os::unix::net::UnixStream::connect(path)) {
+        Ok(socket) => {
+            socket.set_nonblocking(true)?;
+            tokio::net::UnixStream::from_std(socket).map(Some)
+        }
+        Err(error) => match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Ok(None),
+            _ => Err(error),
+        },
+    }
+}

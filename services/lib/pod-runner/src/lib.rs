@@ -1,0 +1,44 @@
+//! Runs pods on any [`Runtime`], so that they outlive their provider.
+//!
+//! ```text
+//! provider ── writes pod.pb, stop ─▶ the pod's directory ─▶ supervisor ─▶ Runtime ─▶ processes
+//!          ◀─ reads status.pb, logs ─      (state)       ◀─ one a pod
+//! ```
+//!
+//! A provider implements [`provider::Launcher`], which starts a supervisor, and [`Runtime`], which
+//! that supervisor drives by the rules of `farnode-pod`. Restarts, probes, hooks, volumes, logs,
+//! exec and attach are then the same for all of them. A *run* is one start of one container.
+//!
+//! All that must last is in the pod's directory, and each record there has one writer.
+//!
+//! | module | its job |
+//! | --- | --- |
+//! | [`state`] | the layout of the state directory, and its records |
+//! | [`provider`] | turns the contract's calls into records, and keeps a supervisor for each pod |
+//! | [`supervisor`] | runs one pod's containers, probes and hooks, and records their status |
+//! | [`runtime`] | the traits through which it does so |
+//! | [`volumes`], [`mounts`] | a pod's volumes on disk, and what one run sees of them |
+//! | `logs` | log files: the supervisor writes them, and the provider reads them |
+//! | [`machine`] | this machine's capacity and processes |
+//! | [`files`], [`descriptors`], [`stdio`], [`port_forward`] | system calls that runtimes share |
+
+#![warn(missing_docs)]
+
+pub mod descriptors;
+pub mod files;
+mod logs;
+pub mod machine;
+pub mod mounts;
+mod open_below;
+mod ownership;
+pub mod port_forward;
+pub mod provider;
+mod remove;
+pub mod runtime;
+pub mod state;
+pub mod stdio;
+pub mod supervisor;
+mod tasks;
+pub mod volumes;
+
+pub use runtime::Runtime;

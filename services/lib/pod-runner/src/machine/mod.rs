@@ -1,0 +1,14 @@
+//! This machine: as a node, and its processes.
+//!
+//! What comes from /proc is absent on systems that have none, and is never an error.
+
+mod capacity;
+mod children;
+mod process_tree;
+mod system;
+
+pub use capacity::Capacity;
+pub use children::{find_program, reap_child};
+pub use process_tree::{ProcessInfo, ProcessTree, process, processes};
+pub(crate) use system::own_usage;
+pub use system::{boot_id, size_field, usage};

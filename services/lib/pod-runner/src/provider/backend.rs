@@ -1,0 +1,228 @@
+//! Starts, updates, stops and removes pods, by writing to their directories.
+
+use std::{collections::HashMap, fs, io, sync::Arc, time::Duration};
+
+use farnode_core::error::if_present;
+use farnode_proto::provider::{Capability, GetInfoResponse, Pod, PodStatus, Revision};
+use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::{
+    launcher::Launcher,
+    monitor::{self, Monitor},
+};
+use crate::{
+    files::replace,
+    state::{PodDir, StateDir},
+};
+
+/// How long a removal waits for the pod's processes to end, before it asks to be called again.
+const KILL_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What the runner can do on any runtime.
+const CAPABILITIES: &[Capability] = &[
+    Capability::Pods,
+    Capability::Durable,
+    Capability::Environment,
+    Capability::VolumeFiles,
+    Capability::Tokens,
+    Capability::InitContainers,
+    Capability::Sidecars,
+    Capability::Probes,
+    Capability::Hooks,
+    Capability::Logs,
+    Capability::Exec,
+    Capability::Attach,
+    Capability::PortForward,
+    Capability::Stats,
+];
+
+/// The back end of a provider with one node, each of whose pods has a supervisor.
+pub struct SupervisedPods {
+    pub(super) ledger: Ledger,
+    state: Arc<StateDir>,
+    node: String,
+    pub(super) launcher: Arc<dyn Launcher>,
+    /// By the pod's UID.
+    monitors: Mutex<HashMap<String, Arc<Monitor>>>,
+    /// Held while the cluster on record is compared and replaced.
+    greeting: Mutex<()>,
+}
+
+/// What a pod's directory held when the provider started.
+struct RecoveredPod {
+    dir: PodDir,
+    pod: Pod,
+    revision: Revision,
+    recorded: Option<PodStatus>,
+}
+
+impl SupervisedPods {
+    /// Lists every recorded pod in the ledger, and starts the supervisors that are missing. A
+    /// record that cannot be read is an error: leaving the pod out would tell the cluster that it
+    /// is lost.
+    pub fn recover(
+        state: StateDir,
+        node: &str,
+        launcher: Arc<dyn Launcher>,
+        ledger: &Ledger,
+    ) -> io::Result<Self> {
+        for path in state.unfinished()? {
+            launcher.remove_tree(&path)?;
+        }
+
+        // Every record is read before any supervisor starts, so that an error starts none.
+        let mut records = Vec::new();
+        for dir in state.pods()? {
+            let (pod, revision) = dir.read_pod()?;
+            let recorded = dir.read_status()?;
+            records.push(RecoveredPod {
+                dir,
+                pod,
+                revision,
+                recorded,
+            });
+        }
+
+        let mut monitors = HashMap::new();
+        for RecoveredPod {
+            dir,
+            pod,
+            revision,
+            recorded,
+        } in records
+        {
+            let reporter = ledger.adopt(&pod, revision, |status| {
+                if let Some(recorded) = recorded {
+                    monitor::merge(recorded, status);
+                }
+            });
+            monitors.insert(pod.uid, Monitor::start(dir, reporter, launcher.clone()));
+        }
+        Ok(Self {
+            ledger: ledger.clone(),
+            state: state.into(),
+            node: node.to_owned(),
+            launcher,
+            monitors: monitors.into(),
+            greeting: Mutex::default(),
+        })
+    }
+
+    pub(super) fn monitor(&self, uid: &str) -> Result<Arc<Monitor>, Status> {
+        let found = self.monitors.lock().get(uid).cloned();
+        found.ok_or_else(|| Status::internal("the pod has no monitor"))
+    }
+
+    fn check(&self, pod: &Pod) -> Result<(), Status> {
+        if pod.node_name != self.node {
+            return Err(Status::invalid_argument(format!(
+                "this provider's only node is {}",
+                self.node
+            )));
+        }
+        farnode_pod::paths::check(pod).map_err(Status::invalid_argument)?;
+        self.launcher.check(pod).map_err(Status::invalid_argument)
+    }
+}
+
+/// Does file work off the async threads.
+async fn on_disk<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T, Status> {
+    let result = tokio::task::spawn_blocking(work)
+        .await
+        .map_err(io::Error::other)
+        .flatten();
+    result.map_err(|error| {
+        Status::unavailable(format!("cannot write to the state directory: {error}"))
+    })
+}
+
+#[async_trait]
+impl Backend for SupervisedPods {
+    fn info(&self) -> GetInfoResponse {
+        let capabilities = CAPABILITIES
+            .iter()
+            .chain(self.launcher.further_capabilities());
+        GetInfoResponse {
+            name: self.launcher.name().to_owned(),
+            version: farnode_server::VERSION.to_owned(),
+            capabilities: capabilities
+                .map(|capability| i32::from(*capability))
+                .collect(),
+            volume_types: vec!["emptyDir".to_owned()],
+        }
+    }
+
+    fn greet(&self, cluster_id: &str) -> Result<(), Status> {
+        if cluster_id.is_empty() {
+            return Ok(());
+        }
+        let _one_at_a_time = self.greeting.lock();
+        let file = self.state.cluster_file();
+        let served = if_present(fs::read_to_string(&file))?.unwrap_or_default();
+        if served == cluster_id {
+            return Ok(());
+        }
+
+        let way_out = format!("delete {} to give its pods up", file.display());
+        self.ledger.check_cluster(&served, cluster_id, &way_out)?;
+        // On a full disk, refusing the cluster would keep it from deleting the pods that fill it.
+        if let Err(error) = replace(&file, cluster_id.as_bytes()) {
+            tracing::warn!(%error, "cannot record which cluster this provider serves");
+        }
+        Ok(())
+    }
+
+    async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {
+        self.check(&pod)?;
+
+        let uid = pod.uid.clone();
+        let state = self.state.clone();
+        let revision = revision.clone();
+        let owner = self.launcher.supervisor_user();
+        let dir = on_disk(move || state.create(&pod, &revision, owner)).await?;
+
+        let monitor = Monitor::start(dir, reporter, self.launcher.clone());
+        self.monitors.lock().insert(uid, monitor);
+        Ok(())
+    }
+
+    async fn update(&self, mut pod: Pod, revision: &Revision) -> Result<(), Status> {
+        let monitor = self.monitor(&pod.uid)?;
+        let dir = monitor.dir.clone();
+        let (earlier, _) = on_disk(move || dir.read_pod()).await?;
+        pod.inherit(&earlier);
+        self.check(&pod)?;
+
+        let dir = monitor.dir.clone();
+        let revision = revision.clone();
+        on_disk(move || dir.write_pod(&pod, &revision)).await?;
+        monitor.notify();
+        Ok(())
+    }
+
+    async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
+        let monitor = self.monitor(uid)?;
+        let dir = monitor.dir.clone();
+        let kill_at = Timestamp::now() + grace;
+        on_disk(move || if_present(dir.write_stop(kill_at))).await?;
+        monitor.notify();
+        Ok(())
+    }
+
+    async fn remove(&self, uid: &str) -> Result<(), Status> {
+        self.stop(uid, Duration::ZERO).await?;
+        let monitor = self.monitor(uid)?;
+        let killed = tokio::time::timeout(KILL_TIMEOUT, monitor.ended()).await;
+        killed.map_err(|_| Status::unavailable("the pod's processes have not ended yet"))?;
+
+        let state = self.state.clone();
+        let launcher = self.launcher.clone();
+        on_disk(move || launcher.remove_tree(&state.retire(&monitor.dir)?)).await?;
+        self.monitors.lock().remove(uid);
+        Ok(())
+    }
+}

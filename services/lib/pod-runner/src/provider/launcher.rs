@@ -1,0 +1,55 @@
+//! What each provider adds to the runner.
+
+use std::{collections::HashMap, io, path::Path};
+
+use farnode_proto::provider::{Capability, Pod, PodStatus, Usage};
+use farnode_provider_kit::{
+    Status, async_trait,
+    streams::{Incoming, Outgoing},
+};
+use tokio::process::Command;
+
+use crate::{files, ownership::User, state::PodDir};
+
+/// What containers use, by their pod's UID and their name.
+pub type Usages = HashMap<(String, String), Usage>;
+
+/// What differs between the providers whose supervisors run on their own machine.
+#[async_trait]
+pub trait Launcher: Send + Sync + 'static {
+    /// The kind of provider, such as `process`.
+    fn name(&self) -> &'static str;
+
+    /// What it can do besides what the runner does.
+    fn further_capabilities(&self) -> &'static [Capability] {
+        &[]
+    }
+
+    /// Says why a pod is refused, if it is. Its names and paths are already checked.
+    fn check(&self, pod: &Pod) -> Result<(), String>;
+
+    /// The command that becomes the pod's supervisor. It is given an empty environment, and a
+    /// standard input that must reach [`Sockets::from_launcher`](crate::supervisor::Sockets).
+    fn supervisor(&self, dir: &PodDir) -> io::Result<Command>;
+
+    /// Whom supervisors run as, if not the provider's user.
+    fn supervisor_user(&self) -> Option<User> {
+        None
+    }
+
+    /// Deletes what was a pod's directory. It may block.
+    fn remove_tree(&self, path: &Path) -> io::Result<()> {
+        files::remove_tree(path)
+    }
+
+    /// Opens a connection to a port of a pod that has not stopped.
+    async fn port_forward(
+        &self,
+        dir: &PodDir,
+        port: u16,
+        input: Incoming<Vec<u8>>,
+    ) -> Result<Outgoing<Vec<u8>>, Status>;
+
+    /// Measures the running containers of these pods, as far as it can.
+    async fn usages(&self, pods: Vec<(PodDir, PodStatus)>) -> Usages;
+}

@@ -1,0 +1,179 @@
+//! Keeps one pod's supervisor alive, and passes on what that records.
+//!
+//! All facts travel through the pod's files. The socket only says "look again", and shows that the
+//! other side lives.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::fd::OwnedFd,
+    sync::Arc,
+};
+
+use farnode_core::{Backoff, text::one_line};
+use farnode_proto::provider::PodStatus;
+use farnode_provider_kit::Reporter;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    sync::{Notify, watch},
+    time::{Instant, sleep},
+};
+
+use super::launcher::Launcher;
+use crate::{files, state::PodDir, supervisor::SupervisorOrder};
+
+const RESPAWN: Backoff = Backoff::from_millis(20, 5000);
+
+/// After this many quick deaths in a row, the pod's status quotes the last line of its supervisor's
+/// log.
+const DEATHS_BEFORE_REPORT: u32 = 5;
+
+/// The provider's handle on one pod's supervisor.
+pub struct Monitor {
+    pub dir: PodDir,
+    /// Wakes the task that tells the supervisor to read the pod's files again.
+    reread: Notify,
+    /// True once nothing of the pod runs.
+    ended: watch::Sender<bool>,
+}
+
+/// Copies what the supervisor owns into a pod's status.
+pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
+    // A run is on record before its process exists, and has an ID once it does. Until then it is
+    // not reported as running.
+    for container in &mut recorded.containers {
+        if container.container_id.is_empty() && container.running().is_some() {
+            container.state = None;
+        }
+    }
+
+    status.containers = recorded.containers;
+    status.stopped = recorded.stopped;
+    status.reason = recorded.reason;
+    status.message = recorded.message;
+    status.ips = recorded.ips;
+    status.events = recorded.events;
+}
+
+impl Monitor {
+    pub fn start(dir: PodDir, reporter: Reporter, launcher: Arc<dyn Launcher>) -> Arc<Self> {
+        let monitor = Arc::new(Self {
+            dir,
+            reread: Notify::new(),
+            ended: watch::Sender::new(false),
+        });
+        tokio::spawn(monitor.clone().run(reporter, launcher));
+        monitor
+    }
+
+    /// Has the supervisor read the pod's files again.
+    pub fn notify(&self) {
+        self.reread.notify_one();
+    }
+
+    /// Resolves once nothing of the pod runs.
+    pub async fn ended(&self) {
+        let _ = self.ended.subscribe().wait_for(|ended| *ended).await;
+    }
+
+    /// Follows one supervisor after another, until the pod has stopped.
+    async fn run(self: Arc<Self>, reporter: Reporter, launcher: Arc<dyn Launcher>) {
+        let explain = |reason: &str, message: String| {
+            reporter.report(|status| {
+                status.reason = reason.to_owned();
+                status.message = message;
+            });
+        };
+        let dir = self.dir.0.display();
+        let mut failures = 0u32;
+        while !reporter.read(|status| status.stopped) {
+            let began = Instant::now();
+            let result = self.follow_supervisor(&reporter, &*launcher).await;
+            if began.elapsed() > RESPAWN.longest {
+                failures = 0;
+            }
+            failures = failures.saturating_add(1);
+
+            match result {
+                Ok(()) if reporter.read(|status| status.stopped) => break,
+                _ if !self.dir.exists() => {
+                    explain(
+                        "StateLost",
+                        "the pod's state directory was deleted".to_owned(),
+                    );
+                    reporter.report(|status| status.stopped = true);
+                }
+                Ok(()) => {
+                    tracing::warn!(%dir, "a pod's supervisor died; starting another");
+                    if failures >= DEATHS_BEFORE_REPORT
+                        && let Some(line) = self.last_log_line()
+                    {
+                        explain("SupervisorFailed", line);
+                    }
+                }
+                Err(error) => {
+                    tracing::error!(%dir, %error, "cannot supervise a pod; retrying");
+                    explain("SupervisorFailed", error.to_string());
+                }
+            }
+            sleep(RESPAWN.after(failures)).await;
+        }
+        self.ended.send_replace(true);
+    }
+
+    fn last_log_line(&self) -> Option<String> {
+        let log = fs::read_to_string(self.dir.supervisor_log()).ok()?;
+        log.lines().next_back().map(one_line)
+    }
+
+    /// Follows one supervisor, started here if there is none, until it exits.
+    async fn follow_supervisor(
+        &self,
+        reporter: &Reporter,
+        launcher: &dyn Launcher,
+    ) -> io::Result<()> {
+        let mut socket = match files::connect(&self.dir.supervisor_socket())? {
+            Some(socket) => socket,
+            None => launch(launcher, &self.dir)?,
+        };
+        // An order may have been written just before the last provider died.
+        self.notify();
+        let mut is_alive = true;
+        loop {
+            if let Some(recorded) = self.dir.read_status()? {
+                reporter.report(|status| merge(recorded, status));
+            }
+            if !is_alive {
+                return Ok(());
+            }
+            let mut notifications = [0; 64];
+            tokio::select! {
+                read = socket.read(&mut notifications) => is_alive = matches!(read, Ok(1..)),
+                () = self.reread.notified() => {
+                    let _ = socket.write_u8(SupervisorOrder::Reread as u8).await;
+                }
+            }
+        }
+    }
+}
+
+/// Starts a supervisor, and returns a connection to it. The supervisor inherits the listening
+/// socket, so from the first instant that accepts exactly as long as the supervisor lives. With the
+/// lock on the state directory, this keeps a pod from ever having two.
+fn launch(launcher: &dyn Launcher, dir: &PodDir) -> io::Result<UnixStream> {
+    let listener = files::listen(&dir.supervisor_socket())?;
+    let socket = files::connect(&dir.supervisor_socket())?.ok_or(ErrorKind::ConnectionRefused)?;
+    let log = File::options()
+        .create(true)
+        .append(true)
+        .open(dir.supervisor_log())?;
+    launcher
+        .supervisor(dir)?
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(listener))
+        .stderr(log)
+        .spawn()?;
+    Ok(socket)
+}

@@ -1,0 +1,88 @@
+//! Answers the calls for logs, exec, attach, port-forward and stats.
+
+use farnode_proto::provider::{
+    ContainerStats, LogsRequest, ProcessStart, StatsResponse, process_input::Kind as Input,
+    process_output::Kind as Output,
+};
+use farnode_provider_kit::{
+    Status, async_trait,
+    streams::{Incoming, Outgoing, Streams},
+};
+
+use super::{backend::SupervisedPods, relay};
+use crate::{logs, machine, state::PodDir};
+
+impl SupervisedPods {
+    fn dir(&self, uid: &str) -> Result<PodDir, Status> {
+        self.ledger.held(uid)?;
+        Ok(self.monitor(uid)?.dir.clone())
+    }
+}
+
+#[async_trait]
+impl Streams for SupervisedPods {
+    async fn logs(&self, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
+        let reporter = self.ledger.held(&request.uid)?;
+        logs::serve(&self.dir(&request.uid)?, reporter, request).await
+    }
+
+    async fn exec(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
+        relay::exec(&self.dir(&start.uid)?, start, input).await
+    }
+
+    async fn attach(
+        &self,
+        start: ProcessStart,
+        input: Incoming<Input>,
+    ) -> Result<Outgoing<Output>, Status> {
+        relay::attach(&self.dir(&start.uid)?, start, input).await
+    }
+
+    async fn port_forward(
+        &self,
+        uid: String,
+        port: u16,
+        input: Incoming<Vec<u8>>,
+    ) -> Result<Outgoing<Vec<u8>>, Status> {
+        if self.ledger.held(&uid)?.read(|pod| pod.stopped) {
+            return Err(Status::failed_precondition("the pod is not running"));
+        }
+        self.launcher
+            .port_forward(&self.dir(&uid)?, port, input)
+            .await
+    }
+
+    async fn stats(&self, node: &str) -> Result<StatsResponse, Status> {
+        let mut pods = self.ledger.pods_on(node);
+        pods.retain(|pod| !pod.stopped);
+        let with_dirs = pods
+            .iter()
+            .filter_map(|pod| Some((self.dir(&pod.uid).ok()?, pod.clone())));
+        let mut usages = self.launcher.usages(with_dirs.collect()).await;
+
+        let mut containers = Vec::new();
+        for pod in &pods {
+            for container in &pod.containers {
+                let usage = usages.remove(&(pod.uid.clone(), container.name.clone()));
+                if let Some(running) = container.running()
+                    && usage.is_some()
+                {
+                    containers.push(ContainerStats {
+                        uid: pod.uid.clone(),
+                        name: container.name.clone(),
+                        started_at: running.started_at,
+                        usage,
+                    });
+                }
+            }
+        }
+        Ok(StatsResponse {
+            node: machine::own_usage(),
+            containers,
+        })
+    }
+}

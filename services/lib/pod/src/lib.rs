@@ -1,0 +1,35 @@
+//! A kubelet's rules for a pod, with no I/O.
+//!
+//! ```text
+//! Pod ─┬─▶ Lifecycle ── next_action(status, now) ─▶ wait, start or finish each container
+//!      ├─▶ ContainerRole: init container, sidecar or app, and the restart rule of each
+//!      ├─▶ manifest::PodSpec ─▶ identity: who a container runs as
+//!      ├─▶ command: its command line and environment
+//!      ├─▶ resolver: its host name, hosts file and resolv.conf
+//!      └─▶ paths: whether its names are safe on a disk
+//! ```
+//!
+//! A *run* is one start of one container. Three types remember something between calls, in memory
+//! only: [`Lifecycle`] how far each container has come, [`CrashLoop`] how often one has exited, and
+//! [`ProbeTally`] a probe's latest results. All else is a function of its arguments.
+//!
+//! `farnode-pod-runner` carries these rules out. The sim provider shares the roles and back-off.
+
+#![warn(missing_docs)]
+
+pub mod command;
+mod crash_loop;
+pub mod identity;
+mod lifecycle;
+pub mod manifest;
+pub mod paths;
+mod prepare;
+mod probe;
+pub mod resolver;
+mod role;
+
+pub use crash_loop::CrashLoop;
+pub use lifecycle::{ContainerAction, ContainerOutcome, Lifecycle, Milestone, StopCause, Wait};
+pub use prepare::PrepareError;
+pub use probe::ProbeTally;
+pub use role::ContainerRole;

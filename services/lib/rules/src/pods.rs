@@ -1,0 +1,69 @@
+//! Facts about a pod that more than one service asks for.
+
+use farnode_core::keys;
+use k8s_openapi::{
+    api::core::v1::{Container, PodStatus},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
+
+/// The one owner that manages the object, such as a pod's ReplicaSet, if it has one.
+pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
+    object
+        .owner_references
+        .iter()
+        .flatten()
+        .find(|owner| owner.controller == Some(true))
+}
+
+/// Whether an init container goes on running beside the others.
+pub fn is_sidecar(init: &Container) -> bool {
+    init.restart_policy.as_deref() == Some("Always")
+}
+
+/// Whether the pod's phase is Succeeded or Failed, which it never leaves.
+pub fn is_terminal(status: Option<&PodStatus>) -> bool {
+    matches!(
+        status.and_then(|status| status.phase.as_deref()),
+        Some("Succeeded" | "Failed")
+    )
+}
+
+/// Whether the pod's controller is a DaemonSet.
+pub fn is_of_daemon_set(pod: &ObjectMeta) -> bool {
+    controller(pod).is_some_and(|owner| owner.kind == "DaemonSet")
+}
+
+/// Why a drain leaves the pod where it is, in words for a message. `None` if a drain evicts it.
+pub fn stays_on_drain(pod: &ObjectMeta) -> Option<&'static str> {
+    let is_mirror_pod = pod
+        .annotations
+        .as_ref()
+        .is_some_and(|annotations| annotations.contains_key("kubernetes.io/config.mirror"));
+    if is_mirror_pod {
+        Some("a mirror pod")
+    } else if is_of_daemon_set(pod) {
+        Some("a DaemonSet's pod")
+    } else {
+        None
+    }
+}
+
+/// Whether the key is set to `true`, as an annotation or as a label.
+pub fn is_marked(object: &ObjectMeta, key: &str) -> bool {
+    is_set_to(object, key, "true")
+}
+
+/// Whether the key is set to the word, as an annotation or as a label. Letter case and surrounding
+/// space do not matter.
+pub fn is_set_to(object: &ObjectMeta, key: &str, word: &str) -> bool {
+    let mut values = [&object.annotations, &object.labels]
+        .into_iter()
+        .flatten()
+        .filter_map(|entries| entries.get(key));
+    values.any(|value| value.trim().eq_ignore_ascii_case(word))
+}
+
+/// Whether it is a DaemonSet's pod that has not opted in to virtual nodes.
+pub fn is_unwelcome_daemon(pod: &ObjectMeta) -> bool {
+    is_of_daemon_set(pod) && !is_marked(pod, keys::ALLOW_DAEMONSET)
+}

@@ -1,0 +1,382 @@
+//! What the providers say about their nodes, and which Nodes the cluster has. Each change queues
+//! the nodes that it concerns.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use farnode_clients::provider::ProviderClient;
+use farnode_core::{
+    keys,
+    names::{NodeName, ProviderName},
+};
+use farnode_kube::{
+    queue::Queue,
+    reflector::{Via, WatchStore, reflect},
+    watch::WatchTarget,
+};
+use farnode_kubelet_api::ServedNodes;
+use farnode_rules::{meta::is_older, nodes::version};
+use farnode_server::Health;
+use k8s_openapi::api::core::v1::Node;
+use kube::{Client, ResourceExt};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{
+    heartbeat::{OwnedNode, OwnedNodes},
+    plan::{NodeReport, owner},
+};
+
+pub struct NodeInventory {
+    providers: Vec<ProviderClient>,
+    queues: HashMap<ProviderName, Queue<NodeName>>,
+    state: Mutex<InventoryState>,
+    /// Those of the live Nodes that belong to one of `providers`. Changed only under `state`.
+    owned: watch::Sender<OwnedNodes>,
+}
+
+#[derive(Default)]
+struct InventoryState {
+    reported: HashMap<ProviderName, ReportedNodes>,
+    /// Every Node with the provider label, also those of another node-controller's providers.
+    live: HashMap<NodeName, Arc<Node>>,
+    /// Our Nodes that somebody else deleted, until they are back or no longer offered.
+    deleted: HashMap<NodeName, Arc<Node>>,
+    /// Whether the first list of Nodes has ended.
+    is_listed: bool,
+}
+
+/// What one provider has said.
+#[derive(Default)]
+struct ReportedNodes {
+    nodes: HashMap<NodeName, NodeReport>,
+    /// Whether `nodes` comes from a watch that is still open.
+    is_connected: bool,
+    /// The last error, while the provider has been silent for longer than its grace.
+    silent: Option<String>,
+}
+
+/// All that is known of one node's name, for one provider.
+pub struct InventoryEntry {
+    pub report: NodeReport,
+    pub live: Option<Arc<Node>>,
+    pub deleted: Option<Arc<Node>>,
+}
+
+/// Who deleted a Node. One that this service deleted is not created again.
+#[derive(PartialEq)]
+pub enum DeletedBy {
+    Us,
+    SomebodyElse,
+}
+
+impl InventoryState {
+    fn reported_by(&mut self, provider: &ProviderName) -> &mut ReportedNodes {
+        self.reported.entry(provider.clone()).or_default()
+    }
+
+    fn report(&self, provider: &ProviderName, name: &NodeName) -> NodeReport {
+        let Some(reported) = self.reported.get(provider) else {
+            return NodeReport::Awaited;
+        };
+        if let Some(error) = &reported.silent {
+            return NodeReport::Silent(error.clone());
+        }
+        if !reported.is_connected {
+            return NodeReport::Awaited;
+        }
+        let report = reported.nodes.get(name);
+        report.cloned().unwrap_or(NodeReport::Missing)
+    }
+
+    fn has_report(&self, provider: &ProviderName, name: &NodeName) -> bool {
+        let reported = self.reported.get(provider);
+        reported.is_some_and(|reported| reported.nodes.contains_key(name))
+    }
+}
+
+impl NodeInventory {
+    pub fn new(providers: &[ProviderClient]) -> Self {
+        let queues = providers
+            .iter()
+            .map(|provider| (provider.name.clone(), Queue::default()))
+            .collect();
+        Self {
+            providers: providers.to_vec(),
+            queues,
+            state: Mutex::default(),
+            owned: watch::Sender::default(),
+        }
+    }
+
+    pub fn queue(&self, provider: &ProviderName) -> &Queue<NodeName> {
+        &self.queues[provider]
+    }
+
+    /// The Nodes that need heartbeats: all of ours, whatever their providers say. If heartbeats
+    /// stopped for a node that is NotReady, Kubernetes would replace our reason with "Unknown".
+    pub fn owned_nodes(&self) -> watch::Receiver<OwnedNodes> {
+        self.owned.subscribe()
+    }
+
+    /// `None` until the cluster's Nodes have been listed.
+    pub fn entry(&self, provider: &ProviderName, name: &NodeName) -> Option<InventoryEntry> {
+        let state = self.state.lock();
+        if !state.is_listed {
+            return None;
+        }
+        Some(InventoryEntry {
+            report: state.report(provider, name),
+            live: state.live.get(name).cloned(),
+            deleted: state.deleted.get(name).cloned(),
+        })
+    }
+
+    /// Replaces what a provider has said with the snapshot of a new connection.
+    pub fn apply_snapshot(&self, provider: &ProviderName, reports: Vec<(NodeName, NodeReport)>) {
+        let mut state = self.state.lock();
+        let reported = state.reported_by(provider);
+        reported.is_connected = true;
+        // A snapshot does not repeat withdrawals, and these may not be on their Nodes yet.
+        reported
+            .nodes
+            .retain(|_, report| matches!(report, NodeReport::Withdrawn));
+        self.insert_reports(&mut state, provider, reports);
+        self.queue_all_of(&state, provider);
+    }
+
+    pub fn apply_changes(&self, provider: &ProviderName, reports: Vec<(NodeName, NodeReport)>) {
+        self.insert_reports(&mut self.state.lock(), provider, reports);
+    }
+
+    /// Notes that a provider's watch has ended. Nothing is queued, as its Nodes stay as they are.
+    pub fn disconnect(&self, provider: &ProviderName) {
+        self.state.lock().reported_by(provider).is_connected = false;
+    }
+
+    /// Notes a silent provider's last error, or with `None`, that it answers again.
+    pub fn set_silent(&self, provider: &ProviderName, error: Option<String>) {
+        let mut state = self.state.lock();
+        let reported = state.reported_by(provider);
+        if reported.silent != error {
+            reported.silent = error;
+            self.queue_all_of(&state, provider);
+        }
+    }
+
+    /// Drops what is remembered of a node that the provider neither offers nor has in the cluster.
+    pub fn forget(&self, provider: &ProviderName, name: &NodeName) {
+        let mut state = self.state.lock();
+        let reports = &mut state.reported_by(provider).nodes;
+        if matches!(reports.get(name), Some(NodeReport::Withdrawn)) {
+            reports.remove(name);
+        }
+        if let Some(last) = state.deleted.get(name)
+            && owner(last) == Some(provider)
+        {
+            state.deleted.remove(name);
+            // Another provider may have been waiting for the name.
+            self.queue_node(&state, name);
+        }
+    }
+
+    /// Takes in a Node from the watch or from the answer to a request, if it is newer than the one
+    /// that is known.
+    pub fn observe(&self, node: Node) {
+        let mut state = self.state.lock();
+        let name = name_of(&node);
+        let known = state.live.get(&name).or(state.deleted.get(&name));
+        if known.is_none_or(|known| is_older(version(known), version(&node))) {
+            self.put(&mut state, name, node);
+        }
+    }
+
+    /// Notes that the Node with this UID is gone. `last` is the latest state that is known of it.
+    pub fn observe_deletion(&self, last: Node, by: DeletedBy) {
+        let mut state = self.state.lock();
+        let name = name_of(&last);
+        let live = state.live.get(&name);
+        if live.is_none_or(|live| live.metadata.uid != last.metadata.uid) {
+            return;
+        }
+
+        state.live.remove(&name);
+        self.set_owned(&name, None);
+        if let Some(provider) = self.our_provider_of(&last) {
+            self.queue(provider).add(name.clone());
+            if by == DeletedBy::SomebodyElse {
+                state.deleted.insert(name.clone(), last.into());
+            }
+        }
+        self.queue_node(&state, &name);
+    }
+
+    /// Follows the Nodes that have the provider label, and reports health once they are listed. The
+    /// watch does not go through the cache, so that heartbeats go on while the cache is down.
+    pub async fn follow_nodes(&self, client: &Client, health: Health) {
+        let target = WatchTarget {
+            path: "/api/v1/nodes".to_owned(),
+            labels: Some(keys::PROVIDER.to_owned()),
+            fields: None,
+        };
+        let store = InventoryStore {
+            inventory: self,
+            health,
+        };
+        reflect(client, &target, store).await;
+    }
+
+    pub fn queue_everything(&self) {
+        let state = self.state.lock();
+        for provider in self.queues.keys() {
+            self.queue_all_of(&state, provider);
+        }
+    }
+
+    fn insert_reports(
+        &self,
+        state: &mut InventoryState,
+        provider: &ProviderName,
+        reports: Vec<(NodeName, NodeReport)>,
+    ) {
+        let reported = state.reported_by(provider);
+        for (name, report) in reports {
+            reported.nodes.insert(name.clone(), report);
+            self.queue(provider).add(name);
+        }
+    }
+
+    /// Stores a live Node, whatever its version.
+    fn put(&self, state: &mut InventoryState, name: NodeName, mut node: Node) {
+        node.metadata.managed_fields = None;
+        let owned = self.our_provider_of(&node).map(|provider| OwnedNode {
+            name: name.clone(),
+            uid: node.uid().unwrap_or_default(),
+            provider: provider.clone(),
+        });
+        self.set_owned(&name, owned);
+        state.deleted.remove(&name);
+        state.live.insert(name.clone(), node.into());
+        self.queue_node(state, &name);
+    }
+
+    /// The Node's provider, if that is one of this service's.
+    fn our_provider_of(&self, node: &Node) -> Option<&ProviderName> {
+        let (provider, _) = self.queues.get_key_value(owner(node)?)?;
+        Some(provider)
+    }
+
+    /// Starts, replaces or ends a Node's heartbeats. Wakes nobody if nothing changes.
+    fn set_owned(&self, name: &NodeName, node: Option<OwnedNode>) {
+        self.owned.send_if_modified(|owned| {
+            if owned.get(name) == node.as_ref() {
+                return false;
+            }
+            match node {
+                Some(node) => owned.insert(name.clone(), node),
+                None => owned.remove(name),
+            };
+            true
+        });
+    }
+
+    /// Queues a node for its owner, and for every provider that has reported its name.
+    fn queue_node(&self, state: &InventoryState, name: &NodeName) {
+        let owner = state.live.get(name).and_then(|node| owner(node));
+        for (provider, queue) in &self.queues {
+            if owner == Some(provider) || state.has_report(provider, name) {
+                queue.add(name.clone());
+            }
+        }
+    }
+
+    /// Queues every node that a provider owns or has reported.
+    fn queue_all_of(&self, state: &InventoryState, provider: &ProviderName) {
+        let queue = self.queue(provider);
+        for (name, node) in state.live.iter().chain(&state.deleted) {
+            if owner(node) == Some(provider) {
+                queue.add(name.clone());
+            }
+        }
+        if let Some(reported) = state.reported.get(provider) {
+            for name in reported.nodes.keys() {
+                queue.add(name.clone());
+            }
+        }
+    }
+}
+
+impl ServedNodes for NodeInventory {
+    fn provider_of(&self, node: &str) -> Option<ProviderClient> {
+        let name = self.owned.borrow().get(node)?.provider.clone();
+        self.providers
+            .iter()
+            .find(|provider| provider.name == name)
+            .cloned()
+    }
+
+    fn only(&self) -> Option<String> {
+        let owned = self.owned.borrow();
+        if owned.len() != 1 {
+            return None;
+        }
+        owned.keys().next().map(ToString::to_string)
+    }
+}
+
+fn name_of(node: &Node) -> NodeName {
+    NodeName::from(node.name_any().as_str())
+}
+
+/// The inventory, as the store of the reflector of Nodes.
+struct InventoryStore<'a> {
+    inventory: &'a NodeInventory,
+    health: Health,
+}
+
+impl WatchStore for InventoryStore<'_> {
+    type Object = Node;
+    /// The name and the UID.
+    type Key = (NodeName, Option<String>);
+
+    fn key(node: &Node) -> Self::Key {
+        (name_of(node), node.uid())
+    }
+
+    fn begin_list(&mut self) -> HashSet<Self::Key> {
+        let state = self.inventory.state.lock();
+        state.live.values().map(|node| Self::key(node)).collect()
+    }
+
+    fn apply(&mut self, node: Node, via: Via) {
+        match via {
+            Via::Watch => self.inventory.observe(node),
+            // A list is believed even if it is older, as it is after a restore of etcd.
+            Via::List => {
+                let mut state = self.inventory.state.lock();
+                self.inventory.put(&mut state, name_of(&node), node);
+            }
+        }
+    }
+
+    fn delete(&mut self, last: Node) {
+        self.inventory
+            .observe_deletion(last, DeletedBy::SomebodyElse);
+    }
+
+    fn end_list(&mut self, unlisted: HashSet<Self::Key>) {
+        for (name, uid) in unlisted {
+            let held = self.inventory.state.lock().live.get(&name).cloned();
+            if let Some(last) = held
+                && last.metadata.uid == uid
+            {
+                self.delete(Arc::unwrap_or_clone(last));
+            }
+        }
+        self.inventory.state.lock().is_listed = true;
+        self.inventory.queue_everything();
+        self.health.set(true);
+    }
+}

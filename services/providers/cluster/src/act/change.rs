@@ -1,0 +1,137 @@
+//! Updates, stops and removes the pods that have been started.
+
+use std::{sync::Arc, time::Duration};
+
+use farnode_proto::provider::{Pod, PodStatus, Revision};
+use farnode_provider_kit::Status;
+use farnode_rules::raw::RawObject;
+use jiff::Timestamp;
+use tonic::Code;
+
+use super::{settle::UncertainPodSettler, writer::RemoteObjectWriter};
+use crate::{
+    index::{
+        pods::RemotePodIndex,
+        pool::RemotePoolIndex,
+        work::{RemoteWorkItem, RemoteWorkQueue},
+    },
+    remote::{api::RemoteApi, errors::mutation_status, kind::RemoteKind, log_tails::PodLogTails},
+    translate::{
+        gate,
+        origin::RemoteName,
+        pod::{PodTranslator, update_patch},
+        seal::SealedObject,
+        status::{DeletionIntent, typed_pod},
+    },
+};
+
+pub struct RemotePodChanger {
+    pub api: Arc<RemoteApi>,
+    pub translator: Arc<PodTranslator>,
+    pub pods: Arc<RemotePodIndex>,
+    pub pool: Arc<RemotePoolIndex>,
+    pub work_queue: Arc<RemoteWorkQueue>,
+    pub writer: RemoteObjectWriter,
+    pub settler: UncertainPodSettler,
+}
+
+impl RemotePodChanger {
+    /// Writes the pod's new tokens, labels, annotations and images, and opens its gate, unless it
+    /// has ended.
+    pub async fn update(&self, pod: &Pod, revision: &Revision) -> Result<(), Status> {
+        let Some(existing) = self.pods.live_copy_of(&pod.uid) else {
+            return Ok(());
+        };
+        match self.patch(&existing, pod, revision).await {
+            // sync takes InvalidArgument as final, which would also end the renewal of the tokens.
+            Err(error) if error.code() == Code::InvalidArgument => {
+                Err(Status::failed_precondition(error.message()))
+            }
+            result => result,
+        }
+    }
+
+    /// Deletes the pod's copy gracefully, and keeps the end of its logs.
+    pub async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
+        let Some(copy) = self.pods.live_copy_of(uid) else {
+            return Ok(());
+        };
+        if let Some(status) = self.begin_stop(uid) {
+            let tails = PodLogTails::record(&self.api.streaming_client, &copy, &status).await;
+            if let Some(tracked) = self.pods.table().get_mut(uid) {
+                tracked.log_tails = Some(tails);
+            }
+        }
+        // With no grace at all, the remote would drop the pod without waiting for its end.
+        self.delete(&copy, grace.as_secs().max(1)).await
+    }
+
+    /// Deletes the pod's copy at once, and forgets the pod.
+    pub async fn remove(&self, uid: &str) -> Result<(), Status> {
+        if let Some(copy) = self.pods.copy_of(uid) {
+            self.delete(&copy, 0).await?;
+        }
+        if let Some(name) = self.pods.table().untrack(uid) {
+            self.work_queue
+                .add(RemoteWorkItem::SweepNamespace(name.namespace));
+        }
+        self.pool.mark_capacity_changed();
+        Ok(())
+    }
+
+    /// Prepares the stop or removal of a pod that no start has succeeded for. It no longer waits
+    /// for the quota, and it is adopted if a failed start took effect after all.
+    pub async fn settle(&self, uid: &str) -> Result<(), Status> {
+        if self.pods.table().over_quota.remove(uid).is_some() {
+            self.pool.mark_capacity_changed();
+        }
+        self.settler.settle(uid).await.map_err(mutation_status)
+    }
+
+    async fn patch(
+        &self,
+        existing: &RawObject,
+        pod: &Pod,
+        revision: &Revision,
+    ) -> Result<(), Status> {
+        // A patch holds no node selector, so the group does not matter.
+        let mut copy = self.translator.translate(pod, revision, None)?;
+        copy.name = RemoteName::of(existing);
+        self.writer.put_tokens(&copy).await?;
+
+        let mut patch = update_patch(&copy.manifest, &SealedObject::of(existing).record);
+        if gate::id(&typed_pod(existing)).is_some()
+            && let Some(tracked) = self.pods.table().get_mut(&pod.uid)
+            && tracked.intent == DeletionIntent::None
+        {
+            gate::open(&mut patch);
+            tracked.waiting_since = Timestamp::now();
+        }
+        match self.api.patch(RemoteKind::Pod, existing, patch).await {
+            Ok(patched) => self.pods.put(patched),
+            // The watch will report that it has gone.
+            Err(error) if error.is(404) => {}
+            Err(error) => return Err(mutation_status(error)),
+        }
+        Ok(())
+    }
+
+    /// Notes that the coming deletion is ours. Returns the pod's status, unless we were deleting
+    /// the pod already.
+    fn begin_stop(&self, uid: &str) -> Option<PodStatus> {
+        let mut table = self.pods.table();
+        let tracked = table.get_mut(uid)?;
+        if tracked.intent != DeletionIntent::None {
+            return None;
+        }
+        tracked.intent = DeletionIntent::Stop;
+        Some(tracked.reporter.status())
+    }
+
+    async fn delete(&self, copy: &RawObject, grace_seconds: u64) -> Result<(), Status> {
+        self.api
+            .delete(RemoteKind::Pod, copy, Some(grace_seconds))
+            .await
+            .map_err(mutation_status)
+    }
+}

@@ -1,0 +1,69 @@
+//! The node that we offer at home for one group of the pool.
+
+use std::collections::BTreeMap;
+
+use farnode_core::{keys, quantity::Amount};
+use farnode_proto::provider::{Node, SystemInfo};
+use farnode_rules::resources::{Amounts, add};
+
+use super::pool::{PoolGroup, PoolSettings};
+
+/// Every node offers these resources, if only as zero.
+const BASIC_RESOURCES: [&str; 3] = ["cpu", "memory", "pods"];
+
+/// The requests of a pod that waits to be handed back. The scheduler at home counts them against
+/// our node, though the pod takes nothing of the remote. They are added to the node's offer, so
+/// that the pod locks out no smaller one.
+pub struct CapacityCredit {
+    pub node: String,
+    pub requests: Amounts,
+}
+
+/// `split_value` is the group's value of the `--split-by` label. `credits` may be for any node.
+pub fn node_offer(
+    settings: &PoolSettings,
+    split_value: Option<&str>,
+    group: &PoolGroup,
+    credits: &[CapacityCredit],
+) -> Node {
+    let name = settings.node_name(split_value);
+    let offered = |counted: &Amounts| {
+        let zeros = BASIC_RESOURCES.map(|resource| (resource.to_owned(), Amount::default()));
+        let total = match &settings.fixed_capacity {
+            Some(fixed) => add(zeros.into(), fixed),
+            None => credits
+                .iter()
+                .filter(|credit| credit.node == name)
+                .fold(add(zeros.into(), counted), |total, credit| {
+                    add(total, &credit.requests)
+                }),
+        };
+        total
+            .into_iter()
+            .map(|(resource, amount)| (resource, amount.to_string()))
+            .collect()
+    };
+
+    let mut labels = BTreeMap::new();
+    if let Some(label) = &settings.split_by
+        && let Some(value) = split_value
+    {
+        labels.insert(label.clone(), value.to_owned());
+    }
+    labels.insert(keys::CLUSTER_NODE.to_owned(), "true".to_owned());
+
+    let platform = group.most_common_platform();
+    Node {
+        provider_id: format!("cluster:///{name}"),
+        capacity: offered(&group.capacity),
+        allocatable: offered(&group.allocatable),
+        labels,
+        system_info: Some(SystemInfo {
+            operating_system: platform.operating_system,
+            architecture: platform.architecture,
+            ..Default::default()
+        }),
+        name,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,69 @@
+//! Tells the pod runner which pods this provider refuses, and how their supervisors are started.
+
+use std::{io, path::Path, sync::Arc};
+
+use farnode_pod_runner::{
+    provider::{Launcher, Usages, relay},
+    state::PodDir,
+    volumes::User,
+};
+use farnode_proto::provider::{Capability, Pod, PodStatus};
+use farnode_provider_kit::{
+    Status, async_trait,
+    streams::{Incoming, Outgoing},
+};
+use tokio::process::Command;
+
+use crate::{
+    node::Node,
+    runtime::{RuncSettings, support},
+};
+
+pub struct ContainerLauncher {
+    pub node: Arc<Node>,
+    pub settings: RuncSettings,
+}
+
+#[async_trait]
+impl Launcher for ContainerLauncher {
+    fn name(&self) -> &'static str {
+        "container"
+    }
+
+    fn further_capabilities(&self) -> &'static [Capability] {
+        &[Capability::ImagePullSecrets, Capability::Dns]
+    }
+
+    fn check(&self, pod: &Pod) -> Result<(), String> {
+        support::check(pod)
+    }
+
+    fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
+        let mut command = self.node.helper("launch")?;
+        command
+            .arg(serde_json::to_string(&self.settings)?)
+            .arg(&dir.0);
+        Ok(command.into())
+    }
+
+    fn supervisor_user(&self) -> Option<User> {
+        self.node.ids.other_user()
+    }
+
+    fn remove_tree(&self, path: &Path) -> io::Result<()> {
+        self.node.remove_tree(path)
+    }
+
+    async fn port_forward(
+        &self,
+        dir: &PodDir,
+        port: u16,
+        input: Incoming<Vec<u8>>,
+    ) -> Result<Outgoing<Vec<u8>>, Status> {
+        relay::port_forward(dir, port, input).await
+    }
+
+    async fn usages(&self, pods: Vec<(PodDir, PodStatus)>) -> Usages {
+        relay::usages(pods).await
+    }
+}

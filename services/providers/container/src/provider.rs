@@ -1,0 +1,165 @@
+//! The provider's process: sets the node up, or finds it again, and serves the contract.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use farnode_pod_runner::{
+    machine,
+    provider::{self, SupervisedPods},
+    state::StateDir,
+};
+use farnode_provider_kit::Ledger;
+use farnode_server::{Server, tls};
+
+use crate::{
+    error::ContainerProviderError,
+    flags::{ContainerProviderArgs, Egress, NetworkArgs},
+    launcher::ContainerLauncher,
+    layout::{STATE_VERSION, refuse_foreign, write_json},
+    node::{Node, network_settings::NetworkSettings, refuse_other_user, watchdog::NetworkWatchdog},
+    puller,
+    runtime::RuncSettings,
+    shutdown::shut_down,
+};
+
+/// How often the store is checked against its limit. Each pull does so too, but an image becomes
+/// unused only when its pods end.
+const COLLECT_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Serves until SIGTERM or SIGINT, which stop no pod. With `--halt` or `--wipe`, it shuts the node
+/// down instead, and returns.
+///
+/// It fails at the start if the flags, the machine or the state directory cannot run containers.
+pub async fn run(args: ContainerProviderArgs) -> Result<(), ContainerProviderError> {
+    match &args.node {
+        Some(name) if !args.halt && !args.wipe => serve(name, &args).await,
+        _ => shut_down(&args).await,
+    }
+}
+
+async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), ContainerProviderError> {
+    let unusable = |error| ContainerProviderError::State(args.state_dir.clone(), error);
+    let network = NetworkSettings {
+        range: args.network.pod_cidr,
+        forwards: args.network.forward.clone(),
+    };
+    network
+        .check(args.capacity.pods)
+        .map_err(ContainerProviderError::Setup)?;
+    let pull_settings = args.images.settings()?;
+
+    refuse_foreign(&args.state_dir).map_err(unusable)?;
+    refuse_other_user(&args.state_dir)?;
+    let state = StateDir::open(&args.state_dir, STATE_VERSION).map_err(unusable)?;
+    let server = start_server(args, &state).await?;
+
+    let mut node = Node::open(&state, args.id_range).await?;
+    let settings = supervisor_settings(args, &node)?;
+    node.expose_program(&settings.runc);
+    for (_, path) in &settings.trust_variables {
+        node.expose(path);
+    }
+    let node = Arc::new(node);
+    node.trial(&settings.runc)
+        .map_err(ContainerProviderError::setup)?;
+    write_json(&node.layout.pull_settings(), &pull_settings).map_err(unusable)?;
+
+    let mut watchdog = NetworkWatchdog::start(node.clone(), &network)
+        .await
+        .map_err(ContainerProviderError::setup)?;
+    set_up_egress(&mut watchdog, &args.network).await?;
+
+    let ledger = Ledger::default();
+    let addresses = vec![network.range.gateway().to_string()];
+    let offer = args
+        .capacity
+        .node("container", name, addresses, state.path());
+    ledger.offer(offer);
+
+    let launcher = Arc::new(ContainerLauncher {
+        node: node.clone(),
+        settings,
+    });
+    let backend = SupervisedPods::recover(state, name, launcher, &ledger).map_err(unusable)?;
+    let server = farnode_provider_kit::mount(server, ledger, Arc::new(backend));
+    let upkeep = async {
+        tokio::join!(watchdog.run(), collect_images(node));
+    };
+    Ok(server.run(upkeep).await?)
+}
+
+async fn start_server(
+    args: &ContainerProviderArgs,
+    state: &StateDir,
+) -> Result<Server, ContainerProviderError> {
+    let address = provider::listen_address(&args.server, state).map_err(|error| {
+        ContainerProviderError::Setup(format!(
+            "cannot listen in the state directory: {error}, or pass --listen"
+        ))
+    })?;
+    let service = "farnode-provider-container";
+    Ok(Server::start(&args.server, service, address, tls::PROVIDER_CALLERS).await?)
+}
+
+/// Fails if runc cannot be found.
+fn supervisor_settings(
+    args: &ContainerProviderArgs,
+    node: &Node,
+) -> Result<RuncSettings, ContainerProviderError> {
+    let runc = machine::find_program(&args.runc).map_err(|why| {
+        ContainerProviderError::Setup(format!(
+            "{why}; install runc 1.2 or newer, or name it with --runc"
+        ))
+    })?;
+    let hidden: Vec<PathBuf> = args
+        .hide
+        .iter()
+        .chain([&node.layout.0])
+        .filter_map(|path| path.canonicalize().ok())
+        .collect();
+    Ok(RuncSettings {
+        layout: node.layout.clone(),
+        runc,
+        highest_id: node.ids.highest(),
+        host_image: args.host_image,
+        hidden,
+        pod_range: args.network.pod_cidr,
+        cluster_domain: args.network.cluster_domain.clone(),
+        restart_backoff: args.restart_backoff,
+        pull_progress_interval: args.images.pull_progress_interval,
+        trust_variables: puller::trust_variables(),
+    })
+}
+
+/// Starts or stops pasta, as `--egress` says. Under `auto`, a failure is only a warning.
+async fn set_up_egress(
+    watchdog: &mut NetworkWatchdog,
+    args: &NetworkArgs,
+) -> Result<(), ContainerProviderError> {
+    if args.egress == Egress::None {
+        return watchdog
+            .stop_egress()
+            .await
+            .map_err(ContainerProviderError::setup);
+    }
+    let Err(why) = watchdog.start_egress(&args.pasta).await else {
+        return Ok(());
+    };
+    if args.egress == Egress::Pasta {
+        return Err(ContainerProviderError::Setup(format!(
+            "pasta does not work here: {why}"
+        )));
+    }
+    tracing::warn!("pods have no way out of the node, since pasta does not work here: {why}");
+    Ok(())
+}
+
+/// Brings the image store down to its limit at each interval, for ever.
+async fn collect_images(node: Arc<Node>) {
+    loop {
+        tokio::time::sleep(COLLECT_INTERVAL).await;
+        let node = node.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || node.collect_images()).await {
+            tracing::warn!(%error, "cannot collect unused images");
+        }
+    }
+}

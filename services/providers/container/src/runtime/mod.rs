@@ -1,0 +1,214 @@
+//! A pod's supervisor: the pod runner, on a runtime whose containers are images under runc.
+//!
+//! ```text
+//! prepare   pod_sandbox (once) ─▶ image ─▶ bundle: the root file system ─▶ who it runs as
+//! start     volumes into the bundle ─▶ config ─▶ runc run ─▶ container: exec, memory, the end
+//! ```
+//!
+//! The supervisor is PID 1 of a PID and a mount namespace of its own, so its death leaves no
+//! process and no mount of its pod. It stays in the machine's network, where its pulls go.
+
+mod bundle;
+mod capabilities;
+mod config;
+mod container;
+mod context;
+mod host_image;
+mod image;
+mod memory;
+mod pod_sandbox;
+mod prepared;
+mod reaper;
+mod runc;
+mod seccomp;
+mod settings;
+mod signals;
+pub mod support;
+mod sysctls;
+mod tmpfs;
+
+use std::{collections::HashMap, fs::File, io, os::fd::AsFd, sync::Arc};
+
+use farnode_images::Image;
+use farnode_pod::{PrepareError, manifest::PodSpec};
+use farnode_pod_runner::{
+    Runtime, files,
+    runtime::{Events, Prepared},
+    state::PodDir,
+    supervisor::{self, Sockets},
+    volumes::Ownership,
+};
+use farnode_proto::provider::{Container, Pod};
+use farnode_provider_kit::async_trait;
+use parking_lot::Mutex;
+use rustix::mount::{MountFlags, mount};
+use tokio::{
+    net::UnixListener,
+    signal::unix::{SignalKind, signal},
+    sync::OnceCell,
+};
+
+pub use self::{bundle::try_mounts, settings::RuncSettings};
+use self::{
+    context::RuncPodContext, pod_sandbox::PodSandbox, prepared::PreparedRun, reaper::Reaper,
+};
+use crate::{
+    error::ActionContext,
+    layout,
+    node::{
+        namespaces::Namespaces,
+        switch::{enter_network, stop_mount_propagation},
+    },
+};
+
+/// The pod runner's [`Runtime`] for one pod.
+struct RuncRuntime {
+    context: Arc<RuncPodContext>,
+    /// It is made when the first container is prepared.
+    sandbox: OnceCell<Arc<PodSandbox>>,
+    /// Each container's last image, kept from collection for its restarts.
+    images: Mutex<HashMap<String, Arc<Image>>>,
+}
+
+/// Supervises one pod. The process must be new in its namespaces, and have the descriptor of the
+/// node's network namespace as its standard output.
+pub async fn supervise(settings: RuncSettings, dir: PodDir) -> io::Result<()> {
+    // Leave the provider's session, so that neither its Ctrl-C nor its terminal's hang-up reaches
+    // the pod.
+    rustix::process::setsid()?;
+    stop_mount_propagation()?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("proc", "/proc", "proc", flags, None).cannot("mount /proc")?;
+    // Containers inherit the limit, and servers expect as many descriptors as under a kubelet.
+    farnode_server::raise_file_limit();
+    // Under nohup the provider ignores SIGHUP, and containers would inherit that. A handler is not
+    // inherited, so installing one gives them the default action back.
+    let _hangups = signal(SignalKind::hangup())?;
+
+    let node = Namespaces {
+        user: File::open("/proc/self/ns/user")?,
+        network: io::stdout().as_fd().try_clone_to_owned()?.into(),
+    };
+    let sharing = UnixListener::from_std(files::listen(&layout::namespaces_socket(&dir))?)?;
+    let sockets = Sockets::from_launcher(&dir)?;
+    let backoff_base = settings.restart_backoff;
+
+    let context = Arc::new(RuncPodContext {
+        spec: PodSpec::of(&dir.read_pod()?.0).map_err(io::Error::other)?,
+        dir: dir.clone(),
+        settings,
+        node,
+        reaper: Reaper::default(),
+    });
+    let runtime = Arc::new(RuncRuntime {
+        context: context.clone(),
+        sandbox: OnceCell::new(),
+        images: Mutex::default(),
+    });
+    tokio::select! {
+        biased;
+        failure = context.reaper.run() => failure,
+        never = context.node.share(sharing) => never,
+        result = supervisor::supervise(dir, runtime.clone(), sockets, backoff_base) => result,
+    }
+}
+
+impl RuncRuntime {
+    /// The pod's sandbox, which the first call makes. After an error, the next call tries again.
+    async fn sandbox(
+        &self,
+        pod: &Pod,
+        events: &dyn Events,
+    ) -> Result<Arc<PodSandbox>, PrepareError> {
+        let create = async || {
+            let sandbox = PodSandbox::create(&self.context, pod).await?;
+            self.warn_of_shortfalls(pod, events);
+            io::Result::Ok(Arc::new(sandbox))
+        };
+        match self.sandbox.get_or_try_init(create).await {
+            Ok(sandbox) => Ok(sandbox.clone()),
+            Err(error) => Err(PrepareError::Sandbox(error.to_string())),
+        }
+    }
+
+    /// The container's image, pulled if need be. `None` for the host image.
+    async fn image(
+        &self,
+        pod: &Pod,
+        spec: &Container,
+        events: &dyn Events,
+    ) -> Result<Option<Arc<Image>>, PrepareError> {
+        if self.context.settings.host_image && spec.image == host_image::NAME {
+            return Ok(None);
+        }
+        let image = Arc::new(image::obtain(&self.context, pod, spec, events).await?);
+        self.images.lock().insert(spec.name.clone(), image.clone());
+        Ok(Some(image))
+    }
+
+    /// Records an Event for what the pod asks for and this node does not do.
+    fn warn_of_shortfalls(&self, pod: &Pod, events: &dyn Events) {
+        let ignored = support::ignored(pod, &self.context.spec);
+        if !ignored.is_empty() {
+            let message = format!(
+                "This node uses no cgroups or quotas, and ignores {}",
+                ignored.join(", ")
+            );
+            events.record(true, "FieldsIgnored", &message);
+        }
+        if !self.context.has_id_range() {
+            let message = "This node has no range of subordinate ids, so containers stay root: \
+                changes of user and owner are faked, and fsGroup and supplementalGroups are \
+                ignored. An entry point that restarts itself until it is not root, as many \
+                databases' do, never gets further. The node's user needs the uidmap package, and \
+                a line in /etc/subuid and /etc/subgid";
+            events.record(true, "NoSubordinateIds", message);
+        }
+    }
+}
+
+#[async_trait]
+impl Runtime for RuncRuntime {
+    async fn prepare(
+        &self,
+        pod: &Pod,
+        spec: &Container,
+        events: &dyn Events,
+    ) -> Result<Box<dyn Prepared>, PrepareError> {
+        let sandbox = self.sandbox(pod, events).await?;
+        let image = self.image(pod, spec, events).await?;
+        let run = PreparedRun::new(self.context.clone(), sandbox, image, pod, spec)?;
+        Ok(Box::new(run))
+    }
+
+    fn ips(&self) -> Vec<String> {
+        match self.sandbox.get() {
+            Some(sandbox) => vec![sandbox.ip.to_string()],
+            None => Vec::new(),
+        }
+    }
+
+    fn ownership(&self) -> Ownership {
+        self.context.ownership()
+    }
+
+    fn probe_host(&self) -> String {
+        self.ips().concat()
+    }
+
+    fn enter_network(&self) -> io::Result<()> {
+        let sandbox = self
+            .sandbox
+            .get()
+            .ok_or_else(|| io::Error::other("the pod has no network yet"))?;
+        enter_network(&sandbox.network)
+    }
+
+    fn has_volatile_volumes(&self) -> bool {
+        self.context
+            .spec
+            .volumes
+            .iter()
+            .any(|volume| volume.is_in_memory())
+    }
+}

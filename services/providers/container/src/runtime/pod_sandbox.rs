@@ -1,0 +1,162 @@
+//! What a pod's containers share: its network, host name, /dev/shm and emptyDirs in memory.
+
+use std::{
+    fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
+    io,
+    net::Ipv4Addr,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use farnode_core::quantity::Amount;
+use farnode_pod::resolver::{self, HostNames};
+use farnode_pod_runner::files::{private_dir, remove_tree};
+use farnode_proto::provider::{Dns, Pod};
+use rustix::{
+    mount::{UnmountFlags, unmount},
+    thread::UnshareFlags,
+};
+
+use super::{context::RuncPodContext, memory, sysctls, tmpfs::mount_tmpfs};
+use crate::{
+    error::ActionContext,
+    node::{
+        links::Netlink,
+        pasta,
+        switch::{enter_network, on_own_thread, unshare},
+    },
+};
+
+/// The names of the files that each container gets in /etc.
+pub const ETC_FILES: [&str; 3] = ["hosts", "resolv.conf", "hostname"];
+
+/// What is set up once for a pod, before its first container.
+pub struct PodSandbox {
+    /// The pod's network namespace.
+    pub network: File,
+    pub ip: Ipv4Addr,
+    pub hostname: String,
+    /// The directory that has [`ETC_FILES`], `shm`, and a directory for each run.
+    pub dir: PathBuf,
+}
+
+impl PodSandbox {
+    /// Sets the pod up. After an error it can be called again.
+    pub async fn create(context: &RuncPodContext, pod: &Pod) -> io::Result<Self> {
+        let names = HostNames::of(pod, &context.spec, &context.settings.cluster_domain)
+            .map_err(io::Error::other)?;
+        rustix::system::sethostname(names.hostname.as_bytes()).cannot("set the host name")?;
+        let (network, ip) = create_network(context, pod).await?;
+
+        let dir = context.dir.0.join("work");
+        let _ = unmount(dir.join("shm"), UnmountFlags::DETACH);
+        // An earlier supervisor may have left writable layers.
+        remove_tree(&dir)?;
+        private_dir(&dir)?;
+
+        write_etc_files(&dir, pod, &names, ip)?;
+        mount_tmpfs(&dir.join("shm"), "mode=1777,size=64m")?;
+        mount_memory_volumes(context, pod)?;
+        Ok(Self {
+            network,
+            ip,
+            hostname: names.hostname,
+            dir,
+        })
+    }
+}
+
+fn write_etc_files(dir: &Path, pod: &Pod, names: &HostNames, ip: Ipv4Addr) -> io::Result<()> {
+    // These are in the order of `ETC_FILES`.
+    let contents = [
+        names.hosts_file(pod, &ip.to_string()),
+        resolver::resolv_conf(pod, &machine_resolver()),
+        format!("{}\n", names.hostname),
+    ];
+    for (name, content) in ETC_FILES.iter().zip(contents) {
+        fs::write(dir.join(name), content).cannot(format_args!("write /etc/{name}"))?;
+        fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o644))?;
+    }
+    Ok(())
+}
+
+/// A pod's new network namespace, with connections that configure each end of its link.
+struct UnlinkedNetwork {
+    node_side: Netlink,
+    pod_side: Netlink,
+    namespace: File,
+}
+
+/// Makes the pod's network namespace, links it to the node's, and returns it with its address.
+async fn create_network(context: &RuncPodContext, pod: &Pod) -> io::Result<(File, Ipv4Addr)> {
+    let network = on_own_thread(|| {
+        enter_network(&context.node.network)?;
+        let node_side = Netlink::open()?;
+        unshare(UnshareFlags::NEWNET).cannot("make a network namespace")?;
+        sysctls::apply(
+            &context.spec.security_context.sysctls,
+            context.settings.highest_id,
+        )?;
+        Ok(UnlinkedNetwork {
+            node_side,
+            pod_side: Netlink::open()?,
+            namespace: File::open("/proc/thread-self/ns/net")?,
+        })
+    })?;
+
+    // The seed comes from the UID, so that a pod tends to get its address back after a reboot.
+    let mut hasher = DefaultHasher::new();
+    pod.uid.hash(&mut hasher);
+    let seed = hasher.finish() as u32;
+
+    let range = context.settings.pod_range;
+    let ip = network
+        .node_side
+        .link_pod(&network.namespace, range, seed)
+        .await?;
+    network.pod_side.set_up_pod(range, ip).await?;
+    Ok((network.namespace, ip))
+}
+
+/// The machine's resolver settings, with name servers that a pod can reach.
+fn machine_resolver() -> Dns {
+    let text = fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+    let mut dns = resolver::parse_resolv_conf(&text);
+    dns.nameservers
+        .retain(|server| server.parse::<Ipv4Addr>().is_ok_and(|ip| !ip.is_loopback()));
+    if dns.nameservers.is_empty() {
+        dns.nameservers.push(pasta::NAME_SERVER.to_string());
+    }
+    dns
+}
+
+/// Mounts a tmpfs for each emptyDir in memory, no larger than its own limit or the pod's.
+fn mount_memory_volumes(context: &RuncPodContext, pod: &Pod) -> io::Result<()> {
+    let ownership = context.ownership();
+    let pod_limit = memory::pod_limit(pod);
+    for volume in &context.spec.volumes {
+        // The name comes from the manifest's JSON. It is known to be safe in a path only if the
+        // contract's own list of volumes has it too.
+        let is_listed = pod.volumes.iter().any(|typed| typed.name == volume.name);
+        if !volume.is_in_memory() || !is_listed {
+            continue;
+        }
+
+        let own_limit = volume
+            .empty_dir
+            .as_ref()
+            .and_then(|dir| dir.size_limit.as_ref()?.parse::<Amount>().ok());
+        let limits = own_limit.map(Amount::whole).into_iter().chain(pod_limit);
+        let mut options = format!(
+            "mode={:o},gid={}",
+            ownership.empty_dir_mode(),
+            ownership.fs_group.unwrap_or(0)
+        );
+        if let Some(size) = limits.filter(|size| *size > 0).min() {
+            options += &format!(",size={size}");
+        }
+        mount_tmpfs(&context.dir.volumes().join(&volume.name), &options)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! The settings that the provider passes to each pod's supervisor, as JSON on its command line.
+
+use std::{path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{layout::Layout, node::links::PodRange};
+
+/// What the provider's flags say about pods.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RuncSettings {
+    pub layout: Layout,
+    pub runc: PathBuf,
+    /// The highest user and group id in the node. 0 if it has no range of subordinate ids.
+    pub highest_id: u32,
+    /// Whether the image `none` stands for the machine's system directories.
+    pub host_image: bool,
+    /// What the host image never shows.
+    pub hidden: Vec<PathBuf>,
+    pub pod_range: PodRange,
+    pub cluster_domain: String,
+    pub restart_backoff: Duration,
+    pub pull_progress_interval: Duration,
+    /// The whole environment of a puller.
+    pub trust_variables: Vec<(String, PathBuf)>,
+}

@@ -1,0 +1,169 @@
+//! Which fields of a pod this provider refuses, and which it ignores.
+
+use farnode_core::text::one_line;
+use farnode_pod::manifest::{PodSpec, SecurityContext};
+use farnode_proto::provider::Pod;
+
+use super::{capabilities, sysctls};
+
+/// Fails if the pod has fields that cannot be honoured. The error names them all.
+pub fn check(pod: &Pod) -> Result<(), String> {
+    let spec = PodSpec::of(pod)?;
+    let mut refused = refused_of_pod(&spec);
+    for container in spec.all_containers() {
+        let mut fields = refused_of_security(&spec.security_of(&container.name));
+        if container.ports.iter().any(|port| port.host_port != 0) {
+            fields.push("hostPort".to_owned());
+        }
+        for field in fields {
+            refused.push(format!("{field} (container {})", container.name));
+        }
+    }
+
+    if refused.is_empty() {
+        return Ok(());
+    }
+    Err(one_line(&format!(
+        "the container provider does not support {}",
+        refused.join(", ")
+    )))
+}
+
+fn refused_of_pod(spec: &PodSpec) -> Vec<String> {
+    let mut refused = those_set(&[
+        ("hostNetwork", spec.host_network),
+        ("hostPID", spec.host_pid),
+        ("hostIPC", spec.host_ipc),
+        ("hostUsers: false", spec.host_users == Some(false)),
+        ("shareProcessNamespace", spec.share_process_namespace),
+        ("runtimeClassName", !spec.runtime_class_name.is_empty()),
+        ("resourceClaims", !spec.resource_claims.is_empty()),
+    ]);
+    for sysctl in &spec.security_context.sysctls {
+        if !sysctls::is_safe(&sysctl.name) {
+            refused.push(format!("the unsafe sysctl {}", sysctl.name));
+        }
+    }
+    for volume in &spec.volumes {
+        if let Some(dir) = &volume.empty_dir
+            && !matches!(dir.medium.as_str(), "" | "Memory")
+        {
+            refused.push(format!(
+                "the emptyDir medium {} (volume {})",
+                dir.medium, volume.name
+            ));
+        }
+    }
+    refused
+}
+
+fn refused_of_security(security: &SecurityContext) -> Vec<String> {
+    let has_local_seccomp = security
+        .seccomp_profile
+        .as_ref()
+        .is_some_and(|profile| profile.r#type == "Localhost");
+    let has_app_armor = security
+        .app_armor_profile
+        .as_ref()
+        .is_some_and(|profile| !profile.is_unconfined());
+    let has_se_linux = security
+        .se_linux_options
+        .as_ref()
+        .is_some_and(|options| !options.is_empty());
+    let mut refused = those_set(&[
+        ("privileged", security.privileged),
+        ("procMount Unmasked", security.proc_mount == "Unmasked"),
+        ("seccompProfile Localhost", has_local_seccomp),
+        ("appArmorProfile", has_app_armor),
+        ("seLinuxOptions", has_se_linux),
+    ]);
+    let unavailable = security
+        .capabilities
+        .add
+        .iter()
+        .filter(|name| !capabilities::can_grant(name));
+    refused.extend(unavailable.map(|name| format!("the capability {name}")));
+    refused
+}
+
+/// The limits that the pod runs without. They are not refused, since they only bound what the pod
+/// takes, and it works without them.
+pub fn ignored(pod: &Pod, spec: &PodSpec) -> Vec<String> {
+    let mut ignored = those_set(&[("pod-level resources", !spec.resources.is_empty())]);
+    for container in pod.all_containers() {
+        for resource in container.limits.keys() {
+            if resource != "memory" {
+                ignored.push(format!("limits.{resource} (container {})", container.name));
+            }
+        }
+    }
+    for volume in &spec.volumes {
+        let has_limit = volume
+            .empty_dir
+            .as_ref()
+            .is_some_and(|dir| dir.size_limit.is_some());
+        if has_limit && !volume.is_in_memory() {
+            ignored.push(format!("sizeLimit (volume {})", volume.name));
+        }
+    }
+    ignored
+}
+
+/// The names of the fields that are set.
+fn those_set(fields: &[(&str, bool)]) -> Vec<String> {
+    fields
+        .iter()
+        .filter(|(_, is_set)| *is_set)
+        .map(|(name, _)| (*name).to_owned())
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn check_spec(spec: Value) -> Result<(), String> {
+        check(&Pod {
+            manifest_json: json!({"spec": spec}).to_string(),
+            ..Default::default()
+        })
+    }
+
+    #[test]
+    fn one_refusal_names_every_field() {
+        let security =
+            json!({"privileged": true, "capabilities": {"add": ["NET_ADMIN", "SYS_TIME", "TYPO"]}});
+        let spec = json!({
+            "hostPID": true,
+            "securityContext": {"sysctls": [{"name": "kernel.panic", "value": "1"}]},
+            "initContainers": [
+                {"name": "a", "securityContext": security, "ports": [{"hostPort": 80}]},
+            ],
+        });
+        assert_eq!(
+            check_spec(spec).unwrap_err(),
+            "the container provider does not support hostPID, the unsafe sysctl kernel.panic, \
+             privileged (container a), the capability SYS_TIME (container a), \
+             the capability TYPO (container a), hostPort (container a)"
+        );
+    }
+
+    #[test]
+    fn what_hardened_charts_set_is_taken() {
+        let security = json!({
+            "privileged": false, "seLinuxOptions": {}, "procMount": "Default",
+            "seccompProfile": {"type": "RuntimeDefault"},
+            "capabilities": {"drop": ["all"], "add": ["cap_net_bind_service"]},
+        });
+        let spec = json!({
+            "securityContext": {"sysctls": [{"name": "net/ipv4/tcp_syncookies", "value": "1"}]},
+            "containers": [
+                {"name": "a", "securityContext": security, "ports": [{"containerPort": 80}]},
+            ],
+            "volumes": [{"name": "v", "projected": {"sources": null}}],
+        });
+        assert_eq!(check_spec(spec), Ok(()));
+    }
+}

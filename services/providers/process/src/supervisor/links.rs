@@ -1,0 +1,88 @@
+//! Volumes for a container with no sandbox: a link to each from its path below a root.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::Path,
+};
+
+use farnode_pod_runner::{
+    mounts::{MissingParts, Mounts, open_below},
+    volumes::User,
+};
+use rustix::fs::{AtFlags, readlinkat, symlinkat, unlinkat};
+
+/// Links each of a run's mounts from its path below `root`. `user` owns the directories that have
+/// to be made in an emptyDir.
+pub fn make(mounts: &Mounts, root: &Path, user: Option<User>) -> io::Result<()> {
+    let linker = Linker {
+        mounts,
+        root: File::open(root)?,
+        user,
+    };
+    let holds_a_mount = |path: &Path| {
+        mounts
+            .binds
+            .iter()
+            .any(|bind| bind.target.starts_with(path))
+    };
+    for bind in &mounts.binds {
+        let mut others = mounts
+            .binds
+            .iter()
+            .filter(|other| other.target != bind.target);
+        let has_inner_mount = others.any(|other| other.target.starts_with(&bind.target));
+        if bind.is_empty_dir || !has_inner_mount {
+            linker.link(&bind.source, &bind.target)?;
+            continue;
+        }
+
+        // This volume is linked entry by entry. If the inner mount's link were put into the volume
+        // itself, it would show in every container that has the volume.
+        for entry in fs::read_dir(&bind.source)? {
+            let entry = entry?;
+            let target = bind.target.join(entry.file_name());
+            if !holds_a_mount(&target) {
+                linker.link(&entry.path(), &target)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Linker<'a> {
+    mounts: &'a Mounts,
+    root: File,
+    user: Option<User>,
+}
+
+impl Linker<'_> {
+    /// Makes one link: inside the innermost emptyDir that holds `target`, or else below the root.
+    fn link(&self, source: &Path, target: &Path) -> io::Result<()> {
+        let binds = self.mounts.binds.iter().rev();
+        let mut empty_dirs = binds.filter(|outer| outer.is_empty_dir && outer.target != target);
+        let enclosing =
+            empty_dirs.find_map(|outer| Some((outer, target.strip_prefix(&outer.target).ok()?)));
+        let (base, rest, owner) = match enclosing {
+            Some((outer, rest)) => (&outer.handle, rest, self.user),
+            None => (&self.root, target.strip_prefix("/").unwrap_or(target), None),
+        };
+        let parent = open_below(
+            base,
+            rest.parent().unwrap_or(rest),
+            MissingParts::directories(owner),
+        )?;
+        let name = rest.file_name().unwrap_or_default();
+
+        // An earlier run's link and an empty directory make way, but never the pod's data.
+        let is_link = readlinkat(&parent, name, Vec::new()).is_ok();
+        let removal = if is_link {
+            AtFlags::empty()
+        } else {
+            AtFlags::REMOVEDIR
+        };
+        let _ = unlinkat(&parent, name, removal);
+        symlinkat(source, &parent, name)
+            .map_err(|error| io::Error::other(format!("cannot link {}: {error}", target.display())))
+    }
+}

@@ -1,0 +1,250 @@
+//! The Events that a pod is owed, as a kubelet would leave them.
+
+use farnode_proto::provider as proto;
+use k8s_openapi::api::core::v1::{
+    ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodStatus,
+};
+
+use super::{
+    notice::Notice,
+    state::{Admission, PodState},
+    status,
+};
+
+/// Of the events in one report of a provider's, only the newest so many are passed on.
+const MAX_PROVIDER_EVENTS: usize = 16;
+
+/// An Event to record about a pod.
+#[derive(Debug, PartialEq)]
+pub struct OwedEvent {
+    pub warning: bool,
+    pub reason: String,
+    pub message: String,
+}
+
+impl OwedEvent {
+    fn normal(reason: &str, message: String) -> Self {
+        Self {
+            warning: false,
+            reason: reason.to_owned(),
+            message,
+        }
+    }
+
+    /// The warning that explains a state, from that state's reason and message.
+    fn explaining(reason: Option<&str>, message: Option<&str>) -> Self {
+        let reason = reason.unwrap_or_default();
+        Self {
+            warning: true,
+            reason: event_reason(reason).to_owned(),
+            message: message.unwrap_or(reason).to_owned(),
+        }
+    }
+}
+
+/// Kubelets name some Events differently from the state that they explain.
+fn event_reason(reason: &str) -> &str {
+    match reason {
+        "CrashLoopBackOff" | "ImagePullBackOff" => "BackOff",
+        "CreateContainerConfigError"
+        | "CreateContainerError"
+        | "ErrImagePull"
+        | "InvalidImageName"
+        | "StartError" => "Failed",
+        other => other,
+    }
+}
+
+/// Which of a pod's Events have been recorded, among those that no change of status causes.
+#[derive(Default)]
+pub struct Announced {
+    /// The sequence number of the provider's last event.
+    last_sequence: Option<u64>,
+    input_warnings: Vec<Notice>,
+}
+
+impl Announced {
+    /// The events in a provider's report that have not been passed on yet.
+    pub fn new_from_provider(
+        &mut self,
+        pod: &Pod,
+        report: &proto::PodStatus,
+        state: &PodState,
+    ) -> Vec<OwedEvent> {
+        let newest = report.events.last().map_or(0, |event| event.sequence);
+        // The events of a pod that this process found running were passed on by the one before it.
+        let is_adopted = state.delivery.last_sent().is_none() && status::was_taken(pod);
+        let passed_on = match self.last_sequence.replace(newest) {
+            Some(sequence) => sequence,
+            None if is_adopted => newest,
+            None => 0,
+        };
+
+        let too_old = report.events.len().saturating_sub(MAX_PROVIDER_EVENTS);
+        report.events[too_old..]
+            .iter()
+            .filter(|event| event.sequence > passed_on)
+            .map(|event| OwedEvent {
+                warning: event.warning,
+                reason: event.reason.clone(),
+                message: event.message.clone(),
+            })
+            .collect()
+    }
+
+    /// Takes all that is wrong with the pod's inputs now, and returns a warning for what is new.
+    pub fn new_about_inputs(&mut self, notices: Vec<Notice>) -> Vec<OwedEvent> {
+        let events = notices
+            .iter()
+            .filter(|notice| !self.input_warnings.contains(notice))
+            .map(|notice| OwedEvent::explaining(Some(&notice.reason), Some(&notice.message)))
+            .collect();
+        self.input_warnings = notices;
+        events
+    }
+}
+
+/// The Events for the first stop of a pod that its provider holds.
+pub fn for_stop(pod: &Pod) -> Vec<OwedEvent> {
+    status::all_statuses(pod)
+        .filter(|container| status::running(container).is_some())
+        .map(|container| format!("Stopping container {}", container.name))
+        .map(|message| OwedEvent::normal("Killing", message))
+        .collect()
+}
+
+/// The Events that explain the change from the pod's status to the `new` one.
+pub fn for_status(pod: &Pod, new: &PodStatus, state: &PodState) -> Vec<OwedEvent> {
+    let mut events = Vec::new();
+    if has_new_reason(pod, new, state) {
+        events.push(OwedEvent::explaining(
+            new.reason.as_deref(),
+            new.message.as_deref(),
+        ));
+    }
+
+    let blank = ContainerStatus::default();
+    for container in every_container(new) {
+        let mut old = pod.status.iter().flat_map(every_container);
+        let before = old.find(|old| old.name == container.name);
+        for_container(before.unwrap_or(&blank), container, new, &mut events);
+    }
+    events
+}
+
+fn every_container(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {
+    status
+        .init_container_statuses
+        .iter()
+        .chain(&status.container_statuses)
+        .chain(&status.ephemeral_container_statuses)
+        .flatten()
+}
+
+/// Whether the new status has a reason that no Event has given yet.
+fn has_new_reason(pod: &Pod, new: &PodStatus, state: &PodState) -> bool {
+    let Some(reason) = &new.reason else {
+        return false;
+    };
+    let old = pod.status.as_ref();
+    let is_unchanged =
+        old.is_some_and(|old| old.reason == new.reason && old.message == new.message);
+
+    // A failed call, a refusal among them, got its Event when it failed.
+    let refusal = match &state.admission {
+        Admission::Refused(notice) => Some(notice),
+        _ => None,
+    };
+    let announced = state.failure_notice().or(refusal);
+    !is_unchanged && announced.is_none_or(|notice| notice.reason != *reason)
+}
+
+fn for_container(
+    before: &ContainerStatus,
+    after: &ContainerStatus,
+    pod_status: &PodStatus,
+    events: &mut Vec<OwedEvent>,
+) {
+    let no_state = ContainerState::default();
+    let old_state = before.state.as_ref().unwrap_or(&no_state);
+    let new_state = after.state.as_ref().unwrap_or(&no_state);
+    let is_new_run = after.restart_count > before.restart_count;
+
+    let ended = new_termination(before.state.as_ref(), after.state.as_ref());
+    let ended_before_restart =
+        new_termination(before.last_state.as_ref(), after.last_state.as_ref());
+    let has_started =
+        new_state.running.is_some() || ended.is_some_and(|ended| ended.started_at.is_some());
+    if let Some(ended) = ended.or(ended_before_restart)
+        && could_not_start(ended)
+        && ended.reason != pod_status.reason
+    {
+        events.push(OwedEvent::explaining(
+            ended.reason.as_deref(),
+            ended.message.as_deref(),
+        ));
+    } else if has_started && (is_new_run || old_state.running.is_none()) {
+        let message = format!("Started container {}", after.name);
+        events.push(OwedEvent::normal("Started", message));
+    }
+
+    if let Some(waiting) = &new_state.waiting {
+        let reason = waiting.reason.as_deref();
+        let is_routine = matches!(reason, Some("ContainerCreating" | "PodInitializing"));
+        let is_pods_reason = waiting.reason == pod_status.reason;
+        let is_new = is_new_run || new_state.waiting != old_state.waiting;
+        if is_new && !is_routine && !is_pods_reason {
+            events.push(OwedEvent::explaining(reason, waiting.message.as_deref()));
+        }
+    }
+}
+
+/// The termination that `after` shows, unless `before` showed the same.
+fn new_termination<'a>(
+    before: Option<&ContainerState>,
+    after: Option<&'a ContainerState>,
+) -> Option<&'a ContainerStateTerminated> {
+    let known = before.and_then(|state| state.terminated.as_ref());
+    let ended = after?.terminated.as_ref();
+    ended.filter(|ended| Some(*ended) != known)
+}
+
+fn could_not_start(ended: &ContainerStateTerminated) -> bool {
+    matches!(
+        ended.reason.as_deref(),
+        Some("StartError" | "ProviderUnsupported")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn status_with(state: &Value) -> Value {
+        json!({"containerStatuses": [{"name": "c", "restartCount": 0, "state": state}]})
+    }
+
+    fn reasons(before: &Value, after: &Value) -> Vec<String> {
+        let pod = serde_json::from_value(json!({"status": status_with(before)})).unwrap();
+        let new = serde_json::from_value(status_with(after)).unwrap();
+        let events = for_status(&pod, &new, &PodState::default());
+        events.into_iter().map(|event| event.reason).collect()
+    }
+
+    #[test]
+    fn each_change_is_explained_once() {
+        let creating = json!({"waiting": {"reason": "ContainerCreating"}});
+        let running = json!({"running": {}});
+        let looping = json!({"waiting": {"reason": "CrashLoopBackOff"}});
+        let unstartable = json!({"terminated": {"exitCode": 128, "reason": "StartError"}});
+
+        assert_eq!(reasons(&json!({}), &creating), [""; 0]);
+        assert_eq!(reasons(&creating, &running), ["Started"]);
+        assert_eq!(reasons(&running, &running), [""; 0]);
+        assert_eq!(reasons(&running, &looping), ["BackOff"]);
+        assert_eq!(reasons(&looping, &looping), [""; 0]);
+        assert_eq!(reasons(&creating, &unstartable), ["Failed"]);
+    }
+}

@@ -1,0 +1,183 @@
+//! A container, with its environment, command line and mounts.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use farnode_proto::provider::{self as proto, Capability};
+use farnode_rules::pods::is_sidecar;
+use k8s_openapi::{
+    api::core::v1::{Container, Probe, VolumeMount},
+    apimachinery::pkg::api::resource::Quantity,
+};
+
+use super::{
+    actions,
+    budget::{InputBudget, OverBudget},
+    context::PodContext,
+    env::{self, Environment},
+    expansion::expand,
+    findings::{Findings, Gap},
+    known::Known,
+};
+
+/// The parts of a container that depend on its environment. They are sent all, or not at all.
+#[derive(Default)]
+struct ExpandedParts {
+    command: Vec<String>,
+    args: Vec<String>,
+    mounts: Vec<proto::Mount>,
+    env: Environment,
+}
+
+/// `volumes` names those that the pod is sent with. Mounts of any other are left out.
+pub fn resolve(
+    context: &PodContext,
+    known: &Known,
+    spec: &Container,
+    volumes: &BTreeSet<&str>,
+    findings: &mut Findings,
+) -> Result<proto::Container, OverBudget> {
+    let expanded = expand_parts(context, known, spec, volumes, findings);
+    let unresolved = expanded.is_err();
+    let parts = match expanded {
+        Ok(parts) => parts,
+        Err(gap) => {
+            findings.note_gap("CreateContainerConfigError", gap)?;
+            ExpandedParts::default()
+        }
+    };
+    let env = parts.env.into_iter();
+
+    let resources = spec.resources.as_ref();
+    let hooks = spec.lifecycle.as_ref();
+    let mut probe = |probe: &Option<Probe>| match probe {
+        Some(probe) => actions::probe(context.pod, spec, probe, &mut findings.budget).map(Some),
+        None => Ok(None),
+    };
+    let message_policy = spec.termination_message_policy.as_deref();
+    Ok(proto::Container {
+        name: spec.name.clone(),
+        image: spec.image.clone().unwrap_or_default(),
+        command: parts.command,
+        args: parts.args,
+        env: env
+            .map(|(name, value)| proto::EnvVar { name, value })
+            .collect(),
+        mounts: parts.mounts,
+        unresolved,
+        working_dir: spec.working_dir.clone().unwrap_or_default(),
+        requests: quantities(resources.and_then(|resources| resources.requests.as_ref())),
+        limits: quantities(resources.and_then(|resources| resources.limits.as_ref())),
+        sidecar: is_sidecar(spec),
+        startup_probe: probe(&spec.startup_probe)?,
+        readiness_probe: probe(&spec.readiness_probe)?,
+        liveness_probe: probe(&spec.liveness_probe)?,
+        post_start: hooks.and_then(|hooks| actions::hook(spec, hooks.post_start.as_ref()?)),
+        pre_stop: hooks.and_then(|hooks| actions::hook(spec, hooks.pre_stop.as_ref()?)),
+        termination_message_path: spec.termination_message_path.clone().unwrap_or_default(),
+        termination_message_from_logs: message_policy == Some("FallbackToLogsOnError"),
+        stdin: spec.stdin == Some(true),
+        stdin_once: spec.stdin_once == Some(true),
+        tty: spec.tty == Some(true),
+    })
+}
+
+fn expand_parts(
+    context: &PodContext,
+    known: &Known,
+    spec: &Container,
+    volumes: &BTreeSet<&str>,
+    findings: &mut Findings,
+) -> Result<ExpandedParts, Gap> {
+    // A provider that builds the environment itself gets every `$(NAME)` as it was written.
+    let env = if context.can(Capability::Environment) {
+        Some(env::resolve(context, known, spec, findings)?)
+    } else {
+        None
+    };
+
+    let budget = &mut findings.budget;
+    let mut mounts = Vec::new();
+    for given in spec.volume_mounts.iter().flatten() {
+        if volumes.contains(given.name.as_str()) {
+            mounts.push(mount(given, env.as_ref(), budget)?);
+        }
+    }
+    Ok(ExpandedParts {
+        command: expand_words(spec.command.as_deref(), env.as_ref(), budget)?,
+        args: expand_words(spec.args.as_deref(), env.as_ref(), budget)?,
+        mounts,
+        env: env.unwrap_or_default(),
+    })
+}
+
+fn expand_words(
+    words: Option<&[String]>,
+    env: Option<&Environment>,
+    budget: &mut InputBudget,
+) -> Result<Vec<String>, OverBudget> {
+    let words = words.unwrap_or_default();
+    let Some(env) = env else {
+        return Ok(words.to_vec());
+    };
+    words
+        .iter()
+        .map(|word| expand(word, budget, |name| env.get(name)))
+        .collect()
+}
+
+fn quantities(list: Option<&BTreeMap<String, Quantity>>) -> BTreeMap<String, String> {
+    list.into_iter()
+        .flatten()
+        .map(|(name, amount)| (name.clone(), amount.0.clone()))
+        .collect()
+}
+
+fn mount(
+    given: &VolumeMount,
+    env: Option<&Environment>,
+    budget: &mut InputBudget,
+) -> Result<proto::Mount, Gap> {
+    let written = given.sub_path.as_ref().or(given.sub_path_expr.as_ref());
+    let mut sub_path = written.cloned().unwrap_or_default();
+    if given.sub_path_expr.is_some()
+        && let Some(env) = env
+    {
+        sub_path = expand_sub_path(&sub_path, env, &given.name, budget)?;
+    }
+    // The message does not quote the path, since that may come from a Secret.
+    if sub_path.starts_with('/') || sub_path.split('/').any(|part| part == "..") {
+        return Err(Gap::Missing(format!(
+            "the subPath of the mount {} must be relative, with no '..' in it",
+            given.name
+        )));
+    }
+    Ok(proto::Mount {
+        volume: given.name.clone(),
+        path: given.mount_path.clone(),
+        sub_path,
+        read_only: given.read_only == Some(true),
+    })
+}
+
+/// Unlike in a command line, a variable that is unset or empty is an error here.
+fn expand_sub_path(
+    expression: &str,
+    env: &Environment,
+    mount: &str,
+    budget: &mut InputBudget,
+) -> Result<String, Gap> {
+    let mut unset = None;
+    let path = expand(expression, budget, |name| {
+        let value = env.get(name).filter(|value| !value.is_empty());
+        if value.is_none() {
+            unset = Some(name.to_owned());
+        }
+        value
+    })?;
+    match unset {
+        None => Ok(path),
+        Some(name) => Err(Gap::Missing(format!(
+            "missing value for {name} in the subPathExpr of the mount {mount}"
+        ))),
+    }
+}

@@ -1,0 +1,232 @@
+//! Turns a Kubernetes pod into what its provider is sent, as a kubelet would resolve it.
+//!
+//! Nothing here fetches. The caller takes a pod through three stages, and fetches in between:
+//!
+//! 1. [`Draft::new`] refuses a pod that its provider cannot run, and lists its [`Needs`].
+//! 2. With those [`Known`], [`Draft::copies`] lists the objects that the provider must have a copy
+//!    of.
+//! 3. With the progress of each copy known too, [`Draft::resolve`] gives the [`PodInputs`].
+//!
+//! The first and the last stage also refuse a pod that passes its [`budget`].
+
+mod actions;
+mod budget;
+mod container;
+mod context;
+mod copies;
+mod dns;
+mod env;
+mod expansion;
+mod fields;
+mod findings;
+mod known;
+mod needs;
+mod pull_secrets;
+mod service_links;
+mod support;
+mod volume_types;
+mod volumes;
+
+use std::collections::BTreeSet;
+
+use farnode_core::text::clip;
+use farnode_proto::{
+    object::Key,
+    provider::{self as proto, Capability},
+    time,
+};
+use k8s_openapi::api::core::v1::{Container, HostAlias};
+use prost::Message;
+use serde_json::Value;
+
+use self::{
+    budget::{InputBudget, OverBudget},
+    copies::NamedObjects,
+    findings::Findings,
+    volume_types::TypedVolume,
+};
+pub use self::{
+    context::{BoundPod, InputSettings, PodContext},
+    findings::{Blocker, TokenSlot, TokenSpec},
+    known::Known,
+    needs::Needs,
+};
+use super::{
+    notice::Notice,
+    spec::{all_containers, grace_period, restart_policy},
+};
+
+/// A pod that is ready to be sent.
+pub struct PodInputs {
+    /// Its token files are still empty, so that the digest does not depend on them.
+    pub pod: proto::Pod,
+    pub digest: String,
+    pub tokens: Vec<TokenSlot>,
+    /// What is missing. A pod does not start with any gap, but one that already runs keeps what it
+    /// has of those parts.
+    pub gaps: Vec<Notice>,
+    /// What the pod's owner should know, although the pod can start.
+    pub warnings: Vec<Notice>,
+}
+
+/// What follows from a [`PodContext`] alone. Each method must be given that same context.
+pub struct Draft {
+    manifest: Value,
+    /// `None` for a provider that takes no copies.
+    objects: Option<NamedObjects>,
+    needs: Needs,
+    /// The pod's parts have been paid for, but none of their content.
+    budget: InputBudget,
+}
+
+impl Draft {
+    /// Fails if the provider has not declared all that the pod requires, or if the pod has too many
+    /// parts. Nothing has been fetched for it by then.
+    pub fn new(context: &PodContext) -> Result<Self, Blocker> {
+        let manifest = context.bound.manifest();
+        let volumes = volume_types::to_send(context, &manifest);
+        support::check(context, &volumes)?;
+        let objects = NamedObjects::of(context, &manifest, &volumes);
+        let needs = Needs::of(context, &volumes, objects.as_ref());
+
+        let mut budget = InputBudget::default();
+        let parts = all_containers(context.spec).count() + volumes.len() + needs.sources.len();
+        if budget.spend_on_parts(parts).is_err() {
+            let parts = format!("its {parts} containers, volumes, ConfigMaps and Secrets");
+            return Err(Blocker::Refuse(OverBudget::notice(parts)));
+        }
+        Ok(Self {
+            manifest,
+            objects,
+            needs,
+            budget,
+        })
+    }
+
+    pub fn needs(&self) -> &Needs {
+        &self.needs
+    }
+
+    /// The objects that the provider must have a copy of. `None` if it takes no copies, or the pod
+    /// names a claim that it cannot use, which [`Draft::resolve`] then reports.
+    pub fn copies(&self, context: &PodContext, known: &Known) -> Option<Vec<Key>> {
+        let objects = self.objects.as_ref()?;
+        objects.keys(context, known, &mut Findings::default()).ok()
+    }
+
+    pub fn resolve(&self, context: &PodContext, known: &Known) -> Result<PodInputs, Blocker> {
+        let mut findings = Findings {
+            budget: self.budget.clone(),
+            ..Default::default()
+        };
+        let typed_volumes = volume_types::to_send(context, &self.manifest);
+        let mut pod = self.plain_fields(context);
+        // The manifest counts twice: as it is, and for all that typed fields take from it
+        // unchanged, such as labels, images and hooks.
+        if findings.budget.spend(2 * pod.manifest_json.len()).is_err() {
+            return Err(findings.over_budget_at("its manifest"));
+        }
+
+        pod.volumes = resolve_volumes(context, known, &typed_volumes, &mut findings)?;
+        if let Some(objects) = &self.objects {
+            pod.claims = objects.await_copies(context, known, &mut findings)?;
+        }
+
+        let volumes = pod.volumes.iter().map(|volume| &*volume.name).collect();
+        let inits = context.spec.init_containers.as_deref().unwrap_or_default();
+        pod.init_containers = resolve_containers(context, known, inits, &volumes, &mut findings)?;
+        let apps = &context.spec.containers;
+        pod.containers = resolve_containers(context, known, apps, &volumes, &mut findings)?;
+
+        pod.image_pull_secrets = pull_secrets::resolve(context, known, &mut findings)
+            .map_err(|OverBudget| findings.over_budget_at("its image pull secrets"))?;
+        if context.can(Capability::Dns) {
+            pod.dns = Some(dns::resolve(context, known, &mut findings));
+        }
+        if findings.is_loading {
+            return Err(Blocker::Loading);
+        }
+
+        let digest = farnode_core::digest(pod.encode_to_vec());
+        // These come after the digest, so that a new taint does not send every pod again.
+        pod.node_taints.clone_from(&context.node.taint_keys);
+        Ok(PodInputs {
+            pod,
+            digest,
+            tokens: findings.tokens,
+            gaps: findings.gaps,
+            warnings: findings.warnings,
+        })
+    }
+
+    /// The fields that need nothing from the cluster.
+    fn plain_fields(&self, context: &PodContext) -> proto::Pod {
+        let PodContext { pod, spec, .. } = *context;
+        let hostname = spec.hostname.as_deref().unwrap_or(context.name());
+        let host_aliases = spec.host_aliases.iter().flatten().map(hosts_line);
+        // Such a provider runs the pod in another cluster, where our Service's address means
+        // nothing.
+        let is_elsewhere =
+            context.can(Capability::OwnEnvironment) && context.can(Capability::Tokens);
+        let api_server = if is_elsewhere {
+            context.settings.outside_api_server.clone()
+        } else {
+            String::new()
+        };
+        proto::Pod {
+            uid: context.uid().to_owned(),
+            namespace: context.namespace().to_owned(),
+            name: context.name().to_owned(),
+            node_name: spec.node_name.clone().unwrap_or_default(),
+            labels: pod.metadata.labels.clone().unwrap_or_default(),
+            annotations: pod.metadata.annotations.clone().unwrap_or_default(),
+            restart_policy: restart_policy(pod).into(),
+            termination_grace_period: Some(time::from_duration(grace_period(pod))),
+            manifest_json: self.manifest.to_string(),
+            hostname: clip(hostname, 63).trim_end_matches(['-', '.']).to_owned(),
+            host_aliases: host_aliases.collect(),
+            pod_ip_placeholder: fields::placeholder(context, "podIP"),
+            pod_ips_placeholder: fields::placeholder(context, "podIPs"),
+            api_server,
+            ..Default::default()
+        }
+    }
+}
+
+fn resolve_volumes(
+    context: &PodContext,
+    known: &Known,
+    volumes: &[TypedVolume],
+    findings: &mut Findings,
+) -> Result<Vec<proto::Volume>, Blocker> {
+    let resolve = |volume: &TypedVolume| {
+        volumes::resolve(context, known, volume, findings).map_err(|OverBudget| {
+            findings.over_budget_at(format_args!("the volume {}", volume.spec.name))
+        })
+    };
+    volumes.iter().map(resolve).collect()
+}
+
+fn resolve_containers(
+    context: &PodContext,
+    known: &Known,
+    specs: &[Container],
+    volumes: &BTreeSet<&str>,
+    findings: &mut Findings,
+) -> Result<Vec<proto::Container>, Blocker> {
+    let resolve = |spec: &Container| {
+        container::resolve(context, known, spec, volumes, findings).map_err(|OverBudget| {
+            findings.over_budget_at(format_args!("the container {}", spec.name))
+        })
+    };
+    specs.iter().map(resolve).collect()
+}
+
+/// The alias as a line of /etc/hosts.
+fn hosts_line(alias: &HostAlias) -> String {
+    let names = alias.hostnames.as_deref().unwrap_or_default();
+    format!("{} {}", alias.ip, names.join(" "))
+}
+
+#[cfg(test)]
+mod tests;

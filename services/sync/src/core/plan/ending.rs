@@ -1,0 +1,87 @@
+//! The parts of the plan that end a pod, wherever it is.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{
+    facts::{ConnectedProvider, PodFacts},
+    step::{ClusterRequest, PodStep},
+};
+use crate::core::{
+    notice::Notice,
+    state::{PodShutdown, StopReceipt},
+    status::{self, Situation},
+};
+
+/// The grace of a pod that was deleted with none, as a kubelet gives it.
+pub const FORCED_GRACE: Duration = Duration::from_secs(2);
+
+/// The grace period, if the cluster wants the pod stopped: it is deleted, or its phase is terminal.
+pub fn requested_grace(pod: &Pod) -> Option<Duration> {
+    if pod.metadata.deletion_timestamp.is_none() && !status::has_terminal_phase(pod) {
+        return None;
+    }
+    Some(deletion_grace(pod).unwrap_or(FORCED_GRACE))
+}
+
+/// The grace of the pod's deletion, if that is more than zero.
+fn deletion_grace(pod: &Pod) -> Option<Duration> {
+    match pod.metadata.deletion_grace_period_seconds? {
+        seconds @ 1.. => Some(Duration::from_secs(seconds.unsigned_abs())),
+        _ => None,
+    }
+}
+
+/// When a pod that has not ended runs out of its `activeDeadlineSeconds`.
+pub fn active_deadline(pod: &Pod) -> Option<Timestamp> {
+    if status::has_terminal_phase(pod) {
+        return None;
+    }
+    let started = pod.status.as_ref()?.start_time.as_ref()?;
+    let seconds = pod.spec.as_ref()?.active_deadline_seconds?;
+    let allowed = Duration::from_secs(seconds.try_into().ok()?);
+    started.0.checked_add(allowed).ok()
+}
+
+/// The pod's active deadline, if that has passed.
+pub fn missed_deadline(facts: &PodFacts, pod: &Pod) -> Option<Timestamp> {
+    active_deadline(pod).filter(|deadline| facts.time >= *deadline)
+}
+
+pub fn deadline_exceeded() -> Notice {
+    Notice::new(
+        "DeadlineExceeded",
+        "Pod was active on the node longer than the specified deadline",
+    )
+}
+
+/// The receipt and the grace of a stop that this provider process has agreed to, if that grace is
+/// no longer than `longest`.
+pub fn agreed_stop(
+    facts: &PodFacts,
+    longest: Duration,
+    provider: ConnectedProvider,
+) -> Option<(StopReceipt, Duration)> {
+    match facts.state.shutdown {
+        PodShutdown::Stopping { receipt, grace }
+            if receipt.session == provider.session && grace <= longest =>
+        {
+            Some((receipt, grace))
+        }
+        _ => None,
+    }
+}
+
+/// For a pod of which nothing runs: writes its terminal status, once, and then completes the
+/// deletion that was asked for.
+pub fn finish(facts: &PodFacts, pod: &Pod, situation: Situation) -> PodStep {
+    if !status::has_terminal_phase(pod) {
+        facts.write(pod, facts.derive_status(pod, situation))
+    } else if deletion_grace(pod).is_some() {
+        PodStep::Request(ClusterRequest::Delete)
+    } else {
+        PodStep::Rest
+    }
+}

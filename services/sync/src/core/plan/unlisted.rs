@@ -1,0 +1,197 @@
+//! The plan for a pod that its provider does not list: it is new, or the provider has lost it.
+//!
+//! Every creation of a pod is decided here, so this is what keeps a run-once pod from running twice:
+//!
+//! 1. Before such a pod can start at a provider that may forget it, its status is marked as
+//!    dispatched. The mark outlives both sync and the provider. If the provider has start gates,
+//!    the pod is sent first, behind a gate, and `gated` goes on from there.
+//! 2. A pod that is marked, or that a provider has had, is *lost* once a snapshot lacks it. A lost
+//!    run-once pod fails, and is never sent again.
+//! 3. Both rest on a status that was read from the API server, not from the cache.
+
+use std::collections::BTreeMap;
+
+use farnode_proto::provider::RestartPolicy;
+use k8s_openapi::api::core::v1::Pod;
+
+use super::{
+    ending::{self, FORCED_GRACE},
+    facts::{ConnectedProvider, PodFacts, REPORT_WAIT, RunOnceGuard, WantedPod},
+    step::{ApplyMode, ClusterRequest, PodStep, ProviderCall},
+};
+use crate::core::{
+    inputs::Blocker,
+    notice::Notice,
+    spec::restart_policy,
+    state::{Admission, Delivery, PodShutdown, StopReceipt},
+    status::{self, Situation},
+};
+
+pub fn next_step(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> PodStep {
+    let state = facts.state;
+    if status::has_terminal_phase(pod) && state.delivery.last_sent().is_none() {
+        return ending::finish(facts, pod, Situation::Ended(None));
+    }
+    if ending::requested_grace(pod).is_some() {
+        return end(facts, pod, None, provider);
+    }
+    if ending::missed_deadline(facts, pod).is_some() {
+        return end(facts, pod, Some(&ending::deadline_exceeded()), provider);
+    }
+
+    // A snapshot that began before the apply returned proves nothing by lacking the pod.
+    if let Some(accepted_at) = state.delivery.accepted_at()
+        && accepted_at >= provider.snapshot_begun
+    {
+        return facts.not_before(accepted_at + REPORT_WAIT, || PodStep::Resnapshot);
+    }
+
+    let is_lost = is_lost(facts, pod, provider);
+    let is_run_once = is_run_once(pod);
+    // With OnFailure, only the newest status shows whether the pod has become run-once.
+    let may_be_run_once = restart_policy(pod) != RestartPolicy::Always;
+    if (is_lost || may_be_run_once) && !facts.is_confirmed(provider) {
+        return PodStep::Confirm;
+    }
+    if is_lost && is_run_once {
+        return end(facts, pod, Some(&facts.lost_notice()), provider);
+    }
+
+    match &state.admission {
+        // A pod that the scheduler placed is not judged again, nor is one that may have started.
+        Admission::Unjudged if !is_lost && !status::is_scheduled(pod) => {
+            PodStep::Request(ClusterRequest::Admit)
+        }
+        Admission::Unjudged | Admission::Admitted => start_if_possible(facts, pod, provider),
+        Admission::Rejected(notice) | Admission::Refused(notice) => {
+            end(facts, pod, Some(notice), provider)
+        }
+    }
+}
+
+/// Whether running the pod again would repeat work that must be done only once.
+fn is_run_once(pod: &Pod) -> bool {
+    let policy = restart_policy(pod);
+    let has_finished_container = pod
+        .status
+        .iter()
+        .flat_map(|status| status.container_statuses.iter().flatten())
+        .filter_map(|container| container.state.as_ref()?.terminated.as_ref())
+        .any(|ended| !policy.restarts_after(ended.exit_code));
+    policy == RestartPolicy::Never || has_finished_container
+}
+
+/// Whether the pod may have run, although its provider does not list it.
+fn is_lost(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> bool {
+    // Within one session an apply can safely be repeated. Another session may be with a new
+    // process, which knows nothing of a pod that the old one started.
+    let may_have_reached_earlier_provider = matches!(
+        facts.state.delivery,
+        Delivery::Uncertain { session, .. } if session != provider.session
+    );
+    let knows_fate_of_mark = facts.state.marked_here && !may_have_reached_earlier_provider;
+    facts.may_have_run(pod) || (status::is_dispatched(pod) && !knows_fate_of_mark)
+}
+
+fn start_if_possible(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> PodStep {
+    match facts.wanted {
+        WantedPod::Complete { digest } => start(facts, pod, digest, provider),
+        WantedPod::Incomplete { gap, .. } => facts.write_waiting(pod, gap),
+        // As with a provider's own refusal, a pod that always restarts stays Pending.
+        WantedPod::Blocked(Blocker::Refuse(notice))
+            if restart_policy(pod) != RestartPolicy::Always =>
+        {
+            end(facts, pod, Some(notice), provider)
+        }
+        WantedPod::Blocked(Blocker::Wait(notice) | Blocker::Refuse(notice)) => {
+            facts.write_waiting(pod, notice)
+        }
+        WantedPod::Blocked(Blocker::Loading) | WantedPod::Nothing => PodStep::Rest,
+    }
+}
+
+fn start(facts: &PodFacts, pod: &Pod, digest: &str, provider: ConnectedProvider) -> PodStep {
+    let revision = facts.next_revision(digest, 0, earlier_runs(pod));
+    let is_unguarded = is_run_once(pod) && !status::is_dispatched(pod);
+    let mode = match provider.run_once_guard {
+        RunOnceGuard::StartGate if is_unguarded => ApplyMode::StartGated,
+        _ => ApplyMode::Start,
+    };
+    let apply = facts.call(ProviderCall::Apply(revision, mode), provider);
+    let waiting = || facts.derive_status(pod, Situation::Waiting(facts.state.failure_notice()));
+
+    let needs_mark = is_unguarded && provider.run_once_guard == RunOnceGuard::MarkFirst;
+    if needs_mark && matches!(apply, PodStep::Call(_)) {
+        let mut status = waiting();
+        status::mark_dispatched(pod, &mut status, facts.time);
+        return PodStep::Request(ClusterRequest::MarkDispatched(status.into()));
+    }
+
+    // While the apply backs off, the status says why.
+    apply.or(|| {
+        let mut status = waiting();
+        // If no attempt can have started the pod, a restarted sync need not take it for lost.
+        let may_have_started = matches!(facts.state.delivery, Delivery::Uncertain { .. });
+        if status::is_dispatched(pod) && !may_have_started {
+            status::mark_declined(pod, &mut status, facts.time);
+        }
+        facts.write(pod, status)
+    })
+}
+
+/// How often each container has run so far. Its restart count goes on from there.
+fn earlier_runs(pod: &Pod) -> BTreeMap<String, u32> {
+    status::all_statuses(pod)
+        .filter(|container| status::has_run(container))
+        .map(|container| {
+            let runs = container.restart_count.unsigned_abs() + 1;
+            (container.name.clone(), runs)
+        })
+        .collect()
+}
+
+/// Ends the pod, once the provider has promised that no late apply will start it. The provider's
+/// answer says whether one already has. If so, the pod is soon listed, and is not ended here.
+fn end(
+    facts: &PodFacts,
+    pod: &Pod,
+    notice: Option<&Notice>,
+    provider: ConnectedProvider,
+) -> PodStep {
+    let receipt = match promise_not_to_start(facts, pod, provider) {
+        Ok(receipt) => receipt,
+        Err(call) => return facts.call(call, provider),
+    };
+    if receipt.pod_unknown || receipt.at < provider.snapshot_begun {
+        return ending::finish(facts, pod, Situation::Ended(notice));
+    }
+    facts.not_before(receipt.at + REPORT_WAIT, || PodStep::Resnapshot)
+}
+
+/// The receipt of this provider process's promise, or else the call that obtains one.
+fn promise_not_to_start(
+    facts: &PodFacts,
+    pod: &Pod,
+    provider: ConnectedProvider,
+) -> Result<StopReceipt, ProviderCall> {
+    let requested_grace = ending::requested_grace(pod);
+
+    // If a pod that was never seen turns up after all, that is its first run, and it may go on. A
+    // pod that the provider had and lost could turn up only as a second run, so that is stopped.
+    if !facts.may_have_run(pod) {
+        if let PodShutdown::Tombstoned(receipt) = facts.state.shutdown
+            && receipt.session == provider.session
+        {
+            return Ok(receipt);
+        }
+        if requested_grace.is_none() {
+            return Err(ProviderCall::Tombstone);
+        }
+    }
+
+    let grace = requested_grace.unwrap_or(FORCED_GRACE);
+    match ending::agreed_stop(facts, grace, provider) {
+        Some((receipt, _)) => Ok(receipt),
+        None => Err(ProviderCall::Stop(grace)),
+    }
+}

@@ -1,0 +1,229 @@
+use farnode_proto::provider::{
+    ContainerRunning, ContainerStatus, ContainerTerminated, container_status::State,
+};
+use serde_json::{Value, json};
+
+use super::*;
+
+fn pod(spec: Value) -> Pod {
+    serde_json::from_value(json!({"metadata": {"uid": "u", "generation": 1}, "spec": spec}))
+        .unwrap()
+}
+
+fn two_containers(policy: &str) -> Pod {
+    pod(json!({"restartPolicy": policy, "containers": [{"name": "a"}, {"name": "b"}]}))
+}
+
+fn node(ready: bool) -> NodeFacts {
+    NodeFacts {
+        ready,
+        ..NodeFacts::example()
+    }
+}
+
+/// Containers as "a=run b=0 c=wait".
+fn reported(states: &str) -> proto::PodStatus {
+    let containers = states.split_whitespace().map(|pair| {
+        let (name, state) = pair.split_once('=').unwrap();
+        let state = match state {
+            "wait" => None,
+            "run" | "unready" => Some(State::Running(ContainerRunning {
+                unready: state == "unready",
+                ..Default::default()
+            })),
+            code => Some(State::Terminated(ContainerTerminated {
+                exit_code: code.parse().unwrap(),
+                ..Default::default()
+            })),
+        };
+        ContainerStatus {
+            state,
+            ..ContainerStatus::new(name)
+        }
+    });
+    proto::PodStatus {
+        containers: containers.collect(),
+        ..Default::default()
+    }
+}
+
+fn advance(pod: &mut Pod, report: Situation, second: i64) -> Value {
+    pod.status = Some(derive(
+        pod,
+        report,
+        &node(true),
+        Timestamp::from_second(second).unwrap(),
+    ));
+    json!(pod.status)
+}
+
+fn condition<'a>(status: &'a Value, kind: &str) -> &'a Value {
+    status["conditions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap()
+}
+
+#[test]
+fn the_phase_follows_the_containers_and_the_restart_policy() {
+    for (policy, states, stopped, phase, ready) in [
+        ("Always", "a=run", false, "Pending", "False"),
+        ("Always", "a=run b=run", false, "Running", "True"),
+        ("Always", "a=run b=unready", false, "Running", "False"),
+        ("Always", "a=0 b=0", false, "Running", "False"),
+        ("Always", "a=0 b=0", true, "Succeeded", "False"),
+        ("Always", "a=0 b=143", true, "Failed", "False"),
+        ("Always", "a=0 b=wait", true, "Failed", "False"),
+        ("OnFailure", "a=0 b=1", false, "Running", "False"),
+        ("OnFailure", "a=0 b=0", false, "Succeeded", "False"),
+        ("Never", "a=1 b=run", false, "Running", "False"),
+        ("Never", "a=1 b=0", false, "Failed", "False"),
+    ] {
+        let observed = proto::PodStatus {
+            stopped,
+            ..reported(states)
+        };
+        let status = advance(
+            &mut two_containers(policy),
+            Situation::Listed(&observed, None),
+            1,
+        );
+        assert_eq!(
+            [&status["phase"], &condition(&status, "Ready")["status"]],
+            [phase, ready],
+            "{policy} {states}"
+        );
+    }
+}
+
+#[test]
+fn init_containers_and_sidecars_hold_the_phase() {
+    let inits = json!([{"name": "side", "restartPolicy": "Always"}, {"name": "init"}]);
+    for (states, phase, initialized) in [
+        ("side=run init=run", "Pending", "False"),
+        ("side=run init=0", "Pending", "True"),
+        ("side=run init=0 app=0", "Running", "True"),
+        ("side=143 init=0 app=0", "Succeeded", "True"),
+        ("side=run init=1", "Pending", "False"),
+        ("side=0 init=1", "Failed", "False"),
+    ] {
+        let mut pod = pod(json!({
+            "restartPolicy": "Never",
+            "initContainers": inits,
+            "containers": [{"name": "app"}],
+        }));
+        let status = advance(&mut pod, Situation::Listed(&reported(states), None), 1);
+        assert_eq!(
+            [
+                &status["phase"],
+                &condition(&status, "Initialized")["status"]
+            ],
+            [phase, initialized],
+            "{states}"
+        );
+    }
+}
+
+#[test]
+fn the_same_report_later_gives_the_same_status() {
+    let notice = Notice::new("Why", "because");
+    let mut restarted = reported("a=run b=1");
+    restarted.containers[0].last_termination = Some(Default::default());
+    let running = reported("a=run b=run");
+    let mut pod = two_containers("Always");
+    let reports = [
+        Situation::Waiting(Some(&notice)),
+        Situation::Listed(&running, None),
+        Situation::Listed(&restarted, None),
+        Situation::Waiting(None),
+        Situation::Ended(Some(&notice)),
+    ];
+    for (index, report) in (0..).zip(reports) {
+        assert_eq!(
+            advance(&mut pod, report, index * 100 + 1),
+            advance(&mut pod, report, index * 100 + 50),
+            "{index}"
+        );
+    }
+}
+
+#[test]
+fn other_writers_conditions_survive_and_gate_readiness() {
+    let mut pod = pod(
+        json!({"containers": [{"name": "a"}], "readinessGates": [{"conditionType": "x.io/gate"}]}),
+    );
+    let running = reported("a=run");
+    let closed = advance(&mut pod, Situation::Listed(&running, None), 1);
+    assert_eq!(
+        condition(&closed, "Ready")["reason"],
+        "ReadinessGatesNotReady"
+    );
+
+    let gate = json!({"type": "x.io/gate", "status": "True", "reason": "Theirs"});
+    pod.status
+        .as_mut()
+        .unwrap()
+        .conditions
+        .as_mut()
+        .unwrap()
+        .push(serde_json::from_value(gate.clone()).unwrap());
+    let open = advance(&mut pod, Situation::Listed(&running, None), 2);
+    assert_eq!(
+        (
+            condition(&open, "x.io/gate"),
+            &condition(&open, "Ready")["status"]
+        ),
+        (&gate, &json!("True"))
+    );
+    assert_eq!(
+        condition(&open, "ContainersReady"),
+        condition(&closed, "ContainersReady")
+    );
+
+    let status = json!(derive(
+        &pod,
+        Situation::Listed(&running, None),
+        &node(false),
+        Timestamp::UNIX_EPOCH
+    ));
+    assert_eq!(condition(&status, "Ready")["reason"], "NodeNotReady");
+}
+
+#[test]
+fn a_lost_pod_keeps_the_exit_codes_that_are_known() {
+    let mut pod = two_containers("Never");
+    advance(&mut pod, Situation::Listed(&reported("a=3 b=run"), None), 1);
+    let status = advance(
+        &mut pod,
+        Situation::Ended(Some(&Notice::new("Lost", "gone"))),
+        2,
+    );
+    let ended = |index: usize| &status["containerStatuses"][index]["state"]["terminated"];
+    assert_eq!(
+        [&status["phase"], &status["reason"], &ended(1)["reason"]],
+        ["Failed", "Lost", "ContainerStatusUnknown"]
+    );
+    assert_eq!([&ended(0)["exitCode"], &ended(1)["exitCode"]], [3, 137]);
+}
+
+#[test]
+fn nonsense_from_a_provider_still_gives_a_valid_status() {
+    let mut observed = reported("a=run stranger=run");
+    observed.ips = ["junk", "10.0.0.1", "10.0.0.2", "FD00::1"]
+        .map(String::from)
+        .into();
+    observed.containers[0].restart_count = u32::MAX;
+    let status = advance(
+        &mut two_containers("Always"),
+        Situation::Listed(&observed, None),
+        1,
+    );
+    assert_eq!(
+        status["podIPs"],
+        json!([{"ip": "10.0.0.1"}, {"ip": "fd00::1"}])
+    );
+    assert_eq!(status["containerStatuses"].as_array().unwrap().len(), 2);
+    assert_eq!(status["containerStatuses"][0]["restartCount"], i32::MAX);
+}

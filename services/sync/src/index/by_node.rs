@@ -1,0 +1,113 @@
+//! Pods by UID and by node, so that a change to one node touches no pod of another.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use farnode_core::names::{NodeName, PodUid};
+use farnode_proto::{cache::Object, provider::PodStatus};
+
+/// Either side's record of a pod.
+pub trait OnNode {
+    fn uid(&self) -> &str;
+    fn node(&self) -> &str;
+}
+
+impl OnNode for Object {
+    fn uid(&self) -> &str {
+        &self.uid
+    }
+
+    fn node(&self) -> &str {
+        &self.node_name
+    }
+}
+
+impl OnNode for PodStatus {
+    fn uid(&self) -> &str {
+        &self.uid
+    }
+
+    fn node(&self) -> &str {
+        &self.node_name
+    }
+}
+
+#[derive(Default)]
+pub struct ByNode<T> {
+    pods: HashMap<PodUid, Arc<T>>,
+    nodes: HashMap<NodeName, HashSet<PodUid>>,
+}
+
+impl<T: OnNode> ByNode<T> {
+    pub fn all(&self) -> &HashMap<PodUid, Arc<T>> {
+        &self.pods
+    }
+
+    pub fn get(&self, uid: &str) -> Option<&Arc<T>> {
+        self.pods.get(uid)
+    }
+
+    pub fn on(&self, node: &str) -> impl Iterator<Item = &PodUid> {
+        self.nodes.get(node).into_iter().flatten()
+    }
+
+    pub fn insert(&mut self, pod: T) {
+        if let Some(held) = self.pods.get_mut(pod.uid())
+            && held.node() == pod.node()
+        {
+            *held = pod.into();
+            return;
+        }
+
+        let uid = PodUid::from(pod.uid());
+        self.remove(&uid);
+        self.nodes
+            .entry(pod.node().into())
+            .or_default()
+            .insert(uid.clone());
+        self.pods.insert(uid, pod.into());
+    }
+
+    pub fn remove(&mut self, uid: &str) -> Option<Arc<T>> {
+        let pod = self.pods.remove(uid)?;
+        if let Some(uids) = self.nodes.get_mut(pod.node()) {
+            uids.remove(uid);
+            if uids.is_empty() {
+                self.nodes.remove(pod.node());
+            }
+        }
+        Some(pod)
+    }
+}
+
+impl<T: OnNode + Default> FromIterator<T> for ByNode<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(pods: I) -> Self {
+        let mut all = Self::default();
+        for pod in pods {
+            all.insert(pod);
+        }
+        all
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_index_follows_a_pod_that_its_provider_moves_and_keeps_nothing_afterwards() {
+        let pod = |uid: &str, node: &str| PodStatus {
+            uid: uid.into(),
+            node_name: node.into(),
+            ..Default::default()
+        };
+        let mut pods =
+            ByNode::from_iter([pod("1", "a"), pod("2", "a"), pod("2", "a"), pod("1", "b")]);
+        let on = |node| Vec::from_iter(pods.on(node).map(ToString::to_string));
+        assert_eq!([on("a"), on("b")], [["2"], ["1"]]);
+        assert!(["1", "2"].iter().all(|uid| pods.remove(uid).is_some()));
+        assert!(pods.pods.is_empty() && pods.nodes.is_empty());
+    }
+}

@@ -1,0 +1,45 @@
+//! All that sync knows of the cluster and of its providers' pods.
+//!
+//! One rule ties this layer to the workers: whoever changes something here then *wakes* the pods
+//! that it bears on. A worker reads all that it uses afresh at each step, so that is all it takes.
+
+pub mod allocations;
+mod by_node;
+pub mod claims;
+pub mod follow;
+pub mod pods;
+mod queue;
+pub mod services;
+pub mod sources;
+
+use std::sync::Arc;
+
+use farnode_core::names::ProviderName;
+use kube::Client;
+
+use self::{
+    allocations::AllocationIndex, claims::ClaimIndex, pods::PodIndex, services::ServiceIndex,
+    sources::SourceIndex,
+};
+
+/// Each part has a lock of its own, which is never held across an `await`.
+pub struct Index {
+    pub pods: Arc<PodIndex>,
+    pub sources: Arc<SourceIndex>,
+    pub services: ServiceIndex,
+    pub claims: ClaimIndex,
+    pub allocations: Arc<AllocationIndex>,
+}
+
+impl Index {
+    pub fn new(client: Client, providers: &[ProviderName]) -> Self {
+        let pods = Arc::new(PodIndex::new(providers));
+        Self {
+            sources: Arc::new(SourceIndex::new(client, pods.clone())),
+            pods,
+            services: ServiceIndex::default(),
+            claims: ClaimIndex::default(),
+            allocations: Arc::default(),
+        }
+    }
+}

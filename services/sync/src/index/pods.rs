@@ -1,0 +1,392 @@
+//! Our Nodes, their pods as the cluster has them, and the pods that each provider lists. All three
+//! are under one lock, so that a worker sees them as they were at one instant.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    mem,
+    sync::Arc,
+    time::Instant,
+};
+
+use farnode_clients::provider::{Entries, ProviderSession};
+use farnode_core::names::{NodeName, PodUid, ProviderName};
+use farnode_proto::{cache::Object, provider::PodStatus};
+use farnode_rules::meta::is_older;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{by_node::ByNode, queue::PodQueue};
+use crate::core::node::NodeFacts;
+
+pub struct PodIndex {
+    signals: HashMap<ProviderName, ProviderSignals>,
+    tables: Mutex<PodTables>,
+}
+
+/// Each provider has its own queue and workers, so that one that hangs holds up no other.
+#[derive(Default)]
+struct ProviderSignals {
+    queue: PodQueue,
+    snapshot_wanted: Notify,
+}
+
+#[derive(Default)]
+struct PodTables {
+    nodes: HashMap<NodeName, Arc<NodeFacts>>,
+    /// The nodes whose pods have been loaded into `pods`.
+    covered: BTreeSet<NodeName>,
+    /// The cluster's pods, as JSON, which is a fraction of the size of the typed form.
+    pods: ByNode<Object>,
+    /// The pods whose deletion the cache has reported, until their worker has seen that.
+    deleted: HashSet<PodUid>,
+    providers: HashMap<ProviderName, ProviderListing>,
+}
+
+/// What a provider says that it holds. An outage leaves the reports as they were.
+struct ProviderListing {
+    connection: ProviderConnection,
+    reports: ByNode<PodStatus>,
+}
+
+#[derive(Clone)]
+pub enum ProviderConnection {
+    Up {
+        session: ProviderSession,
+        /// The reports are from a snapshot that began no earlier than this, and the changes since.
+        snapshot_begun: Instant,
+    },
+    Down {
+        since: Instant,
+        error: String,
+    },
+}
+
+/// What this index knows of one pod.
+pub struct PodView {
+    pub pod: Option<Arc<Object>>,
+    /// The cache has reported the pod's deletion since the last view.
+    pub deleted: bool,
+    pub report: Option<Arc<PodStatus>>,
+    pub node: NodeOwnership,
+    pub connection: ProviderConnection,
+}
+
+/// Whose node a pod is on, as one provider's workers see it.
+pub enum NodeOwnership {
+    Own(Arc<NodeFacts>),
+    /// It belongs to another of sync's providers.
+    OtherProvider,
+    /// It is none of sync's, or its pods have not been loaded yet.
+    Unknown,
+}
+
+impl ProviderConnection {
+    pub fn session(&self) -> Option<&ProviderSession> {
+        match self {
+            Self::Up { session, .. } => Some(session),
+            Self::Down { .. } => None,
+        }
+    }
+
+    fn down(error: String) -> Self {
+        let since = Instant::now();
+        Self::Down { since, error }
+    }
+}
+
+/// Reading, and waking.
+impl PodIndex {
+    pub fn new(providers: &[ProviderName]) -> Self {
+        let mut signals = HashMap::new();
+        let mut tables = PodTables::default();
+        for name in providers {
+            let listing = ProviderListing {
+                connection: ProviderConnection::down("not connected yet".to_owned()),
+                reports: ByNode::default(),
+            };
+            signals.insert(name.clone(), ProviderSignals::default());
+            tables.providers.insert(name.clone(), listing);
+        }
+        Self {
+            signals,
+            tables: Mutex::new(tables),
+        }
+    }
+
+    pub fn serves(&self, provider: &str) -> bool {
+        self.signals.contains_key(provider)
+    }
+
+    pub fn queue(&self, provider: &ProviderName) -> &PodQueue {
+        &self.signals[provider].queue
+    }
+
+    /// Signalled when only a new snapshot can prove that the provider lacks a pod.
+    pub fn snapshot_wanted(&self, provider: &ProviderName) -> &Notify {
+        &self.signals[provider].snapshot_wanted
+    }
+
+    /// Begins a worker's step: whatever else it uses, it must read after this. `last_node` is where
+    /// the pod was, for when neither side lists it any more.
+    pub fn begin_step(
+        &self,
+        provider: &ProviderName,
+        uid: &PodUid,
+        last_node: Option<&str>,
+    ) -> PodView {
+        let mut tables = self.tables.lock();
+        self.queue(provider).begin_step(uid);
+        let deleted = tables.deleted.remove(uid);
+        let listing = &tables.providers[provider];
+        let pod = tables.pods.get(uid).cloned();
+        let report = listing.reports.get(uid).cloned();
+
+        // The cluster comes first, so a provider cannot claim a pod by naming one of its own nodes.
+        let node_name = pod
+            .as_ref()
+            .map(|pod| pod.node_name.as_str())
+            .or(last_node)
+            .or(report.as_ref().map(|report| report.node_name.as_str()));
+        let node = node_name
+            .filter(|name| tables.covered.contains(*name))
+            .and_then(|name| tables.nodes.get(name));
+        let node = match node {
+            Some(node) if node.provider == *provider => NodeOwnership::Own(node.clone()),
+            Some(_) => NodeOwnership::OtherProvider,
+            None => NodeOwnership::Unknown,
+        };
+        PodView {
+            pod,
+            deleted,
+            report,
+            node,
+            connection: listing.connection.clone(),
+        }
+    }
+
+    pub fn provider_of(&self, node: &str) -> Option<ProviderName> {
+        let tables = self.tables.lock();
+        Some(tables.nodes.get(node)?.provider.clone())
+    }
+
+    pub fn node_names(&self) -> BTreeSet<NodeName> {
+        self.tables.lock().nodes.keys().cloned().collect()
+    }
+
+    /// How many pods the provider lists. `None` while it is not connected.
+    pub fn listed_count(&self, provider: &ProviderName) -> Option<usize> {
+        let listing = &self.tables.lock().providers[provider];
+        listing.connection.session()?;
+        Some(listing.reports.all().len())
+    }
+
+    /// Whether the provider may be running a pod in the namespace that is not among the known ones.
+    pub fn may_run_other_pods(
+        &self,
+        provider: &ProviderName,
+        namespace: &str,
+        is_known: impl Fn(&PodUid) -> bool,
+    ) -> bool {
+        let listing = &self.tables.lock().providers[provider];
+        if listing.connection.session().is_none() {
+            return true;
+        }
+        let mut reports = listing.reports.all().iter();
+        reports.any(|(uid, report)| {
+            report.namespace == namespace && !is_known(uid) && !is_finished(report)
+        })
+    }
+
+    pub fn wake_pods(&self, is_affected: impl Fn(&Object) -> bool) {
+        let tables = self.tables.lock();
+        for (uid, pod) in tables.pods.all() {
+            if is_affected(pod) {
+                self.wake_pod(&tables, uid, &pod.node_name);
+            }
+        }
+    }
+
+    fn wake_pod(&self, tables: &PodTables, uid: &PodUid, node: &str) {
+        if let Some(node) = tables.nodes.get(node) {
+            self.queue(&node.provider).wake(uid.clone());
+        }
+    }
+
+    /// Wakes every pod that either side has on the node.
+    fn wake_node(&self, tables: &PodTables, node: &str) {
+        for uid in tables.pods_on(node) {
+            self.wake_pod(tables, uid, node);
+        }
+    }
+
+    fn wake_provider(&self, tables: &PodTables, provider: &ProviderName) {
+        for (name, node) in &tables.nodes {
+            if node.provider == *provider {
+                self.wake_node(tables, name);
+            }
+        }
+    }
+}
+
+/// Taking in what the cluster says.
+impl PodIndex {
+    /// Takes in a Node of one of our providers, or `None` for one that now belongs to somebody
+    /// else.
+    pub fn set_node(&self, name: NodeName, facts: Option<NodeFacts>) {
+        let mut tables = self.tables.lock();
+        if tables.nodes.get(&name).map(Arc::as_ref) == facts.as_ref() {
+            return;
+        }
+        // Its pods are woken before and after, since it may be passing from one provider to
+        // another.
+        self.wake_node(&tables, &name);
+        match facts {
+            Some(facts) => tables.nodes.insert(name.clone(), facts.into()),
+            None => tables.nodes.remove(&name),
+        };
+        self.wake_node(&tables, &name);
+    }
+
+    /// A deleted Node gives no pod anything new to do, so this wakes none.
+    pub fn delete_node(&self, name: &str) {
+        if let Some(node) = self.tables.lock().nodes.get_mut(name) {
+            Arc::make_mut(node).exists = false;
+        }
+    }
+
+    /// Forgets the deleted Nodes that have no pods left on either side.
+    pub fn prune_nodes(&self) {
+        let mut tables = self.tables.lock();
+        let mut nodes = mem::take(&mut tables.nodes);
+        nodes.retain(|name, node| node.exists || tables.pods_on(name).next().is_some());
+        tables.nodes = nodes;
+    }
+
+    /// Takes in every pod of the covered nodes.
+    pub fn replace_pods(&self, covered: BTreeSet<NodeName>, pods: Vec<Object>) {
+        let mut tables = self.tables.lock();
+        let old_pods = mem::replace(&mut tables.pods, pods.into_iter().collect());
+        let old_covered = mem::replace(&mut tables.covered, covered);
+
+        for (side, other_side) in [(&old_pods, &tables.pods), (&tables.pods, &old_pods)] {
+            for (uid, pod) in side.all() {
+                if other_side.get(uid) != Some(pod) {
+                    self.wake_pod(&tables, uid, &pod.node_name);
+                }
+            }
+        }
+        for node in tables.covered.difference(&old_covered) {
+            self.wake_node(&tables, node);
+        }
+    }
+
+    /// Takes in a pod from the cache, unless the answer to one of our own requests was newer.
+    pub fn put_pod(&self, pod: Object) {
+        let uid = PodUid::from(pod.uid.as_str());
+        let mut tables = self.tables.lock();
+        let held = tables.pods.get(&uid);
+        if held.is_none_or(|held| is_older(&held.resource_version, &pod.resource_version)) {
+            self.wake_pod(&tables, &uid, &pod.node_name);
+            tables.pods.insert(pod);
+        }
+    }
+
+    /// Takes in the API server's answer to a request about `asked`. It never brings back a deleted
+    /// pod. It wakes nothing, since the worker that asked goes on to another step.
+    pub fn refresh_pod(&self, asked: &Object, mut answer: Object) {
+        let pods = &mut self.tables.lock().pods;
+        let Some(held) = pods.get(&answer.uid) else {
+            return;
+        };
+        if held.resource_version == asked.resource_version
+            || is_older(&held.resource_version, &answer.resource_version)
+        {
+            answer.traceparent.clone_from(&held.traceparent);
+            pods.insert(answer);
+        }
+    }
+
+    pub fn delete_pod(&self, uid: &str) {
+        let uid = PodUid::from(uid);
+        let mut tables = self.tables.lock();
+        if let Some(pod) = tables.pods.remove(&uid)
+            && tables.nodes.contains_key(pod.node_name.as_str())
+        {
+            self.wake_pod(&tables, &uid, &pod.node_name);
+            tables.deleted.insert(uid);
+        }
+    }
+}
+
+/// Taking in what a provider says.
+impl PodIndex {
+    /// Takes in a provider's whole snapshot.
+    pub fn replace_reports(
+        &self,
+        provider: &ProviderName,
+        session: ProviderSession,
+        snapshot_begun: Instant,
+        reports: Entries<PodStatus>,
+    ) {
+        let listing = ProviderListing {
+            connection: ProviderConnection::Up {
+                session,
+                snapshot_begun,
+            },
+            reports: reports.into_values().flatten().collect(),
+        };
+        let mut tables = self.tables.lock();
+        if let Some(old) = tables.providers.insert(provider.clone(), listing) {
+            for uid in old.reports.all().keys() {
+                self.queue(provider).wake(uid.clone());
+            }
+        }
+        self.wake_provider(&tables, provider);
+    }
+
+    /// An entry with no report is a pod that the provider no longer lists.
+    pub fn update_reports(&self, provider: &ProviderName, changes: Entries<PodStatus>) {
+        let mut tables = self.tables.lock();
+        let Some(listing) = tables.providers.get_mut(provider) else {
+            return;
+        };
+        for (uid, report) in changes {
+            match report {
+                Some(report) => listing.reports.insert(report),
+                None => {
+                    listing.reports.remove(&uid);
+                }
+            }
+            self.queue(provider).wake(uid.as_str().into());
+        }
+    }
+
+    pub fn disconnect(&self, provider: &ProviderName, error: String) {
+        let mut tables = self.tables.lock();
+        let Some(listing) = tables.providers.get_mut(provider) else {
+            return;
+        };
+        if let ProviderConnection::Down { error: last, .. } = &mut listing.connection {
+            *last = error;
+            return;
+        }
+        listing.connection = ProviderConnection::down(error);
+        self.wake_provider(&tables, provider);
+    }
+}
+
+impl PodTables {
+    /// The pods that the cluster or any provider has on the node. One may come twice.
+    fn pods_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a PodUid> {
+        let listings = self.providers.values();
+        let listed = listings.flat_map(move |listing| listing.reports.on(node));
+        self.pods.on(node).chain(listed)
+    }
+}
+
+/// Whether the pod has stopped, or every container of it has ended.
+fn is_finished(report: &PodStatus) -> bool {
+    let mut containers = report.containers.iter();
+    let all_ended = containers.all(|container| container.terminated().is_some());
+    report.stopped || (all_ended && !report.containers.is_empty())
+}

@@ -1,0 +1,155 @@
+//! Binds a claim of our StorageClass to a placeholder volume, once the scheduler has chosen one of
+//! our nodes for it.
+
+use std::{sync::Arc, time::Duration};
+
+use farnode_clients::reflector::ObjectName;
+use farnode_core::keys;
+use farnode_kube::{
+    ApiError,
+    events::{self, Recorder},
+    queue::{Next, Queue},
+};
+use farnode_proto::provider::Capability;
+use farnode_server::Address;
+use k8s_openapi::api::{core::v1::PersistentVolume, storage::v1::StorageClass};
+use kube::{Api, Client, ResourceExt, api::PostParams};
+
+use super::{claim_api, table::CopyTable};
+use crate::{
+    core::claim::{SELECTED_NODE, VolumeClaim},
+    index::Index,
+};
+
+const WORKERS: usize = 8;
+
+/// The wait for a node, or its provider, to become known.
+const RECHECK: Duration = Duration::from_secs(2);
+
+pub struct ClaimBinder {
+    pub index: Arc<Index>,
+    /// One for each provider.
+    pub tables: Vec<Arc<CopyTable>>,
+    pub client: Client,
+    pub events: Recorder,
+}
+
+impl ClaimBinder {
+    /// Never returns. It does nothing until a provider of storage has connected.
+    pub async fn run(self, cache: &Address) {
+        let this = Arc::new(self);
+        let index = &this.index;
+        index.claims.wait_until_needed().await;
+
+        let queue = Queue::default();
+        let changed = |claim: &VolumeClaim| {
+            queue.add((claim.key.namespace.clone(), claim.key.name.clone()));
+            if let Some(table) = claim.provider().and_then(|name| this.table_of(name)) {
+                table.recheck(&claim.key);
+            }
+        };
+        tokio::join!(
+            index.claims.follow(cache, &index.pods, changed),
+            queue.run("claims", WORKERS, |name| this.clone().reconcile(name)),
+        );
+    }
+
+    fn table_of(&self, provider: &str) -> Option<&CopyTable> {
+        let mut tables = self.tables.iter().map(Arc::as_ref);
+        tables.find(|table| *table.provider == *provider)
+    }
+
+    async fn reconcile(self: Arc<Self>, (namespace, name): ObjectName) -> Next {
+        let Some(claim) = self.index.claims.get(&namespace, &name) else {
+            return Next::Rest;
+        };
+        match self.bind(&claim).await {
+            Ok(next) => next,
+            Err(error) => {
+                // A conflict only means that the cache is behind.
+                if !error.is(409) {
+                    self.warn(&claim, &error.message);
+                }
+                Next::Retry
+            }
+        }
+    }
+
+    /// Takes one step. Each changes the claim, which queues it for the next.
+    async fn bind(&self, claim: &VolumeClaim) -> Result<Next, ApiError> {
+        let Some(node) = claim.node_to_bind_for() else {
+            return Ok(Next::Rest);
+        };
+        let Some(provider) = self.index.pods.provider_of(node) else {
+            return Ok(Next::After(RECHECK));
+        };
+        let table = self.table_of(&provider);
+        let Some(has_storage) = table.and_then(|table| table.can(Capability::Claims)) else {
+            return Ok(Next::After(RECHECK));
+        };
+
+        if !has_storage {
+            let why = format!("provider {provider} of the node {node} does not support claims");
+            self.decline(claim, &why).await?;
+        } else if claim.expects_data() {
+            let why = "a claim with a data source or a selector is not supported: it would get an \
+                       empty disk";
+            self.decline(claim, why).await?;
+        } else if claim.provider() != Some(&provider) || !claim.has_our_finalizer() {
+            self.assign(claim, &provider).await?;
+        } else {
+            self.create_placeholder(claim, &provider, node).await?;
+        }
+        Ok(Next::Rest)
+    }
+
+    /// Removing the chosen node is how a provisioner tells the scheduler, which tells the pod.
+    async fn decline(&self, claim: &VolumeClaim, why: &str) -> Result<(), ApiError> {
+        self.warn(claim, why);
+        claim_api::edit(&self.client, claim, |claim| {
+            claim.annotations_mut().remove(SELECTED_NODE);
+        })
+        .await
+    }
+
+    /// Records whose storage the claim gets, and keeps the claim from going before that does.
+    async fn assign(&self, claim: &VolumeClaim, provider: &str) -> Result<(), ApiError> {
+        claim_api::edit(&self.client, claim, |claim| {
+            let labels = claim.labels_mut();
+            labels.insert(keys::PROVIDER.to_owned(), provider.to_owned());
+            // A state that is there already came with a copied manifest, and is of other storage.
+            claim.annotations_mut().remove(keys::CLAIM_STATE);
+            let finalizers = claim.finalizers_mut();
+            finalizers.retain(|finalizer| finalizer != keys::CLAIM_FINALIZER);
+            finalizers.push(keys::CLAIM_FINALIZER.to_owned());
+        })
+        .await
+    }
+
+    /// Kubernetes then binds the claim to the volume.
+    async fn create_placeholder(
+        &self,
+        claim: &VolumeClaim,
+        provider: &str,
+        node: &str,
+    ) -> Result<(), ApiError> {
+        let spec = claim.object.spec.as_ref();
+        let class_name = spec.and_then(|spec| spec.storage_class_name.as_deref());
+        let classes = Api::<StorageClass>::all(self.client.clone());
+        let class = classes.get(class_name.unwrap_or_default()).await?;
+
+        let volume = claim.placeholder(provider, node, class.reclaim_policy);
+        let volume: PersistentVolume = serde_json::from_value(volume)?;
+        let volumes = Api::all(self.client.clone());
+        let created = volumes.create(&PostParams::default(), &volume).await;
+        match created.map_err(ApiError::from) {
+            Err(error) if !error.is(409) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    fn warn(&self, claim: &VolumeClaim, why: &str) {
+        let about = events::about(&claim.object);
+        self.events.warning(about, "ProvisioningFailed", why);
+    }
+}

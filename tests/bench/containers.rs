@@ -1,0 +1,168 @@
+//! The container provider, with the image present: how soon a pod runs, and what an idle one costs.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    fs,
+    ops::Range,
+    path::Path,
+    process::Command,
+    time::Duration,
+};
+
+use farnode_dev::{
+    StartupProgress,
+    janitor::JanitorChore,
+    process::LoggedProcess,
+    programs::{ProgramSources, Programs, RUNC},
+};
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::{
+    contender::{Contender, proportional_kibibytes},
+    image,
+    scenarios::{SETTLE, Samples},
+    stage::{FARNODE, Stage},
+};
+
+pub const START_P50: &str = "one container pod, bound to Running, p50 (ms)";
+pub const START_P90: &str = "one container pod, bound to Running, p90 (ms)";
+pub const IDLE_MEMORY: &str = "memory for each idle container pod (MiB)";
+
+const IMAGE: &str = "bench.test/sleep:1";
+const WARM_UP_PODS: usize = 3;
+const SINGLE_PODS: usize = 50;
+const IDLE_PODS: usize = 100;
+
+pub async fn run() -> Samples {
+    let mut stage = Stage::new().await;
+    let state = stage.dir.join("state");
+    stage.janitor.add(JanitorChore::Halt(state.clone()));
+    import_image(&stage, &state);
+    let provider = start_provider(&stage, &state).await;
+    let _services = Contender::around(provider, &mut stage).await;
+    let view = stage.pods();
+
+    let warm_up = IDLE_PODS..IDLE_PODS + WARM_UP_PODS;
+    create_pods(&stage, warm_up.clone()).await;
+    view.until(|tally| tally.ready == WARM_UP_PODS).await;
+    stage.delete_pods(warm_up).await;
+    view.until(|tally| tally.objects.is_empty()).await;
+    sleep(SETTLE).await;
+    let without_pods = memory(&own_processes(&state));
+
+    // A pod with no probes turns Running and Ready in one write.
+    let mut latencies = Vec::new();
+    for number in 0..SINGLE_PODS {
+        create_pods(&stage, number..number + 1).await;
+        view.until(|tally| tally.ready > number).await;
+        let (bound, ready) = view.0.lock().unwrap().objects[&format!("sim-{number}")];
+        latencies.push((ready.unwrap() - bound).as_secs_f64() * 1000.0);
+        sleep(Duration::from_millis(20)).await;
+    }
+    latencies.sort_by(f64::total_cmp);
+
+    create_pods(&stage, SINGLE_PODS..IDLE_PODS).await;
+    view.until(|tally| tally.ready == IDLE_PODS).await;
+    sleep(SETTLE).await;
+    let processes = own_processes(&state);
+    assert!(
+        processes.len() > IDLE_PODS,
+        "some supervisors are not counted"
+    );
+    vec![
+        (START_P50, latencies[SINGLE_PODS / 2]),
+        (START_P90, latencies[SINGLE_PODS * 9 / 10 - 1]),
+        (
+            IDLE_MEMORY,
+            (memory(&processes) - without_pods) / IDLE_PODS as f64,
+        ),
+    ]
+}
+
+fn import_image(stage: &Stage, state: &Path) {
+    let layout = stage.dir.join("image");
+    image::write_layout(&layout);
+    let import = Command::new(FARNODE)
+        .args(["images", "--state-dir"])
+        .arg(state)
+        .args(["import", "--name", IMAGE])
+        .arg(layout)
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&import.stderr);
+    assert!(import.status.success(), "{said}");
+}
+
+async fn start_provider(stage: &Stage, state: &Path) -> LoggedProcess {
+    let sources = ProgramSources::from_environment(None).unwrap();
+    let progress = StartupProgress::default();
+    let programs = Programs::find(&sources, &[RUNC], &progress).await.unwrap();
+    progress.finish();
+    let mut command = Command::new(FARNODE);
+    command
+        .args(["provider", "container", "--node", "sim-0"])
+        .args(["--listen", "unix:sim", "--egress", "none", "--state-dir"])
+        .arg(state)
+        .arg("--runc")
+        .arg(programs.path(&RUNC).unwrap())
+        .current_dir(&stage.dir);
+    LoggedProcess::start("provider", command, &stage.dir, &stage.janitor).unwrap()
+}
+
+async fn create_pods(stage: &Stage, numbers: Range<usize>) {
+    let spec = json!({
+        "nodeName": "sim-0",
+        "containers": [{"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}],
+        "tolerations": [{"operator": "Exists"}],
+        "terminationGracePeriodSeconds": 1,
+    });
+    let request = |number| {
+        let metadata = json!({"name": format!("sim-{number}"), "labels": {"ours": "true"}});
+        let path = "/api/v1/namespaces/default/pods".to_owned();
+        ("POST", path, json!({"metadata": metadata, "spec": spec}))
+    };
+    stage.each(numbers, request).await;
+}
+
+/// The provider and its helpers, which all name the state directory, and whatever they have started
+/// besides the containers' own program, such as a runc that has stayed.
+fn own_processes(state: &Path) -> BTreeSet<u32> {
+    let mut named = Vec::new();
+    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
+    for entry in fs::read_dir("/proc").unwrap().flatten() {
+        let Ok(pid) = entry.file_name().to_string_lossy().parse::<u32>() else {
+            continue;
+        };
+        let command = fs::read_to_string(entry.path().join("cmdline")).unwrap_or_default();
+        if command.contains(state.to_str().unwrap()) {
+            named.push(pid);
+        }
+        // One that has ended has no command line, and no memory.
+        let is_ours = !command.is_empty() && !command.starts_with(image::SLEEP);
+        if is_ours && let Some(parent) = parent_of(pid) {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let mut found = BTreeSet::new();
+    while let Some(pid) = named.pop() {
+        found.insert(pid);
+        named.extend(children.remove(&pid).unwrap_or_default());
+    }
+    found
+}
+
+fn parent_of(pid: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
+    parent.trim().parse().ok()
+}
+
+/// PSS, in MiB.
+fn memory(processes: &BTreeSet<u32>) -> f64 {
+    let rollup = |pid| fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
+    let each = processes
+        .iter()
+        .map(|pid| proportional_kibibytes(&rollup(pid)));
+    each.sum::<f64>() / 1024.0
+}

@@ -1,0 +1,169 @@
+//! `farnode dev --containers`, as a new user meets it.
+
+use std::path::PathBuf;
+
+use farnode_dev::programs;
+use rustix::process::Signal;
+use tokio::process::Command;
+
+use crate::fixtures::*;
+
+/// A running `dev`.
+struct Dev {
+    rig: Rig,
+    root: PathBuf,
+    /// The line that it says to paste first.
+    export: String,
+}
+
+impl Dev {
+    async fn start(rig: Rig, flags: &[&str]) -> Self {
+        // It could not install these through the closed proxy.
+        program(programs::RUNC).await;
+        program(programs::PASTA).await;
+        let mut command = std::process::Command::new(FARNODE);
+        command
+            .args(["dev", "--containers"])
+            .args(flags)
+            .env("FARNODE_EGRESS", "none")
+            .env(
+                "FARNODE_REGISTRY_MIRROR",
+                format!("docker.io={}", PUBLIC.address),
+            );
+        keep_to_loopback(&mut command);
+        rig.adopt("dev", command);
+        until("dev to be ready", async || {
+            rig.process("dev", |dev| dev.check()).unwrap();
+            rig.log("dev").contains("Ctrl-C stops")
+        })
+        .await;
+
+        let log = rig.log("dev");
+        let export = log.lines().find(|line| line.starts_with("  export "));
+        let (_, logs) = log.split_once("Logs are in ").unwrap();
+        Self {
+            root: logs.split_once("/logs").unwrap().0.into(),
+            export: export.unwrap().to_owned(),
+            rig,
+        }
+    }
+
+    fn shell(&self, script: &str) -> Command {
+        let mut shell = Command::new("sh");
+        shell.arg("-ec").arg(format!("{}\n{script}", self.export));
+        shell.env("KUBECACHEDIR", self.rig.dir.join("kubectl"));
+        shell
+    }
+
+    async fn paste(&self, script: &str) -> String {
+        run(&mut self.shell(script)).await.ok()
+    }
+
+    async fn interrupt(&self) {
+        signal(self.rig.pid("dev"), Signal::INT);
+        let exit = eventually(async || {
+            let exit = self.rig.process("dev", |dev| dev.exited());
+            exit.ok_or("dev to end".to_owned())
+        })
+        .await;
+        assert!(exit.success(), "{}", self.rig.log("dev"));
+    }
+
+    /// The processes that name its directory, and all that those have started.
+    fn processes(&self) -> Vec<i32> {
+        let mut found = processes_with(self.root.to_str().unwrap());
+        for pid in found.clone() {
+            found.extend(machine::descendants_of(pid));
+        }
+        found
+    }
+}
+
+async fn the_first_job_needs_no_registry(dev: &Dev) {
+    let script = "kubectl create job hello --image=none -- sh -c 'echo hi'
+        kubectl wait --for=condition=complete job/hello --timeout=100s
+        kubectl logs job/hello";
+    assert_contains(&dev.paste(script).await, "condition met\nhi\n");
+}
+
+async fn a_shell_reaches_both_replicas_of_nginx(dev: &Dev) {
+    let script = "kubectl create deployment web --image=nginx --replicas=2 >&2
+        kubectl rollout status deployment/web --timeout=100s >&2
+        kubectl get pods -l app=web -o jsonpath='{.items[*].status.podIP}'";
+    let addresses = words(&dev.paste(script).await);
+    assert_eq!(addresses.len(), 2);
+
+    let mut terminal = Terminal::run(dev.shell("exec kubectl run -it shell --image=busybox"));
+    terminal.expect("If you don't see a command prompt").await;
+    for address in addresses {
+        // With no readiness probe, nginx may not be listening yet.
+        terminal.type_in(&format!("until wget -qO- {address}; do sleep 0.1; done\r"));
+        terminal.expect(&format!(" at {address}")).await;
+    }
+    terminal.type_in("exit\r");
+    assert_eq!(terminal.exit_code().await, 0);
+}
+
+async fn a_pod_calls_the_api_server_with_its_token(dev: &Dev) {
+    let kubectl = program(programs::KUBECTL).await;
+    // kubectl needs the loader, but with no library it is not listed. Another program brings it.
+    let layer = Layer::new().program("kubectl", 0o755, &kubectl).program(
+        "true",
+        0o755,
+        "/usr/bin/true".as_ref(),
+    );
+    PUBLIC.push("library/kubectl:1", &Image::empty().layer(layer.plain()));
+    let script = "kubectl run caller --image=kubectl:1 --restart=Never -- /kubectl auth whoami
+        kubectl wait --for=jsonpath={.status.containerStatuses[0].state.terminated} pod/caller \\
+            --timeout=100s
+        kubectl logs caller";
+    let output = dev.paste(script).await;
+    assert_contains(&output, "system:serviceaccount:default:default");
+}
+
+#[tokio::test]
+async fn dev_runs_the_readmes_commands_and_leaves_nothing() {
+    needs_root!();
+    let dev = Dev::start(Rig::bare(&SHARED, "dev").await, &[]).await;
+    the_first_job_needs_no_registry(&dev).await;
+    a_shell_reaches_both_replicas_of_nginx(&dev).await;
+    a_pod_calls_the_api_server_with_its_token(&dev).await;
+
+    let started = dev.processes();
+    let workers = processes_with("nginx: worker");
+    assert!(workers.iter().any(|pid| started.contains(pid)));
+    dev.interrupt().await;
+    assert!(!started.into_iter().any(machine::is_alive));
+    assert!(dev.processes().is_empty());
+    assert!(!dev.root.exists());
+}
+
+#[tokio::test]
+async fn a_dir_takes_images_before_its_first_run_and_stays_its_users() {
+    needs_root!();
+    let rig = Rig::bare(&SHARED, "dev-dir").await;
+    let dir = format!("{}/a,b", rig.dir.display());
+    let archive = rig.dir.join("saved.tar");
+    catalog::saying("offline").write_docker_archive(&archive, "app:1");
+    let import = async |state: &str| {
+        let line = format!("images --state-dir {state} import {}", archive.display());
+        farnode(&line).await
+    };
+    let state = format!("{dir}/containers");
+    import(&state).await.ok();
+
+    let dev = Dev::start(rig, &["--dir", &dir]).await;
+    let script = "kubectl create job hello --image=app:1
+        kubectl wait --for=condition=complete job/hello --timeout=100s
+        kubectl logs job/hello";
+    assert_contains(&dev.paste(script).await, "condition met\noffline");
+    import(&dir).await.fails_with(&format!("{state} is"));
+    dev.interrupt().await;
+
+    let lock = dev.root.join("farnode-dev.lock");
+    std::os::unix::fs::chown(lock, Some(unprivileged::UID), None).unwrap();
+    let mut again = Command::new(FARNODE);
+    again.args(["dev", "--containers", "--dir", &dir]);
+    let output = run(again.env("FARNODE_EGRESS", "none")).await;
+    output.fails_with("belongs to the user 65534");
+}

@@ -1,0 +1,27 @@
+//! End-to-end tests of the container provider, with real registries on loopback.
+//!
+//! Run them as root, on Debian, with `cargo test --test containers`. Plain `cargo test` leaves them
+//! out, because the registry and the images' programs come from Debian's packages.
+
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod commands;
+mod conformance;
+mod dev;
+mod fixtures;
+#[allow(dead_code, unused_imports, reason = "the other suite uses the rest")]
+#[path = "../e2e/harness/mod.rs"]
+mod harness;
+mod host_image;
+mod layers;
+mod lifecycle;
+mod limits;
+mod network;
+mod pulls;
+mod security;
+mod store;
+mod streams;
+mod survival;
+mod users;
+mod volumes;
