@@ -31,9 +31,12 @@ class Client:
         empty = message_factory.GetMessageClass(method.input_type)
         return lambda request=None, timeout=DEADLINE: call(empty() if request is None else request, timeout=timeout)
 
-    def apply(self, pod: api.Pod, number: int = 1, token: int = 0, timeout: float = DEADLINE):
+    def apply(self, pod: api.Pod, number: int = 1, token: int = 0, timeout: float = DEADLINE, **more):
         revision = api.Revision(number=number, digest=f"digest-{number}")
-        return self.ApplyPod(api.ApplyPodRequest(pod=pod, revision=revision, fencing_token=token), timeout)
+        return self.ApplyPod(api.ApplyPodRequest(pod=pod, revision=revision, fencing_token=token, **more), timeout)
+
+    def greet(self, cluster_id: str):
+        return self.GetInfo(api.GetInfoRequest(cluster_id=cluster_id))
 
     def stop(self, uid: str, grace: int = 0):
         return self.StopPod(api.StopPodRequest(uid=uid, grace_period={"seconds": grace}))

@@ -10,10 +10,11 @@ from client import code_of, pod, shell, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
-from farnode_provider import HeldPod, Provider, ProviderError, ResourceExhausted, Unavailable, api
+from farnode_provider import Flags, HeldPod, Provider, ProviderError, ResourceExhausted, Unavailable, api
 from farnode_provider.capabilities import check_declaration
 from farnode_provider.feed import Feed
 from farnode_provider.mutations import Tombstones
+from farnode_provider.server import Server
 
 
 class Notes(Provider):
@@ -62,6 +63,41 @@ def test_a_late_apply_revives_nothing_but_the_name_is_free(serve):
     client.remove("b")
     assert [code_of(lambda uid=uid: client.apply(pod(uid), 2)) for uid in "abc"] == ["FAILED_PRECONDITION"] * 2 + ["OK"]
     assert notes.calls == ["start b", "remove b", "start c"]
+
+
+def test_an_update_never_creates_a_pod(serve, loop):
+    notes, client = serve(Notes)
+    client.apply(pod("dropped"))
+    client.apply(pod("dropped"), 2, update_only=True)
+    loop.call_soon_threadsafe(notes.forget, "dropped")
+    client.stop("stopped")
+    for uid in "dropped", "stopped", "unknown":
+        assert code_of(lambda uid=uid: client.apply(pod(uid), 3, update_only=True)) == "NOT_FOUND"
+    assert notes.calls == ["start dropped", "update 2"]
+
+
+def test_a_gated_pod_is_refused_and_not_started(serve):
+    notes, client = serve(Notes)
+    assert code_of(lambda: client.apply(pod("a"), gated=True)) == "UNIMPLEMENTED"
+    assert notes.calls == []
+
+
+def test_start_gates_are_an_error_at_start_whether_the_class_or_the_instance_declares_them():
+    class Early(Notes):
+        capabilities = (api.CAPABILITY_START_GATES,)
+
+    class Late(Notes):
+        async def setup(self):
+            self.capabilities = Early.capabilities
+
+    with pytest.raises(ProviderError, match="Early declares CAPABILITY_START_GATES, which this library does not"):
+        check_declaration(Early)
+
+    async def start():
+        await Server(Late(Flags().parse([]))).recover()
+
+    with pytest.raises(ProviderError, match="Late declares CAPABILITY_START_GATES"):
+        asyncio.run(start())
 
 
 def test_a_bare_tombstone_stops_nothing(serve):

@@ -10,6 +10,7 @@ def test_the_example_conforms_across_restarts(example, directory):
     asked, report, output = directory / "restart", directory / "junit.xml", directory / "output"
     restart = f"touch {asked}; for _ in $(seq 600); do [ -e {asked} ] || exit 0; sleep 0.05; done; exit 1"
     command = [farnode(), "conformance", example.address, "--restart-command", restart, "--junit", report]
+    command += ["--cluster-id", "home"]
     with output.open("w") as file:
         conformance = subprocess.Popen(command, stdout=file, stderr=file, env=environment())
     restarts = 0

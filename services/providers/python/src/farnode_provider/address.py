@@ -13,6 +13,8 @@ from .errors import ProviderError
 
 @dataclass(frozen=True)
 class Address:
+    """A Unix socket if `path` is set, and otherwise a host and a port."""
+
     path: str = ""
     host: str = ""
     port: int = 0
@@ -33,26 +35,21 @@ class Address:
 
     @property
     def local(self) -> bool:
+        """Only this machine can reach it."""
+        if self.path or self.host == "localhost":
+            return True
         try:
-            return (
-                bool(self.path) or self.host == "localhost" or ipaddress.ip_address(self.host.strip("[]")).is_loopback
-            )
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
             return False
 
     def bind(self, server: grpc.aio.Server, credentials: grpc.ServerCredentials | None) -> "Address":
         """Returns the address, with the port that was chosen for port 0."""
-        if self.path:
-            # gRPC replaces a socket file even if somebody serves on it.
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.settimeout(1)
-                try:
-                    probe.connect(self.path)
-                except OSError:
-                    pass
-                else:
-                    raise ProviderError(f"cannot listen on {self}: another server does")
-        # A socket file is private from its first instant.
+        # gRPC replaces a socket file even if somebody serves on it.
+        if self.path and _is_served(self.path):
+            raise ProviderError(f"cannot listen on {self}: another server does")
+
+        # The umask makes a socket file private from its first instant.
         umask = os.umask(0o177)
         try:
             target = str(self)
@@ -63,3 +60,13 @@ class Address:
         finally:
             os.umask(umask)
         return self if self.path else Address(host=self.host, port=port)
+
+
+def _is_served(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(path)
+        except OSError:
+            return False
+    return True

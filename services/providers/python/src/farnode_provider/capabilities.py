@@ -1,5 +1,7 @@
 """What each capability asks of a provider."""
 
+from collections.abc import Collection
+
 from . import api
 from .errors import InvalidArgument, ProviderError, Unimplemented
 from .provider import Provider
@@ -24,12 +26,23 @@ _METHODS: dict[api.Capability, tuple[str, ...]] = {
 
 
 def check_declaration(kind: type[Provider]) -> None:
+    """Raises unless the class has a name, and the methods of every capability that it declares."""
     if not kind.name:
         raise ProviderError(f"{kind.__name__} must set `name`")
+    refuse_start_gates(kind.__name__, kind.capabilities)
     for capability in kind.capabilities:
         for method in _METHODS.get(capability, ()):
             if getattr(kind, method) is getattr(Provider, method):
                 raise ProviderError(f"{kind.__name__} declares {api.Capability.Name(capability)} but has no `{method}`")
+
+
+def refuse_start_gates(declarer: str, capabilities: Collection[api.Capability]) -> None:
+    """Raises if start gates are declared: farnode would count on a gated pod not starting, and it would start."""
+    if api.CAPABILITY_START_GATES in capabilities:
+        raise ProviderError(
+            f"{declarer} declares CAPABILITY_START_GATES, which this library does not offer; "
+            "take it out of `capabilities`"
+        )
 
 
 def require(provider: Provider, capability: api.Capability) -> None:
@@ -43,8 +56,10 @@ def require_objects(provider: Provider) -> None:
 
 
 def require_kind(provider: Provider, key: str) -> None:
+    """Raises unless the key is well formed, and the provider takes objects of its kind."""
     require_objects(provider)
     kind, *names = key.split("/")
-    if kind not in OBJECT_KINDS or not all(names) or len(names) != (3 if kind == "PersistentVolumeClaim" else 2):
+    expected_names = 3 if kind == "PersistentVolumeClaim" else 2
+    if kind not in OBJECT_KINDS or not all(names) or len(names) != expected_names:
         raise InvalidArgument(f"the key {key!r} is not KIND/NAMESPACE/NAME of a known kind, with /UID for a claim")
     require(provider, OBJECT_KINDS[kind])

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from . import api
-from .errors import InvalidArgument
+from .errors import InvalidArgument, Unavailable, log
 from .flags import Flags
 from .lifecycle import Lifecycle
 from .pod import HeldPod, Run, containers_of
@@ -34,25 +34,32 @@ class ContainerProvider(Provider, ABC):
     """The addresses of every pod. For addresses of its own, call `pod.set_ips` in `admit`."""
     restart_backoff = 10.0
     """The first wait between restarts, in seconds."""
+    launch_is_idempotent = False
+    """Set it if a repeated `launch` finishes one that was cut off, and never starts the run again, even an ended one.
+
+    Without it, a run fails if the provider dies between recording it and launching it.
+    """
 
     def __init__(self, options: Namespace) -> None:
         super().__init__(options)
         self._store = Store(options.state_dir)
         self._lifecycles: dict[str, Lifecycle] = {}
+        self._lifecycles_detached = False
 
     def directory(self, run: Run) -> Path:
         """A private directory for a run. It lasts until the run after the next, or until the pod is removed."""
         return self._store.run_directory(run)
 
-    # To override.
+    # Methods to override.
 
     async def admit(self, pod: HeldPod) -> None:
-        """Comes before a new pod is recorded. Raise `InvalidArgument` or `ResourceExhausted` to refuse it."""
+        """Is called before a new pod is recorded. Raise `InvalidArgument` or `ResourceExhausted` to refuse it."""
 
     @abstractmethod
     async def launch(self, run: Run) -> None:
-        """Starts a run, and returns once it is under way. Never called twice for a run. An error fails the run.
+        """Starts a run, and returns once it is under way. An error fails the run.
 
+        It is never called twice for a run, unless `launch_is_idempotent` is set and the provider has restarted.
         It is cancelled if the pod's grace period ends first. After that or an error, the run gets SIGKILL and `wait`.
         """
 
@@ -60,6 +67,7 @@ class ContainerProvider(Provider, ABC):
     async def wait(self, run: Run) -> int | None:
         """Waits for a run to end. Returns its exit code, or None if the back end has no trace of it.
 
+        Nothing of the run may be left when this returns.
         An earlier process may have launched it, or died just before it could. After an error it is called again.
         """
 
@@ -67,19 +75,22 @@ class ContainerProvider(Provider, ABC):
     async def signal(self, run: Run, number: int) -> None:
         """Sends SIGTERM or SIGKILL to a run, which may have ended or never begun. After an error it is called again."""
 
-    # Provider's methods, in terms of those.
+    # Provider's methods, written in terms of the ones above.
 
     @classmethod
     def add_flags(cls, flags: Flags) -> None:
         flags.add("--state-dir", "where pods are recorded", type=Path, required=True)
 
     async def recover(self) -> None:
-        for pod in await asyncio.to_thread(self._store.open):
+        pods = await asyncio.to_thread(self._store.open)
+        self._cluster_of_pods = await asyncio.to_thread(self._store.load_cluster)
+        for pod in pods:
             pod.set_ips(list(pod.status.ips) or self.pod_ips)
             self.adopt(pod)
             self._lifecycles[pod.uid] = Lifecycle(self, self._store, pod)
 
     async def close(self) -> None:
+        self._lifecycles_detached = True
         await asyncio.gather(*(lifecycle.detach() for lifecycle in self._lifecycles.values()))
         self._store.close()
 
@@ -94,9 +105,14 @@ class ContainerProvider(Provider, ABC):
             await asyncio.to_thread(self._store.delete, pod.uid)
             raise
         self._lifecycles[pod.uid] = Lifecycle(self, self._store, pod)
+        if self._lifecycles_detached:
+            # The exit of this process would cut a launch short, so the next process does it.
+            self._lifecycles[pod.uid].task.cancel()
 
     async def update(self, pod: HeldPod, spec: api.Pod, revision: api.Revision) -> None:
-        if [each.name for each in containers_of(spec)] != [each.name for each in containers_of(pod.spec)]:
+        old_names = [container.name for container in containers_of(pod.spec)]
+        new_names = [container.name for container in containers_of(spec)]
+        if new_names != old_names:
             raise InvalidArgument("a revision cannot add, drop or rename containers")
         await asyncio.to_thread(self._store.save_spec, spec, revision)
         pod.spec = spec
@@ -110,7 +126,20 @@ class ContainerProvider(Provider, ABC):
             self._lifecycles[pod.uid].stop_by(time.time() + grace)
 
     async def remove(self, pod: HeldPod) -> None:
-        self._lifecycles[pod.uid].stop_by(time.time())
-        await asyncio.wait([self._lifecycles[pod.uid].task])
+        lifecycle = self._lifecycles[pod.uid]
+        lifecycle.stop_by(time.time())
+        await asyncio.wait([lifecycle.task])
         await asyncio.to_thread(self._store.delete, pod.uid)
         del self._lifecycles[pod.uid]
+
+    def _set_cluster_of_pods(self, cluster_id: str) -> None:
+        try:
+            # This rare write blocks, so that no other call comes between the decision and its record.
+            self._store.save_cluster(cluster_id)
+        except OSError as error:
+            failure = f"cannot record the cluster's ID: {error.strerror}"
+            # A full disk must not cut a cluster off from the pods that it has.
+            if not self.pods:
+                raise Unavailable(failure) from None
+            log.error("%s", failure)
+        super()._set_cluster_of_pods(cluster_id)

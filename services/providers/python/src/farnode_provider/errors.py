@@ -45,19 +45,25 @@ class NotFound(ProviderError):
 
 
 class Aborted(ProviderError):
+    """The caller's fencing token is stale."""
+
     code = StatusCode.ABORTED
 
 
 class PermissionDenied(ProviderError):
+    """The caller's certificate is not among those that are allowed."""
+
     code = StatusCode.PERMISSION_DENIED
 
 
 class Unimplemented(ProviderError):
+    """The provider does not declare the capability that the call needs."""
+
     code = StatusCode.UNIMPLEMENTED
 
 
 def cut(text: str, limit: int = 1024) -> str:
-    """At most `limit` bytes of it, in whole characters."""
+    """The start of the text: at most `limit` bytes of UTF-8, in whole characters."""
     return text.encode(errors="replace")[:limit].decode(errors="ignore")
 
 
@@ -65,6 +71,9 @@ def publishable(error: Exception, doing: str) -> ProviderError:
     """The error as others may see it. An unforeseen one can quote a command or a variable, so its text is withheld."""
     if isinstance(error, ProviderError):
         return error
-    cause = type(error).__name__ + (f" ({error.strerror})" if isinstance(error, OSError) and error.strerror else "")
-    log.error("%s failed with %s, at:\n%s", doing, cause, "".join(traceback.format_tb(error.__traceback__)).rstrip())
+    cause = type(error).__name__
+    if isinstance(error, OSError) and error.strerror:
+        cause += f" ({error.strerror})"
+    stack = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    log.error("%s failed with %s, at:\n%s", doing, cause, stack)
     return ProviderError(f"{doing} failed with {cause}; see the provider's log")

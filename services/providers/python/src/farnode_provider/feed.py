@@ -12,12 +12,16 @@ from .errors import ResourceExhausted, Unavailable
 
 MAX_RESPONSE_BYTES = 16 << 20
 PAGE_BYTES = 1 << 20
+# An allowance for the tag and the length that come before each entry of a page.
+_FRAMING_BYTES = 8
 
 T = TypeVar("T", bound=Message)
 
 
 @dataclass
 class Page(Generic[T]):
+    """One message of a watch. `complete` marks the end of the snapshot."""
+
     items: list[T] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     complete: bool = False
@@ -28,9 +32,12 @@ class _Watcher:
     # Only keys are queued, so a slow reader skips outdated states and holds nobody up.
     changed: set[str] = field(default_factory=set)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+    dropped_because: str = ""
 
 
 class Feed(Generic[T]):
+    """The newest item of each key, and those who watch them. `what` names the items in errors."""
+
     def __init__(self, what: str, limit: int) -> None:
         self._what = what
         self._limit = limit
@@ -46,7 +53,7 @@ class Feed(Generic[T]):
         if self._items.get(key) == item:
             return
         self.require_room(key)
-        # It may be the last item of a page that is all but full.
+        # The item must fit in a response even as the last of a page that is all but full.
         if item.ByteSize() > MAX_RESPONSE_BYTES - 2 * PAGE_BYTES:
             raise ResourceExhausted(f"{key!r} takes {item.ByteSize()} bytes, too many for a watch of {self._what}")
         self._items[key] = deepcopy(item)
@@ -61,22 +68,31 @@ class Feed(Generic[T]):
         for watcher in self._watchers:
             watcher.wake.set()
 
+    def drop_watchers(self, reason: str) -> None:
+        """Ends the watches that are open now."""
+        for watcher in list(self._watchers):
+            self._drop(watcher, reason)
+
     async def watch(self) -> AsyncGenerator[Page[T], None]:
+        """Yields a snapshot and then changes. Raises `Unavailable` at shutdown, or if the reader falls far behind."""
         watcher = _Watcher()
         self._watchers.add(watcher)
         try:
-            *pages, last = _paginate(self._items.items())
-            last.complete = True
-            for page in (*pages, last):
+            snapshot = list(_paginate(self._items.items()))
+            snapshot[-1].complete = True
+            for page in snapshot:
                 yield page
+
             while not self._closed:
                 await watcher.wake.wait()
                 watcher.wake.clear()
-                if watcher not in self._watchers:
-                    raise Unavailable("the caller fell too far behind; watch again")
+                if watcher.dropped_because:
+                    raise Unavailable(watcher.dropped_because)
+                if not watcher.changed:
+                    continue
                 changes = [(key, self._items.get(key)) for key in watcher.changed]
                 watcher.changed.clear()
-                for page in _paginate(changes) if changes else ():
+                for page in _paginate(changes):
                     yield page
             raise Unavailable("the provider is shutting down")
         finally:
@@ -87,7 +103,12 @@ class Feed(Generic[T]):
             watcher.changed.add(key)
             watcher.wake.set()
             if len(watcher.changed) > 2 * self._limit:
-                self._watchers.remove(watcher)
+                self._drop(watcher, "the caller fell too far behind; watch again")
+
+    def _drop(self, watcher: _Watcher, reason: str) -> None:
+        self._watchers.remove(watcher)
+        watcher.dropped_because = reason
+        watcher.wake.set()
 
 
 def _paginate(changes: Iterable[tuple[str, T | None]]) -> Iterator[Page[T]]:
@@ -97,10 +118,12 @@ def _paginate(changes: Iterable[tuple[str, T | None]]) -> Iterator[Page[T]]:
     for key, item in changes:
         if size >= PAGE_BYTES:
             yield page
-            page, size = Page(), 0
+            page = Page()
+            size = 0
         if item is None:
             page.removed.append(key)
+            size += _FRAMING_BYTES + len(key)
         else:
             page.items.append(item)
-        size += 8 + (len(key) if item is None else item.ByteSize())
+            size += _FRAMING_BYTES + item.ByteSize()
     yield page

@@ -44,9 +44,11 @@ class Flags:
         self._parser.add_argument(flag, help=help, default=value, type=type, required=required, **more)
 
     def parse(self, argv: Sequence[str] | None) -> Namespace:
+        """Reads the command line and the variables. If they are invalid, it says why and exits."""
         options = self._parser.parse_args(argv)
         peers = options.allow_peer or [os.environ.get("FARNODE_ALLOW_PEER") or DEFAULT_PEERS]
         options.allow_peer = {name.strip() for name in ",".join(peers).split(",")} - {""}
+
         missing = [f"--tls-{part}-file" for part in ("cert", "key", "ca") if not getattr(options, f"tls_{part}_file")]
         if 0 < len(missing) < 3:
             self._parser.error(f"TLS also needs {' and '.join(missing)}")

@@ -1,4 +1,4 @@
-"""grpc.health.v1."""
+"""The standard gRPC health service, with one status for all of the provider's services."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection
@@ -35,6 +35,6 @@ class Health:
     def _answer(self, service: str) -> HealthCheckResponse:
         if service not in self._services:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        return HealthCheckResponse(
-            status=HealthCheckResponse.SERVING if self._serving else HealthCheckResponse.NOT_SERVING
-        )
+        if self._serving:
+            return HealthCheckResponse(status=HealthCheckResponse.SERVING)
+        return HealthCheckResponse(status=HealthCheckResponse.NOT_SERVING)

@@ -1,21 +1,29 @@
-"""The options of Logs, over a provider's plain output."""
+"""Applies the options of a Logs call, such as follow and tail, to a provider's plain output."""
 
 import asyncio
 import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Protocol
 
 from . import api
 from .errors import FailedPrecondition
 from .pod import HeldPod, Run
-from .provider import Output, Provider
+from .provider import Output
 
 FOLLOW_SECONDS = 0.1
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
 
 
+class LogSource(Protocol):
+    """The part of a `Provider` that logs are read through."""
+
+    def logs(self, run: Run, position: int) -> AsyncGenerator[Output, None]: ...
+
+
 def run_of(pod: HeldPod, name: str, previous: bool) -> Run:
+    """The run whose log is asked for. Raises `FailedPrecondition` if there has been none."""
     container = pod.container(name)
     which = f"container {name!r} in pod {pod.spec.name!r}"
     in_a_run = container.WhichOneof("state") in ("running", "terminated")
@@ -24,12 +32,19 @@ def run_of(pod: HeldPod, name: str, previous: bool) -> Run:
             raise FailedPrecondition(f"previous terminated {which} not found")
         if not in_a_run:
             raise FailedPrecondition(f"{which} is waiting to start: {container.waiting.reason or 'ContainerCreating'}")
-    # While it waits to restart, its last run is both the newest and the previous one.
-    return Run(pod, name, max(0, container.restart_count - (previous and in_a_run)))
+
+    # While a container waits to restart, its last run is both the newest and the previous one.
+    number = container.restart_count
+    if previous and in_a_run:
+        number = max(0, number - 1)
+    return Run(pod, name, number)
 
 
-async def read(provider: Provider, run: Run, request: api.LogsRequest) -> AsyncGenerator[bytes, None]:
-    skip = max(0, await _count_lines(provider, run) - request.tail_lines) if request.HasField("tail_lines") else 0
+async def read(provider: LogSource, run: Run, request: api.LogsRequest) -> AsyncGenerator[bytes, None]:
+    """Yields the part of a run's log that the request asks for."""
+    skip = 0
+    if request.HasField("tail_lines"):
+        skip = max(0, await _count_lines(provider, run) - request.tail_lines)
     renderer = _Renderer(request, skip)
     async with aclosing(_outputs(provider, run, request.follow)) as outputs:
         async for output in outputs:
@@ -37,10 +52,10 @@ async def read(provider: Provider, run: Run, request: api.LogsRequest) -> AsyncG
                 yield data
 
 
-async def _outputs(provider: Provider, run: Run, follow: bool) -> AsyncGenerator[Output, None]:
+async def _outputs(provider: LogSource, run: Run, follow: bool) -> AsyncGenerator[Output, None]:
     position = 0
     while run.pod.listed:
-        # Decided before the read, so that the last read comes after the run's last output.
+        # This is decided before the read, so that the last read comes after the run's last output.
         more = follow and run.active
         async with aclosing(provider.logs(run, position)) as outputs:
             async for output in outputs:
@@ -53,18 +68,20 @@ async def _outputs(provider: Provider, run: Run, follow: bool) -> AsyncGenerator
         await asyncio.sleep(FOLLOW_SECONDS)
 
 
-async def _count_lines(provider: Provider, run: Run) -> int:
-    """An unfinished line counts."""
-    lines, unfinished = 0, False
+async def _count_lines(provider: LogSource, run: Run) -> int:
+    """How many lines the log has now, an unfinished one included."""
+    lines = 0
+    unfinished = False
     async with aclosing(_outputs(provider, run, follow=False)) as outputs:
         async for output in outputs:
             if output.data:
-                lines, unfinished = lines + output.data.count(b"\n"), not output.data.endswith(b"\n")
-    return lines + unfinished
+                lines += output.data.count(b"\n")
+                unfinished = not output.data.endswith(b"\n")
+    return lines + 1 if unfinished else lines
 
 
 class _Renderer:
-    """A line is shown or hidden whole, and has the time of its first byte."""
+    """Applies tail, since and timestamps. A line is shown or hidden whole, and has the time of its first byte."""
 
     def __init__(self, request: api.LogsRequest, skip: int) -> None:
         self._skip = skip

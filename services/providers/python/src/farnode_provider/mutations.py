@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from . import api
 from .capabilities import require, require_kind
-from .errors import Aborted, FailedPrecondition, InvalidArgument, ProviderError, publishable
+from .errors import Aborted, FailedPrecondition, InvalidArgument, NotFound, ProviderError, publishable
 from .pod import HeldPod, containers_of
 from .provider import Provider
 
@@ -21,6 +21,8 @@ R = TypeVar("R")
 
 
 class Tombstones:
+    """The UIDs that were stopped or removed lately, so that a late apply revives nothing."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._expiry: OrderedDict[str, float] = OrderedDict()
@@ -28,6 +30,7 @@ class Tombstones:
     def add(self, uid: str) -> None:
         self._expiry[uid] = self._clock() + TOMBSTONE_SECONDS
         self._expiry.move_to_end(uid)
+        # The entries are in the order of their expiry, so those that have expired come first.
         while next(iter(self._expiry.values())) < self._clock():
             self._expiry.popitem(last=False)
 
@@ -36,17 +39,19 @@ class Tombstones:
 
 
 class Mutations:
+    """Checks each mutation, and passes on to the provider only those that are new and not fenced off."""
+
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
-        self._fence = 0
+        self._newest_token = 0
         self._tombstones = Tombstones()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.in_flight: set[asyncio.Task[Any]] = set()
 
     async def apply_pod(self, request: api.ApplyPodRequest) -> api.ApplyPodResponse:
         require(self._provider, api.CAPABILITY_PODS)
         _validate(request)
-        await self._in_turn(request.pod.uid, request.fencing_token, lambda: self._apply(request.pod, request.revision))
+        await self._in_turn(request.pod.uid, request.fencing_token, lambda: self._apply(request))
         return api.ApplyPodResponse()
 
     async def stop_pod(self, request: api.StopPodRequest) -> api.StopPodResponse:
@@ -79,9 +84,15 @@ class Mutations:
         await self._in_turn(request.key, request.fencing_token, delete)
         return api.DeleteObjectResponse()
 
-    async def _apply(self, spec: api.Pod, revision: api.Revision) -> None:
+    async def _apply(self, request: api.ApplyPodRequest) -> None:
+        spec = request.pod
+        revision = request.revision
         pod = self._provider.pods.get(spec.uid)
         if pod is None:
+            if request.update_only:
+                raise NotFound("the provider no longer has this pod")
+            if request.gated:
+                require(self._provider, api.CAPABILITY_START_GATES)
             if spec.uid in self._tombstones:
                 raise FailedPrecondition("this pod was already stopped")
             self._provider._pod_feed.require_room(spec.uid)
@@ -102,8 +113,10 @@ class Mutations:
             return api.StopPodResponse(unknown=pod is None)
         grace = max(0.0, request.grace_period.ToNanoseconds() / 1e9)
         kill_at = time.time() + grace
-        if not pod.status.stopped and (pod.kill_at is None or kill_at < pod.kill_at):
-            before, pod.kill_at = pod.kill_at, kill_at
+        is_sooner = pod.kill_at is None or kill_at < pod.kill_at
+        if is_sooner and not pod.status.stopped:
+            before = pod.kill_at
+            pod.kill_at = kill_at
             try:
                 await self._provider.stop(pod, grace)
             except Exception:
@@ -122,17 +135,17 @@ class Mutations:
         """Runs a mutation after those before it for the same key, unless a newer leader has been seen by then."""
         if not key:
             raise InvalidArgument("the pod's UID is required")
-        self._fence = max(self._fence, token)
-        turn = self._turns.setdefault(key, asyncio.Lock())
+        self._newest_token = max(self._newest_token, token)
+        lock = self._locks.setdefault(key, asyncio.Lock())
 
         async def run() -> R | ProviderError:
-            async with turn:
-                if 0 < token < self._fence:
-                    return Aborted(f"fencing token {token} is stale: {self._fence} has been seen")
+            async with lock:
+                if 0 < token < self._newest_token:
+                    return Aborted(f"fencing token {token} is stale: {self._newest_token} has been seen")
                 try:
                     return await mutation()
                 except Exception as error:
-                    # Returned, since asyncio would log the text of an exception that nobody is left to await.
+                    # The error is returned, not raised: if the caller has left, asyncio would log its text.
                     return publishable(error, f"changing {key!r}")
 
         # gRPC cancels a handler whose caller has left. Half a mutation would be a pod that runs and is not listed.
@@ -163,6 +176,7 @@ def _validate(request: api.ApplyPodRequest) -> None:
 
 
 def _fill_unresolved(new: api.Pod, old: api.Pod) -> None:
+    """Where farnode could not resolve a container or a volume of a revision, copies that of the one before."""
     containers = {container.name: container for container in containers_of(old)}
     for container in containers_of(new):
         if container.unresolved and (last := containers.get(container.name)):

@@ -28,7 +28,7 @@ class HeldPod:
             revision=revision,
             containers=[api.ContainerStatus(name=container.name) for container in containers_of(spec)],
         )
-        """Change it only inside `report`."""
+        """What watchers are told of the pod. Change it only inside `report`."""
         self.ips: Sequence[str] = ()
         """Its addresses, set by `set_ips`."""
         self.kill_at: float | None = None
@@ -54,6 +54,7 @@ class HeldPod:
             self._feed.put(self.uid, self.status)
 
     def container(self, name: str) -> api.ContainerStatus:
+        """The status of a container, or else `NotFound`."""
         for container in self.status.containers:
             if container.name == name:
                 return container
@@ -64,16 +65,17 @@ class HeldPod:
         with self.report():
             container = self.container(name)
             if not container.HasField("running"):
-                _retire(container)
-                container.restart_count += container.HasField("last_termination")
+                _keep_last_termination(container)
+                if container.HasField("last_termination"):
+                    container.restart_count += 1
                 container.running.started_at.GetCurrentTime()
             container.image = image
 
     def terminated(self, name: str, exit_code: int, reason: str = "", message: str = "") -> None:
         """Reports that a container has ended. A negative code is a signal's, as `subprocess` gives it."""
-        ended = api.ContainerTerminated(
-            exit_code=exit_code if exit_code >= 0 else 128 - exit_code, reason=reason, message=message
-        )
+        if exit_code < 0:
+            exit_code = 128 + abs(exit_code)
+        ended = api.ContainerTerminated(exit_code=exit_code, reason=reason, message=message)
         ended.finished_at.GetCurrentTime()
         with self.report():
             container = self.container(name)
@@ -85,13 +87,15 @@ class HeldPod:
         """Reports that a container waits for its first start or its next."""
         with self.report():
             container = self.container(name)
-            _retire(container)
+            _keep_last_termination(container)
             container.waiting.CopyFrom(api.ContainerWaiting(reason=reason, message=message))
 
     def stopped(self, reason: str = "", message: str = "") -> None:
         """Reports that nothing of the pod runs, or will again. With a reason, the pod has failed."""
         with self.report() as status:
-            status.stopped, status.reason, status.message = True, reason, message
+            status.stopped = True
+            status.reason = reason
+            status.message = message
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         """Adds a line to `kubectl describe`."""
@@ -107,12 +111,14 @@ class HeldPod:
 
     def expand(self, text: str) -> str:
         """Replaces the placeholders for the pod's addresses."""
-        for mark, ips in (self.spec.pod_ips_placeholder, self.ips), (self.spec.pod_ip_placeholder, self.ips[:1]):
-            if mark:
-                text = text.replace(mark, ",".join(ips))
+        if placeholder := self.spec.pod_ips_placeholder:
+            text = text.replace(placeholder, ",".join(self.ips))
+        if placeholder := self.spec.pod_ip_placeholder:
+            text = text.replace(placeholder, self.ips[0] if self.ips else "")
         return text
 
     def _list_in(self, feed: Feed[api.PodStatus] | None) -> None:
+        """Shows the pod in this feed from now on. With None, it takes the pod out of the feed that it is in."""
         if feed is not None:
             feed.put(self.uid, self.status)
         elif self._feed is not None:
@@ -137,6 +143,7 @@ class Run:
 
     @property
     def container(self) -> api.Container:
+        """The container's spec, in the newest revision."""
         return next(container for container in containers_of(self.pod.spec) if container.name == self.name)
 
     @property
@@ -146,7 +153,7 @@ class Run:
 
     @property
     def env(self) -> dict[str, str]:
-        """The environment, likewise."""
+        """The environment, with placeholders replaced."""
         return {variable.name: self.pod.expand(variable.value) for variable in self.container.env}
 
     @property
@@ -157,10 +164,11 @@ class Run:
 
 
 def containers_of(spec: api.Pod) -> list[api.Container]:
+    """The init containers, and then the others."""
     return [*spec.init_containers, *spec.containers]
 
 
-def _retire(container: api.ContainerStatus) -> None:
+def _keep_last_termination(container: api.ContainerStatus) -> None:
     if container.HasField("terminated"):
         container.last_termination.CopyFrom(deepcopy(container.terminated))
 

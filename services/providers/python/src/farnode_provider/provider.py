@@ -32,18 +32,22 @@ class Provider:
     name = ""
     """The kind of provider. Required."""
     version = ""
+    """The provider's own version."""
     capabilities: Collection[api.Capability] = (api.CAPABILITY_PODS,)
+    """What it can do. `main` refuses a class that declares a capability and lacks its methods."""
     volume_types: Collection[str] = ()
+    """The volumes that it sets up, such as `emptyDir`."""
 
     def __init__(self, options: Namespace) -> None:
         self.options = options
         """The values of the flags."""
         self._pods: dict[str, HeldPod] = {}
+        self._cluster_of_pods = ""
         self._node_feed: Feed[api.Node] = Feed("nodes", 10_000)
         self._pod_feed: Feed[api.PodStatus] = Feed("pods", 200_000)
         self._object_feed: Feed[api.ObjectStatus] = Feed("objects", 200_000)
 
-    # To call.
+    # Methods to call.
 
     @property
     def pods(self) -> Mapping[str, HeldPod]:
@@ -51,7 +55,7 @@ class Provider:
         return self._pods
 
     def held(self, uid: str) -> HeldPod:
-        """One of them, or else `NotFound`."""
+        """The pod with this UID, or else `NotFound`."""
         if uid not in self._pods:
             raise NotFound("the provider does not have this pod; it may not have started yet")
         return self._pods[uid]
@@ -79,6 +83,7 @@ class Provider:
         self._object_feed.put(status.key, status)
 
     def forget_object(self, key: str) -> None:
+        """Takes the copy of an object off the list."""
         self._object_feed.remove(key)
 
     # To override: the provider's life.
@@ -97,7 +102,11 @@ class Provider:
         """
 
     async def greet(self, cluster_id: str) -> None:
-        """Hears which cluster a caller speaks for, if it knows. `FailedPrecondition` turns it away."""
+        """Gets the ID of a caller's cluster, or an empty string. Raise `FailedPrecondition` to turn it away.
+
+        Unless this is overridden, a second cluster is turned away while the provider holds pods. A
+        `ContainerProvider` remembers the first across restarts; any other provider needs `greet` for that.
+        """
 
     async def ping(self) -> None:
         """Raises `Unavailable` while the back end cannot be reached."""
@@ -158,6 +167,7 @@ class Provider:
         raise Unimplemented("this provider does not support port-forward")
 
     async def stats(self, node_name: str) -> api.StatsResponse:
+        """Measures what a node and its running containers use."""
         raise Unimplemented("this provider does not support stats")
 
     # To override: objects. Only declared kinds arrive.
@@ -172,3 +182,9 @@ class Provider:
     async def delete_object(self, key: str) -> None:
         """Deletes the copy, if there is one."""
         raise Unimplemented("this provider takes no objects")
+
+    # For this package.
+
+    def _set_cluster_of_pods(self, cluster_id: str) -> None:
+        """Notes which cluster the pods belong to, from now on."""
+        self._cluster_of_pods = cluster_id

@@ -21,6 +21,7 @@ def register_v1() -> None:
 
 
 def calls(services: Iterable[str]) -> dict[str, dict[str, Callable[[Any], Any]]]:
+    """The handlers of both reflection services, which list these services and themselves."""
     register_v1()
     listed = [*services, *SERVICES]
     servicer: Any = reflection.aio.ReflectionServicer(listed)

@@ -12,6 +12,7 @@ from .errors import cut, publishable
 Context = grpc.aio.ServicerContext[Any, Any]
 Admit = Callable[[Context], Awaitable[None]]
 
+# The key says whether the client streams, and whether the server does.
 _KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -20,7 +21,10 @@ _KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def handlers(service: str, calls: Mapping[str, Callable[[Any], Any]], admit: Admit) -> grpc.GenericRpcHandler:
-    """`admit` comes before each call, and may delay or refuse it. A stream yields None to send its headers early."""
+    """The gRPC handlers of a service, from its calls by name.
+
+    `admit` is awaited before each call, and may delay or refuse it. A stream yields None to send its headers early.
+    """
     methods = {}
     for name, call in calls.items():
         method = descriptor_pool.Default().FindServiceByName(service).methods_by_name[name]
@@ -33,6 +37,8 @@ def handlers(service: str, calls: Mapping[str, Callable[[Any], Any]], admit: Adm
 
 
 def _guarded(name: str, call: Callable[[Any], Any], streams: bool, admit: Admit) -> Callable[[Any, Context], Any]:
+    """Wraps a call so that it is admitted first, and its errors become status codes."""
+
     async def handle(request: Any, context: Context) -> Any:
         try:
             await admit(context)

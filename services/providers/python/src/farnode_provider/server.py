@@ -5,14 +5,15 @@ import logging
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import grpc
 
 from . import health, reflection, rpc
 from .address import Address
-from .capabilities import check_declaration
+from .capabilities import check_declaration, refuse_start_gates
 from .errors import ProviderError, log
 from .feed import MAX_RESPONSE_BYTES
 from .flags import Flags
@@ -37,6 +38,8 @@ _OPTIONS = (
 
 
 class Server:
+    """A provider's gRPC server. Calls of the contract wait until `recover` has returned; health answers at once."""
+
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
         self._recovered = asyncio.Event()
@@ -46,8 +49,8 @@ class Server:
         self._health = health.Health(contract)
         standard = reflection.calls([*contract, health.SERVICE])
         standard[health.SERVICE] = {"Check": self._health.check, "Watch": self._health.watch}
-        for services, admit in (contract, self._admit_once_recovered), (standard, self._admit):
-            self._grpc.add_generic_rpc_handlers([rpc.handlers(name, calls, admit) for name, calls in services.items()])
+        self._register(contract, self._admit_once_recovered)
+        self._register(standard, self._admit)
 
     async def listen(self) -> Address:
         options = self._provider.options
@@ -61,6 +64,8 @@ class Server:
 
     async def recover(self) -> None:
         await self._provider.setup()
+        # An instance can have other capabilities than its class.
+        refuse_start_gates(type(self._provider).__name__, self._provider.capabilities)
         await self._provider.recover()
         self._recovered.set()
         self._health.set(True)
@@ -73,6 +78,10 @@ class Server:
         if mutations := self._services.mutations.in_flight:
             await asyncio.wait(mutations, timeout=MUTATION_GRACE_SECONDS)
         await self._provider.close()
+
+    def _register(self, services: Mapping[str, Mapping[str, Callable[[Any], Any]]], admit: rpc.Admit) -> None:
+        handlers = [rpc.handlers(name, calls, admit) for name, calls in services.items()]
+        self._grpc.add_generic_rpc_handlers(handlers)
 
     async def _admit(self, context: rpc.Context) -> None:
         if self._provider.options.tls_cert_file:

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import api
 from .capabilities import require, require_objects
+from .errors import FailedPrecondition, log
 from .mutations import Mutations
 from .provider import Provider
 from .streams import Streams
@@ -14,10 +15,12 @@ from .streams import Streams
 class Services:
     def __init__(self, provider: Provider) -> None:
         self._provider = provider
+        self._feeds = (provider._node_feed, provider._pod_feed, provider._object_feed)
         self.mutations = Mutations(provider)
 
     def calls(self) -> dict[str, dict[str, Callable[[Any], Any]]]:
-        mutations, streams = self.mutations, Streams(self._provider)
+        mutations = self.mutations
+        streams = Streams(self._provider)
         return {
             "farnode.provider.v1.NodeProvider": {
                 "GetInfo": self.get_info,
@@ -45,18 +48,41 @@ class Services:
         }
 
     def end_watches(self) -> None:
-        for feed in self._provider._node_feed, self._provider._pod_feed, self._provider._object_feed:
+        for feed in self._feeds:
             feed.close()
 
     async def get_info(self, request: api.GetInfoRequest) -> api.GetInfoResponse:
         provider = self._provider
         await provider.greet(request.cluster_id)
+        # An author's own `greet` may serve several clusters on purpose.
+        if getattr(provider.greet, "__func__", None) is Provider.greet:
+            self._serve_one_cluster(request.cluster_id)
         return api.GetInfoResponse(
             name=provider.name,
             version=provider.version,
             capabilities=sorted(set(provider.capabilities)),
             volume_types=provider.volume_types,
         )
+
+    def _serve_one_cluster(self, caller: str) -> None:
+        """Refuses a second cluster while there are pods, since its sync would remove them as orphans."""
+        provider = self._provider
+        served = provider._cluster_of_pods
+        if caller in ("", served):
+            return
+        # A pod that is being started is not yet among `pods`.
+        if served and (provider.pods or self.mutations.in_flight):
+            refusal = (
+                f"this provider holds pods of the cluster {served!r}, and so refuses the cluster {caller!r}; "
+                "delete the pods in the first cluster, or use another state directory"
+            )
+            log.warning("%s", refusal)
+            raise FailedPrecondition(refusal)
+        provider._set_cluster_of_pods(caller)
+        if served:
+            # If the first cluster is still connected, it must call GetInfo again before it sends a pod.
+            for feed in self._feeds:
+                feed.drop_watchers(f"this provider now serves the cluster {caller!r}")
 
     async def ping(self, _: api.PingRequest) -> api.PingResponse:
         await self._provider.ping()

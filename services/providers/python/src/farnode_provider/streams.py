@@ -31,7 +31,8 @@ class Streams:
     async def exec(self, requests: AsyncIterator[api.ExecRequest]) -> AsyncGenerator[api.ExecResponse | None, None]:
         require(self._provider, api.CAPABILITY_EXEC)
         inputs = (request.input async for request in requests)
-        async with aclosing(self._provider.exec(*await self._begin(inputs), inputs)) as outputs:
+        run, start = await self._read_start(inputs)
+        async with aclosing(self._provider.exec(run, start, inputs)) as outputs:
             yield None
             async for output in outputs:
                 for part in _parts(output):
@@ -42,7 +43,8 @@ class Streams:
     ) -> AsyncGenerator[api.AttachResponse | None, None]:
         require(self._provider, api.CAPABILITY_ATTACH)
         inputs = (request.input async for request in requests)
-        async with aclosing(self._provider.attach(*await self._begin(inputs), inputs)) as outputs:
+        run, start = await self._read_start(inputs)
+        async with aclosing(self._provider.attach(run, start, inputs)) as outputs:
             yield None
             async for output in outputs:
                 for part in _parts(output):
@@ -57,7 +59,8 @@ class Streams:
         if not first.uid or not 0 < first.port < 65536:
             raise InvalidArgument("the first message must name a pod, and a port from 1 to 65535")
         pod = self._provider.held(first.uid)
-        async with aclosing(self._provider.port_forward(pod, first.port, (each.data async for each in rest))) as output:
+        incoming = (request.data async for request in rest)
+        async with aclosing(self._provider.port_forward(pod, first.port, incoming)) as output:
             yield None
             async for data in output:
                 for chunk in _chunks(data):
@@ -67,11 +70,13 @@ class Streams:
         require(self._provider, api.CAPABILITY_STATS)
         return await self._provider.stats(request.node_name)
 
-    async def _begin(self, inputs: AsyncIterator[api.ProcessInput]) -> tuple[Run, api.ProcessStart]:
+    async def _read_start(self, inputs: AsyncIterator[api.ProcessInput]) -> tuple[Run, api.ProcessStart]:
+        """Reads the first message of an exec or an attach, and finds the run that it names."""
         first = await anext(inputs, api.ProcessInput())
         if not first.HasField("start"):
             raise InvalidArgument("the first message must be the start")
-        pod, name = self._provider.held(first.start.uid), first.start.container
+        pod = self._provider.held(first.start.uid)
+        name = first.start.container
         run = Run(pod, name, pod.container(name).restart_count)
         if not run.active:
             raise FailedPrecondition(f"container {name!r} in pod {pod.spec.name!r} is not running")
@@ -83,7 +88,10 @@ def _chunks(data: bytes) -> Iterator[bytes]:
 
 
 def _parts(output: api.ProcessOutput) -> Iterator[api.ProcessOutput]:
-    yield from (api.ProcessOutput(stdout=chunk) for chunk in _chunks(output.stdout))
-    yield from (api.ProcessOutput(stderr=chunk) for chunk in _chunks(output.stderr))
+    """Splits an output into messages that are small enough to send."""
+    for chunk in _chunks(output.stdout):
+        yield api.ProcessOutput(stdout=chunk)
+    for chunk in _chunks(output.stderr):
+        yield api.ProcessOutput(stderr=chunk)
     if output.HasField("exit_code"):
         yield output

@@ -11,13 +11,15 @@ from .rpc import Context
 
 
 class Certificates:
-    """Reads the files again for each connection."""
+    """The server's certificate, its key and the clients' authorities. The files are read again for each connection."""
 
     def __init__(self, cert: Path, key: Path, ca: Path) -> None:
-        self._cert, self._key, self._ca = cert, key, ca
+        self._cert = cert
+        self._key = key
+        self._ca = ca
         self._in_use = self._read()
         self._validate()
-        self._complaint = ""
+        self._last_error = ""
 
     def credentials(self) -> grpc.ServerCredentials:
         return grpc.dynamic_ssl_server_credentials(
@@ -31,7 +33,7 @@ class Certificates:
         return grpc.ssl_server_certificate_configuration([(key, cert)], root_certificates=ca)
 
     def _reload(self) -> grpc.ServerCertificateConfiguration | None:
-        """None keeps what is in use, as is right halfway through a rotation."""
+        """The new configuration, or None to keep the one in use: the files are unchanged, or in mid-rotation."""
         try:
             contents = self._read()
             if contents == self._in_use:
@@ -40,11 +42,12 @@ class Certificates:
             if contents != self._read():
                 return None
         except ProviderError as error:
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 log.warning("keeping the certificates in use: %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
             return None
-        self._in_use, self._complaint = contents, ""
+        self._in_use = contents
+        self._last_error = ""
         log.info("reloaded the TLS files")
         return self._configuration()
 
@@ -55,7 +58,7 @@ class Certificates:
             raise ProviderError(f"cannot read {error.filename}: {error.strerror}") from None
 
     def _validate(self) -> None:
-        """gRPC would say only that it cannot listen."""
+        """Raises an error that says which file is wrong. gRPC would say only that it cannot listen."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             # Without a password, OpenSSL asks for one on the terminal.
@@ -71,6 +74,7 @@ class Certificates:
 
 
 def check_peer(context: Context, allowed: Collection[str]) -> None:
+    """Raises `PermissionDenied` unless the caller's certificate has one of the allowed DNS names."""
     # peer_identities() would also accept other kinds of SAN, and the common name.
     names = [name.decode(errors="replace") for name in context.auth_context().get("peer_dns", ())]
     if not any(name in allowed for name in names):

@@ -34,6 +34,7 @@ class Capability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAPABILITY_SECRETS: _ClassVar[Capability]
     CAPABILITY_SERVICES: _ClassVar[Capability]
     CAPABILITY_CLAIMS: _ClassVar[Capability]
+    CAPABILITY_START_GATES: _ClassVar[Capability]
 
 class ConditionStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -62,6 +63,7 @@ CAPABILITY_CONFIG_MAPS: Capability
 CAPABILITY_SECRETS: Capability
 CAPABILITY_SERVICES: Capability
 CAPABILITY_CLAIMS: Capability
+CAPABILITY_START_GATES: Capability
 CONDITION_STATUS_UNSPECIFIED: ConditionStatus
 CONDITION_STATUS_TRUE: ConditionStatus
 CONDITION_STATUS_FALSE: ConditionStatus

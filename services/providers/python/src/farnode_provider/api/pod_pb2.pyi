@@ -12,14 +12,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ApplyPodRequest(_message.Message):
-    __slots__ = ("pod", "revision", "fencing_token")
+    __slots__ = ("pod", "revision", "fencing_token", "update_only", "gated", "gate_id")
     POD_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     FENCING_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    GATED_FIELD_NUMBER: _ClassVar[int]
+    GATE_ID_FIELD_NUMBER: _ClassVar[int]
     pod: _pod_spec_pb2.Pod
     revision: _pod_status_pb2.Revision
     fencing_token: int
-    def __init__(self, pod: _Optional[_Union[_pod_spec_pb2.Pod, _Mapping]] = ..., revision: _Optional[_Union[_pod_status_pb2.Revision, _Mapping]] = ..., fencing_token: _Optional[int] = ...) -> None: ...
+    update_only: bool
+    gated: bool
+    gate_id: str
+    def __init__(self, pod: _Optional[_Union[_pod_spec_pb2.Pod, _Mapping]] = ..., revision: _Optional[_Union[_pod_status_pb2.Revision, _Mapping]] = ..., fencing_token: _Optional[int] = ..., update_only: _Optional[bool] = ..., gated: _Optional[bool] = ..., gate_id: _Optional[str] = ...) -> None: ...
 
 class ApplyPodResponse(_message.Message):
     __slots__ = ()

@@ -29,7 +29,7 @@ class Revision(_message.Message):
     def __init__(self, number: _Optional[int] = ..., digest: _Optional[str] = ..., earlier_restarts: _Optional[_Mapping[str, int]] = ..., tokens_renew_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class PodStatus(_message.Message):
-    __slots__ = ("uid", "namespace", "name", "node_name", "revision", "containers", "ips", "stopped", "reason", "message", "events", "disruption")
+    __slots__ = ("uid", "namespace", "name", "node_name", "revision", "containers", "ips", "stopped", "reason", "message", "events", "disruption", "gate_id")
     UID_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class PodStatus(_message.Message):
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     DISRUPTION_FIELD_NUMBER: _ClassVar[int]
+    GATE_ID_FIELD_NUMBER: _ClassVar[int]
     uid: str
     namespace: str
     name: str
@@ -54,7 +55,8 @@ class PodStatus(_message.Message):
     message: str
     events: _containers.RepeatedCompositeFieldContainer[PodEvent]
     disruption: Disruption
-    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStatus, _Mapping]]] = ..., ips: _Optional[_Iterable[str]] = ..., stopped: _Optional[bool] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., events: _Optional[_Iterable[_Union[PodEvent, _Mapping]]] = ..., disruption: _Optional[_Union[Disruption, _Mapping]] = ...) -> None: ...
+    gate_id: str
+    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStatus, _Mapping]]] = ..., ips: _Optional[_Iterable[str]] = ..., stopped: _Optional[bool] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., events: _Optional[_Iterable[_Union[PodEvent, _Mapping]]] = ..., disruption: _Optional[_Union[Disruption, _Mapping]] = ..., gate_id: _Optional[str] = ...) -> None: ...
 
 class Disruption(_message.Message):
     __slots__ = ("reason", "message")

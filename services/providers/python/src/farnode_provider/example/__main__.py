@@ -18,6 +18,7 @@ class Processes(ContainerProvider):
 
     name = "python-processes"
     pod_ips = ("127.0.0.1",)
+    launch_is_idempotent = True  # A supervisor's lock keeps a second one out while it lives, and its `job` for ever.
 
     @classmethod
     def add_flags(cls, flags: Flags) -> None:
@@ -34,10 +35,11 @@ class Processes(ContainerProvider):
     async def launch(self, run: Run) -> None:
         here = self.directory(run)
         env = {"PATH": os.defpath, "HOSTNAME": run.pod.spec.hostname, **run.env}
-        (here / "job").write_text(json.dumps([run.command, env, run.container.working_dir or "."]))
-        os.mkfifo(here / "signals")
-        with open(here / "signals", "r+b", buffering=0) as signals, open(here / "log", "ab") as log:
-            fcntl.flock(log, fcntl.LOCK_EX)  # The supervisor inherits the lock, and holds it for as long as it lives.
+        with suppress(FileExistsError):
+            os.mkfifo(here / "signals")
+        with suppress(BlockingIOError), open(here / "signals", "r+b", 0) as signals, open(here / "log", "ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)  # The supervisor inherits the lock.
+            (here / "request").write_text(json.dumps([run.command, env, run.container.working_dir or "."]))
             Popen(SUPERVISOR, cwd=here, stdin=signals, stdout=log, stderr=DEVNULL, start_new_session=True)
 
     async def wait(self, run: Run) -> int | None:
