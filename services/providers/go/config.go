@@ -25,6 +25,10 @@ type Config struct {
 	Without []providerv1.Capability
 	// VolumeTypes lists the volumes that the provider sets up, such as "emptyDir". Nil means all.
 	VolumeTypes []string
+	// KeepsPods promises that the provider lists every pod that it may have started until DeletePod,
+	// even one that has ended, and across its own restarts. A run-once pod whose CreatePod was cut
+	// off by the death of this process, and that is not listed, is then created instead of failed.
+	KeepsPods bool
 
 	// Node is the node's name. The default is "virtual-kubelet".
 	Node string
@@ -81,9 +85,11 @@ func (c *Config) AddFlags(flags *flag.FlagSet) {
 			}
 		}
 	})
-	peers.begun = false
+	// The command line's --allow-peer replaces the variable's names, and does not add to them.
+	peers.replaced = false
 }
 
+// complete fills in the defaults, and checks the result.
 func (c *Config) complete() error {
 	if c.badVariable != nil {
 		return c.badVariable
@@ -109,8 +115,8 @@ func (c *Config) complete() error {
 
 // list is a flag that is repeated or separated by commas. Its first use replaces what was there.
 type list struct {
-	values *[]string
-	begun  bool
+	values   *[]string
+	replaced bool
 }
 
 func (l *list) String() string {
@@ -121,8 +127,9 @@ func (l *list) String() string {
 }
 
 func (l *list) Set(text string) error {
-	if !l.begun {
-		*l.values, l.begun = nil, true
+	if !l.replaced {
+		*l.values = nil
+		l.replaced = true
 	}
 	for value := range strings.SplitSeq(text, ",") {
 		if value = strings.TrimSpace(value); value == "" {

@@ -33,7 +33,8 @@ type served struct {
 	ctx     context.Context
 	config  provider.Config
 	listers nodeutil.ProviderConfig
-	close   func()
+	// cancel begins the shutdown, and close also waits for its end.
+	cancel, close func()
 }
 
 func newConfig(t *testing.T) provider.Config {
@@ -64,7 +65,7 @@ func serveWith(t *testing.T, config provider.Config, backend node.PodLifecycleHa
 		PodProviderClient:    pb.NewPodProviderClient(conn),
 		ObjectProviderClient: pb.NewObjectProviderClient(conn),
 		StreamProviderClient: pb.NewStreamProviderClient(conn),
-		t:                    t, ctx: ctx, config: config,
+		t:                    t, ctx: ctx, config: config, cancel: cancel,
 	}
 	s.close = sync.OnceFunc(func() {
 		conn.Close()

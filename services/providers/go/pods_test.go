@@ -38,6 +38,27 @@ func TestAProviderThatDoesNotNotifyIsPolled(t *testing.T) {
 	eventually(t, "the deletion", func() bool { return backend.pod("ends") == nil })
 }
 
+func TestAnUpdateNeverCreatesAPodAndNeitherDoesAGatedApply(t *testing.T) {
+	backend := newPlain()
+	s := serve(t, backend)
+	update := func(uid string) error {
+		pod, revision := sample(uid, uid, never), &pb.Revision{Number: 2}
+		_, err := s.ApplyPod(s.ctx, &pb.ApplyPodRequest{Pod: pod, Revision: revision, UpdateOnly: true})
+		return err
+	}
+	s.start(sample("held", "held", never))
+	must(t, update("held"))
+	equal(t, s.snapshot()["held"].Revision.Number, 2)
+	s.stop("stopped", 0)
+	hasCode(t, update("stopped"), codes.NotFound)
+	hasCode(t, update("unknown"), codes.NotFound)
+
+	gated := &pb.ApplyPodRequest{Pod: sample("1", "p", never), Revision: &pb.Revision{Number: 1}, Gated: true}
+	_, err := s.ApplyPod(s.ctx, gated)
+	hasCode(t, err, codes.Unimplemented)
+	equal(t, backend.history(), "create held")
+}
+
 func TestAPodThatIsDeletedWithNoLastWordDoesNotSucceed(t *testing.T) {
 	backend := newPlain()
 	backend.vague = true

@@ -24,6 +24,7 @@ import (
 )
 
 // Serve builds the provider and serves it until ctx ends or the process gets SIGINT or SIGTERM. It leaves pods running.
+// CreatePod calls that are under way get 10 s to finish.
 //
 // newProvider can be a nodeutil.NewProviderFunc. Only node.PodLifecycleHandler is required of its provider: each
 // further method of nodeutil.Provider, and node.PodNotifier, is used if it is there. The node provider may be nil.
@@ -67,6 +68,7 @@ func Serve[P node.PodLifecycleHandler](
 		ListingLag:   config.ListingLag,
 		Without:      config.Without,
 		VolumeTypes:  config.VolumeTypes,
+		KeepsPods:    config.KeepsPods,
 	}, func(given nodeutil.ProviderConfig) (node.PodLifecycleHandler, node.NodeProvider, error) {
 		return newProvider(given)
 	})

@@ -41,7 +41,7 @@ func TestTheProcessProviderConforms(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), 4*time.Minute)
 	defer cancel()
 	restart := fmt.Sprintf("echo > '%s' && read -r done < '%s'", asks.Name(), answers.Name())
-	report, err := command(ctx, farnode, "conformance", a.address(), "--restart-command", restart).CombinedOutput()
+	report, err := command(ctx, farnode, "conformance", a.address(), "--restart-command", restart, "--cluster-id", "home").CombinedOutput()
 	asks.Close()
 	t.Logf("%s", report)
 	if <-restarts == 0 {

@@ -77,6 +77,12 @@ const (
 	Capability_CAPABILITY_SERVICES Capability = 20
 	// Likewise for its pods' PersistentVolumeClaims, for which it provides storage.
 	Capability_CAPABILITY_CLAIMS Capability = 21
+	// Can take a pod on behind a gate, and start it later; see ApplyPodRequest.
+	// It is for a back end that outlives the provider, but from which others can
+	// delete a pod, so that CAPABILITY_DURABLE cannot be promised. farnode then
+	// marks a run-once pod only once the provider lists it, and no restart of
+	// either fails a pod that never ran.
+	Capability_CAPABILITY_START_GATES Capability = 22
 )
 
 // Enum value maps for Capability.
@@ -104,6 +110,7 @@ var (
 		19: "CAPABILITY_SECRETS",
 		20: "CAPABILITY_SERVICES",
 		21: "CAPABILITY_CLAIMS",
+		22: "CAPABILITY_START_GATES",
 	}
 	Capability_value = map[string]int32{
 		"CAPABILITY_UNSPECIFIED":        0,
@@ -128,6 +135,7 @@ var (
 		"CAPABILITY_SECRETS":            19,
 		"CAPABILITY_SERVICES":           20,
 		"CAPABILITY_CLAIMS":             21,
+		"CAPABILITY_START_GATES":        22,
 	}
 )
 
@@ -1100,7 +1108,7 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"machine_id\x18\x06 \x01(\tR\tmachineId\x12\x1f\n" +
 	"\vsystem_uuid\x18\a \x01(\tR\n" +
 	"systemUuid\x12\x17\n" +
-	"\aboot_id\x18\b \x01(\tR\x06bootId*\xba\x04\n" +
+	"\aboot_id\x18\b \x01(\tR\x06bootId*\xd6\x04\n" +
 	"\n" +
 	"Capability\x12\x1a\n" +
 	"\x16CAPABILITY_UNSPECIFIED\x10\x00\x12\x13\n" +
@@ -1125,7 +1133,8 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x16CAPABILITY_CONFIG_MAPS\x10\x12\x12\x16\n" +
 	"\x12CAPABILITY_SECRETS\x10\x13\x12\x17\n" +
 	"\x13CAPABILITY_SERVICES\x10\x14\x12\x15\n" +
-	"\x11CAPABILITY_CLAIMS\x10\x15*j\n" +
+	"\x11CAPABILITY_CLAIMS\x10\x15\x12\x1a\n" +
+	"\x16CAPABILITY_START_GATES\x10\x16*j\n" +
 	"\x0fConditionStatus\x12 \n" +
 	"\x1cCONDITION_STATUS_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15CONDITION_STATUS_TRUE\x10\x01\x12\x1a\n" +

@@ -30,7 +30,20 @@ type ApplyPodRequest struct {
 	// Required. To be kept with the pod, and echoed in its status.
 	Revision *Revision `protobuf:"bytes,2,opt,name=revision,proto3" json:"revision,omitempty"`
 	// See PodProvider.
-	FencingToken  uint64 `protobuf:"varint,3,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	FencingToken uint64 `protobuf:"varint,3,opt,name=fencing_token,json=fencingToken,proto3" json:"fencing_token,omitempty"`
+	// The provider has listed this pod, and the call must not create it. One that
+	// no longer holds it answers NOT_FOUND. One that ignores this can run a
+	// run-once pod twice, if it drops the pod while an update is on its way.
+	UpdateOnly bool `protobuf:"varint,4,opt,name=update_only,json=updateOnly,proto3" json:"update_only,omitempty"`
+	// Only with CAPABILITY_START_GATES. If the call creates the pod, nothing of it
+	// starts: it is listed with a PodStatus.gate_id, also after a restart, until
+	// an apply of a newer revision without this flag opens the gate. A pod that is
+	// already behind a gate stays there, and only its revision number rises.
+	Gated bool `protobuf:"varint,5,opt,name=gated,proto3" json:"gated,omitempty"`
+	// With `update_only`: the gate that this call may open. If the pod is behind
+	// another, the provider changes nothing, and answers FAILED_PRECONDITION. So a
+	// call that arrives late cannot start a pod that was made anew.
+	GateId        string `protobuf:"bytes,6,opt,name=gate_id,json=gateId,proto3" json:"gate_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -84,6 +97,27 @@ func (x *ApplyPodRequest) GetFencingToken() uint64 {
 		return x.FencingToken
 	}
 	return 0
+}
+
+func (x *ApplyPodRequest) GetUpdateOnly() bool {
+	if x != nil {
+		return x.UpdateOnly
+	}
+	return false
+}
+
+func (x *ApplyPodRequest) GetGated() bool {
+	if x != nil {
+		return x.Gated
+	}
+	return false
+}
+
+func (x *ApplyPodRequest) GetGateId() string {
+	if x != nil {
+		return x.GateId
+	}
+	return ""
 }
 
 // The response of ApplyPod.
@@ -444,11 +478,15 @@ var File_farnode_provider_v1_pod_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_pod_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfarnode/provider/v1/pod.proto\x12\x13farnode.provider.v1\x1a\"farnode/provider/v1/pod_spec.proto\x1a$farnode/provider/v1/pod_status.proto\x1a\x1egoogle/protobuf/duration.proto\"\x9d\x01\n" +
+	"\x1dfarnode/provider/v1/pod.proto\x12\x13farnode.provider.v1\x1a\"farnode/provider/v1/pod_spec.proto\x1a$farnode/provider/v1/pod_status.proto\x1a\x1egoogle/protobuf/duration.proto\"\xed\x01\n" +
 	"\x0fApplyPodRequest\x12*\n" +
 	"\x03pod\x18\x01 \x01(\v2\x18.farnode.provider.v1.PodR\x03pod\x129\n" +
 	"\brevision\x18\x02 \x01(\v2\x1d.farnode.provider.v1.RevisionR\brevision\x12#\n" +
-	"\rfencing_token\x18\x03 \x01(\x04R\ffencingToken\"\x12\n" +
+	"\rfencing_token\x18\x03 \x01(\x04R\ffencingToken\x12\x1f\n" +
+	"\vupdate_only\x18\x04 \x01(\bR\n" +
+	"updateOnly\x12\x14\n" +
+	"\x05gated\x18\x05 \x01(\bR\x05gated\x12\x17\n" +
+	"\agate_id\x18\x06 \x01(\tR\x06gateId\"\x12\n" +
 	"\x10ApplyPodResponse\"\xac\x01\n" +
 	"\x0eStopPodRequest\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12<\n" +

@@ -69,6 +69,8 @@ type PodProviderClient interface {
 	//     retries slowly.
 	//   - FAILED_PRECONDITION: something else must happen first; likewise. Also the
 	//     answer for a UID that the provider does not hold and has a tombstone for.
+	//   - NOT_FOUND: `update_only` is set, and the provider does not hold the pod.
+	//     farnode retries until WatchPods shows that too.
 	//   - ABORTED: the fencing token is stale.
 	//   - Any other: farnode retries with back-off for as long as the pod exists.
 	ApplyPod(ctx context.Context, in *ApplyPodRequest, opts ...grpc.CallOption) (*ApplyPodResponse, error)
@@ -209,6 +211,8 @@ type PodProviderServer interface {
 	//     retries slowly.
 	//   - FAILED_PRECONDITION: something else must happen first; likewise. Also the
 	//     answer for a UID that the provider does not hold and has a tombstone for.
+	//   - NOT_FOUND: `update_only` is set, and the provider does not hold the pod.
+	//     farnode retries until WatchPods shows that too.
 	//   - ABORTED: the fencing token is stale.
 	//   - Any other: farnode retries with back-off for as long as the pod exists.
 	ApplyPod(context.Context, *ApplyPodRequest) (*ApplyPodResponse, error)

@@ -136,7 +136,12 @@ type PodStatus struct {
 	// ended. If that takes longer than the disruption timeout (30 s by default) and
 	// it has a controller, farnode deletes it, so that it can be replaced.
 	// It is ignored for a pod that is being deleted and lacks that condition.
-	Disruption    *Disruption `protobuf:"bytes,12,opt,name=disruption,proto3" json:"disruption,omitempty"`
+	Disruption *Disruption `protobuf:"bytes,12,opt,name=disruption,proto3" json:"disruption,omitempty"`
+	// Set while the pod is behind a gate; see ApplyPodRequest.gated. At most 128
+	// letters, digits and hyphens, and new each time that the back end makes the
+	// pod. Meanwhile the revision's digest is echoed as empty, so that a farnode
+	// that knows no gates sends the next revision, and thereby opens it.
+	GateId        string `protobuf:"bytes,13,opt,name=gate_id,json=gateId,proto3" json:"gate_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -253,6 +258,13 @@ func (x *PodStatus) GetDisruption() *Disruption {
 		return x.Disruption
 	}
 	return nil
+}
+
+func (x *PodStatus) GetGateId() string {
+	if x != nil {
+		return x.GateId
+	}
+	return ""
 }
 
 // Why a pod is taken away.
@@ -755,7 +767,7 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\x0ftokens_renew_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\rtokensRenewAt\x1aB\n" +
 	"\x14EarlierRestartsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xc3\x03\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xdc\x03\n" +
 	"\tPodStatus\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
@@ -773,7 +785,8 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\x06events\x18\v \x03(\v2\x1d.farnode.provider.v1.PodEventR\x06events\x12?\n" +
 	"\n" +
 	"disruption\x18\f \x01(\v2\x1f.farnode.provider.v1.DisruptionR\n" +
-	"disruption\">\n" +
+	"disruption\x12\x17\n" +
+	"\agate_id\x18\r \x01(\tR\x06gateId\">\n" +
 	"\n" +
 	"Disruption\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +

@@ -33,6 +33,7 @@ func run() error {
 		Name:        "processes",
 		Without:     []pb.Capability{pb.Capability_CAPABILITY_SIDECARS, pb.Capability_CAPABILITY_PROBES, pb.Capability_CAPABILITY_HOOKS},
 		VolumeTypes: []string{"configMap", "secret"},
+		KeepsPods:   true,
 	}
 	config.AddFlags(flag.CommandLine)
 	flag.Parse()

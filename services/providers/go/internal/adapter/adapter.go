@@ -32,6 +32,7 @@ type Options struct {
 	PollInterval, ListingLag time.Duration
 	Without                  []pb.Capability
 	VolumeTypes              []string
+	KeepsPods                bool
 }
 
 // Adapter implements the four services.
@@ -41,19 +42,25 @@ type Adapter struct {
 	pb.UnimplementedObjectProviderServer
 	pb.UnimplementedStreamProviderServer
 
-	// Providers keep the context of a call for work that outlasts it, so they get this one, not the caller's.
-	ctx     context.Context
-	cancel  context.CancelFunc
-	workers sync.WaitGroup
+	// ctx is given to the provider in place of a caller's context, since providers keep it for work that outlasts the
+	// call.
+	ctx context.Context
+	// shutDown lets the creations finish, and then ends ctx.
+	shutDown  func()
+	creations creations
+	workers   sync.WaitGroup
 
 	options      Options
 	capabilities []pb.Capability
 	provider     node.PodLifecycleHandler
 	nodeProvider node.NodeProvider
-	notifies     bool
-	polling      chan struct{}
+	// notifies is set if the provider has NotifyPods.
+	notifies bool
+	// polling is a semaphore for the GetPodStatus calls that run at once.
+	polling chan struct{}
 
 	dir        *state.Dir
+	cluster    servedCluster
 	turns      turns.Turns
 	tombstones turns.Tombstones
 	index      index
@@ -78,11 +85,12 @@ func Start(
 		options: options, dir: dir, polling: make(chan struct{}, pollers),
 		podCache: newCache(), configMaps: newCache(), secrets: newCache(),
 	}
-	if err := a.loadPods(); err != nil {
+	var err error
+	a.cluster.id, err = dir.LoadCluster()
+	if err = errors.Join(err, a.loadPods()); err != nil {
 		return nil, fmt.Errorf("cannot read --state-dir: %w", err)
 	}
 	offered := blankNode(options.Node)
-	var err error
 	a.provider, a.nodeProvider, err = newProvider(nodeutil.ProviderConfig{
 		Pods:       listers.NewPodLister(a.podCache),
 		ConfigMaps: listers.NewConfigMapLister(a.configMaps),
@@ -96,7 +104,13 @@ func Start(
 	if err != nil {
 		return nil, fmt.Errorf("cannot create the provider: %w", err)
 	}
-	a.ctx, a.cancel = context.WithCancel(ctx)
+	var cancel context.CancelFunc
+	a.ctx, cancel = context.WithCancel(context.WithoutCancel(ctx))
+	a.shutDown = sync.OnceFunc(func() {
+		a.creations.close()
+		cancel()
+	})
+	context.AfterFunc(ctx, a.shutDown)
 	a.capabilities = capabilities(a.provider, options.Without)
 	a.offerNode(offered)
 	if notifier, ok := a.provider.(node.PodNotifier); ok {
@@ -104,7 +118,7 @@ func Start(
 		notifier.NotifyPods(a.ctx, a.notified)
 	}
 	if err := a.adoptPods(); err != nil {
-		a.cancel()
+		a.shutDown()
 		return nil, err
 	}
 	for _, p := range a.index.all() {
@@ -123,13 +137,8 @@ func (a *Adapter) Register(server grpc.ServiceRegistrar) {
 
 // Close stops the workers, and leaves the pods as they are. It does not wait long for a provider that hangs.
 func (a *Adapter) Close() {
-	a.cancel()
-	idle := make(chan struct{})
-	go func() {
-		a.workers.Wait()
-		close(idle)
-	}()
-	await(idle, promptly)
+	a.shutDown()
+	awaitGroup(&a.workers, answerTimeout)
 }
 
 func capabilities(provider any, without []pb.Capability) []pb.Capability {
@@ -172,9 +181,20 @@ func newCache() cache.Indexer {
 	return cache.NewIndexer(cache.MetaNamespaceKeyFunc, cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc})
 }
 
+// await returns when done is closed, or else after limit.
 func await(done <-chan struct{}, limit time.Duration) {
 	select {
 	case <-done:
 	case <-time.After(limit):
 	}
+}
+
+// awaitGroup returns when the group is idle, or else after limit.
+func awaitGroup(group *sync.WaitGroup, limit time.Duration) {
+	idle := make(chan struct{})
+	go func() {
+		group.Wait()
+		close(idle)
+	}()
+	await(idle, limit)
 }

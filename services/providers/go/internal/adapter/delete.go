@@ -15,9 +15,9 @@ import (
 
 const (
 	// How long after its kill a pod may still run before DeletePod is repeated.
-	overdue = 30 * time.Second
+	redeleteAfter = 30 * time.Second
 	// How long after the kill a provider's last notification, with the exit codes, is waited for.
-	lastWord = time.Second
+	finalNotificationWait = time.Second
 )
 
 // delete takes a pod from being told to stop until the provider no longer has it.
@@ -26,14 +26,17 @@ func (w *worker) delete(v view) (time.Duration, error) {
 		w.markGone()
 		return 0, nil
 	}
-	// A look first spares a pod that is listed already the wait below. If it fails, the deletion goes ahead.
-	if w.deletedAt.IsZero() && w.awaited(v) {
+	// If the provider has never listed the pod, look for it once more: a DeletePod that comes too early must be
+	// repeated, and saves no logs. If the look fails, the deletion goes ahead.
+	if w.deletedAt.IsZero() && w.withinListingLag(v) {
 		if present, _ := w.refresh(true); present {
 			return 0, nil
 		}
 	}
-	stuck := !v.Ended() && time.Since(v.KillAt) > overdue && time.Since(w.deletedAt) > overdue
-	if w.deletedAt.IsZero() || stuck || w.premature && v.Seen || !v.Ended() && v.KillAt.Before(w.deletedFor) {
+	stuck := !v.Ended() && time.Since(v.KillAt) > redeleteAfter && time.Since(w.deletedAt) > redeleteAfter
+	listedSinceDelete := w.premature && v.Seen
+	killMovedUp := !v.Ended() && v.KillAt.Before(w.deletedFor)
+	if w.deletedAt.IsZero() || stuck || listedSinceDelete || killMovedUp {
 		return 0, w.callDelete(v)
 	}
 
@@ -41,16 +44,16 @@ func (w *worker) delete(v view) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	v = w.now()
+	v = w.current()
 	switch {
 	case present && (w.premature || v.Ended() && w.saver != nil):
 		return 0, nil
-	case present && (!v.Ended() || time.Since(w.deletedAt) < w.options.ListingLag), !v.Ended() && w.awaited(v):
-		// Most deletions are quick, so the questions start out frequent.
+	case present && (!v.Ended() || time.Since(w.deletedAt) < w.options.ListingLag), !v.Ended() && w.withinListingLag(v):
+		// Most deletions are quick, so the polls start out frequent.
 		return min(50*time.Millisecond+time.Since(w.deletedAt)/2, w.options.PollInterval), nil
-	// Such a provider may unlist a pod at once, and tell of its end when that has come.
-	case w.notifies && !w.unknown && !v.Ended() && time.Since(v.KillAt) < lastWord:
-		return time.Until(v.KillAt.Add(lastWord)), nil
+	// A provider with NotifyPods may unlist a pod at once, and report its end only when that has come.
+	case w.notifies && !w.deleteFoundNone && !v.Ended() && time.Since(v.KillAt) < finalNotificationWait:
+		return time.Until(v.KillAt.Add(finalNotificationWait)), nil
 	}
 	w.markGone()
 	return 0, nil
@@ -65,7 +68,7 @@ func (w *worker) markGone() {
 
 // callDelete returns early if the kill is brought forward, since a provider may wait out the grace period in the call.
 func (w *worker) callDelete(v view) error {
-	premature := w.awaited(v)
+	premature := w.withinListingLag(v)
 	if !premature && !v.Removed && !v.Ended() && w.saver == nil && w.can(pb.Capability_CAPABILITY_LOGS) {
 		w.startSavingLogs(v)
 	}
@@ -83,18 +86,23 @@ func (w *worker) callDelete(v view) error {
 		case <-w.ctx.Done():
 			return w.ctx.Err()
 		case <-w.wake:
-			if now := w.now(); now.KillAt.Before(v.KillAt) && !now.Ended() {
+			if now := w.current(); now.KillAt.Before(v.KillAt) && !now.Ended() {
 				return nil
 			}
 		case err := <-result:
-			if w.unknown = translate.IsNotFound(err); err != nil && !w.unknown {
+			w.deleteFoundNone = translate.IsNotFound(err)
+			if err != nil && !w.deleteFoundNone {
+				// Some providers say "not found" with a plain error.
 				existing, findErr := w.find()
-				if w.unknown = existing == nil && findErr == nil; !w.unknown {
+				w.deleteFoundNone = existing == nil && findErr == nil
+				if !w.deleteFoundNone {
 					w.note(func(v *view) { v.warn("ProviderDeleteFailed", err) })
 					return err
 				}
 			}
-			w.deletedAt, w.deletedFor, w.premature = time.Now(), v.KillAt, premature
+			w.deletedAt = time.Now()
+			w.deletedFor = v.KillAt
+			w.premature = premature
 			return nil
 		}
 	}

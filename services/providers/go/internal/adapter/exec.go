@@ -55,7 +55,7 @@ func (a *Adapter) Attach(stream grpc.BidiStreamingServer[pb.AttachRequest, pb.At
 	if err != nil {
 		return err
 	}
-	container, _ := translate.Container(p.now().manifest, start.Container)
+	container, _ := translate.Container(p.current().manifest, start.Container)
 	s.tty = container.TTY
 	return s.run(stream, start, false, func() error {
 		return a.provider.(attacher).AttachToContainer(stream.Context(), p.key.Namespace, p.key.Name, start.Container, s)
@@ -67,10 +67,10 @@ type session struct {
 	receive func() (*pb.ProcessInput, error)
 	send    func(*pb.ProcessOutput) error
 
-	tty    bool
-	stdin  io.Reader
-	resize chan api.TermSize
-	outlet outlet
+	tty       bool
+	stdin     io.Reader
+	resize    chan api.TermSize
+	sendGuard sendGuard
 }
 
 func (a *Adapter) begin(s *session) (*pod, *pb.ProcessStart, error) {
@@ -105,7 +105,7 @@ func (s *session) run(stream grpc.ServerStream, start *pb.ProcessStart, zeroOnSu
 	go s.relayInput(stream.Context(), writer)
 
 	err := call()
-	s.outlet.close()
+	s.sendGuard.close()
 	code, exited := translate.ExitCode(err)
 	if err == nil {
 		code, exited = 0, zeroOnSuccess
@@ -152,7 +152,7 @@ func (s *session) TTY() bool                   { return s.tty }
 func (s *session) Resize() <-chan api.TermSize { return s.resize }
 
 func (s *session) Stdout() io.WriteCloser {
-	return s.outlet.writer(func(data []byte) error {
+	return s.sendGuard.writer(func(data []byte) error {
 		return s.send(&pb.ProcessOutput{Kind: &pb.ProcessOutput_Stdout{Stdout: data}})
 	})
 }
@@ -162,7 +162,7 @@ func (s *session) Stderr() io.WriteCloser {
 	if s.tty {
 		return nil
 	}
-	return s.outlet.writer(func(data []byte) error {
+	return s.sendGuard.writer(func(data []byte) error {
 		return s.send(&pb.ProcessOutput{Kind: &pb.ProcessOutput_Stderr{Stderr: data}})
 	})
 }

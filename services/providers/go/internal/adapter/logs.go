@@ -33,11 +33,11 @@ func (a *Adapter) Logs(request *pb.LogsRequest, stream grpc.ServerStreamingServe
 	case !hasRun(container):
 		return status.Errorf(codes.FailedPrecondition, "container %q is waiting to start", container.Name)
 	}
-	out := new(outlet).writer(func(data []byte) error { return stream.Send(&pb.LogsResponse{Data: data}) })
+	out := new(sendGuard).writer(func(data []byte) error { return stream.Send(&pb.LogsResponse{Data: data}) })
 
-	if v := p.now(); v.Deleted && v.Ended() {
+	if v := p.current(); v.Deleted && v.Ended() {
 		if v.savingLogs != nil {
-			await(v.savingLogs, 2*promptly)
+			await(v.savingLogs, 2*answerTimeout)
 		}
 		saved, err := savedlogs.Read(a.dir.Path(p.uid), request)
 		if err == nil {

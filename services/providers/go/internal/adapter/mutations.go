@@ -15,10 +15,12 @@ import (
 	pb "farnode.dev/provider/providerv1"
 )
 
-// How long a mutation waits for the provider, to answer with its verdict. A slower one shows in WatchPods.
-const promptly = 2 * time.Second
+// answerTimeout is how long a mutation waits for the provider, so that it can answer with a refusal. The outcome of a
+// slower call shows in WatchPods.
+const answerTimeout = 2 * time.Second
 
-// inTurn runs a mutation with the pod that is held, or nil.
+// inTurn runs a mutation once the pod's earlier ones have returned. It is given the pod, or nil if that is not
+// held.
 func (a *Adapter) inTurn(uid string, token uint64, mutation func(*pod) error) error {
 	if err := a.require(pb.Capability_CAPABILITY_PODS, "pods"); err != nil {
 		return err
@@ -32,7 +34,7 @@ func (a *Adapter) inTurn(uid string, token uint64, mutation func(*pod) error) er
 // held returns nil unless WatchPods lists the pod.
 func (a *Adapter) held(uid string) *pod {
 	if p := a.index.withUID(uid); p != nil {
-		if v := p.now(); v.listed && !v.Removed {
+		if v := p.current(); v.listed && !v.Removed {
 			return p
 		}
 	}
@@ -52,6 +54,10 @@ func (a *Adapter) ApplyPod(_ context.Context, request *pb.ApplyPodRequest) (*pb.
 		switch {
 		case p != nil:
 			return p.revise(sent, request.Revision.Number, revision)
+		case request.UpdateOnly:
+			return status.Error(codes.NotFound, "the provider no longer has this pod")
+		case request.Gated:
+			return status.Error(codes.Unimplemented, "this provider has no start gates")
 		case a.tombstones.Covers(sent.Uid) || a.index.withUID(sent.Uid) != nil:
 			return status.Error(codes.FailedPrecondition, "this pod was already stopped")
 		case !a.pods.HasRoom(sent.Uid):
@@ -61,6 +67,7 @@ func (a *Adapter) ApplyPod(_ context.Context, request *pb.ApplyPodRequest) (*pb.
 	})
 }
 
+// admit records a new pod and starts its worker. It returns the provider's refusal, if that comes in time.
 func (a *Adapter) admit(sent *pb.Pod, revision []byte) error {
 	manifest, err := translate.Pod(sent, nil)
 	if err != nil {
@@ -80,25 +87,28 @@ func (a *Adapter) admit(sent *pb.Pod, revision []byte) error {
 	}
 	a.workers.Go(p.work)
 
-	await(p.tried, promptly)
+	await(p.tried, answerTimeout)
 	var refusal error
-	p.note(func(v *view) { refusal, v.listed = v.refusal, v.refusal == nil })
+	p.note(func(v *view) {
+		refusal = v.refusal
+		v.listed = refusal == nil
+	})
 	if refusal != nil {
-		await(p.forgotten, promptly)
+		await(p.forgotten, answerTimeout)
 	}
 	return refusal
 }
 
 // record stores a pod for the first time.
 func (p *pod) record() error {
-	if err := p.adapter.dir.SavePod(p.now().manifest); err != nil {
+	if err := p.adapter.dir.SavePod(p.current().manifest); err != nil {
 		return status.Errorf(codes.Unavailable, "cannot record the pod: %v", err)
 	}
 	return p.commit(func(*view) {})
 }
 
 func (p *pod) revise(sent *pb.Pod, number uint64, revision []byte) error {
-	last := p.now()
+	last := p.current()
 	if last.revision().Number >= number {
 		return nil
 	}
@@ -109,14 +119,19 @@ func (p *pod) revise(sent *pb.Pod, number uint64, revision []byte) error {
 	manifest.Namespace = p.key.Namespace
 	translate.Rename(manifest, p.key.Name)
 	changed := translate.NeedsUpdate(last.manifest, manifest)
-	defer p.nudge()
-	// The flag goes first: after a crash in between, the repeated call would see no difference.
+	defer p.wakeWorker()
+	// Outdated is stored before the manifest. Otherwise, after a crash between the two, the repeated call would see
+	// no difference, and UpdatePod would never be called.
 	if changed {
 		if err := p.commit(func(v *view) { v.Outdated = true }); err != nil {
 			return err
 		}
 	}
-	return p.commit(func(v *view) { v.manifest, v.Revision, v.Outdated = manifest, revision, v.Outdated || changed })
+	return p.commit(func(v *view) {
+		v.manifest = manifest
+		v.Revision = revision
+		v.Outdated = v.Outdated || changed
+	})
 }
 
 func (a *Adapter) StopPod(_ context.Context, request *pb.StopPodRequest) (*pb.StopPodResponse, error) {
@@ -124,10 +139,11 @@ func (a *Adapter) StopPod(_ context.Context, request *pb.StopPodRequest) (*pb.St
 	killAt := time.Now().Add(max(request.GracePeriod.AsDuration(), 0))
 	return response, a.inTurn(request.Uid, request.FencingToken, func(p *pod) error {
 		a.tombstones.Add(request.Uid)
-		if response.Unknown = p == nil; response.Unknown || request.TombstoneOnly {
+		response.Unknown = p == nil
+		if response.Unknown || request.TombstoneOnly {
 			return nil
 		}
-		defer p.nudge()
+		defer p.wakeWorker()
 		return p.commit(func(v *view) {
 			// A pod that has ended stays at the provider, with its logs, until it is removed.
 			if !v.Ended() {
@@ -148,8 +164,8 @@ func (a *Adapter) RemovePod(_ context.Context, request *pb.RemovePodRequest) (*p
 			v.killBy(time.Now())
 		})
 		if err == nil {
-			p.nudge()
-			await(p.forgotten, promptly)
+			p.wakeWorker()
+			await(p.forgotten, answerTimeout)
 		}
 		return err
 	})

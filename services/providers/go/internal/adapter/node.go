@@ -39,7 +39,7 @@ func (a *Adapter) offerNode(node *corev1.Node) {
 	node = node.DeepCopy()
 	node.Name = a.options.Node
 	if a.nodeProvider == nil {
-		// Nobody could turn it Ready later, so it gets farnode's default, which is true.
+		// With no node provider, nothing could turn the node Ready later. Without the condition, it is Ready by default.
 		node.Status.Conditions = slices.DeleteFunc(node.Status.Conditions, func(condition corev1.NodeCondition) bool {
 			return condition.Type == corev1.NodeReady
 		})
@@ -55,7 +55,10 @@ func (a *Adapter) offerNode(node *corev1.Node) {
 	}
 }
 
-func (a *Adapter) GetInfo(context.Context, *pb.GetInfoRequest) (*pb.GetInfoResponse, error) {
+func (a *Adapter) GetInfo(_ context.Context, request *pb.GetInfoRequest) (*pb.GetInfoResponse, error) {
+	if err := a.greet(request.ClusterId); err != nil {
+		return nil, err
+	}
 	return &pb.GetInfoResponse{
 		Name:         a.options.Name,
 		Version:      a.options.Version,

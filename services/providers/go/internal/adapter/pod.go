@@ -21,13 +21,14 @@ import (
 
 const keptWarnings = 16
 
-// pod is one UID. Its lock is never held during a call to the provider, which may notify from within any.
+// pod is what the adapter holds for one UID. Its lock is never held during a call to the provider, which may notify
+// from within any call.
 type pod struct {
 	adapter *Adapter
 	uid     string
 	// key is the provider's name for it.
 	key types.NamespacedName
-	// inherited: an earlier process handed it to the provider.
+	// inherited is set if an earlier process handed the pod to the provider.
 	inherited bool
 
 	wake chan struct{}
@@ -42,14 +43,15 @@ type pod struct {
 type view struct {
 	state.Record
 	manifest *corev1.Pod
-	// listed: ApplyPod has accepted it. Until then a failure becomes the refusal, and leaves no trace.
+	// listed is set once ApplyPod has accepted the pod. Until then, a failure becomes the refusal and leaves no trace.
 	listed  bool
 	refusal error
-	// notifications counts them, so that a poll cannot overwrite a newer one.
+	// notifications counts the provider's notifications, so that a poll cannot overwrite a newer one.
 	notifications uint64
-	// hint is an end that was notified without the pod's UID, and is yet to be confirmed. hintedAt outlasts it.
-	hint     *corev1.PodStatus
-	hintedAt time.Time
+	// unverifiedEnd is a terminal status that was notified without the pod's UID, and is yet to be confirmed.
+	// unverifiedEndAt is when the last one came, and stays when unverifiedEnd is cleared.
+	unverifiedEnd   *corev1.PodStatus
+	unverifiedEndAt time.Time
 	// savingLogs is open while its logs are being saved.
 	savingLogs chan struct{}
 }
@@ -66,20 +68,22 @@ func (a *Adapter) newPod(record state.Record, manifest *corev1.Pod, listed bool)
 	}
 }
 
-func (p *pod) now() view {
+// current returns a copy of the pod's current view.
+func (p *pod) current() view {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.view
 }
 
-func (p *pod) nudge() {
+// wakeWorker has the pod's worker take its next step at once.
+func (p *pod) wakeWorker() {
 	select {
 	case p.wake <- struct{}{}:
 	default:
 	}
 }
 
-// commit makes a change that counts only once it is on disk.
+// commit makes a change that takes effect only once it is on disk. After an error, nothing has changed.
 func (p *pod) commit(change func(*view)) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -92,7 +96,7 @@ func (p *pod) commit(change func(*view)) error {
 	return nil
 }
 
-// note makes a change that is a fact whether or not it can be stored.
+// note makes a change that has happened already, and so takes effect even if it cannot be stored.
 func (p *pod) note(change func(*view)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -157,7 +161,11 @@ func (v *view) report() *pb.PodStatus {
 	report := translate.Status(v.manifest, &v.Status, !v.KillAt.IsZero())
 	report.Uid, report.Namespace, report.Name, report.NodeName = v.UID, v.manifest.Namespace, v.Name, v.manifest.Spec.NodeName
 	report.Revision = v.revision()
-	report.Stopped = report.Stopped && v.savingLogs == nil
+	// A pod that was told to stop is reported as stopped once its logs are saved. Any other has
+	// been reported so already, and that is final.
+	if v.savingLogs != nil && !v.KillAt.IsZero() {
+		report.Stopped = false
+	}
 	for _, container := range report.Containers {
 		container.RestartCount += v.Restarts[container.Name]
 	}
@@ -174,9 +182,14 @@ func (v *view) forProvider() *corev1.Pod {
 	if pod.Status.Phase == "" {
 		pod.Status.Phase = corev1.PodPending
 	}
-	if !v.KillAt.IsZero() {
-		seconds := int64(math.Ceil(max(time.Until(v.KillAt), 0).Seconds()))
-		pod.DeletionTimestamp = &metav1.Time{Time: v.KillAt}
+	killAt := v.KillAt
+	if v.Deleted && killAt.IsZero() {
+		// The pod has ended, so what still runs of it gets no grace.
+		killAt = time.Now()
+	}
+	if !killAt.IsZero() {
+		seconds := int64(math.Ceil(max(time.Until(killAt), 0).Seconds()))
+		pod.DeletionTimestamp = &metav1.Time{Time: killAt}
 		// Providers read one or the other.
 		pod.DeletionGracePeriodSeconds, pod.Spec.TerminationGracePeriodSeconds = new(seconds), new(seconds)
 	}
@@ -190,7 +203,8 @@ func (v *view) observe(reported *corev1.PodStatus) {
 	}
 }
 
-// created drops the complaint about an earlier attempt, unless the provider's own status has replaced it.
+// created marks the pod as created. It drops the error of an earlier attempt from the status, unless the provider's
+// own status has replaced that.
 func (v *view) created() {
 	v.Attempted, v.Created = true, true
 	if v.Status.Phase == "" {
@@ -230,7 +244,8 @@ func (a *Adapter) notified(reported *corev1.Pod) {
 	if p == nil {
 		return
 	}
-	// It can be about an earlier pod of that name. A UID that was never ours is the back end's own, and says nothing.
+	// The notification can be about an earlier pod of that name. A UID that the adapter has never seen is one that
+	// the back end made up, and does not tell which pod is meant.
 	if uid := string(reported.UID); uid != p.uid && (a.index.withUID(uid) != nil || a.tombstones.Covers(uid)) {
 		return
 	}
@@ -240,7 +255,7 @@ func (a *Adapter) notified(reported *corev1.Pod) {
 		case !v.Attempted:
 		// An end is final, so one that could be an earlier pod's is left to the worker to confirm.
 		case uidOf(reported) != p.uid && isTerminal(&reported.Status):
-			v.hint, v.hintedAt, ended = reported.Status.DeepCopy(), time.Now(), true
+			v.unverifiedEnd, v.unverifiedEndAt, ended = reported.Status.DeepCopy(), time.Now(), true
 		default:
 			v.observe(&reported.Status)
 			v.notifications++
@@ -248,6 +263,6 @@ func (a *Adapter) notified(reported *corev1.Pod) {
 		}
 	})
 	if ended {
-		p.nudge()
+		p.wakeWorker()
 	}
 }

@@ -32,7 +32,7 @@ func (a *Adapter) PortForward(stream grpc.BidiStreamingServer[pb.PortForwardRequ
 	if err != nil {
 		return err
 	}
-	if v := p.now(); !v.Attempted || v.Ended() {
+	if v := p.current(); !v.Attempted || v.Ended() {
 		return status.Errorf(codes.FailedPrecondition, "pod %q is not running", v.Name)
 	}
 	if err := stream.SendHeader(nil); err != nil {
@@ -53,7 +53,7 @@ func (a *Adapter) PortForward(stream grpc.BidiStreamingServer[pb.PortForwardRequ
 			}
 		}
 	}()
-	var out outlet
+	var out sendGuard
 	defer out.close()
 	closed := make(chan struct{})
 	conn := connection{
@@ -72,7 +72,7 @@ func (a *Adapter) PortForward(stream grpc.BidiStreamingServer[pb.PortForwardRequ
 		reader.Close()
 		select {
 		case err = <-result:
-		case <-time.After(promptly):
+		case <-time.After(answerTimeout):
 		}
 		if errors.Is(err, io.ErrClosedPipe) {
 			err = nil

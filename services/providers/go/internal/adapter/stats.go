@@ -48,7 +48,7 @@ func (a *Adapter) Stats(ctx context.Context, request *pb.StatsRequest) (*pb.Stat
 			if current.GetRunning() == nil {
 				continue
 			}
-			started := cmp.Or(current.GetRunning().StartedAt, translate.Time(container.StartTime), translate.Time(p.now().manifest.CreationTimestamp))
+			started := cmp.Or(current.GetRunning().StartedAt, translate.Time(container.StartTime), translate.Time(p.current().manifest.CreationTimestamp))
 			if started == nil {
 				continue
 			}

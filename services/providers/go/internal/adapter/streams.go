@@ -32,7 +32,7 @@ func (a *Adapter) findContainer(uid, name string) (*pod, *pb.ContainerStatus, er
 	if err != nil {
 		return nil, nil, err
 	}
-	v := p.now()
+	v := p.current()
 	for _, container := range v.report().Containers {
 		if container.Name == name {
 			return p, container, nil
@@ -45,14 +45,14 @@ func hasRun(container *pb.ContainerStatus) bool {
 	return container.GetRunning() != nil || container.GetTerminated() != nil || container.LastTermination != nil
 }
 
-// outlet guards a stream from a provider that writes from several goroutines, or after its call has returned.
-type outlet struct {
+// sendGuard guards a stream from a provider that writes from several goroutines, or after its call has returned.
+type sendGuard struct {
 	mu     sync.Mutex
 	closed bool
 }
 
 // writer sends what is written to it in messages of a bounded size.
-func (o *outlet) writer(send func([]byte) error) io.WriteCloser {
+func (o *sendGuard) writer(send func([]byte) error) io.WriteCloser {
 	return writeFunc(func(data []byte) (int, error) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
@@ -71,7 +71,7 @@ func (o *outlet) writer(send func([]byte) error) io.WriteCloser {
 	})
 }
 
-func (o *outlet) close() {
+func (o *sendGuard) close() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.closed = true

@@ -16,10 +16,12 @@ import (
 )
 
 const (
-	// rest is the wait of a worker that has nothing to do until it is nudged.
-	rest = time.Duration(math.MaxInt64)
+	// untilWoken is the wait of a worker that has nothing to do until it is woken.
+	untilWoken = time.Duration(math.MaxInt64)
 	// A provider that notifies is polled this many times less often, since it may not tell of a pod that vanishes.
 	slowPoll = 12
+
+	reasonLost = "ProviderLostPod"
 
 	firstRetry, longestRetry = 250 * time.Millisecond, 30 * time.Second
 )
@@ -29,15 +31,15 @@ type worker struct {
 	*pod
 	*Adapter
 
-	// unconfirmed: the pod is from an earlier process, and the provider has not shown that it still has it.
+	// unconfirmed is set if the pod is from an earlier process, and the provider has not shown that it still has it.
 	unconfirmed bool
-	// missed: the last poll did not find the pod.
+	// missed is set if the last poll did not find the pod.
 	missed bool
 	// deletedAt is when DeletePod last succeeded, and deletedFor the moment of the kill that it was given.
 	deletedAt, deletedFor time.Time
-	// unknown: that call said NotFound.
-	unknown bool
-	// premature: that call came before the provider had listed the pod, and may have missed it.
+	// deleteFoundNone is set if that DeletePod found no such pod.
+	deleteFoundNone bool
+	// premature is set if that DeletePod came before the provider had listed the pod, and may have missed it.
 	premature bool
 	saver     *savedlogs.Saver
 }
@@ -46,7 +48,7 @@ func (p *pod) work() {
 	w := &worker{pod: p, Adapter: p.adapter, unconfirmed: p.inherited}
 	markTried := sync.OnceFunc(func() { close(p.tried) })
 	for retry := firstRetry; w.ctx.Err() == nil; {
-		wait, err := w.step(p.now())
+		wait, err := w.step(p.current())
 		markTried()
 		if errors.Is(err, errForgotten) {
 			return
@@ -81,11 +83,11 @@ func (w *worker) step(v view) (time.Duration, error) {
 		close(w.forgotten)
 		return 0, errForgotten
 	case v.Gone:
-		return rest, nil
+		return untilWoken, nil
 	case v.Removed || v.Deleted || !v.KillAt.IsZero() && !v.Ended():
 		return w.delete(v)
 	case v.Ended():
-		return rest, nil
+		return w.deleteIfStillRunning(v)
 	case !v.Created:
 		return w.create(v)
 	case v.Outdated && !w.unconfirmed:
@@ -99,20 +101,21 @@ func (w *worker) step(v view) (time.Duration, error) {
 	return w.poll()
 }
 
-// awaited says whether the pod may be at the provider although that has never listed it.
-func (w *worker) awaited(v view) bool {
+// withinListingLag says whether the provider may have the pod although it has never listed it: CreatePod was
+// attempted less than ListingLag ago.
+func (w *worker) withinListingLag(v view) bool {
 	return v.Attempted && !v.Seen && time.Since(v.AttemptedAt) < w.options.ListingLag
 }
 
 func (w *worker) create(v view) (time.Duration, error) {
 	existing, err := w.find()
-	switch uid := uidOf(existing); {
+	switch {
 	case err != nil && v.Attempted:
 		return 0, err
 	case err != nil:
-		// Without an answer, an earlier pod of this name could later pass for this one.
+		// Unless it is known whether an earlier pod has this name, that one could later pass for this one.
 		return w.declined(err, codes.Unavailable)
-	case existing != nil && (uid == w.uid || v.Attempted && !v.follows(existing) || uid == "" && !hasEnded(existing)):
+	case existing != nil && v.canAdopt(existing):
 		w.unconfirmed = false
 		w.note(func(v *view) {
 			v.created()
@@ -122,16 +125,23 @@ func (w *worker) create(v view) (time.Duration, error) {
 		return 0, nil
 	case existing != nil && !hasEnded(existing):
 		return w.declined(errors.New("the provider has another pod of this name"), codes.FailedPrecondition)
-	case w.awaited(v):
+	case w.withinListingLag(v):
 		return w.options.PollInterval, nil
-	case w.unconfirmed:
+	// An earlier process was creating the pod. Only a back end that keeps its pods shows, by not
+	// having this one, that it never ran.
+	case w.unconfirmed && (!w.options.KeepsPods || v.Status.Phase == corev1.PodRunning):
 		w.lose()
 		return 0, nil
 	}
+	w.unconfirmed = false
+	if !w.creations.begin() {
+		return untilWoken, nil
+	}
+	defer w.creations.end()
 
 	err = w.commit(func(next *view) {
 		next.Attempted, next.Outdated = true, false
-		next.AttemptedAt, next.Seen, next.hint = time.Now(), false, nil
+		next.AttemptedAt, next.Seen, next.unverifiedEnd = time.Now(), false, nil
 		if existing != nil {
 			next.Predecessor = identity(existing)
 		}
@@ -168,6 +178,14 @@ func (w *worker) create(v view) (time.Duration, error) {
 		}
 	})
 	return 0, err
+}
+
+// canAdopt says whether a pod that is listed under this pod's name is to be taken for it.
+func (v *view) canAdopt(listed *corev1.Pod) bool {
+	uid := uidOf(listed)
+	mayBeFromAttempt := v.Attempted && !v.follows(listed)
+	runsWithoutUID := uid == "" && !hasEnded(listed)
+	return uid == v.UID || mayBeFromAttempt || runsWithoutUID
 }
 
 // declined deals with an attempt that started nothing.
@@ -213,20 +231,20 @@ func (w *worker) poll() (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	v, missedBefore := w.now(), w.missed
+	v, missedBefore := w.current(), w.missed
 	w.missed = !present
 	switch {
 	case v.Ended() || present && w.unconfirmed:
 		w.unconfirmed = false
 		return 0, nil
-	// After a hint the pace stays up, since the listing can be behind the notification.
-	case present && w.notifies && time.Since(v.hintedAt) > w.options.ListingLag:
+	// After an unverified end, polls stay frequent, since the listing can be behind the notification.
+	case present && w.notifies && time.Since(v.unverifiedEndAt) > w.options.ListingLag:
 		return slowPoll * w.options.PollInterval, nil
-	case present || w.awaited(v):
+	case present || w.withinListingLag(v):
 		return w.options.PollInterval, nil
-	// Such a provider may unlist a pod just before it tells of its end.
+	// A provider with NotifyPods may unlist a pod just before it reports its end.
 	case w.notifies && !w.unconfirmed && !missedBefore:
-		return lastWord, nil
+		return finalNotificationWait, nil
 	}
 	w.lose()
 	return 0, nil
@@ -237,7 +255,7 @@ func (w *worker) poll() (time.Duration, error) {
 func (w *worker) lose() {
 	w.note(func(v *view) {
 		if !w.unconfirmed || v.manifest.Spec.RestartPolicy != corev1.RestartPolicyAlways || v.Ended() {
-			v.fail("ProviderLostPod", "the provider no longer has this pod")
+			v.fail(reasonLost, "the provider no longer has this pod")
 			return
 		}
 		restarts := map[string]uint32{}
@@ -257,16 +275,16 @@ func (w *worker) lose() {
 func (w *worker) refresh(insist bool) (bool, error) {
 	w.polling <- struct{}{}
 	defer func() { <-w.polling }()
-	before := w.now()
+	before := w.current()
 	reported, err := w.ownStatus(before, insist)
 	if err != nil {
 		return false, err
 	}
 	w.note(func(v *view) {
 		if reported == nil {
-			// With the pod unlisted, the notification is the only word of its exit codes.
-			if v.hint != nil && v.Created && !w.awaited(*v) {
-				v.observe(v.hint)
+			// With the pod unlisted, the notification is the only source of its exit codes.
+			if v.unverifiedEnd != nil && v.Created && !w.withinListingLag(*v) {
+				v.observe(v.unverifiedEnd)
 			}
 			return
 		}
@@ -275,8 +293,8 @@ func (w *worker) refresh(insist bool) (bool, error) {
 			v.observe(reported)
 		}
 		// Once the pod is being deleted, an end is expected, and the listing may never show it.
-		if v.hint == before.hint && !v.Deleted {
-			v.hint = nil
+		if v.unverifiedEnd == before.unverifiedEnd && !v.Deleted {
+			v.unverifiedEnd = nil
 		}
 	})
 	return reported != nil, nil
@@ -295,8 +313,9 @@ func (w *worker) ownStatus(v view, insist bool) (*corev1.PodStatus, error) {
 			}
 		}
 		return nil, err
-	// The two pods can look alike, so one that was created is believed once the listing has had its time.
-	case reported != nil && isTerminal(reported) && v.Predecessor != "" && !v.Seen && (!v.Created || w.awaited(v)):
+	// This end may be the predecessor's. The two pods can look alike, though, so once the pod was created and
+	// ListingLag has passed, the end is believed.
+	case reported != nil && isTerminal(reported) && v.Predecessor != "" && !v.Seen && (!v.Created || w.withinListingLag(v)):
 		existing, err := w.find()
 		if existing == nil || v.follows(existing) {
 			return nil, err

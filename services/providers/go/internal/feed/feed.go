@@ -29,6 +29,15 @@ type Feed[T proto.Message] struct {
 type watcher struct {
 	changed map[string]struct{}
 	wake    chan struct{}
+	// dropped is the error that ends the watch, once there is one.
+	dropped error
+}
+
+func (w *watcher) wakeUp() {
+	select {
+	case w.wake <- struct{}{}:
+	default:
+	}
 }
 
 // Page is one message of a watch.
@@ -73,14 +82,26 @@ func (f *Feed[T]) HasRoom(key string) bool {
 func (f *Feed[T]) announce(key string) {
 	for w := range f.watchers {
 		if w.changed[key] = struct{}{}; len(w.changed) > 2*Limit {
-			w.changed = nil
-			delete(f.watchers, w)
+			f.drop(w, "the caller fell too far behind; watch again")
 		}
-		select {
-		case w.wake <- struct{}{}:
-		default:
-		}
+		w.wakeUp()
 	}
+}
+
+// DropWatchers ends the watches that are open now.
+func (f *Feed[T]) DropWatchers(reason string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for w := range f.watchers {
+		f.drop(w, reason)
+		w.wakeUp()
+	}
+}
+
+func (f *Feed[T]) drop(w *watcher, reason string) {
+	w.changed = nil
+	w.dropped = status.Error(codes.Unavailable, reason)
+	delete(f.watchers, w)
 }
 
 // Watch sends a snapshot, its marker, and then changes, until ctx ends or send fails.
@@ -118,8 +139,8 @@ func (f *Feed[T]) Watch(ctx context.Context, send func(Page[T]) error) error {
 func (f *Feed[T]) changes(w *watcher) (page Page[T], err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if w.changed == nil {
-		return page, status.Error(codes.Unavailable, "the caller fell too far behind; watch again")
+	if w.dropped != nil {
+		return page, w.dropped
 	}
 	for key := range w.changed {
 		if item, ok := f.items[key]; ok {

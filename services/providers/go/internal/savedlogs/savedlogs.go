@@ -24,8 +24,8 @@ import (
 const (
 	// How much of the end of each log is kept.
 	keepBytes = 4 << 20
-	// How long a log may hold up the deletion before it opens, and the report of the end after it.
-	patience = 2 * time.Second
+	// How long the deletion waits for the logs to open, and the report of the pod's end for them to finish.
+	logTimeout = 2 * time.Second
 )
 
 // Run names one log of a pod.
@@ -90,7 +90,7 @@ func waitBriefly(group *sync.WaitGroup) {
 	}()
 	select {
 	case <-done:
-	case <-time.After(patience):
+	case <-time.After(logTimeout):
 	}
 }
 

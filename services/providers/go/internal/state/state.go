@@ -50,7 +50,7 @@ type Record struct {
 	// Removed: farnode is done with the pod. The record stays until the pod is Gone.
 	Removed bool `json:"removed,omitempty"`
 
-	// Status is the provider's last word.
+	// Status is what the provider last reported.
 	Status corev1.PodStatus `json:"status"`
 	// Restarts counts each container's runs before the pod was last created.
 	Restarts map[string]uint32 `json:"restarts,omitempty"`
@@ -77,6 +77,7 @@ type Entry struct {
 
 // Dir is a state directory that this process alone uses.
 type Dir struct {
+	root string
 	pods string
 	lock *os.File
 }
@@ -94,7 +95,7 @@ func Open(path string) (*Dir, error) {
 	// A killed predecessor takes a moment to let go.
 	for deadline := time.Now().Add(time.Second); ; time.Sleep(20 * time.Millisecond) {
 		if err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err == nil {
-			return &Dir{pods: pods, lock: lock}, nil
+			return &Dir{root: path, pods: pods, lock: lock}, nil
 		}
 		if time.Now().After(deadline) {
 			lock.Close()

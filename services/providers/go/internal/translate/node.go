@@ -8,7 +8,7 @@ import (
 	pb "farnode.dev/provider/providerv1"
 )
 
-// Providers commonly set these. farnode sets them too, and would warn of each.
+// Providers commonly set these labels. They are dropped, since farnode sets them itself and would warn of each.
 var farnodesLabels = []string{
 	"type",
 	"kubernetes.io/role",

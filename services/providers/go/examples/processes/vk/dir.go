@@ -24,6 +24,21 @@ func (d podDir) manifest() string        { return d.file("v1.pod.json") }
 func (d podDir) status() string          { return d.file("v1.status.json") }
 func (d podDir) work() string            { return d.file("work") }
 
+// unclaimed exists until a supervisor deletes it. Only the one that does may run the pod.
+func (d podDir) unclaimed() string { return d.file("unclaimed") }
+
+// claim says whether the caller is the pod's first supervisor.
+func (d podDir) claim() (bool, error) {
+	err := os.Remove(d.unclaimed())
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	if err != nil {
+		return false, err
+	}
+	return true, syncPath(string(d))
+}
+
 func (d podDir) stdin(container string) string { return d.file(container + ".stdin") }
 
 func (d podDir) log(container string, run int32) string {
@@ -53,6 +68,24 @@ func (d podDir) container(name string) *corev1.ContainerStatus {
 		}
 	}
 	return nil
+}
+
+func (d podDir) isRunning(name string) bool {
+	container := d.container(name)
+	return container != nil && container.State.Running != nil
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
+}
+
+func syncPath(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close())
 }
 
 func readJSON(path string, into any) error {

@@ -42,7 +42,23 @@ func New(root string, config nodeutil.ProviderConfig) (nodeutil.Provider, node.N
 	if err != nil {
 		return nil, nil, err
 	}
-	return &Provider{root: root, listers: config}, nil, os.MkdirAll(root, 0o700)
+	if err := os.MkdirAll(root, 0o700); err != nil {
+		return nil, nil, err
+	}
+	p := &Provider{root: root, listers: config}
+	return p, nil, p.finishCreations()
+}
+
+// finishCreations starts the pods that an earlier process wrote down and did not live to start.
+func (p *Provider) finishCreations() error {
+	entries, err := os.ReadDir(p.root)
+	for _, entry := range entries {
+		dir := podDir(filepath.Join(p.root, entry.Name()))
+		if exists(dir.manifest()) && exists(dir.unclaimed()) {
+			err = errors.Join(err, startSupervisor(dir))
+		}
+	}
+	return err
 }
 
 func (p *Provider) dir(namespace, name string) podDir {
@@ -55,10 +71,6 @@ func (p *Provider) CreatePod(_ context.Context, pod *corev1.Pod) (err error) {
 			return errdefs.InvalidInputf("container %s needs a command, since images are not used", container.Name)
 		}
 	}
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	dir := p.dir(pod.Namespace, pod.Name)
@@ -70,7 +82,22 @@ func (p *Provider) CreatePod(_ context.Context, pod *corev1.Pod) (err error) {
 			os.RemoveAll(string(dir))
 		}
 	}()
-	if err := errors.Join(p.writeVolumes(dir, pod), writeJSON(dir.manifest(), pod)); err != nil {
+	if err := errors.Join(p.writeVolumes(dir, pod), os.WriteFile(dir.unclaimed(), nil, 0o600)); err != nil {
+		return err
+	}
+	// From here on the pod is listed, and if this process dies, the next one starts it.
+	if err := writeJSON(dir.manifest(), pod); err != nil {
+		return err
+	}
+	if err := errors.Join(syncPath(dir.manifest()), syncPath(string(dir)), syncPath(p.root)); err != nil {
+		return err
+	}
+	return startSupervisor(dir)
+}
+
+func startSupervisor(dir podDir) error {
+	self, err := os.Executable()
+	if err != nil {
 		return err
 	}
 	supervisor := exec.Command(self, SuperviseArgument, string(dir))

@@ -42,7 +42,16 @@ func (p *Provider) RunInContainer(ctx context.Context, namespace, name, containe
 		return err
 	}
 	defer stdin.Close()
+	// The command ends when its caller leaves, and with its container.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	defer context.AfterFunc(ctx, func() { signalGroup(cmd, syscall.SIGKILL) })()
+	go func() {
+		defer cancel()
+		for ctx.Err() == nil && p.dir(namespace, name).isRunning(container) {
+			time.Sleep(tick)
+		}
+	}()
 	go func() {
 		if attach.Stdin() != nil {
 			io.Copy(stdin, attach.Stdin())

@@ -37,6 +37,9 @@ func Supervise(dir string) error {
 	if err != nil {
 		return err
 	}
+	if first, err := s.dir.claim(); !first || err != nil {
+		return err
+	}
 	s.pod.Store(pod)
 	go s.followManifest()
 
