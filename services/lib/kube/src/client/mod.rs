@@ -7,12 +7,14 @@
 //! ```
 //!
 //! The `store` has the `credential`, from the files of the `source` or from a `plugin`. Only the
-//! `transport` makes connections. The `monitor` says whether the credential is refused.
+//! `transport` makes connections, which are kube's or `multiplexed`. The `monitor` says whether the
+//! credential is refused.
 
 mod credential;
 mod error;
 mod kubeconfig;
 mod monitor;
+mod multiplexed;
 mod paced;
 mod plugin;
 mod proxy;
@@ -38,7 +40,7 @@ use self::{
     proxy::ProxyRule,
     source::ConfigSource,
     store::CredentialStore,
-    transport::{ClusterPeer, Transport},
+    transport::{ClusterPeer, ConnectionUse, Transport},
 };
 use crate::{bucket::Bucket, term::Term};
 
@@ -74,6 +76,7 @@ pub struct Cluster {
     config: Config,
     credentials: Arc<CredentialStore>,
     peer: ClusterPeer,
+    connection_use: ConnectionUse,
     proxy: ProxyRule,
     term: Term,
 }
@@ -127,6 +130,7 @@ impl Cluster {
             config,
             credentials: Arc::new(credentials),
             peer: ClusterPeer::ApiServer,
+            connection_use: ConnectionUse::Exclusive,
             proxy,
             term: Term::default(),
         })
@@ -146,6 +150,15 @@ impl Cluster {
         let mut cluster = self.clone();
         cluster.config.default_retry = false;
         cluster
+    }
+
+    /// The same cluster, with clients that put up to 100 requests on each connection if the server
+    /// speaks HTTP/2. They cannot upgrade a connection, as exec and port-forward do.
+    pub fn with_shared_connections(&self) -> Self {
+        Self {
+            connection_use: ConnectionUse::Shared,
+            ..self.clone()
+        }
     }
 
     /// The same cluster, for a leader's work. Its clients send nothing outside the term: such a
@@ -201,7 +214,9 @@ impl Cluster {
         let agent = http::HeaderValue::from_static(USER_AGENT);
         config.headers.push((http::header::USER_AGENT, agent));
 
-        let transport = Arc::new(Transport::new(config, self.peer, self.credentials.clone()));
+        let credentials = self.credentials.clone();
+        let transport = Transport::new(config, self.peer, self.connection_use, credentials);
+        let transport = Arc::new(transport);
         let service = PacedService {
             inner: tower::service_fn(move |request| transport.clone().send(request)),
             limit,

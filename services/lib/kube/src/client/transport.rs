@@ -7,7 +7,7 @@ use kube::{Client, Config, client::Body};
 use parking_lot::Mutex;
 use tower::BoxError;
 
-use super::{credential::Credential, store::CredentialStore};
+use super::{credential::Credential, multiplexed::MultiplexedClient, store::CredentialStore};
 
 /// What a client talks to.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,24 +17,44 @@ pub enum ClusterPeer {
     Kubelet,
 }
 
+/// Whether requests that are under way at once share a connection.
+#[derive(Clone, Copy)]
+pub enum ConnectionUse {
+    Exclusive,
+    Shared,
+}
+
 pub struct Transport {
     /// All settings but the credential.
     config: Config,
     peer: ClusterPeer,
+    connection_use: ConnectionUse,
     credentials: Arc<CredentialStore>,
     pool: Mutex<Option<ConnectionPool>>,
 }
 
 struct ConnectionPool {
     credential: Arc<Credential>,
-    client: Client,
+    client: PooledClient,
+}
+
+#[derive(Clone)]
+enum PooledClient {
+    Exclusive(Client),
+    Shared(Arc<MultiplexedClient>),
 }
 
 impl Transport {
-    pub fn new(config: Config, peer: ClusterPeer, credentials: Arc<CredentialStore>) -> Self {
+    pub fn new(
+        config: Config,
+        peer: ClusterPeer,
+        connection_use: ConnectionUse,
+        credentials: Arc<CredentialStore>,
+    ) -> Self {
         Self {
             config,
             peer,
+            connection_use,
             credentials,
             pool: Mutex::default(),
         }
@@ -46,8 +66,10 @@ impl Transport {
         let credential = self.credentials.current().await;
         let credential = credential.inspect_err(|_| trouble.notify_one())?;
 
-        let client = self.connections_with(&credential)?;
-        let response = client.send(request).await?;
+        let response = match self.connections_with(&credential)? {
+            PooledClient::Exclusive(client) => client.send(request).await?,
+            PooledClient::Shared(client) => client.send(request).await?,
+        };
         if response.status() == StatusCode::UNAUTHORIZED && self.peer == ClusterPeer::ApiServer {
             credential.note_refusal();
             trouble.notify_one();
@@ -57,7 +79,7 @@ impl Transport {
 
     /// A connection keeps the certificate that it began with, so a new credential gets a new pool.
     /// Responses that are under way go on, and the old connections close as they end.
-    fn connections_with(&self, credential: &Arc<Credential>) -> Result<Client, kube::Error> {
+    fn connections_with(&self, credential: &Arc<Credential>) -> Result<PooledClient, BoxError> {
         let mut pool = self.pool.lock();
         if let Some(pool) = &*pool
             && Arc::ptr_eq(&pool.credential, credential)
@@ -66,7 +88,10 @@ impl Transport {
         }
         let mut config = self.config.clone();
         credential.apply_to(&mut config);
-        let client = Client::try_from(config)?;
+        let client = match self.connection_use {
+            ConnectionUse::Exclusive => PooledClient::Exclusive(Client::try_from(config)?),
+            ConnectionUse::Shared => PooledClient::Shared(MultiplexedClient::new(config)?.into()),
+        };
         *pool = Some(ConnectionPool {
             credential: credential.clone(),
             client: client.clone(),

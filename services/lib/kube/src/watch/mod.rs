@@ -30,7 +30,32 @@ const RETRY: Backoff = Backoff::from_millis(100, 5000);
 /// Follows the target until dropped, passing each object as JSON. Every failure is passed on and
 /// retried, and none is logged.
 pub async fn follow_json(client: &Client, target: &WatchTarget, on: impl FnMut(Event<&str>)) {
-    list_and_watch(client, target, PAGE_SIZE, on).await;
+    list_and_watch(client, target, PAGE_SIZE, || true, on).await;
+}
+
+/// Like [`follow_json`], but returns in place of its next request once `is_wanted` says no.
+pub async fn follow_json_while(
+    client: &Client,
+    target: &WatchTarget,
+    is_wanted: impl Fn() -> bool,
+    on: impl FnMut(Event<&str>),
+) {
+    list_and_watch(client, target, PAGE_SIZE, is_wanted, on).await;
+}
+
+/// Lists the target once, and passes each object as JSON. Nothing is retried.
+pub async fn list_json(
+    client: &Client,
+    target: &WatchTarget,
+    mut on: impl FnMut(&str),
+) -> Result<(), ApiError> {
+    let mut pass_objects = |event: Event<&str>| {
+        if let Event::Applied(json) = event {
+            on(json);
+        }
+    };
+    requests::list(client, target, PAGE_SIZE, &mut pass_objects).await?;
+    Ok(())
 }
 
 /// Like [`follow_json`], but decodes the objects and logs each outage once.
@@ -53,16 +78,22 @@ pub async fn follow_in_pages<K: DeserializeOwned>(
     mut on: impl FnMut(Event<K>),
 ) {
     let mut outages = OutageLog::default();
-    list_and_watch(client, target, page_size, |event| {
-        outages.note(target, &event);
-        match event.try_map(decode) {
-            Ok(event) => on(event),
-            Err(error) => {
-                let error = ApiError::from(error);
-                tracing::error!(path = target.path, %error, "cannot read an object");
+    list_and_watch(
+        client,
+        target,
+        page_size,
+        || true,
+        |event| {
+            outages.note(target, &event);
+            match event.try_map(decode) {
+                Ok(event) => on(event),
+                Err(error) => {
+                    let error = ApiError::from(error);
+                    tracing::error!(path = target.path, %error, "cannot read an object");
+                }
             }
-        }
-    })
+        },
+    )
     .await;
 }
 
@@ -70,12 +101,13 @@ async fn list_and_watch(
     client: &Client,
     target: &WatchTarget,
     page_size: u32,
+    is_wanted: impl Fn() -> bool,
     mut on: impl FnMut(Event<&str>),
 ) {
     // Where the next watch begins, or `None` if a list must come first.
     let mut resume_at: Option<String> = None;
     let mut failures = 0;
-    loop {
+    while is_wanted() {
         let error = if let Some(version) = &mut resume_at {
             let began = Instant::now();
             let outcome = requests::watch(client, target, version, &mut on).await;

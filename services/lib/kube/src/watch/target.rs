@@ -14,15 +14,24 @@ pub struct WatchTarget {
 impl WatchTarget {
     /// The one object of that name in a collection, whether or not it exists.
     pub fn named(path: String, name: &str) -> Self {
+        Self::with_field(path, "metadata.name", name)
+    }
+
+    /// The pods that are bound to a node, in all namespaces.
+    pub fn pods_on(node: &str) -> Self {
+        Self::with_field("/api/v1/pods".to_owned(), "spec.nodeName", node)
+    }
+
+    fn with_field(path: String, field: &str, value: &str) -> Self {
         // These characters have a meaning in a field selector.
-        let name = name
+        let value = value
             .replace('\\', "\\\\")
             .replace(',', "\\,")
             .replace('=', "\\=");
         Self {
             path,
             labels: None,
-            fields: Some(format!("metadata.name={name}")),
+            fields: Some(format!("{field}={value}")),
         }
     }
 }

@@ -112,10 +112,11 @@ impl LeaseCandidate {
             let mark = observed.uninstall_mark();
             if mark.is_some() && mark != old_mark.as_ref() {
                 tracing::info!(
-                    "farnode is being uninstalled, so this replica will not take over unless it \
-                     is restarted"
+                    "farnode is being uninstalled, so this replica will not take over until it is \
+                     restarted, or the mark is taken off the Lease"
                 );
-                return std::future::pending().await;
+                let _ = changes.wait_for(|now| now.uninstall_mark() != mark).await;
+                continue;
             }
             tokio::select! {
                 biased;

@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::SystemTime};
 
+use farnode_core::keys;
 use futures::FutureExt;
 use http::{Method, Request, Response};
 use kube::client::Body;
@@ -98,4 +99,28 @@ async fn a_renewal_that_is_answered_after_a_suspension_grants_nothing() {
     let report = LeaderReport::new(token, BTreeMap::new());
     candidate.write(&term, held, report).await.unwrap();
     assert_eq!(term.token().now_or_never(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standby_takes_over_again_once_an_uninstalls_mark_is_off_the_lease() {
+    let (world, mut standby, term, _) = leader().await;
+    standby.identity = "standby".into();
+    let show = |mark: Option<&str>| {
+        let lease = &mut world.lock().lease;
+        let annotations = lease.annotations_mut();
+        annotations.remove(keys::UNINSTALL);
+        annotations.extend(mark.map(|mark| (keys::UNINSTALL.to_owned(), mark.to_owned())));
+        standby
+            .observed
+            .send_if_modified(|observed| observed.update(Some(lease.clone())));
+    };
+    let minute = Duration::from_secs(60);
+    show(None);
+    let mut takeover = pin!(standby.acquire(&term));
+    assert_eq!(takeover.as_mut().now_or_never(), None);
+
+    show(Some("now"));
+    assert!(timeout(minute, takeover.as_mut()).await.is_err());
+    show(None);
+    assert!(timeout(minute, takeover).await.is_ok());
 }
