@@ -25,8 +25,15 @@ use crate::{
     store::{Arrival, ObjectKey, Shard, ShardedStore, StoreEntry},
 };
 
-/// How long a relist for a new shard waits for more of them.
+/// How long a new shard waits for more of them.
 const DEBOUNCE: Duration = Duration::from_millis(100);
+
+/// Up to this many new shards get a list each. For more, one list of all is cheaper, since an API
+/// server that cannot answer from its own cache reads every pod for each list.
+const MAX_SHARD_LISTS: usize = 16;
+
+/// The wait after a shard's list has failed.
+const SHARD_RETRY: Duration = Duration::from_secs(1);
 
 /// The longest cool-down after a list. A list that took longer than this has most likely been
 /// waiting for the API server, rather than keeping it busy.
@@ -72,8 +79,17 @@ struct ShardReaders {
 }
 
 impl InformerState {
-    fn needs_relist(&self) -> bool {
-        !self.store.is_listing() && self.wanted.keys().any(|shard| !self.store.is_loaded(shard))
+    /// The wanted shards that are not loaded. There are none during a list of all, which may load
+    /// them.
+    fn new_shards(&self) -> Vec<Shard> {
+        if self.store.is_listing() {
+            return Vec::new();
+        }
+        let wanted = self.wanted.keys();
+        wanted
+            .filter(|shard| !self.store.is_loaded(shard))
+            .cloned()
+            .collect()
     }
 }
 
@@ -113,8 +129,8 @@ impl Informer {
         self.state.lock().failure.clone()
     }
 
-    /// Runs until dropped. Each round is one list and watch, which ends when a new shard needs a
-    /// new list, or when no shard is wanted any more.
+    /// Runs until dropped. Each round is one list and watch, which ends when many new shards need
+    /// a new list, or when no shard is wanted any more.
     pub async fn run(&self, client: &Client, linger: Duration) {
         let target = self.target();
         let mut outage = OutageLog::default();
@@ -126,10 +142,10 @@ impl Informer {
                 self.handle(event);
             });
             tokio::select! {
-                // The list must have begun before `until_relist_is_due` first looks at the store.
+                // The list must have begun before `load_new_shards` first looks at the store.
                 biased;
                 () = follow => {}
-                () = self.until_relist_is_due() => {}
+                () = self.load_new_shards(client) => {}
                 () = self.release_unwanted_shards(linger) => {}
             }
             self.update_gauges();
@@ -148,16 +164,52 @@ impl Informer {
         target
     }
 
-    /// Returns when a wanted shard is not loaded, and it is time to list again for it.
-    async fn until_relist_is_due(&self) {
+    /// Loads each new shard beside the watch. Returns when there are too many for that, and it is
+    /// time to list all again.
+    async fn load_new_shards(&self, client: &Client) {
         // The first list is left to finish, or a stream of new nodes would keep any from finishing.
         let began = Instant::now();
         self.until(|state| !state.store.is_listing()).await;
-
         // The cool-down is as long as the list took, which leaves the watch half of the time.
         let cooled_down = Instant::now() + began.elapsed().min(MAX_COOL_DOWN);
-        self.until(InformerState::needs_relist).await;
-        sleep_until(cooled_down.max(Instant::now() + DEBOUNCE)).await;
+
+        loop {
+            self.until(|state| !state.new_shards().is_empty()).await;
+            sleep(DEBOUNCE).await;
+            let shards = self.state.lock().new_shards();
+            if shards.len() > MAX_SHARD_LISTS {
+                return sleep_until(cooled_down).await;
+            }
+            for shard in shards {
+                if let Err(error) = self.load_shard(client, &shard).await {
+                    tracing::warn!(node = shard, %error, "cannot list a node's pods; retrying");
+                    sleep(SHARD_RETRY).await;
+                }
+            }
+        }
+    }
+
+    async fn load_shard(&self, client: &Client, shard: &Shard) -> Result<(), ApiError> {
+        {
+            let mut state = self.state.lock();
+            if !state.new_shards().contains(shard) {
+                return Ok(());
+            }
+            state.store.begin_join(shard.clone());
+        }
+        let target = WatchTarget::pods_on(shard);
+        let listing = watch::list_json(client, &target, |json| {
+            if let Some(object) = self.parse(json) {
+                let arrival = Arrival::now();
+                let entry = StoreEntry { object, arrival };
+                self.state.lock().store.apply_joined(entry);
+            }
+        });
+        listing.await?;
+        self.state.lock().store.end_join();
+        self.changed.notify_waiters();
+        self.update_gauges();
+        Ok(())
     }
 
     /// Releases each shard that has had no reader for `linger`, and returns once none is left.
@@ -182,24 +234,24 @@ impl Informer {
     }
 
     fn handle(&self, event: Event<&str>) {
-        let Ok(event) = event.try_map(|json| self.parse(json)) else {
-            tracing::error!(
-                kind = self.kind.name,
-                "the API server sent an unreadable object"
-            );
-            return;
-        };
-        self.apply(event);
-        self.update_gauges();
+        if let Ok(event) = event.try_map(|json| self.parse(json).ok_or(())) {
+            self.apply(event);
+            self.update_gauges();
+        }
     }
 
-    fn parse(&self, json: &str) -> serde_json::Result<RawObject> {
-        let mut object = RawObject::parse(json, self.kind.api_version, self.kind.name)?;
+    /// An object that cannot be read is logged.
+    fn parse(&self, json: &str) -> Option<RawObject> {
+        let kind = self.kind.name;
+        let Ok(mut object) = RawObject::parse(json, self.kind.api_version, kind) else {
+            tracing::error!(kind, "the API server sent an unreadable object");
+            return None;
+        };
         // The node's name is the shard, and other kinds have only the shard "".
         if !self.kind.is_sharded_by_node() {
             object.node_name.clear();
         }
-        Ok(object)
+        Some(object)
     }
 
     fn apply(&self, event: Event<RawObject>) {
@@ -224,10 +276,7 @@ impl Informer {
     /// Notes the time of a change. One that the watch brings for a wanted pod also gets a span in
     /// that pod's trace.
     fn arrival_of(&self, object: &RawObject, store: &ShardedStore) -> Arrival {
-        let mut arrival = Arrival {
-            at: Some(std::time::Instant::now()),
-            ..Default::default()
-        };
+        let mut arrival = Arrival::now();
         if self.kind.is_sharded_by_node() && store.keeps(&object.node_name) && !store.is_listing() {
             let span = tracing::info_span!(
                 target: trace::TARGET,
@@ -316,16 +365,20 @@ mod tests {
         Client::new(server, "default")
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn a_stream_of_new_nodes_leaves_half_of_the_time_to_the_watch() {
+    /// The seconds at which lists begin, when so many nodes join every 100 ms for 10 s.
+    async fn list_starts_with_joins_of(nodes_at_once: usize) -> Vec<u64> {
         let list_starts = Arc::default();
         let client = slow_api_server(Arc::clone(&list_starts));
         let pods = kinds::ALL.iter().find(|kind| kind.is_called("pods"));
         let informer = Arc::new(Informer::new(pods.unwrap()));
 
         let add_nodes = async {
-            for node in 0..100 {
-                informer.want([node.to_string()].into());
+            for round in 0..100 {
+                informer.want(
+                    (0..nodes_at_once)
+                        .map(|node| format!("{round}-{node}"))
+                        .collect(),
+                );
                 sleep(Duration::from_millis(100)).await;
             }
         };
@@ -333,6 +386,12 @@ mod tests {
             () = informer.run(&client, Duration::from_secs(60)) => {}
             () = add_nodes => {}
         }
-        assert_eq!(*list_starts.lock(), [0, 4, 8]);
+        list_starts.lock().clone()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_of_new_nodes_leaves_half_of_the_time_to_the_watch() {
+        assert_eq!(list_starts_with_joins_of(1).await, [0, 4, 8]);
+        assert_eq!(list_starts_with_joins_of(10).await, [0, 4, 8]);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use farnode_kube::reflector::{self, Via};
-use farnode_rules::raw::RawObject;
+use farnode_rules::{meta::is_older, raw::RawObject};
 use farnode_server::feed::{Feed, Item};
 
 /// Names the part of a kind that can be loaded by itself: a node's name for its pods, and "" for
@@ -34,6 +34,13 @@ pub struct Arrival {
 }
 
 impl Arrival {
+    pub fn now() -> Self {
+        Self {
+            at: Some(Instant::now()),
+            ..Default::default()
+        }
+    }
+
     pub fn age(&self) -> Duration {
         self.at.map(|at| at.elapsed()).unwrap_or_default()
     }
@@ -77,6 +84,15 @@ pub struct ShardedStore {
     /// The kept shards that a whole list has covered.
     loaded: BTreeSet<Shard>,
     is_listing: bool,
+    joining: Option<JoiningShard>,
+}
+
+/// A shard that is being loaded by a list of its own, beside the watch. Either of the two can be
+/// ahead of the other.
+struct JoiningShard {
+    shard: Shard,
+    /// The UIDs that the watch has seen deleted meanwhile, and that the list may still hold.
+    deleted: HashSet<String>,
 }
 
 impl ShardedStore {
@@ -106,8 +122,60 @@ impl ShardedStore {
         self.kept.extend(shards);
     }
 
+    /// Begins to load one shard, without a list of all. Call this before that shard's list is asked
+    /// for, and not during a list of all. The watch's changes to the shard are kept from here on.
+    pub fn begin_join(&mut self, shard: Shard) {
+        self.kept.insert(shard.clone());
+        let deleted = HashSet::new();
+        self.joining = Some(JoiningShard { shard, deleted });
+    }
+
+    /// Takes in an object of the joining shard's list, unless the watch has brought later news.
+    pub fn apply_joined(&mut self, entry: StoreEntry) {
+        if let Some(joining) = &self.joining
+            && !joining.deleted.contains(&entry.object.uid)
+        {
+            self.put_if_newer(entry);
+        }
+    }
+
+    /// The joining shard's list is whole. Does nothing if the shard has been released meanwhile, or
+    /// a list of all has begun.
+    pub fn end_join(&mut self) {
+        if let Some(joining) = self.joining.take() {
+            self.loaded.insert(joining.shard);
+        }
+    }
+
+    fn put_if_newer(&mut self, entry: StoreEntry) {
+        let object = &entry.object;
+        let held = self.find(&object.namespace, &object.name);
+        let version = &object.resource_version;
+        if !held
+            .as_ref()
+            .is_some_and(|held| is_older(version, &held.object.resource_version))
+        {
+            self.replace(held, entry);
+        }
+    }
+
+    /// Stores the entry in place of `held`, which has its name.
+    fn replace(&mut self, held: Option<Arc<StoreEntry>>, entry: StoreEntry) {
+        // Readers hear of a predecessor's deletion first, even if the watch missed it.
+        if let Some(predecessor) = held
+            && predecessor.object.uid != entry.object.uid
+        {
+            self.feed.remove(&predecessor.key());
+        }
+        if self.keeps(entry.shard()) {
+            self.feed.put(entry);
+        }
+    }
+
     /// Drops these shards and their objects.
     pub fn release(&mut self, shards: &BTreeSet<Shard>) {
+        self.joining
+            .take_if(|joining| shards.contains(&joining.shard));
         self.kept.retain(|shard| !shards.contains(shard));
         self.loaded.retain(|shard| !shards.contains(shard));
         for entry in self.feed.select(|entry| shards.contains(entry.shard())) {
@@ -126,25 +194,30 @@ impl reflector::WatchStore for ShardedStore {
 
     fn begin_list(&mut self) -> HashSet<ObjectKey> {
         self.is_listing = true;
+        self.joining = None;
         let held = self.feed.select(|_| true);
         held.iter().map(|entry| entry.key()).collect()
     }
 
-    fn apply(&mut self, entry: StoreEntry, _: Via) {
-        // Readers hear of a predecessor's deletion first, even if the watch missed it.
-        let object = &entry.object;
-        if let Some(predecessor) = self.find(&object.namespace, &object.name)
-            && predecessor.object.uid != object.uid
-        {
-            self.feed.remove(&predecessor.key());
-        }
-        if self.keeps(entry.shard()) {
-            self.feed.put(entry);
+    fn apply(&mut self, entry: StoreEntry, via: Via) {
+        match via {
+            // A shard's own list may have been ahead of the watch.
+            Via::Watch => self.put_if_newer(entry),
+            // A list of all is believed even if it is older, as it is after a restore of etcd.
+            Via::List => {
+                let held = self.find(&entry.object.namespace, &entry.object.name);
+                self.replace(held, entry);
+            }
         }
     }
 
     fn delete(&mut self, last: StoreEntry) {
         self.feed.remove(&last.key());
+        if let Some(joining) = &mut self.joining
+            && joining.shard == *last.shard()
+        {
+            joining.deleted.insert(last.object.uid);
+        }
     }
 
     fn end_list(&mut self, unlisted: HashSet<ObjectKey>) {

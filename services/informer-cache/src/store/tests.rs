@@ -1,6 +1,6 @@
 //! Runs the store and a reader against a model of the cluster, whose watch breaks at random.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use farnode_kube::{reflector::Reflector, watch::Event};
 use farnode_rules::meta::is_older;
@@ -267,4 +267,87 @@ fn a_released_shard_is_neither_held_nor_loaded() {
 
     assert!(!store.is_loaded("a") && store.find("", "a").is_none());
     assert!(store.is_loaded("b") && store.find("", "b").is_some());
+}
+
+/// What happens while a node's pods are listed beside a watch that lags.
+#[derive(Clone, Debug)]
+enum JoinStep {
+    Write(ObjectWrite),
+    Delete {
+        name: u8,
+    },
+    /// The watch delivers its oldest change.
+    Deliver,
+    /// The join takes its next step: it begins, is answered, takes in an object, or ends.
+    Join,
+}
+
+fn join_step() -> impl Strategy<Value = JoinStep> {
+    let write = (0..3u8, any::<bool>(), 0..3u8).prop_map(|(name, replace, node)| ObjectWrite {
+        name,
+        replace,
+        node,
+        labelled: true,
+    });
+    prop_oneof![
+        4 => write.prop_map(JoinStep::Write),
+        1 => (0..3u8).prop_map(|name| JoinStep::Delete { name }),
+        3 => Just(JoinStep::Deliver),
+        2 => Just(JoinStep::Join),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        ..Default::default()
+    })]
+
+    #[test]
+    fn a_joined_shard_is_right_whether_its_list_or_the_watch_is_ahead(
+        steps in vec(join_step(), 0..50),
+    ) {
+        let mut model = CacheModel::new(1000);
+        model.list(usize::MAX, None);
+        // From here on, changes reach the store only through `undelivered`.
+        model.is_watching = false;
+        let mut undelivered = VecDeque::new();
+        let mut answer: Option<Vec<RawObject>> = None;
+
+        let ending = [vec![JoinStep::Join; 6], vec![JoinStep::Deliver; 100]].concat();
+        for (version, step) in steps.into_iter().chain(ending).enumerate() {
+            match step {
+                JoinStep::Write(write) => {
+                    let name = write.name;
+                    if write.replace {
+                        undelivered.extend(model.cluster.remove(&name).map(Event::Deleted));
+                    }
+                    model.write(write, version);
+                    undelivered.push_back(Event::Applied(model.cluster[&name].clone()));
+                }
+                JoinStep::Delete { name } => {
+                    undelivered.extend(model.cluster.remove(&name).map(Event::Deleted));
+                }
+                JoinStep::Deliver => {
+                    if let Some(event) = undelivered.pop_front() {
+                        model.send(event);
+                    }
+                }
+                JoinStep::Join if !model.store.keeps("1") => model.store.begin_join("1".into()),
+                JoinStep::Join => match answer.as_mut().map(Vec::pop) {
+                    None => {
+                        let on_node = model.cluster.values().filter(|pod| pod.node_name == "1");
+                        answer = Some(on_node.cloned().collect());
+                    }
+                    Some(Some(object)) => model.store.apply_joined(entry(object)),
+                    Some(None) => model.store.end_join(),
+                },
+            }
+            model.reader.read(usize::MAX);
+        }
+
+        model.wanted_nodes.insert("1".into());
+        model.assert_store_matches_cluster();
+    }
 }
