@@ -139,7 +139,7 @@ impl NodeInventory {
         let mut state = self.state.lock();
         let reported = state.reported_by(provider);
         reported.is_connected = true;
-        // A snapshot does not repeat withdrawals, and these may not be on their Nodes yet.
+        // A snapshot need not repeat withdrawals, and these may not be on their Nodes yet.
         reported
             .nodes
             .retain(|_, report| matches!(report, NodeReport::Withdrawn));

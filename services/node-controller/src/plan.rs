@@ -134,8 +134,7 @@ fn create(mut node: Node, offer: &Offer, renderer: &NodeRenderer) -> NodeStep {
 
 /// The step for one of our Nodes that somebody deleted.
 fn recreate(report: &NodeReport, last: &Node, renderer: &NodeRenderer) -> NodeStep {
-    let is_uninstalled = last.annotations().contains_key(keys::UNINSTALL);
-    if !renderer.policy.recreate || is_uninstalled || is_withdrawn(report, last) {
+    if !renderer.policy.recreate || is_being_uninstalled(last) || is_withdrawn(report, last) {
         return NodeStep::Rest;
     }
     match report {
@@ -148,6 +147,13 @@ fn recreate(report: &NodeReport, last: &Node, renderer: &NodeRenderer) -> NodeSt
         }
         NodeReport::Missing | NodeReport::Withdrawn => NodeStep::Rest,
     }
+}
+
+/// `farnode uninstall` marks a Node as it cordons it. Whoever uncordons it calls that off.
+fn is_being_uninstalled(node: &Node) -> bool {
+    let spec = node.spec.as_ref();
+    let is_cordoned = spec.is_some_and(|spec| spec.unschedulable == Some(true));
+    is_cordoned && node.annotations().contains_key(keys::UNINSTALL)
 }
 
 /// A new Node with the labels, annotations, cordon and taints of a deleted one.
@@ -173,6 +179,12 @@ fn successor(last: &Node) -> Node {
 fn maintain(report: &NodeReport, live: &Node, renderer: &NodeRenderer) -> NodeStep {
     let is_withdrawn = is_withdrawn(report, live);
     let mut node = Box::new(live.clone());
+    // Left on the Node, the mark would take effect again with the next cordon.
+    if !is_being_uninstalled(live)
+        && let Some(annotations) = &mut node.metadata.annotations
+    {
+        annotations.remove(keys::UNINSTALL);
+    }
     match report {
         NodeReport::Awaited => return NodeStep::Rest,
         NodeReport::Offered(offer) => renderer.apply(offer, &mut node),
