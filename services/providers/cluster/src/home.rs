@@ -21,6 +21,7 @@ use crate::{
     },
     flags::ClusterProviderArgs,
     index::{
+        foreign_services::ForeignServiceIndex,
         objects::RemoteObjectIndex,
         pods::RemotePodIndex,
         pool::RemotePoolIndex,
@@ -40,6 +41,7 @@ pub struct ServedHome {
 
     pods: Arc<RemotePodIndex>,
     objects: Arc<RemoteObjectIndex>,
+    foreign_services: Arc<ForeignServiceIndex>,
     pool: Arc<RemotePoolIndex>,
     work_queue: Arc<RemoteWorkQueue>,
 
@@ -87,6 +89,7 @@ impl ServedHome {
             work_queue.clone(),
             args.relist_interval,
         ));
+        let foreign_services = Arc::new(ForeignServiceIndex::new(origin.clone()));
         let pool = Arc::new(RemotePoolIndex::new(
             origin.clone(),
             settings.clone(),
@@ -110,6 +113,7 @@ impl ServedHome {
                 origin: origin.clone(),
                 pods: pods.clone(),
                 objects: objects.clone(),
+                foreign_services: foreign_services.clone(),
                 pool: pool.clone(),
                 work_queue: work_queue.clone(),
                 writer: writer.clone(),
@@ -167,6 +171,7 @@ impl ServedHome {
             api,
             pods,
             objects,
+            foreign_services,
             pool,
             work_queue,
         }
@@ -192,6 +197,7 @@ impl ServedHome {
         tokio::join!(
             self.pods.follow(client, health),
             self.objects.follow(client, health),
+            self.foreign_services.follow(client),
             after_lists,
         );
     }

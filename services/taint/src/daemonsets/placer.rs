@@ -29,7 +29,9 @@ use tokio::time::sleep;
 
 use super::{
     pin::DaemonSetPin,
-    rules::{DaemonSetChange, DaemonSetRules, lands_on, restore},
+    rules::{
+        DaemonSetChange, DaemonSetRules, MAX_PLACEMENT_RULES, has_too_many_rules, lands_on, restore,
+    },
 };
 use crate::nodes::ClusterNodes;
 
@@ -164,7 +166,9 @@ impl DaemonSetPlacer {
             }
         }
 
-        if let Some(patch) = patch::between(&set.metadata, set, &wanted) {
+        if wanted != *set
+            && let Some(patch) = patch::between(&set.metadata, set, &wanted)
+        {
             let (namespace, name) = key;
             let api = Api::<DaemonSet>::namespaced(self.client.clone(), namespace);
             answers::patch(&api, name, &PatchParams::default(), &patch).await?;
@@ -172,7 +176,7 @@ impl DaemonSetPlacer {
                 self.announce(set, change);
             }
         }
-        self.warn_if_pinned_to_nothing(key, &wanted, &nodes);
+        self.warn_of_problem(key, &wanted, &nodes);
         Ok(Next::Rest)
     }
 
@@ -182,26 +186,41 @@ impl DaemonSetPlacer {
         Ok(!answers::list_metadata(&nodes, &params).await?.is_empty())
     }
 
-    /// Warns once each time that a pinned DaemonSet is left without a node.
-    fn warn_if_pinned_to_nothing(&self, key: &ObjectName, set: &DaemonSet, nodes: &[Arc<Node>]) {
-        let pin = match DaemonSetPin::read(set) {
-            Some(pin) if !nodes.iter().any(|node| lands_on(set, node)) => pin,
-            _ => {
-                self.warned.lock().remove(key);
-                return;
-            }
+    /// Warns once each time that a DaemonSet comes to have a problem.
+    fn warn_of_problem(&self, key: &ObjectName, set: &DaemonSet, nodes: &[Arc<Node>]) {
+        let Some((reason, message)) = self.problem(set, nodes) else {
+            self.warned.lock().remove(key);
+            return;
         };
         let is_first_warning = self.warned.lock().insert(key.clone());
         if is_first_warning {
-            let message = format!(
-                "pinned to nodes labelled {}=true, but there is no such node that it can run on",
-                pin.node_label
-            );
             let (namespace, daemonset) = key;
             tracing::warn!(namespace, daemonset, "{message}");
-            self.events
-                .warning(events::about(set), "NoEligibleNode", &message);
+            self.events.warning(events::about(set), reason, &message);
         }
+    }
+
+    /// An Event's reason and message.
+    fn problem(&self, set: &DaemonSet, nodes: &[Arc<Node>]) -> Option<(&'static str, String)> {
+        let pin = DaemonSetPin::read(set);
+        if pin.is_none() && !self.rules.exclude {
+            return None;
+        }
+        if has_too_many_rules(set) {
+            let message = format!(
+                "it has more than {MAX_PLACEMENT_RULES} selectors, tolerations, affinity rules and \
+                 values, so farnode does not work out which nodes it lands on"
+            );
+            return Some(("PlacementTooLarge", message));
+        }
+        let label = pin?.node_label;
+        if nodes.iter().any(|node| lands_on(set, node)) {
+            return None;
+        }
+        let message = format!(
+            "pinned to nodes labelled {label}=true, but there is no such node that it can run on"
+        );
+        Some(("NoEligibleNode", message))
     }
 
     fn announce(&self, set: &DaemonSet, change: &DaemonSetChange) {

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use farnode_core::names::is_dns_subdomain;
-use farnode_proto::{object::Kind, provider::Pod};
+use farnode_proto::provider::Pod;
 use farnode_provider_kit::{Reporter, Status};
 use farnode_rules::resources;
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 use tonic::Code;
 
 use super::{sweep::SweepLocks, writer::RemoteObjectWriter};
 use crate::{
     index::{
+        foreign_services::ForeignServiceIndex,
         objects::RemoteObjectIndex,
         pod_table::QuotaRefusal,
         pods::RemotePodIndex,
@@ -26,7 +27,7 @@ use crate::{
     },
     translate::{
         hand_back::UnplacedPod,
-        neighbours::{check_host_access, foreign_services},
+        neighbours::check_host_access,
         origin::{CopyOrigin, RemoteName},
         pod::{NeededCopy, PodCopy},
         pool::GroupKey,
@@ -39,6 +40,7 @@ pub struct RemotePodStarter {
     pub origin: Arc<CopyOrigin>,
     pub pods: Arc<RemotePodIndex>,
     pub objects: Arc<RemoteObjectIndex>,
+    pub foreign_services: Arc<ForeignServiceIndex>,
     pub pool: Arc<RemotePoolIndex>,
     pub work_queue: Arc<RemoteWorkQueue>,
     pub writer: RemoteObjectWriter,
@@ -82,13 +84,12 @@ impl RemotePodStarter {
         self.finish(&pod.uid, copy.name.namespace, result)
     }
 
-    /// This is only advice, so the start goes on if the Services cannot be listed.
     async fn warn_of_foreign_services(&self, copy: &PodCopy, reporter: &Reporter) {
-        let path = RemoteKind::Object(Kind::Service).collection_path(Some(&copy.name.namespace));
-        let list = self.api.get_path(&path).await.unwrap_or_default();
-        let list: Value = serde_json::from_str(&list).unwrap_or_default();
         let labels = &copy.manifest["metadata"]["labels"];
-        let names = foreign_services(&self.origin, &list, labels).join(", ");
+        let selecting = self
+            .foreign_services
+            .selecting(&copy.name.namespace, labels);
+        let names = selecting.await.join(", ");
         if !names.is_empty() {
             let message = format!(
                 "Services of the remote that are not ours select this pod: {names}. \

@@ -3,6 +3,7 @@
 //!
 //! Locks are taken in this order: a store, then the pod table, then the ledger.
 
+pub mod foreign_services;
 pub mod objects;
 pub mod pod_table;
 pub mod pods;

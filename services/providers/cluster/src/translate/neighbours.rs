@@ -1,13 +1,15 @@
 //! What one of our pods could do to those that it shares the remote with.
 
+use std::collections::BTreeMap;
+
+use farnode_core::non_empty;
 use farnode_provider_kit::Status;
 use farnode_rules::references::{containers, each};
+use k8s_openapi::api::core::v1::Service;
+use kube::ResourceExt;
 use serde_json::Value;
 
-use super::{
-    json::{items, string_map},
-    origin::CopyOrigin,
-};
+use super::origin::CopyOrigin;
 
 /// Label of a namespace: the Pod Security level that the remote enforces in it.
 pub const POD_SECURITY_LABEL: &str = "pod-security.kubernetes.io/enforce";
@@ -34,24 +36,21 @@ fn reaches_host(spec: &mut Value) -> bool {
         || containers(spec).any(|container| container["securityContext"]["privileged"] == true)
 }
 
-/// The names of other people's Services that would send traffic to a pod with these labels.
-pub fn foreign_services<'a>(
-    origin: &CopyOrigin,
-    service_list: &'a Value,
-    pod_labels: &Value,
-) -> Vec<&'a str> {
-    let selects_pod = |service: &Value| {
-        let selector = string_map(&service["spec"]["selector"]);
-        !selector.is_empty()
-            && selector
-                .iter()
-                .all(|(key, value)| pod_labels[key] == **value)
-    };
-    let is_ours = |service: &Value| origin.owns(&string_map(&service["metadata"]["labels"]));
-    items(&service_list["items"])
-        .filter(|service| selects_pod(service) && !is_ours(service))
-        .filter_map(|service| service["metadata"]["name"].as_str())
-        .collect()
+/// The labels that a Service's pods must have.
+pub type ServiceSelector = BTreeMap<String, String>;
+
+/// The selector of a Service that is somebody else's. `None` for one that selects no pod.
+pub fn foreign_selector(origin: &CopyOrigin, service: Service) -> Option<ServiceSelector> {
+    if origin.owns(service.labels()) {
+        return None;
+    }
+    non_empty(service.spec?.selector?)
+}
+
+pub fn selects(selector: &ServiceSelector, pod_labels: &Value) -> bool {
+    selector
+        .iter()
+        .all(|(key, value)| pod_labels[key] == **value)
 }
 
 #[cfg(test)]

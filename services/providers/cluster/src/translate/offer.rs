@@ -31,12 +31,7 @@ pub fn node_offer(
         let zeros = BASIC_RESOURCES.map(|resource| (resource.to_owned(), Amount::default()));
         let total = match &settings.fixed_capacity {
             Some(fixed) => add(zeros.into(), fixed),
-            None => credits
-                .iter()
-                .filter(|credit| credit.node == name)
-                .fold(add(zeros.into(), counted), |total, credit| {
-                    add(total, &credit.requests)
-                }),
+            None => with_credits(add(zeros.into(), counted), &name, credits),
         };
         total
             .into_iter()
@@ -65,5 +60,35 @@ pub fn node_offer(
         }),
         name,
         ..Default::default()
+    }
+}
+
+/// Only what the pool has is credited. Otherwise any pod could add names to the Node without limit.
+fn with_credits(mut total: Amounts, node: &str, credits: &[CapacityCredit]) -> Amounts {
+    for credit in credits.iter().filter(|credit| credit.node == node) {
+        for (resource, amount) in &mut total {
+            if let Some(requested) = credit.requests.get(resource) {
+                *amount = *amount + *requested;
+            }
+        }
+    }
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credit_adds_no_resource_to_the_node() {
+        let one_of = |names: &[&str]| {
+            Amounts::from_iter(names.iter().map(|name| (name.to_string(), Amount::ONE)))
+        };
+        let credit = |node: &str| CapacityCredit {
+            node: node.into(),
+            requests: one_of(&["cpu", "tenant.test/made-up"]),
+        };
+        let total = with_credits(one_of(&["cpu"]), "n", &[credit("n"), credit("other")]);
+        assert_eq!(total, [("cpu".into(), Amount::ONE + Amount::ONE)].into());
     }
 }

@@ -8,8 +8,11 @@ use super::{capabilities, sysctls};
 
 /// Fails if the pod has fields that cannot be honoured. The error names them all.
 pub fn check(pod: &Pod) -> Result<(), String> {
-    let spec = PodSpec::of(pod)?;
+    let mut spec = PodSpec::of(pod)?;
     let mut refused = refused_of_pod(&spec);
+    // These lists can be long, and would be copied for each container, whose check ignores them.
+    spec.security_context.sysctls.clear();
+    spec.security_context.supplemental_groups.clear();
     for container in spec.all_containers() {
         let mut fields = refused_of_security(&spec.security_of(&container.name));
         if container.ports.iter().any(|port| port.host_port != 0) {

@@ -117,3 +117,17 @@ fn exclusion_keeps_the_meaning_of_the_affinity_on_every_real_node() {
     let mut intolerant = daemon_set(json!({}), json!({}));
     assert_eq!(apply(&mut intolerant, &virtual_nodes), []);
 }
+
+#[test]
+fn a_set_with_too_many_rules_is_not_held_against_the_nodes() {
+    let nodes = [node(json!({keys::PROVIDER: "p"}))];
+    let changes = |tolerations: usize| {
+        let tolerations = vec![json!({"operator": "Exists"}); tolerations];
+        apply(
+            &mut daemon_set(json!({}), json!({"tolerations": tolerations})),
+            &nodes,
+        )
+    };
+    assert_eq!(changes(MAX_PLACEMENT_RULES), [Excluded]);
+    assert_eq!(changes(MAX_PLACEMENT_RULES + 1), []);
+}

@@ -1,10 +1,12 @@
 //! Replaces what chose the virtual node at home with what chooses our pool in the remote.
 
+use std::collections::HashSet;
+
 use farnode_core::keys;
 use farnode_proto::provider::Pod;
 use farnode_rules::references::each;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::translate::{
     json::{string_map, text},
@@ -49,13 +51,21 @@ fn replace_required_affinity(spec: &mut Value, pool_rules: &[Value]) {
     let required =
         &mut spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
     let mut terms = Vec::new();
+    // A pod can have half a million terms, which are mostly equal once home's rules are gone.
+    let mut seen = HashSet::new();
     for term in each(required.get_mut("nodeSelectorTerms")) {
+        // An empty term matches no node. With the pool's rules it would match all of the pool.
+        if term.as_object().is_none_or(Map::is_empty) {
+            continue;
+        }
         let mut rules: Vec<_> = each(term.get_mut("matchExpressions"))
             .map(Value::take)
             .filter(|rule| is_platform_label(text(&rule["key"])))
             .collect();
-        rules.extend_from_slice(pool_rules);
-        terms.push(json!({"matchExpressions": rules}));
+        if seen.insert(rules.clone()) {
+            rules.extend_from_slice(pool_rules);
+            terms.push(json!({"matchExpressions": rules}));
+        }
     }
     if terms.is_empty() {
         terms.push(json!({"matchExpressions": pool_rules}));
@@ -70,4 +80,29 @@ fn is_for_virtual_node(toleration: &Value, pod: &Pod) -> bool {
     let is_own_taint =
         pod.node_taints.iter().any(|taint| taint == key) && !key.starts_with("node.kubernetes.io/");
     key.is_empty() || key == "virtual-kubelet.io/provider" || is_own_taint
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn terms_that_are_empty_or_become_equal_do_not_multiply_the_pools_rules() {
+        for size in [1000, 10_000] {
+            let rule = |key: &str| json!({"key": key, "operator": "Exists"});
+            let mut terms = vec![json!({}); size];
+            let for_linux = |number| [rule(OS_LABEL), rule(&format!("home-{number}"))];
+            terms.extend((0..size).map(|number| json!({"matchExpressions": for_linux(number)})));
+            let affinity = |terms: Value| {
+                let required = json!({"nodeSelectorTerms": terms});
+                let of_nodes = json!({"requiredDuringSchedulingIgnoredDuringExecution": required});
+                json!({"affinity": {"nodeAffinity": of_nodes}})
+            };
+
+            let mut spec = affinity(terms.into());
+            replace_required_affinity(&mut spec, &[rule("pool")]);
+            let only_term = json!({"matchExpressions": [rule(OS_LABEL), rule("pool")]});
+            assert!(spec == affinity(json!([only_term])));
+        }
+    }
 }

@@ -1,5 +1,7 @@
 //! Points a pod's volumes, and its other uses of objects, at what we make in the remote.
 
+use std::collections::HashSet;
+
 use std::collections::BTreeMap;
 
 use farnode_proto::{
@@ -25,10 +27,11 @@ pub struct NeededCopy {
 /// Removes the volumes that sync did not send, and their mounts. sync leaves out the injected token
 /// volume when it sends no tokens.
 pub fn remove_unsent(spec: &mut Value, pod: &Pod) {
+    let sent: HashSet<&str> = pod.volumes.iter().map(|volume| &*volume.name).collect();
     let was_sent = |entry: &Value| {
-        pod.volumes
-            .iter()
-            .any(|volume| entry["name"] == *volume.name)
+        entry["name"]
+            .as_str()
+            .is_some_and(|name| sent.contains(name))
     };
     if let Some(Value::Array(volumes)) = spec.get_mut("volumes") {
         volumes.retain(was_sent);
