@@ -72,7 +72,7 @@ func (w *worker) callDelete(v view) error {
 	if !premature && !v.Removed && !v.Ended() && w.saver == nil && w.can(pb.Capability_CAPABILITY_LOGS) {
 		w.startSavingLogs(v)
 	}
-	err := w.commit(func(next *view) {
+	err := w.commitEnding(func(next *view) {
 		next.Deleted = true
 		v = *next
 	})

@@ -144,7 +144,7 @@ func (a *Adapter) StopPod(_ context.Context, request *pb.StopPodRequest) (*pb.St
 			return nil
 		}
 		defer p.wakeWorker()
-		return p.commit(func(v *view) {
+		return p.commitEnding(func(v *view) {
 			// A pod that has ended stays at the provider, with its logs, until it is removed.
 			if !v.Ended() {
 				v.killBy(killAt)
@@ -159,7 +159,7 @@ func (a *Adapter) RemovePod(_ context.Context, request *pb.RemovePodRequest) (*p
 		if p == nil {
 			return nil
 		}
-		err := p.commit(func(v *view) {
+		err := p.commitEnding(func(v *view) {
 			v.Removed = true
 			v.killBy(time.Now())
 		})

@@ -1,10 +1,12 @@
 package adapter
 
 import (
+	"errors"
 	"log/slog"
 	"math"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -90,6 +92,23 @@ func (p *pod) commit(change func(*view)) error {
 	next := p.view
 	change(&next)
 	if err := p.save(next); err != nil {
+		return status.Errorf(codes.Unavailable, "cannot record the pod: %v", err)
+	}
+	p.show(next)
+	return nil
+}
+
+// commitEnding is commit for a step towards the pod's end, which a full disk must not hold up. If the
+// adapter restarts before the disk has room, sync asks for that end again.
+func (p *pod) commitEnding(change func(*view)) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	next := p.view
+	change(&next)
+	err := p.save(next)
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		slog.Error("cannot record a pod's end", "pod", p.key, "error", err)
+	} else if err != nil {
 		return status.Errorf(codes.Unavailable, "cannot record the pod: %v", err)
 	}
 	p.show(next)
