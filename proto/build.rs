@@ -6,6 +6,7 @@ use prost::Message;
 
 const FILES: &[&str] = &[
     "farnode/cache/v1/cache.proto",
+    "farnode/provider/v1/links.proto",
     "farnode/provider/v1/node.proto",
     "farnode/provider/v1/object.proto",
     "farnode/provider/v1/pod.proto",

@@ -11,10 +11,7 @@ async fn rig_with(name: &str, capabilities: &[Capability], sync_flags: &str) -> 
     let mut rig = Rig::new(name).await;
     let proxy = Proxy::before(&mut rig).await;
     let mock = rig.mock(name).await;
-    mock.script()
-        .info
-        .capabilities
-        .extend(capabilities.iter().map(|capability| *capability as i32));
+    mock.declare(capabilities);
     rig.services(&[name], "", sync_flags);
     rig.wait("nodes", name, is_ready).await;
     (rig, mock, proxy)

@@ -552,3 +552,40 @@ async fn fifty_nodes_beat_in_turn_and_a_hung_provider_hurts_only_its_own() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_node_that_is_withdrawn_while_the_controller_is_away_is_drained() {
+    let (rig, mock) = Rig::with_mock("unheard").await;
+    rig.pod("a", json!({})).await;
+    rig.wait("pods", "a", is_ready).await;
+    rig.kill("node-controller");
+    mock.ledger.withdraw("unheard");
+    rig.restart("node-controller");
+    rig.taint("").await;
+    rig.wait("pods", "a", Value::is_null).await;
+    rig.wait("nodes", "unheard", Value::is_null).await;
+}
+
+#[tokio::test]
+async fn an_uncordon_calls_off_an_uninstall_that_did_not_finish() {
+    let (rig, _mock) = Rig::with_mock("aborted").await;
+    rig.pod("a", json!({})).await;
+    rig.wait("pods", "a", is_ready).await;
+    rig.kubectl("create pdb a --selector app=a --min-available 1")
+        .await
+        .ok();
+    rig.tool("uninstall --provider aborted --timeout 1s")
+        .await
+        .fails_with("have not gone");
+
+    rig.kubectl("uncordon aborted").await.ok();
+    let is_unmarked =
+        |node: &Value| node["metadata"]["annotations"]["farnode.dev/uninstall"].is_null();
+    let before = rig.wait("nodes", "aborted", is_unmarked).await;
+    rig.kubectl("cordon aborted").await.ok();
+    rig.delete("nodes", "aborted", None).await;
+    rig.wait("nodes", "aborted", |node| {
+        node.is_object() && uid_of(node) != uid_of(&before)
+    })
+    .await;
+}

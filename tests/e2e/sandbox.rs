@@ -216,6 +216,8 @@ async fn without_it_they_are_under_farnode_root_and_one_warning_says_so() {
         1
     );
 
+    nothing_outlives_a_pod_that_finishes(&rig).await;
+
     // Even a process that leaves its group and its session ends with the pod.
     rig.script(
         "stray",
@@ -342,4 +344,19 @@ async fn a_pod_calls_the_api_server_with_its_token_and_ca() {
         output.contains("system:serviceaccount:caller:default") && output.contains("[a]"),
         "{output}"
     );
+}
+
+async fn nothing_outlives_a_pod_that_finishes(rig: &Rig) {
+    let daemonizes = "(setsid sh -c 'touch away; exec sleep 600' &); \
+                      until [ -e away ]; do sleep 0.1; done";
+    let once = json!({"spec": {"restartPolicy": "Never"}});
+    rig.script("parent", daemonizes, json!({}), once).await;
+    rig.wait("pods", "parent", |pod| phase(pod) == "Succeeded")
+        .await;
+    assert_eq!(rig.pod_processes("parent"), [0; 0]);
+}
+
+#[tokio::test]
+async fn a_daemon_ends_with_its_sandboxed_pod() {
+    nothing_outlives_a_pod_that_finishes(&Rig::with_processes("daemonized", "").await).await;
 }

@@ -9,8 +9,7 @@ const LAST_SECOND: &str = "9999-12-31T23:59:59Z";
 async fn rig_with_files(name: &str) -> (Rig, Mock) {
     let rig = Rig::new(name).await;
     let mock = rig.mock(name).await;
-    let files = Capability::VolumeFiles.into();
-    mock.script().info.capabilities.push(files);
+    mock.declare(&[Capability::VolumeFiles, Capability::Tokens]);
     rig.services(&[name], "", "");
     rig.wait("nodes", name, is_ready).await;
     (rig, mock)
@@ -60,7 +59,7 @@ async fn a_pod_that_stands_for_a_terabyte_is_refused_and_its_neighbour_runs() {
 }
 
 #[tokio::test]
-async fn a_running_pod_that_outgrows_its_budget_is_told_and_gets_edits_once_it_fits() {
+async fn a_running_pod_that_outgrows_its_budget_still_gets_images_and_tokens() {
     let (rig, mock) = rig_with_files("outgrown").await;
     let map = json!({"metadata": {"name": "m"}, "data": {"k": "small"}});
     rig.create("configmaps", map).await;
@@ -77,11 +76,24 @@ async fn a_running_pod_that_outgrows_its_budget_is_told_and_gets_edits_once_it_f
             .contains("the volume v16")
     );
     assert!(is_ready(&rig.get("pods", "a").await));
+    rig.kubectl("set image pod/a main=newer").await.ok();
+    let sent = mock
+        .received(&uid, |pod| pod.containers[0].image == "newer")
+        .await;
+    let (credentials, bulk) = sent.volumes.split_last().unwrap();
+    assert!(bulk.iter().all(|volume| volume.unresolved));
+    let token = credentials.files.iter().find(|file| file.path == "token");
+    assert!(!token.unwrap().content.is_empty());
 
     rig.patch("configmaps", "m", json!({"data": {"k": "fits"}}))
         .await;
-    mock.received(&uid, |pod| pod.volumes[0].files[0].content == b"fits")
-        .await;
+    mock.received(&uid, |pod| {
+        pod.volumes[0]
+            .files
+            .iter()
+            .any(|file| file.content == b"fits")
+    })
+    .await;
 }
 
 #[tokio::test]

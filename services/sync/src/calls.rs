@@ -6,7 +6,7 @@ use farnode_clients::{call_with_deadline, provider::ProviderSession};
 use farnode_kube::Term;
 use farnode_proto::provider::{
     ApplyObjectRequest, ApplyPodRequest, Capability, DeleteObjectRequest, RemovePodRequest,
-    StopPodRequest, StopPodResponse,
+    SetServiceLinksRequest, StopPodRequest, StopPodResponse,
 };
 use tonic::Status;
 
@@ -61,6 +61,17 @@ impl FencedCalls {
         let fencing_token = self.term.token().await;
         let request = RemovePodRequest { uid, fencing_token };
         let call = async |request| session.pods().remove_pod(request).await;
+        call_with_deadline(self.deadline, request, call).await?;
+        Ok(())
+    }
+
+    pub async fn set_service_links(
+        &self,
+        session: &ProviderSession,
+        mut request: SetServiceLinksRequest,
+    ) -> Result<(), Status> {
+        request.fencing_token = self.term.token().await;
+        let call = async |request| session.service_links().set_service_links(request).await;
         call_with_deadline(self.deadline, request, call).await?;
         Ok(())
     }

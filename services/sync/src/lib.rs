@@ -83,18 +83,20 @@ pub async fn run(args: SyncArgs) -> Result<(), SyncError> {
     provider::check(&args.providers, args.server.may_leave_machine())?;
     let cluster = args.kube.cluster().await?;
     let election = Election::new(&args.election, &cluster, "sync")?;
-    let cluster = cluster.during(&election.term);
-    let client = args.kube.client(&cluster)?;
     let monitor = cluster.monitor()?;
+    let cluster = cluster.during(&election.term).with_shared_connections();
+    let client = args.kube.client(&cluster)?;
+    let source_client = args.kube.client(&cluster)?;
     let server =
         Server::start(&args.server, tls::SYNC, Address::loopback(0), &[tls::ADMIN]).await?;
-    // Each watched ConfigMap and Secret takes a connection.
+    // If the API server does not speak HTTP/2, each ConfigMap and Secret takes a connection.
     farnode_server::raise_file_limit();
     args.warn_of_unknown_names();
 
     let leader = SyncLeader {
         args: &args,
         client,
+        source_client,
         calls: FencedCalls {
             deadline: args.provider_timeout,
             term: election.term.clone(),
@@ -117,6 +119,9 @@ pub async fn run(args: SyncArgs) -> Result<(), SyncError> {
 struct SyncLeader<'a> {
     args: &'a SyncArgs,
     client: Client,
+    /// Reads ConfigMaps and Secrets. With connections and a rate limit of its own, it never holds
+    /// up a write.
+    source_client: Client,
     calls: FencedCalls,
     pod_settings: PodWorkSettings,
     copy_settings: CopySettings,
@@ -134,7 +139,7 @@ impl SyncLeader<'_> {
         let cluster_id = farnode_kube::cluster_id(&self.client).await;
         let providers = args.providers.iter();
         let names: Vec<_> = providers.map(|provider| provider.name.clone()).collect();
-        let index = Arc::new(Index::new(self.client.clone(), &names));
+        let index = Arc::new(Index::new(self.source_client.clone(), &names));
 
         let mut tasks = ScopedTasks::new();
         let mut tables = Vec::new();
@@ -146,7 +151,7 @@ impl SyncLeader<'_> {
                 provider: provider.clone(),
                 cluster_id: cluster_id.clone(),
                 calls: self.calls.clone(),
-                pods: index.pods.clone(),
+                index: index.clone(),
                 copies: copies.clone(),
                 health: self.provider_health.clone(),
             };

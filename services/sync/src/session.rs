@@ -18,7 +18,7 @@ use tonic::{Code, Status};
 
 use crate::{
     calls::FencedCalls,
-    index::pods::PodIndex,
+    index::Index,
     objects::{self, table::CopyTable},
 };
 
@@ -33,7 +33,7 @@ pub struct SessionKeeper {
     pub provider: ProviderClient,
     pub cluster_id: String,
     pub calls: FencedCalls,
-    pub pods: Arc<PodIndex>,
+    pub index: Arc<Index>,
     pub copies: Arc<CopyTable>,
     pub health: Arc<HealthBoard>,
 }
@@ -45,7 +45,7 @@ impl SessionKeeper {
         let lost = |status: &Status| {
             self.copies.disconnect();
             let error = text::status(status);
-            self.pods.disconnect(&self.provider.name, error);
+            self.index.pods.disconnect(&self.provider.name, error);
         };
         self.provider
             .run_sessions(&self.cluster_id, &self.health, serve, lost)
@@ -75,17 +75,19 @@ impl SessionKeeper {
             let begun = Instant::now();
             let (mut watch, reports) = provider::snapshot(session.watch_pods()).await?;
             tracing::info!(provider = %name, pods = reports.len(), "listed the provider's pods");
-            self.pods
+            self.index
+                .pods
                 .replace_reports(name, session.clone(), begun, reports);
+            self.index.services.queue_all_links(name);
 
             let mut snapshot_wanted = pin!(async {
                 sleep_until((begun + SNAPSHOT_SPACING).into()).await;
-                self.pods.snapshot_wanted(name).notified().await;
+                self.index.pods.snapshot_wanted(name).notified().await;
             });
             loop {
-                self.pods.queue(name).wait_for_room().await;
+                self.index.pods.queue(name).wait_for_room().await;
                 tokio::select! {
-                    changes = watch.changes() => self.pods.update_reports(name, changes?),
+                    changes = watch.changes() => self.index.pods.update_reports(name, changes?),
                     () = &mut snapshot_wanted => break,
                 }
             }
@@ -96,7 +98,8 @@ impl SessionKeeper {
     /// it has restarted, perhaps with new capabilities.
     async fn follow_without_pods(&self, session: &ProviderSession) -> Result<Infallible, Status> {
         let name = &self.provider.name;
-        self.pods
+        self.index
+            .pods
             .replace_reports(name, session.clone(), Instant::now(), Entries::new());
         let mut nodes = session.watch_nodes().await?;
         loop {
@@ -121,7 +124,7 @@ impl SessionKeeper {
     async fn report_health(&self) -> Infallible {
         let name = &self.provider.name;
         loop {
-            if let Some(pods) = self.pods.listed_count(name) {
+            if let Some(pods) = self.index.pods.listed_count(name) {
                 self.health
                     .note_held(name, pods + self.copies.listed_count());
                 self.health.note_answer(name, Ok(()));

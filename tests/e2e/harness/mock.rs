@@ -3,13 +3,17 @@
 //! A request passes a relay that records it, then provider-kit, then the scripted back end.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
-use farnode_proto::provider::{
-    Capability, ContainerStatus, GetInfoResponse, LogsRequest, Node, Pod, PodStatus, Revision,
+use farnode_proto::{
+    object::Key,
+    provider::{
+        ApplyObjectRequest, Capability, ContainerStatus, GetInfoResponse, LogsRequest, Node,
+        ObjectStatus, Pod, PodStatus, Revision,
+    },
 };
 use farnode_provider_kit::{
     Backend, Ledger, Reporter, Status, async_trait,
@@ -47,6 +51,8 @@ pub struct Script {
     pub hold_removals: bool,
     /// The newest revision of each pod that was sent, by UID.
     pub pods: HashMap<String, Pod>,
+    /// The newest service links of each namespace.
+    pub links: HashMap<String, BTreeMap<String, String>>,
     /// Each call that reached the back end, such as "start UID" or "stop UID 30".
     pub calls: Vec<String>,
 }
@@ -95,6 +101,12 @@ impl Mock {
 
     pub fn script(&self) -> MutexGuard<'_, Script> {
         self.script.lock().unwrap()
+    }
+
+    /// Declares more capabilities, from the next connection on.
+    pub fn declare(&self, capabilities: &[Capability]) {
+        let more = capabilities.iter().copied().map(i32::from);
+        self.script().info.capabilities.extend(more);
     }
 
     /// Starts serving, after a stop if need be.
@@ -234,6 +246,32 @@ impl Backend for Scripted {
     async fn ping(&self) -> Result<(), Status> {
         self.note("ping".into());
         self.script().ping_error.clone().map_or(Ok(()), Err)
+    }
+
+    async fn set_service_links(
+        &self,
+        namespace: String,
+        variables: BTreeMap<String, String>,
+    ) -> Result<(), Status> {
+        self.note(format!("links {namespace}"));
+        self.script().links.insert(namespace, variables);
+        Ok(())
+    }
+
+    async fn apply_object(&self, _: Key, object: ApplyObjectRequest) -> Result<(), Status> {
+        self.note(format!("copy {}", object.key));
+        self.ledger.show_object(ObjectStatus {
+            key: object.key,
+            digest: object.digest,
+            ..Default::default()
+        });
+        Ok(())
+    }
+
+    async fn delete_object(&self, key: Key) -> Result<(), Status> {
+        self.note(format!("delete {key}"));
+        self.ledger.forget_object(&key.to_string());
+        Ok(())
     }
 
     async fn start(&self, pod: Pod, _: &Revision, reporter: Reporter) -> Result<(), Status> {

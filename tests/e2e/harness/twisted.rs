@@ -9,6 +9,7 @@ use farnode_proto::{
         node_provider_client::NodeProviderClient, node_provider_server::*,
         object_provider_client::ObjectProviderClient, object_provider_server::*,
         pod_provider_client::PodProviderClient, pod_provider_server::*,
+        service_link_provider_client::ServiceLinkProviderClient, service_link_provider_server::*,
         stream_provider_client::StreamProviderClient, stream_provider_server::*, *,
     },
 };
@@ -58,6 +59,7 @@ impl Twisted {
             .await
             .unwrap()
             .with(NodeProviderServer::new(this.clone()))
+            .with(ServiceLinkProviderServer::new(this.clone()))
             .with(StreamProviderServer::new(this))
             .with(objects)
             .with(pods);
@@ -140,6 +142,9 @@ relay!(ObjectProvider, ObjectProviderClient; WatchObjectsStream = WatchObjectsRe
     apply_object(one ApplyObjectRequest) answer ApplyObjectResponse,
     delete_object(one DeleteObjectRequest) answer DeleteObjectResponse,
     watch_objects(one WatchObjectsRequest) stream Stream<WatchObjectsResponse>);
+
+relay!(ServiceLinkProvider, ServiceLinkProviderClient; ;
+    set_service_links(one SetServiceLinksRequest) answer SetServiceLinksResponse);
 
 relay!(StreamProvider, StreamProviderClient;
     LogsStream = LogsResponse, ExecStream = ExecResponse,

@@ -226,6 +226,7 @@ async fn apply_echoes_revision(caller: &CheckCaller) -> CheckResult {
             seconds: 4_000_000_000,
             nanos: 0,
         }),
+        ..Default::default()
     });
     let request = ApplyPodRequest {
         revision: revision.clone(),

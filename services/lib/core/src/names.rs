@@ -71,6 +71,11 @@ pub fn is_dns_subdomain(text: &str) -> bool {
             .all(|part| is_word(part, is_alphanumeric, "-"))
 }
 
+/// Whether the text is valid as a namespace's name.
+pub fn is_dns_label(text: &str) -> bool {
+    text.len() <= 63 && !text.contains('.') && is_dns_subdomain(text)
+}
+
 /// Parses a flag that names a Node. The name must also be valid as the Node's host name label.
 pub fn node_name(text: &str) -> Result<String, &'static str> {
     if is_dns_subdomain(text) && is_label_value(text) {

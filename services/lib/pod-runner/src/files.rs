@@ -24,21 +24,28 @@ pub fn private_dir(path: &Path) -> io::Result<()> {
 /// content or its new. If the caller is root, the file goes to the owner of its directory, who has
 /// to read it.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let parent = File::open(path.parent().unwrap_or(path))?;
     let draft = path.with_extension("new");
-    if_present(fs::remove_file(&draft))?;
-    let mut file = File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&draft)?;
-    if rustix::process::geteuid().is_root() {
-        fchown(&file, Some(parent.metadata()?.uid()), None)?;
-    }
+    let mut file = create_private(&draft)?;
     file.write_all(bytes)?;
     file.sync_data()?;
     fs::rename(&draft, path)?;
-    parent.sync_all()
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
+/// Makes an empty private file, in place of any that was there. If the caller is root, the file
+/// goes to the owner of its directory.
+pub(crate) fn create_private(path: &Path) -> io::Result<File> {
+    if_present(fs::remove_file(path))?;
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)?;
+    if rustix::process::geteuid().is_root() {
+        let parent = fs::metadata(path.parent().unwrap_or(path))?;
+        fchown(&file, Some(parent.uid()), None)?;
+    }
+    Ok(file)
 }
 
 /// A short path that leads to what the descriptor has open, in this process. Linux only.

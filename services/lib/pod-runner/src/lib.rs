@@ -9,7 +9,7 @@
 //! that supervisor drives by the rules of `farnode-pod`. Restarts, probes, hooks, volumes, logs,
 //! exec and attach are then the same for all of them. A *run* is one start of one container.
 //!
-//! All that must last is in the pod's directory, and each record there has one writer.
+//! All that must last is in the state directory, and each record there has one writer.
 //!
 //! | module | its job |
 //! | --- | --- |
@@ -18,6 +18,7 @@
 //! | [`supervisor`] | runs one pod's containers, probes and hooks, and records their status |
 //! | [`runtime`] | the traits through which it does so |
 //! | [`volumes`], [`mounts`] | a pod's volumes on disk, and what one run sees of them |
+//! | [`service_links`] | a namespace's variables, which its pods share |
 //! | `logs` | log files: the supervisor writes them, and the provider reads them |
 //! | [`machine`] | this machine's capacity and processes |
 //! | [`files`], [`descriptors`], [`stdio`], [`port_forward`] | system calls that runtimes share |
@@ -35,6 +36,8 @@ pub mod port_forward;
 pub mod provider;
 mod remove;
 pub mod runtime;
+pub mod service_links;
+mod spare;
 pub mod state;
 pub mod stdio;
 pub mod supervisor;

@@ -4,11 +4,13 @@
 //! version                  the provider's format, such as "1"
 //! lock                     held by the running provider
 //! cluster.v1               the ID of the cluster that it serves, as text; absent at first
+//! service-links.v1/NAMESPACE   a SetServiceLinksRequest with only its variables
 //! tmp/                     pods being created or deleted; emptied at start
 //! pods/UID/
 //!   pod.pb                 an ApplyPodRequest: the newest revision        (by the provider)
 //!   stop                   when to kill, as an RFC 3339 time, if stopping (by the provider)
 //!   status.pb              a PodStatus: containers, `stopped`, events     (by the supervisor)
+//!   stop.spare, status.spare   room for those two on a full disk; absent in older directories
 //!   supervisor.sock        open for as long as the supervisor lives
 //!   streams.sock           exec and attach
 //!   supervisor.log
@@ -27,14 +29,19 @@ use std::{
 };
 
 use farnode_core::error::if_present;
-use farnode_proto::provider::{ApplyPodRequest, Pod, PodStatus, Revision};
+use farnode_proto::provider::{ApplyPodRequest, Pod, PodStatus, Revision, container_status::State};
 use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
     files::{private_dir, replace},
     ownership::User,
+    spare,
 };
+
+/// The room that is set aside for a stop, and for a last status without its events and messages.
+const SPARE_BYTES: usize = 4096;
+const SPARE_BYTES_PER_CONTAINER: usize = 1024;
 
 /// A state directory that this process alone serves.
 pub struct StateDir {
@@ -104,6 +111,9 @@ impl StateDir {
         if let Some(owner) = owner {
             chown(&draft.0, Some(owner.uid), Some(owner.gid))?;
         }
+        let status_bytes = SPARE_BYTES_PER_CONTAINER * pod.all_containers().count();
+        spare::set_aside(&draft.0.join("stop"), SPARE_BYTES)?;
+        spare::set_aside(&draft.0.join("status.pb"), SPARE_BYTES.max(status_bytes))?;
         draft.write_pod(pod, revision)?;
 
         let pods = self.root.join("pods");
@@ -208,19 +218,44 @@ impl PodDir {
         replace(&self.0.join("status.pb"), &status.encode_to_vec())
     }
 
+    /// Like [`PodDir::write_status`], but for a pod that has stopped it also works on a full disk.
+    /// There it may leave out the events and the termination messages.
+    pub fn write_last_status(&self, status: &PodStatus) -> io::Result<()> {
+        let Err(error) = self.write_status(status) else {
+            return Ok(());
+        };
+        if !status.stopped {
+            return Err(error);
+        }
+        let path = self.0.join("status.pb");
+        spare::replace(&path, &status.encode_to_vec())
+            .or_else(|_| spare::replace(&path, &without_texts(status).encode_to_vec()))
+            .or(Err(error))
+    }
+
     /// The recorded status, or `None` until a supervisor has written one. If it is damaged, the
     /// error names the file.
     pub fn read_status(&self) -> io::Result<Option<PodStatus>> {
         self.decode("status.pb")
     }
 
-    /// Orders the kill for this time, unless it is already due sooner.
+    /// Orders the kill for this time, unless it is already due sooner. It works on a full disk.
     pub fn write_stop(&self, kill_at: Timestamp) -> io::Result<()> {
-        let earliest = match self.read_stop()? {
-            Some(ordered) => ordered.min(kill_at),
-            None => kill_at,
+        let ordered = self.read_stop()?;
+        if ordered.is_some_and(|ordered| ordered <= kill_at) {
+            return Ok(());
+        }
+        let path = self.0.join("stop");
+        // With a fixed width, a later order can overwrite this one where it lies.
+        let text = format!("{kill_at:.9}");
+        let Err(error) = replace(&path, text.as_bytes()) else {
+            return Ok(());
         };
-        replace(&self.0.join("stop"), earliest.to_string().as_bytes())
+        let written = match ordered {
+            None => spare::replace(&path, text.as_bytes()),
+            Some(_) => spare::overwrite(&path, text.as_bytes()),
+        };
+        written.or(Err(error))
     }
 
     /// When the kill is due, if the pod is stopping.
@@ -277,6 +312,20 @@ impl PodDir {
         );
         io::Error::new(ErrorKind::InvalidData, problem)
     }
+}
+
+fn without_texts(status: &PodStatus) -> PodStatus {
+    let mut status = status.clone();
+    status.events.clear();
+    for container in &mut status.containers {
+        container.last_termination = None;
+        match &mut container.state {
+            Some(State::Terminated(ended)) => ended.message.clear(),
+            Some(State::Waiting(waiting)) => waiting.message.clear(),
+            _ => {}
+        }
+    }
+    status
 }
 
 #[cfg(test)]

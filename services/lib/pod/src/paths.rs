@@ -5,7 +5,10 @@ use std::{
     path::{Component, Path},
 };
 
-use farnode_core::{names::is_label_value, text::one_line};
+use farnode_core::{
+    names::{is_dns_label, is_label_value},
+    text::one_line,
+};
 use farnode_proto::provider::{Container, Pod};
 
 /// Checks that no name or path of a pod can lead out of the directory that it is joined to. The
@@ -19,6 +22,13 @@ pub fn check(pod: &Pod) -> Result<(), String> {
         return Err(format!(
             "{:?} is not a valid UID, container name or volume name",
             one_line(bad)
+        ));
+    }
+
+    if pod.service_links && !is_dns_label(&pod.namespace) {
+        return Err(format!(
+            "{:?} is not a valid namespace",
+            one_line(&pod.namespace)
         ));
     }
 

@@ -1,6 +1,6 @@
 //! The trait that a provider implements.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use farnode_proto::{
     object::Key,
@@ -68,6 +68,16 @@ pub trait Backend: Streams {
     /// Deletes the copy of an object, if there is one, and drops it from the ledger.
     async fn delete_object(&self, _key: Key) -> Result<(), Status> {
         Err(Status::unimplemented("this provider takes no objects"))
+    }
+
+    /// Replaces a namespace's service links. It is called only if [`info`](Self::info) declares
+    /// them, and the namespace is a DNS label.
+    async fn set_service_links(
+        &self,
+        _namespace: String,
+        _variables: BTreeMap<String, String>,
+    ) -> Result<(), Status> {
+        Err(Status::unimplemented("this provider takes no links"))
     }
 
     /// Accepts a new pod, and reports on it through `reporter` from now on. The pod is listed once

@@ -1,10 +1,10 @@
-//! Serves NodeProvider, PodProvider and ObjectProvider from a ledger and a back end.
+//! Serves all of the contract but its streams, from a ledger and a back end.
 
 use std::sync::Arc;
 
 use farnode_proto::provider::{
     node_provider_server::NodeProvider, object_provider_server::ObjectProvider,
-    pod_provider_server::PodProvider, *,
+    pod_provider_server::PodProvider, service_link_provider_server::ServiceLinkProvider, *,
 };
 use farnode_server::{
     GrpcResult,
@@ -12,7 +12,7 @@ use farnode_server::{
     text::one_line,
 };
 use farnode_telemetry::trace;
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use tonic::{Request, Response, Status};
 use tracing::{Instrument, Span};
 
@@ -71,10 +71,17 @@ impl NodeProvider for LedgerService {
         _: Request<WatchNodesRequest>,
     ) -> GrpcResult<Self::WatchNodesStream> {
         self.provider.backend.loaded(Part::Nodes).await?;
-        let responses = watch(&self.provider.ledger.nodes, |page| WatchNodesResponse {
-            nodes: page.changed,
-            withdrawn: page.removed,
-            snapshot_complete: page.snapshot_complete,
+        let ledger = self.provider.ledger.clone();
+        let responses = watch(&self.provider.ledger.nodes, move |page| {
+            let mut withdrawn = page.removed;
+            if page.snapshot_complete {
+                withdrawn = ledger.withdrawn_nodes();
+            }
+            WatchNodesResponse {
+                nodes: page.changed,
+                withdrawn,
+                snapshot_complete: page.snapshot_complete,
+            }
         });
         Ok(Response::new(responses))
     }
@@ -156,6 +163,17 @@ impl ObjectProvider for LedgerService {
     }
 }
 
+#[tonic::async_trait]
+impl ServiceLinkProvider for LedgerService {
+    async fn set_service_links(
+        &self,
+        request: Request<SetServiceLinksRequest>,
+    ) -> GrpcResult<SetServiceLinksResponse> {
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.set_service_links(request.into_inner()).await }).await
+    }
+}
+
 /// Runs a mutation in a task of its own, because tonic drops a handler whose caller has left. Half
 /// a mutation could leave a pod that runs and is not listed.
 async fn run_to_end<R: Send + 'static>(
@@ -207,15 +225,15 @@ where
 }
 
 /// One snapshot of a feed, and then its changes.
-fn watch<T: Clone, R: Send + 'static>(
+fn watch<T: Clone + Send + 'static, R: Send + 'static>(
     feed: &Feed<LedgerItem<T>>,
-    to_response: fn(LedgerPage<T>) -> R,
+    to_response: impl Fn(LedgerPage<T>) -> R + Send + 'static,
 ) -> Outgoing<R>
 where
     LedgerItem<T>: Item<Key = String>,
 {
     let subscription = feed.subscribe(|_| true);
-    let responses = stream::try_unfold(
+    let pages = stream::try_unfold(
         (subscription, 0u64),
         move |(mut subscription, sent)| async move {
             let batch = subscription.next().await;
@@ -227,9 +245,8 @@ where
                     "the caller fell too far behind; watch again",
                 ));
             }
-            let response = to_response(LedgerPage::new(batch));
-            Ok(Some((response, (subscription, sent + 1))))
+            Ok(Some((LedgerPage::new(batch), (subscription, sent + 1))))
         },
     );
-    responses.boxed()
+    pages.map_ok(to_response).boxed()
 }

@@ -1,6 +1,9 @@
 //! What a provider offers and holds, as its watches show it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
 
 use farnode_proto::provider::{ContainerStatus, Node, ObjectStatus, Pod, PodStatus, Revision};
 use farnode_server::{
@@ -10,6 +13,9 @@ use farnode_server::{
 use parking_lot::Mutex;
 use prost::Message;
 use tonic::Status;
+
+/// The most nodes that a snapshot may name, those that are withdrawn included.
+const MAX_NODES: usize = 10_000;
 
 /// A message of the contract as an item of a feed. The orphan rule asks for this wrapper.
 #[derive(PartialEq)]
@@ -59,6 +65,8 @@ pub struct Ledger {
     pub(crate) nodes: Feed<LedgerItem<Node>>,
     pub(crate) pods: Feed<LedgerItem<PodStatus>>,
     pub(crate) objects: Feed<LedgerItem<ObjectStatus>>,
+    /// The names of the withdrawn nodes, the latest first. `nodes` changes only under this lock.
+    withdrawn: Arc<Mutex<VecDeque<String>>>,
     /// The reporters of the listed pods, by UID. This lock is taken before a reporter's own.
     reporters: Arc<Mutex<HashMap<String, Reporter>>>,
 }
@@ -66,13 +74,27 @@ pub struct Ledger {
 impl Ledger {
     /// Offers a node, or replaces the offer of the same name.
     pub fn offer(&self, node: Node) {
+        let mut withdrawn = self.withdrawn.lock();
+        if self.nodes.get(&node.name).is_none() {
+            withdrawn.retain(|name| *name != node.name);
+        }
         self.nodes.put(LedgerItem(node));
+        withdrawn.truncate(MAX_NODES.saturating_sub(self.nodes.count()));
     }
 
-    /// Gives a node up for good, so that farnode drains and deletes it. Does nothing if the node is
-    /// not on offer.
+    /// Gives a node up for good, so that farnode drains and deletes it, even if it connects only
+    /// later. Does nothing if the node is not on offer.
     pub fn withdraw(&self, name: &str) {
-        self.nodes.remove(&name.to_owned());
+        let name = name.to_owned();
+        let mut withdrawn = self.withdrawn.lock();
+        if self.nodes.get(&name).is_some() {
+            self.nodes.remove(&name);
+            withdrawn.push_front(name);
+        }
+    }
+
+    pub(crate) fn withdrawn_nodes(&self) -> Vec<String> {
+        self.withdrawn.lock().iter().cloned().collect()
     }
 
     /// Lists the copy of an object, or replaces the entry with the same key.
@@ -146,6 +168,12 @@ impl Ledger {
     pub fn pods_on(&self, node: &str) -> Vec<PodStatus> {
         let on_node = self.pods.select(|pod| pod.0.node_name == node);
         on_node.iter().map(|pod| pod.0.clone()).collect()
+    }
+
+    /// The namespaces of the listed pods.
+    pub fn namespaces_with_pods(&self) -> HashSet<String> {
+        let pods = self.pods.select(|_| true);
+        pods.iter().map(|pod| pod.0.namespace.clone()).collect()
     }
 
     /// A reporter for a new pod, which no watch shows until [`Ledger::list`] is called.

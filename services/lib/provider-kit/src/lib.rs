@@ -36,6 +36,7 @@ use farnode_proto::{
     provider::{
         node_provider_server::NodeProviderServer, object_provider_server::ObjectProviderServer,
         pod_provider_server::PodProviderServer,
+        service_link_provider_server::ServiceLinkProviderServer,
     },
 };
 use farnode_server::Server;
@@ -51,6 +52,8 @@ pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Serve
     let nodes = NodeProviderServer::new(service.clone());
     let objects =
         ObjectProviderServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+    let links = ServiceLinkProviderServer::new(service.clone())
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let pods = PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
 
     server.health().set(true);
@@ -58,5 +61,6 @@ pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Serve
         .with(streams::service(backend))
         .with(nodes)
         .with(objects)
+        .with(links)
         .with(pods)
 }

@@ -8,6 +8,7 @@ use std::{
     },
 };
 
+use farnode_core::names::is_dns_label;
 use farnode_proto::{object::Key, provider::*, time};
 use parking_lot::Mutex;
 use tonic::Status;
@@ -58,13 +59,11 @@ impl GuardedBackend {
                 return self.start(pod, revision, request.gated).await;
             };
 
-            let (held, gate_id) = reporter.read(|status| {
-                let number = status.revision.as_ref().map(|held| held.number);
-                (number.unwrap_or_default(), status.gate_id.clone())
-            });
-            if held >= revision.number {
+            let held = reporter.read(|status| status.revision.as_ref().map(|held| held.number));
+            if held >= Some(revision.number) {
                 return Ok(());
             }
+            let gate_id = reporter.read(|status| status.gate_id.clone());
             let is_gated = !gate_id.is_empty();
             if is_gated && request.gated {
                 // The apply that opens the gate will bring the content.
@@ -159,6 +158,24 @@ impl GuardedBackend {
         self.exclusively(&request.key, request.fencing_token, delete)
             .await?;
         Ok(DeleteObjectResponse {})
+    }
+
+    pub async fn set_service_links(
+        &self,
+        request: SetServiceLinksRequest,
+    ) -> Result<SetServiceLinksResponse, Status> {
+        if !self.backend.info().can(Capability::ServiceLinks) {
+            return Err(Status::unimplemented("this provider takes no links"));
+        }
+        if !is_dns_label(&request.namespace) {
+            return Err(Status::invalid_argument("namespace must be a DNS label"));
+        }
+        let lock_name = format!("links/{}", request.namespace);
+        let backend = &self.backend;
+        let set = backend.set_service_links(request.namespace, request.variables);
+        self.exclusively(&lock_name, request.fencing_token, set)
+            .await?;
+        Ok(SetServiceLinksResponse {})
     }
 
     /// Waits until the ledger's objects are complete. Fails if the provider takes none.

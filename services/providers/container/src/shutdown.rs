@@ -3,7 +3,7 @@
 use std::{fs, io, path::Path, time::Duration};
 
 use farnode_core::error::if_present;
-use farnode_pod_runner::{files, provider, state::StateDir};
+use farnode_pod_runner::{files, provider, service_links, state::StateDir};
 use tokio::time::timeout;
 
 use crate::{
@@ -37,7 +37,8 @@ pub async fn shut_down(args: &ContainerProviderArgs) -> Result<(), ContainerProv
 
     if layout.ids().exists() {
         let node = Node::open(&state, args.id_range).await?;
-        for tree in ["pods", "tmp"].into_iter().chain(OWN_DIRS) {
+        let runners_dirs = ["pods", "tmp", service_links::DIRECTORY];
+        for tree in runners_dirs.into_iter().chain(OWN_DIRS) {
             node.remove_tree(&layout.0.join(tree)).map_err(unusable)?;
         }
     }

@@ -83,6 +83,8 @@ const (
 	// marks a run-once pod only once the provider lists it, and no restart of
 	// either fails a pod that never ran.
 	Capability_CAPABILITY_START_GATES Capability = 22
+	// Serves ServiceLinkProvider. It counts only beside CAPABILITY_ENVIRONMENT.
+	Capability_CAPABILITY_SERVICE_LINKS Capability = 23
 )
 
 // Enum value maps for Capability.
@@ -111,6 +113,7 @@ var (
 		20: "CAPABILITY_SERVICES",
 		21: "CAPABILITY_CLAIMS",
 		22: "CAPABILITY_START_GATES",
+		23: "CAPABILITY_SERVICE_LINKS",
 	}
 	Capability_value = map[string]int32{
 		"CAPABILITY_UNSPECIFIED":        0,
@@ -136,6 +139,7 @@ var (
 		"CAPABILITY_SERVICES":           20,
 		"CAPABILITY_CLAIMS":             21,
 		"CAPABILITY_START_GATES":        22,
+		"CAPABILITY_SERVICE_LINKS":      23,
 	}
 )
 
@@ -460,7 +464,8 @@ type WatchNodesResponse struct {
 	// Names of nodes that are given up for good. farnode drains each, and deletes
 	// it when that is done or after the withdraw timeout (5 min by default). Until
 	// then the provider goes on serving its pods; afterwards it ends any that are
-	// left.
+	// left. A provider should repeat the latest of these in each snapshot, since
+	// farnode may have been away. There they count towards the limit on nodes.
 	Withdrawn []string `protobuf:"bytes,2,rep,name=withdrawn,proto3" json:"withdrawn,omitempty"`
 	// Set exactly once on a stream, also when there are no nodes: with this
 	// message, the snapshot is whole.
@@ -1108,7 +1113,7 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"machine_id\x18\x06 \x01(\tR\tmachineId\x12\x1f\n" +
 	"\vsystem_uuid\x18\a \x01(\tR\n" +
 	"systemUuid\x12\x17\n" +
-	"\aboot_id\x18\b \x01(\tR\x06bootId*\xd6\x04\n" +
+	"\aboot_id\x18\b \x01(\tR\x06bootId*\xf4\x04\n" +
 	"\n" +
 	"Capability\x12\x1a\n" +
 	"\x16CAPABILITY_UNSPECIFIED\x10\x00\x12\x13\n" +
@@ -1134,7 +1139,8 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x12CAPABILITY_SECRETS\x10\x13\x12\x17\n" +
 	"\x13CAPABILITY_SERVICES\x10\x14\x12\x15\n" +
 	"\x11CAPABILITY_CLAIMS\x10\x15\x12\x1a\n" +
-	"\x16CAPABILITY_START_GATES\x10\x16*j\n" +
+	"\x16CAPABILITY_START_GATES\x10\x16\x12\x1c\n" +
+	"\x18CAPABILITY_SERVICE_LINKS\x10\x17*j\n" +
 	"\x0fConditionStatus\x12 \n" +
 	"\x1cCONDITION_STATUS_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15CONDITION_STATUS_TRUE\x10\x01\x12\x1a\n" +

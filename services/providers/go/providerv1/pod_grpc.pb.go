@@ -87,7 +87,8 @@ type PodProviderClient interface {
 	StopPod(ctx context.Context, in *StopPodRequest, opts ...grpc.CallOption) (*StopPodResponse, error)
 	// RemovePod kills whatever is left of a pod, deletes its data and logs, and
 	// drops it from WatchPods. farnode calls it only once the pod is gone from the
-	// cluster. Removing an unknown UID succeeds.
+	// cluster, or its node has passed to another provider. Removing an unknown UID
+	// succeeds.
 	//
 	//   - INVALID_ARGUMENT: the UID is empty.
 	//   - ABORTED: the fencing token is stale.
@@ -103,7 +104,9 @@ type PodProviderClient interface {
 	// returned is lost. A lost run-once pod fails; any other is applied again.
 	//
 	// A reported pod that does not exist in the cluster is stopped and removed, if
-	// its node is this provider's. Reports about other nodes' pods are ignored.
+	// its node is this provider's. So is a pod of the cluster whose node has passed
+	// to another provider, unless the two report the very same status for it.
+	// Other reports about other nodes' pods are ignored.
 	//
 	// Any error, or the end of the stream: farnode connects again, and changes no
 	// pod's state meanwhile.
@@ -229,7 +232,8 @@ type PodProviderServer interface {
 	StopPod(context.Context, *StopPodRequest) (*StopPodResponse, error)
 	// RemovePod kills whatever is left of a pod, deletes its data and logs, and
 	// drops it from WatchPods. farnode calls it only once the pod is gone from the
-	// cluster. Removing an unknown UID succeeds.
+	// cluster, or its node has passed to another provider. Removing an unknown UID
+	// succeeds.
 	//
 	//   - INVALID_ARGUMENT: the UID is empty.
 	//   - ABORTED: the fencing token is stale.
@@ -245,7 +249,9 @@ type PodProviderServer interface {
 	// returned is lost. A lost run-once pod fails; any other is applied again.
 	//
 	// A reported pod that does not exist in the cluster is stopped and removed, if
-	// its node is this provider's. Reports about other nodes' pods are ignored.
+	// its node is this provider's. So is a pod of the cluster whose node has passed
+	// to another provider, unless the two report the very same status for it.
+	// Other reports about other nodes' pods are ignored.
 	//
 	// Any error, or the end of the stream: farnode connects again, and changes no
 	// pod's state meanwhile.

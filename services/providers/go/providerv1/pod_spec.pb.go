@@ -136,7 +136,11 @@ type Pod struct {
 	ApiServer string `protobuf:"bytes,20,opt,name=api_server,json=apiServer,proto3" json:"api_server,omitempty"`
 	// The keys of its node's taints. Tolerating them means nothing elsewhere. A
 	// change to them causes no new revision.
-	NodeTaints    []string `protobuf:"bytes,21,rep,name=node_taints,json=nodeTaints,proto3" json:"node_taints,omitempty"`
+	NodeTaints []string `protobuf:"bytes,21,rep,name=node_taints,json=nodeTaints,proto3" json:"node_taints,omitempty"`
+	// With CAPABILITY_SERVICE_LINKS: each time that a container starts, add the
+	// namespace's variables from SetServiceLinks to its environment. Those in
+	// Container.env take precedence.
+	ServiceLinks  bool `protobuf:"varint,22,opt,name=service_links,json=serviceLinks,proto3" json:"service_links,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -316,6 +320,13 @@ func (x *Pod) GetNodeTaints() []string {
 		return x.NodeTaints
 	}
 	return nil
+}
+
+func (x *Pod) GetServiceLinks() bool {
+	if x != nil {
+		return x.ServiceLinks
+	}
+	return false
 }
 
 // A volume of a pod.
@@ -1437,7 +1448,7 @@ var File_farnode_provider_v1_pod_spec_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\n" +
-	"\"farnode/provider/v1/pod_spec.proto\x12\x13farnode.provider.v1\x1a\x1egoogle/protobuf/duration.proto\"\xeb\b\n" +
+	"\"farnode/provider/v1/pod_spec.proto\x12\x13farnode.provider.v1\x1a\x1egoogle/protobuf/duration.proto\"\x90\t\n" +
 	"\x03Pod\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
@@ -1464,7 +1475,8 @@ const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\n" +
 	"api_server\x18\x14 \x01(\tR\tapiServer\x12\x1f\n" +
 	"\vnode_taints\x18\x15 \x03(\tR\n" +
-	"nodeTaints\x1a9\n" +
+	"nodeTaints\x12#\n" +
+	"\rservice_links\x18\x16 \x01(\bR\fserviceLinks\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +

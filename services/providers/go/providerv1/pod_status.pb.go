@@ -37,6 +37,8 @@ type Revision struct {
 	EarlierRestarts map[string]uint32 `protobuf:"bytes,3,rep,name=earlier_restarts,json=earlierRestarts,proto3" json:"earlier_restarts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// When the first of the pod's tokens is due to be replaced.
 	TokensRenewAt *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=tokens_renew_at,json=tokensRenewAt,proto3" json:"tokens_renew_at,omitempty"`
+	// From Pod.service_links. A pod that was started without that never gains it.
+	ServiceLinks  bool `protobuf:"varint,5,opt,name=service_links,json=serviceLinks,proto3" json:"service_links,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -97,6 +99,13 @@ func (x *Revision) GetTokensRenewAt() *timestamppb.Timestamp {
 		return x.TokensRenewAt
 	}
 	return nil
+}
+
+func (x *Revision) GetServiceLinks() bool {
+	if x != nil {
+		return x.ServiceLinks
+	}
+	return false
 }
 
 // A pod as its provider sees it. farnode derives the phase, the conditions and
@@ -759,12 +768,13 @@ var File_farnode_provider_v1_pod_status_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\n" +
-	"$farnode/provider/v1/pod_status.proto\x12\x13farnode.provider.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa1\x02\n" +
+	"$farnode/provider/v1/pod_status.proto\x12\x13farnode.provider.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc6\x02\n" +
 	"\bRevision\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12]\n" +
 	"\x10earlier_restarts\x18\x03 \x03(\v22.farnode.provider.v1.Revision.EarlierRestartsEntryR\x0fearlierRestarts\x12B\n" +
-	"\x0ftokens_renew_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\rtokensRenewAt\x1aB\n" +
+	"\x0ftokens_renew_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\rtokensRenewAt\x12#\n" +
+	"\rservice_links\x18\x05 \x01(\bR\fserviceLinks\x1aB\n" +
 	"\x14EarlierRestartsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xdc\x03\n" +

@@ -100,6 +100,13 @@ def test_start_gates_are_an_error_at_start_whether_the_class_or_the_instance_dec
         asyncio.run(start())
 
 
+def test_a_pod_with_hundreds_of_containers_is_refused(serve):
+    _, client = serve(Notes)
+    crowded = pod("a")
+    crowded.containers.extend(api.Container(name=f"c{number}") for number in range(256))
+    assert code_of(lambda: client.apply(crowded)) == "INVALID_ARGUMENT"
+
+
 def test_a_bare_tombstone_stops_nothing(serve):
     notes, client = serve(Notes)
     client.apply(pod("a"))
@@ -222,6 +229,20 @@ def test_a_watch_has_one_marker_and_then_changes(serve, loop):
     assert next(nodes) == api.WatchNodesResponse(withdrawn=["n"])
     pods.cancel()
     until(lambda: not notes._pod_feed._watchers)
+
+
+def test_a_snapshot_repeats_withdrawals_until_the_node_is_offered_again(serve):
+    class Withdrawing(Notes):
+        async def setup(self):
+            for name in "gone", "back":
+                self.offer(api.Node(name=name))
+                self.withdraw(name)
+            self.offer(api.Node(name="back"))
+            self.withdraw("never-offered")
+
+    _, client = serve(Withdrawing)
+    expected = api.WatchNodesResponse(nodes=[api.Node(name="back")], withdrawn=["gone"], snapshot_complete=True)
+    assert next(client.WatchNodes()) == expected
 
 
 def test_a_snapshot_above_the_message_limit_comes_in_pages(serve):

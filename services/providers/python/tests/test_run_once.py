@@ -1,6 +1,7 @@
 """A run-once pod runs once, whenever its provider ends, and nothing of it outlasts its end."""
 
 import asyncio
+import errno
 import fcntl
 import itertools
 import os
@@ -129,6 +130,18 @@ def test_a_launch_is_repeated_only_if_that_is_safe_and_wanted(serve, directory, 
     provider, client = serve(Declared, "--state-dir", str(directory))
     assert exit_code(client) == 7
     assert provider.launches == launches
+
+
+def test_a_pod_is_stopped_and_removed_on_a_full_disk(serve, directory, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    _, client = serve(Counting, "--state-dir", str(directory))
+    client.apply(pod("a"))
+    monkeypatch.setattr(Store, "save_kill_at", full)
+    assert not client.StopPod(api.StopPodRequest(uid="a")).unknown
+    client.remove("a")
+    assert client.snapshot() == {}
 
 
 def test_a_pod_that_is_admitted_during_shutdown_is_left_to_the_next_process(directory):

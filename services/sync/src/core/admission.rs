@@ -104,6 +104,10 @@ impl NodeAllocation {
         for (resource, amount) in demand.amounts {
             if let Some(total) = self.total.get_mut(&resource) {
                 *total = total.saturating_sub(amount);
+                // Pods choose the names, so those that are out of use must not pile up.
+                if *total == Amount::default() {
+                    self.total.remove(&resource);
+                }
             }
         }
     }

@@ -72,7 +72,7 @@ pub struct CopyAttempt {
 }
 
 /// How far a copy has come, for a pod that needs it.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum CopyProgress {
     Done,
     Underway,

@@ -16,6 +16,7 @@ pub mod admission;
 pub mod claim;
 pub mod copy_plan;
 pub mod events;
+pub mod handover;
 pub mod inputs;
 pub mod node;
 pub mod notice;

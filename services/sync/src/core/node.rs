@@ -26,7 +26,53 @@ pub struct NodeFacts {
     pub taint_keys: Vec<String>,
 }
 
+/// Which of a node's pods have to be looked at after a change to it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AffectedPods {
+    /// Labels and taints count only at admission, which each pod awaits in the queue anyway.
+    None,
+    /// Those whose downward API may show the node's resources, in place of limits of their own.
+    ReadersOfResources,
+    All,
+}
+
+impl AffectedPods {
+    pub fn includes(self, pod_json: &str) -> bool {
+        match self {
+            Self::None => false,
+            // A search costs far less than parsing, and a pod too many does no harm.
+            Self::ReadersOfResources => pod_json.contains("\"resourceFieldRef\""),
+            Self::All => true,
+        }
+    }
+}
+
 impl NodeFacts {
+    pub fn affected_by(&self, new: &Self) -> AffectedPods {
+        // Every field is named, so that a new one cannot be overlooked.
+        let Self {
+            provider,
+            exists,
+            ready,
+            ips,
+            allocatable,
+            labels: _,
+            no_execute: _,
+            taint_keys: _,
+        } = new;
+        if self.provider != *provider
+            || self.exists != *exists
+            || self.ready != *ready
+            || self.ips != *ips
+        {
+            AffectedPods::All
+        } else if self.allocatable != *allocatable {
+            AffectedPods::ReadersOfResources
+        } else {
+            AffectedPods::None
+        }
+    }
+
     /// `None` for a Node that belongs to no provider.
     pub fn of(node: Node) -> Option<Self> {
         let ready = is_node_ready(&node);

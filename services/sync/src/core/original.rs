@@ -134,15 +134,29 @@ fn is_shared(metadata: &ObjectMeta) -> bool {
 pub struct SharedServices {
     loaded_kinds: BTreeSet<Kind>,
     originals: BTreeMap<Key, Arc<Original>>,
+    /// The keys of the slices, by the name of their Service.
+    slices: BTreeMap<String, BTreeSet<Key>>,
 }
 
 impl SharedServices {
     /// `None` is for an object that is gone, or is not shared.
     pub fn set(&mut self, key: &Key, original: Option<Original>) {
-        match original {
-            Some(original) => self.originals.insert(key.clone(), original.into()),
-            None => self.originals.remove(key),
+        if let Some(old) = self.originals.remove(key)
+            && let Some(slices) = self.slices.get_mut(old.service_name())
+        {
+            slices.remove(key);
+            if slices.is_empty() {
+                self.slices.remove(old.service_name());
+            }
+        }
+        let Some(original) = original else {
+            return;
         };
+        if key.kind == Kind::EndpointSlice {
+            let service = original.service_name().to_owned();
+            self.slices.entry(service).or_default().insert(key.clone());
+        }
+        self.originals.insert(key.clone(), original.into());
     }
 
     pub fn note_loaded(&mut self, kind: Kind) {
@@ -153,12 +167,8 @@ impl SharedServices {
         self.originals.keys()
     }
 
-    pub fn slices_of<'a>(&'a self, service: &'a str) -> impl Iterator<Item = &'a Key> {
-        self.originals
-            .iter()
-            .filter(|(key, _)| key.kind == Kind::EndpointSlice)
-            .filter(move |(_, slice)| slice.service_name() == service)
-            .map(|(key, _)| key)
+    pub fn slices_of(&self, service: &str) -> impl Iterator<Item = &Key> {
+        self.slices.get(service).into_iter().flatten()
     }
 
     /// The key of a slice's Service. `None` for any other key.

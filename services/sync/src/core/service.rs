@@ -8,6 +8,11 @@ use k8s_openapi::api::core::v1::{Service, ServicePort};
 /// The Services that have a cluster IP, by namespace and name.
 pub type ServiceDirectory = BTreeMap<(String, String), ServiceAddress>;
 
+/// Whether pods of every namespace may be told of the Service: it is the API server's, or the DNS.
+pub fn is_cluster_wide(namespace: &str, name: &str) -> bool {
+    [("default", "kubernetes"), ("kube-system", "kube-dns")].contains(&(namespace, name))
+}
+
 /// Where a Service is reached.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceAddress {

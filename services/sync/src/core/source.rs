@@ -32,6 +32,8 @@ pub struct SourceContent {
     pub r#type: Option<String>,
     /// A digest of all the above. The UID in it keeps its reader from guessing a short secret.
     pub digest: String,
+    /// Its entries cannot change. It can still be deleted, and another be made with its name.
+    pub is_immutable: bool,
 }
 
 /// A source as the API server serves it. `T` is a value of its `data`.
@@ -40,6 +42,7 @@ pub struct SourceContent {
 struct ServedSource<T> {
     metadata: ObjectMeta,
     r#type: Option<String>,
+    immutable: Option<bool>,
     data: Option<BTreeMap<String, T>>,
     binary_data: Option<BTreeMap<String, Option<ByteString>>>,
 }
@@ -61,6 +64,7 @@ impl SourceContent {
             data: decoded(secret.data),
             uid: secret.metadata.uid?,
             r#type: secret.r#type,
+            is_immutable: secret.immutable == Some(true),
             ..Self::default()
         })
     }
@@ -71,8 +75,15 @@ impl SourceContent {
             data: texts.map(|(key, text)| (key, text.into_bytes())).collect(),
             binary: decoded(map.binary_data),
             uid: map.metadata.uid?,
+            is_immutable: map.immutable == Some(true),
             ..Self::default()
         })
+    }
+
+    /// The bytes of all its keys and values.
+    pub fn size(&self) -> usize {
+        let entries = self.data.iter().chain(&self.binary);
+        entries.map(|(key, value)| key.len() + value.len()).sum()
     }
 
     /// The object without its metadata.

@@ -1,12 +1,12 @@
 //! Follows our Nodes, and the pods bound to them, through the cache.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use farnode_clients::{
     cache::{self, Update},
     reflector::{CacheWatchStore, Changes, ObjectName, reflect},
 };
-use farnode_core::{keys, names::NodeName};
+use farnode_core::keys;
 use farnode_proto::cache::{Object, Selector};
 use farnode_rules::decode::decode;
 use farnode_server::{Address, Health};
@@ -16,8 +16,13 @@ use futures::{
 };
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::Notify;
+use tokio_stream::StreamMap;
 
-use super::{allocations::AllocationIndex, pods::PodIndex};
+use super::{
+    allocations::AllocationIndex,
+    node_groups::{NodeGroup, Regrouping, regroup},
+    pods::PodIndex,
+};
 use crate::core::{node::NodeFacts, status};
 
 /// Keeps the index's Nodes and pods current, for ever.
@@ -45,33 +50,39 @@ impl ClusterFollower {
         );
     }
 
-    /// When the set of nodes changes, the old watch serves until the new one has its snapshot.
+    /// Nodes that join get a watch of their own, so that no other node's pods are sent again. A
+    /// watch that is to be replaced serves until the new one has its snapshot.
     ///
     /// The reflector does not fit here. A snapshot must replace the pods in the same instant as the
     /// set of nodes that it covers, and a pod that it lacks does not count as deleted.
     async fn follow_pods(&self, nodes_changed: &Notify) {
-        let mut current = NodePodWatch::open(&self.cache, BTreeSet::new());
-        let mut next: Option<NodePodWatch> = None;
+        let mut watches: StreamMap<Arc<NodeGroup>, PodUpdates> = StreamMap::new();
+        let mut next: Option<(Regrouping, PodUpdates)> = None;
         let mut prune = tokio::time::interval(self.prune_interval);
         loop {
             tokio::select! {
                 () = nodes_changed.notified(), if next.is_none() => {
-                    let nodes = self.pods.node_names();
-                    if nodes != current.nodes {
-                        next = Some(NodePodWatch::open(&self.cache, nodes));
-                    }
+                    let groups = watches.keys().cloned().collect();
+                    next = regroup(groups, &self.pods.node_names()).map(|regrouping| {
+                        let updates = watch_pods_on(&self.cache, &regrouping.nodes);
+                        (regrouping, updates)
+                    });
                 }
-                Some(update) = async { next.as_mut()?.updates.next().await } => {
+                Some(update) = async { next.as_mut()?.1.next().await } => {
                     if let Update::Snapshot(pods) = update
-                        && let Some(loaded) = next.take()
+                        && let Some((regrouping, updates)) = next.take()
                     {
-                        self.count_pods_of_new_nodes(&pods, &current.nodes);
-                        current = loaded;
-                        self.pods.replace_pods(current.nodes.clone(), pods);
+                        self.take_in_first_snapshot(&regrouping, pods);
+                        for group in &regrouping.replaced {
+                            watches.remove(group);
+                        }
+                        if !regrouping.nodes.is_empty() {
+                            watches.insert(regrouping.nodes.into(), updates);
+                        }
                     }
                 }
-                Some(update) = current.updates.next() => match update {
-                    Update::Snapshot(pods) => self.pods.replace_pods(current.nodes.clone(), pods),
+                Some((nodes, update)) = watches.next() => match update {
+                    Update::Snapshot(pods) => self.pods.replace_pods(&nodes, &[].into(), pods),
                     Update::Applied(pod) => self.pods.put_pod(pod),
                     Update::Deleted(pod) => self.pods.delete_pod(&pod.uid),
                     Update::Left(_) | Update::Current(_) => {}
@@ -84,9 +95,11 @@ impl ClusterFollower {
         }
     }
 
-    /// These pods must be counted before any worker can judge a new pod against them.
-    fn count_pods_of_new_nodes(&self, pods: &[Object], old_nodes: &BTreeSet<NodeName>) {
-        for object in pods {
+    fn take_in_first_snapshot(&self, regrouping: &Regrouping, pods: Vec<Object>) {
+        let replaced = regrouping.replaced.iter();
+        let old_nodes: NodeGroup = replaced.flat_map(|group| group.iter().cloned()).collect();
+        // New nodes' pods must be counted before any worker can judge a new pod against them.
+        for object in &pods {
             if !old_nodes.contains(object.node_name.as_str())
                 && let Ok(pod) = decode::<Pod>(&object.json)
                 && status::is_scheduled(&pod)
@@ -95,6 +108,8 @@ impl ClusterFollower {
                 self.allocations.count(&object.uid.as_str().into(), &pod);
             }
         }
+        let uncovered = &old_nodes - &regrouping.nodes;
+        self.pods.replace_pods(&regrouping.nodes, &uncovered, pods);
     }
 }
 
@@ -135,25 +150,16 @@ impl CacheWatchStore for OurNodes<'_> {
     }
 }
 
-/// A watch of the pods of some nodes.
-struct NodePodWatch {
-    nodes: BTreeSet<NodeName>,
-    updates: BoxStream<'static, Update>,
-}
+type PodUpdates = BoxStream<'static, Update>;
 
-impl NodePodWatch {
-    fn open(cache: &Address, nodes: BTreeSet<NodeName>) -> Self {
-        // The cache serves pods only for named nodes, so with none there is nothing to ask it.
-        let updates = if nodes.is_empty() {
-            let nothing = stream::iter([Update::Snapshot(Vec::new())]);
-            nothing.chain(stream::pending()).boxed()
-        } else {
-            let selector = Selector {
-                node_names: nodes.iter().map(ToString::to_string).collect(),
-                ..cache::select("Pod", "")
-            };
-            cache::follow(cache, selector)
-        };
-        Self { nodes, updates }
+fn watch_pods_on(cache: &Address, nodes: &NodeGroup) -> PodUpdates {
+    // The cache serves pods only for named nodes, so with none there is nothing to ask it.
+    if nodes.is_empty() {
+        return stream::iter([Update::Snapshot(Vec::new())]).boxed();
     }
+    let selector = Selector {
+        node_names: nodes.iter().map(ToString::to_string).collect(),
+        ..cache::select("Pod", "")
+    };
+    cache::follow(cache, selector)
 }

@@ -7,6 +7,7 @@ pub mod allocations;
 mod by_node;
 pub mod claims;
 pub mod follow;
+mod node_groups;
 pub mod pods;
 mod queue;
 pub mod services;
@@ -32,12 +33,13 @@ pub struct Index {
 }
 
 impl Index {
+    /// The client is for the watches of ConfigMaps and Secrets alone.
     pub fn new(client: Client, providers: &[ProviderName]) -> Self {
         let pods = Arc::new(PodIndex::new(providers));
         Self {
             sources: Arc::new(SourceIndex::new(client, pods.clone())),
             pods,
-            services: ServiceIndex::default(),
+            services: ServiceIndex::new(providers),
             claims: ClaimIndex::default(),
             allocations: Arc::default(),
         }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{by_node::ByNode, queue::PodQueue};
-use crate::core::node::NodeFacts;
+use crate::core::node::{AffectedPods, NodeFacts};
 
 pub struct PodIndex {
     signals: HashMap<ProviderName, ProviderSignals>,
@@ -75,12 +75,27 @@ pub struct PodView {
 pub enum NodeOwnership {
     Own(Arc<NodeFacts>),
     /// It belongs to another of sync's providers.
-    OtherProvider,
+    OtherProvider(OwnersView),
     /// It is none of sync's, or its pods have not been loaded yet.
     Unknown,
 }
 
+/// What is known of a pod at the provider that owns its node.
+pub struct OwnersView {
+    pub node: Arc<NodeFacts>,
+    pub report: Option<Arc<PodStatus>>,
+    /// `None` while that provider is not connected.
+    pub snapshot_begun: Option<Instant>,
+}
+
 impl ProviderConnection {
+    pub fn snapshot_begun(&self) -> Option<Instant> {
+        match self {
+            Self::Up { snapshot_begun, .. } => Some(*snapshot_begun),
+            Self::Down { .. } => None,
+        }
+    }
+
     pub fn session(&self) -> Option<&ProviderSession> {
         match self {
             Self::Up { session, .. } => Some(session),
@@ -152,7 +167,14 @@ impl PodIndex {
             .and_then(|name| tables.nodes.get(name));
         let node = match node {
             Some(node) if node.provider == *provider => NodeOwnership::Own(node.clone()),
-            Some(_) => NodeOwnership::OtherProvider,
+            Some(node) => {
+                let owners = &tables.providers[&node.provider];
+                NodeOwnership::OtherProvider(OwnersView {
+                    node: node.clone(),
+                    report: owners.reports.get(uid).cloned(),
+                    snapshot_begun: owners.connection.snapshot_begun(),
+                })
+            }
             None => NodeOwnership::Unknown,
         };
         PodView {
@@ -162,6 +184,14 @@ impl PodIndex {
             node,
             connection: listing.connection.clone(),
         }
+    }
+
+    /// `None` while the provider is not connected.
+    pub fn session(&self, provider: &ProviderName) -> Option<ProviderSession> {
+        self.tables.lock().providers[provider]
+            .connection
+            .session()
+            .cloned()
     }
 
     pub fn provider_of(&self, node: &str) -> Option<ProviderName> {
@@ -212,18 +242,27 @@ impl PodIndex {
         }
     }
 
-    /// Wakes every pod that either side has on the node.
+    /// Wakes every pod that either side has on the node, also at a provider that does not own it.
     fn wake_node(&self, tables: &PodTables, node: &str) {
-        for uid in tables.pods_on(node) {
+        for uid in tables.pods.on(node) {
             self.wake_pod(tables, uid, node);
+        }
+        for (provider, listing) in &tables.providers {
+            for uid in listing.reports.on(node) {
+                self.queue(provider).wake(uid.clone());
+            }
         }
     }
 
+    /// Wakes the pods that the provider lists, and those that the cluster has on its nodes.
     fn wake_provider(&self, tables: &PodTables, provider: &ProviderName) {
-        for (name, node) in &tables.nodes {
-            if node.provider == *provider {
-                self.wake_node(tables, name);
-            }
+        let own_nodes = tables
+            .nodes
+            .iter()
+            .filter(|(_, node)| node.provider == *provider);
+        let bound = own_nodes.flat_map(|(name, _)| tables.pods.on(name));
+        for uid in bound.chain(tables.providers[provider].reports.all().keys()) {
+            self.queue(provider).wake(uid.clone());
         }
     }
 }
@@ -234,7 +273,23 @@ impl PodIndex {
     /// else.
     pub fn set_node(&self, name: NodeName, facts: Option<NodeFacts>) {
         let mut tables = self.tables.lock();
-        if tables.nodes.get(&name).map(Arc::as_ref) == facts.as_ref() {
+        let affected = match (tables.nodes.get(&name), &facts) {
+            (Some(old), Some(new)) if **old == *new => return,
+            (Some(old), Some(new)) => old.affected_by(new),
+            (None, None) => return,
+            _ => AffectedPods::All,
+        };
+        if affected != AffectedPods::All {
+            for uid in tables.pods.on(&name) {
+                if tables
+                    .pods
+                    .get(uid)
+                    .is_some_and(|pod| affected.includes(&pod.json))
+                {
+                    self.wake_pod(&tables, uid, &name);
+                }
+            }
+            tables.nodes.extend(facts.map(|facts| (name, facts.into())));
             return;
         }
         // Its pods are woken before and after, since it may be passing from one provider to
@@ -262,21 +317,35 @@ impl PodIndex {
         tables.nodes = nodes;
     }
 
-    /// Takes in every pod of the covered nodes.
-    pub fn replace_pods(&self, covered: BTreeSet<NodeName>, pods: Vec<Object>) {
-        let mut tables = self.tables.lock();
-        let old_pods = mem::replace(&mut tables.pods, pods.into_iter().collect());
-        let old_covered = mem::replace(&mut tables.covered, covered);
-
-        for (side, other_side) in [(&old_pods, &tables.pods), (&tables.pods, &old_pods)] {
-            for (uid, pod) in side.all() {
-                if other_side.get(uid) != Some(pod) {
-                    self.wake_pod(&tables, uid, &pod.node_name);
-                }
+    /// Takes in every pod of some nodes. The `uncovered` nodes' pods are no longer followed.
+    pub fn replace_pods(
+        &self,
+        nodes: &BTreeSet<NodeName>,
+        uncovered: &BTreeSet<NodeName>,
+        pods: Vec<Object>,
+    ) {
+        let tables = &mut *self.tables.lock();
+        let held = nodes.union(uncovered).flat_map(|node| tables.pods.on(node));
+        let mut unlisted: HashSet<PodUid> = held.cloned().collect();
+        for pod in pods {
+            let uid = PodUid::from(pod.uid.as_str());
+            unlisted.remove(&uid);
+            if tables.pods.get(&uid).map(Arc::as_ref) != Some(&pod) {
+                self.wake_pod(tables, &uid, &pod.node_name);
+                tables.pods.insert(pod);
             }
         }
-        for node in tables.covered.difference(&old_covered) {
-            self.wake_node(&tables, node);
+        for uid in unlisted {
+            if let Some(pod) = tables.pods.remove(&uid) {
+                self.wake_pod(tables, &uid, &pod.node_name);
+            }
+        }
+
+        tables.covered.retain(|node| !uncovered.contains(node));
+        for node in nodes {
+            if tables.covered.insert(node.clone()) {
+                self.wake_node(tables, node);
+            }
         }
     }
 
@@ -389,4 +458,75 @@ fn is_finished(report: &PodStatus) -> bool {
     let mut containers = report.containers.iter();
     let all_ended = containers.all(|container| container.terminated().is_some());
     report.stopped || (all_ended && !report.containers.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use farnode_kube::queue::Next;
+    use tokio::time::{Duration, timeout};
+
+    use super::*;
+
+    /// How many pods have been woken since the last call.
+    async fn woken(index: &PodIndex) -> usize {
+        let count = std::cell::Cell::new(0);
+        let work = index.queue(&"p".into()).run(1, |_| {
+            count.set(count.get() + 1);
+            async { Next::Rest }
+        });
+        let _ = timeout(Duration::from_secs(1), work).await;
+        count.get()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_change_to_a_node_wakes_only_the_pods_that_read_it() {
+        for size in [100, 1000] {
+            let index = PodIndex::new(&["p".into()]);
+            let mut node = NodeFacts::example();
+            index.set_node("n".into(), Some(node.clone()));
+            let pod = |number: usize| Object {
+                uid: number.to_string(),
+                node_name: "n".into(),
+                json: if number == 0 {
+                    r#"{"resourceFieldRef": {}}"#
+                } else {
+                    "{}"
+                }
+                .into(),
+                ..Default::default()
+            };
+            index.replace_pods(
+                &["n".into()].into(),
+                &[].into(),
+                (0..size).map(pod).collect(),
+            );
+            assert_eq!(woken(&index).await, size);
+
+            let mut woken_by = async |change: fn(&mut NodeFacts)| {
+                change(&mut node);
+                index.set_node("n".into(), Some(node.clone()));
+                woken(&index).await
+            };
+            assert_eq!(
+                woken_by(|node| node.labels = [("k".into(), "v".into())].into()).await,
+                0
+            );
+            assert_eq!(woken_by(|node| node.taint_keys.push("k".into())).await, 0);
+            let more_cpu = |node: &mut NodeFacts| {
+                node.allocatable = [("cpu".into(), "2".parse().unwrap())].into();
+            };
+            assert_eq!(woken_by(more_cpu).await, 1);
+            assert_eq!(woken_by(|node| node.ready = false).await, size);
+            assert_eq!(woken_by(|node| node.ips.clear()).await, size);
+
+            index.set_node("joined".into(), Some(NodeFacts::example()));
+            let its_pod = Object {
+                node_name: "joined".into(),
+                ..pod(size)
+            };
+            index.replace_pods(&["joined".into()].into(), &[].into(), vec![its_pod]);
+            assert_eq!(woken(&index).await, 1);
+            assert_eq!(index.tables.lock().pods.all().len(), size + 1);
+        }
+    }
 }

@@ -3,10 +3,16 @@
 //!
 //! A source is *stale* while its watch fails. Pods that their provider holds keep what was last
 //! read. A new pod is told that the source cannot be read, just as if it were the first to name it.
+//!
+//! An immutable source has no watch. It can still be deleted and made anew, so it is read again for
+//! each new pod.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -43,15 +49,37 @@ pub struct SourceIndex {
 #[derive(Default)]
 struct SourceTables {
     watched: HashMap<Key, WatchedSource>,
-    named_by: HashMap<PodUid, BTreeSet<Key>>,
+    named_by: HashMap<SourceUser, BTreeSet<Key>>,
 }
+
+/// A pod can be at two providers for a while, when its node passes from one to the other.
+type SourceUser = (ProviderName, PodUid);
 
 struct WatchedSource {
     state: SourceState,
     /// The pods to wake when it changes.
-    users: HashSet<(ProviderName, PodUid)>,
+    users: HashSet<SourceUser>,
+    /// No watch has followed the last list, so a new pod needs another.
+    is_unwatched: bool,
+    /// The new pods that wait for a list to begin, and those that wait for it to end.
+    awaiting_list: HashSet<SourceUser>,
+    being_listed_for: HashSet<SourceUser>,
+    list_wanted: Arc<Notify>,
     outage: Option<SourceOutage>,
     _watch: AbortOnDropHandle<()>,
+}
+
+impl SourceTables {
+    /// The source's watch ends with its last user.
+    fn remove_user(&mut self, key: &Key, user: &SourceUser) {
+        let Some(watched) = self.watched.get_mut(key) else {
+            return;
+        };
+        watched.users.remove(user);
+        if watched.users.is_empty() {
+            self.watched.remove(key);
+        }
+    }
 }
 
 /// The time from a failure of a loaded source's watch until the source is current again.
@@ -81,26 +109,41 @@ impl SourceIndex {
         freshness: Freshness,
     ) -> SourceState {
         let tables = &mut *self.tables.lock();
-        let named = tables.named_by.entry(pod.clone()).or_default();
+        let user = (provider.clone(), pod.clone());
+        let named = tables.named_by.entry(user.clone()).or_default();
         named.insert(key.clone());
 
         let watched = tables.watched.entry(key).or_insert_with_key(|key| {
-            let watch = tokio::spawn(self.clone().follow(key.clone()));
+            let list_wanted = Arc::new(Notify::new());
+            let watch = tokio::spawn(self.clone().follow(key.clone(), list_wanted.clone()));
             WatchedSource {
                 state: SourceState::Loading,
                 users: HashSet::new(),
+                is_unwatched: false,
+                awaiting_list: HashSet::new(),
+                being_listed_for: HashSet::new(),
+                list_wanted,
                 outage: None,
                 _watch: AbortOnDropHandle::new(watch),
             }
         });
-        watched.users.insert((provider.clone(), pod.clone()));
-        match &mut watched.outage {
-            Some(outage) if freshness == Freshness::Current => {
-                outage.holds_a_pod = true;
-                SourceState::Stale(outage.error.clone())
-            }
-            _ => watched.state.clone(),
+        let is_new_user = watched.users.insert(user.clone());
+        if freshness == Freshness::LastKnown {
+            return watched.state.clone();
         }
+
+        if is_new_user && watched.is_unwatched {
+            watched.awaiting_list.insert(user.clone());
+            watched.list_wanted.notify_one();
+        }
+        if let Some(outage) = &mut watched.outage {
+            outage.holds_a_pod = true;
+            return SourceState::Stale(outage.error.clone());
+        }
+        if watched.awaiting_list.contains(&user) || watched.being_listed_for.contains(&user) {
+            return SourceState::Loading;
+        }
+        watched.state.clone()
     }
 
     /// The source, without starting a watch. One that no pod names counts as loading.
@@ -111,22 +154,29 @@ impl SourceIndex {
         }
     }
 
-    /// Ends all of a pod's subscriptions. Its references cannot change, so this is for its end.
-    pub fn release(&self, provider: &ProviderName, pod: &PodUid) {
+    /// Ends one of a pod's subscriptions, if it has that.
+    pub fn unsubscribe(&self, provider: &ProviderName, pod: &PodUid, key: &Key) {
         let tables = &mut *self.tables.lock();
         let user = (provider.clone(), pod.clone());
-        for key in tables.named_by.remove(pod).unwrap_or_default() {
-            let Some(watched) = tables.watched.get_mut(&key) else {
-                continue;
-            };
-            watched.users.remove(&user);
-            if watched.users.is_empty() {
-                tables.watched.remove(&key);
-            }
+        if tables
+            .named_by
+            .get_mut(&user)
+            .is_some_and(|named| named.remove(key))
+        {
+            tables.remove_user(key, &user);
         }
     }
 
-    async fn follow(self: Arc<Self>, key: Key) {
+    /// Ends all of a pod's subscriptions.
+    pub fn release(&self, provider: &ProviderName, pod: &PodUid) {
+        let tables = &mut *self.tables.lock();
+        let user = (provider.clone(), pod.clone());
+        for key in tables.named_by.remove(&user).unwrap_or_default() {
+            tables.remove_user(&key, &user);
+        }
+    }
+
+    async fn follow(self: Arc<Self>, key: Key, list_wanted: Arc<Notify>) {
         let mut is_loaded = false;
         let mut store = OneObject::new(|observation| match observation {
             Observation::Present(state) => {
@@ -150,24 +200,68 @@ impl SourceIndex {
         let target = WatchTarget::named(path, &key.name);
         let mut reflector = Reflector::default();
         loop {
+            // It is false once the source is known to be immutable, or needs another list.
+            let goes_on = AtomicBool::new(true);
             let list_again = Notify::new();
-            let following = watch::follow_json(&self.client, &target, |event| {
+            let is_wanted = || goes_on.load(Ordering::Relaxed);
+            let following = watch::follow_json_while(&self.client, &target, is_wanted, |event| {
+                let is_listing = matches!(event, Event::Listing);
                 let is_listed = matches!(event, Event::Listed);
                 let is_watching = matches!(event, Event::Watching);
                 reflector.handle(&mut store, event.map(parse));
-                // A watch that resumes has yet to deliver the changes that it missed, and does not
-                // say when it has. A pod that waits would start before them, so it needs a list.
-                if is_watching && self.holds_a_pod(&key) {
+                if is_listing {
+                    self.begin_list(&key);
+                } else if is_listed {
+                    self.end_outage(&key);
+                    goes_on.store(self.end_list(&key), Ordering::Relaxed);
+                } else if is_watching && self.holds_a_pod(&key) {
+                    // A watch that resumes has yet to deliver the changes that it missed, and does
+                    // not say when it has. A pod that waits would start before them.
                     list_again.notify_one();
-                } else if is_watching || is_listed {
+                } else if is_watching {
                     self.end_outage(&key);
                 }
             });
             tokio::select! {
                 () = following => {}
-                () = list_again.notified() => {}
+                () = list_again.notified() => continue,
+            }
+            while self.is_at_rest(&key) {
+                list_wanted.notified().await;
             }
         }
+    }
+
+    fn begin_list(&self, key: &Key) {
+        if let Some(watched) = self.tables.lock().watched.get_mut(key) {
+            watched
+                .being_listed_for
+                .extend(watched.awaiting_list.drain());
+        }
+    }
+
+    /// Wakes the pods that waited for the list. Returns whether a watch is to follow it.
+    fn end_list(&self, key: &Key) -> bool {
+        let mut tables = self.tables.lock();
+        let Some(watched) = tables.watched.get_mut(key) else {
+            return false;
+        };
+        for (provider, uid) in watched.being_listed_for.drain() {
+            self.pods.queue(&provider).wake(uid);
+        }
+        let is_immutable =
+            matches!(&watched.state, SourceState::Present(content) if content.is_immutable);
+        watched.is_unwatched = is_immutable || !watched.awaiting_list.is_empty();
+        !watched.is_unwatched
+    }
+
+    /// Whether no pod waits for the source to be listed again.
+    fn is_at_rest(&self, key: &Key) -> bool {
+        let tables = self.tables.lock();
+        tables
+            .watched
+            .get(key)
+            .is_none_or(|watched| watched.awaiting_list.is_empty())
     }
 
     fn set(&self, key: &Key, state: SourceState) {
@@ -200,6 +294,14 @@ impl SourceIndex {
             );
         }
         outage.error = error.message;
+        // These are now to be told why they wait.
+        for (provider, uid) in watched
+            .being_listed_for
+            .iter()
+            .chain(&watched.awaiting_list)
+        {
+            self.pods.queue(provider).wake(uid.clone());
+        }
     }
 
     fn holds_a_pod(&self, key: &Key) -> bool {

@@ -320,8 +320,11 @@ impl CopyTable {
         };
         for (key, original) in changes {
             live.services.set(&key, original);
-            for affected in live.services.slices_of(&key.name).chain([&key]) {
-                self.recheck(affected);
+            self.recheck(&key);
+            if key.kind == Kind::Service {
+                for slice in live.services.slices_of(&key.name) {
+                    self.recheck(slice);
+                }
             }
         }
         if let Some(kind) = loaded {

@@ -11,9 +11,9 @@ use farnode_kube::{ApiError, answers, patch, paths};
 use farnode_proto::cache::Object;
 use farnode_rules::raw::RawObject;
 use farnode_telemetry::metrics;
-use k8s_openapi::api::core::v1::{Pod, PodStatus};
+use k8s_openapi::api::core::v1::{Node, Pod, PodStatus};
 use kube::{
-    Client,
+    Api, Client,
     api::{DeleteParams, GetParams, Preconditions},
     core::Request,
 };
@@ -22,6 +22,7 @@ use super::{events::PodEvents, record::PodRecord};
 use crate::{
     core::{
         events,
+        node::NodeFacts,
         state::{FutileWrite, Presence},
     },
     index::pods::PodIndex,
@@ -81,6 +82,12 @@ impl PodApi {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Asks the API server which provider the Node belongs to.
+    pub async fn provider_of(&self, node: &str) -> Result<Option<ProviderName>, ApiError> {
+        let node = answers::get(&Api::<Node>::all(self.client.clone()), node).await?;
+        Ok(NodeFacts::of(node).map(|node| node.provider))
     }
 
     /// Writes the status, unless the pod has changed since it was read, and records its Events.

@@ -7,17 +7,21 @@ use std::sync::{Arc, Weak};
 
 use farnode_clients::provider::ProviderSession;
 use farnode_core::names::PodUid;
-use farnode_proto::object::Key;
+use farnode_proto::{object::Key, provider::PodStatus};
 
 use crate::{
     core::{
-        inputs::{Blocker, BoundPod, Draft, InputSettings, Known, PodContext, PodInputs},
+        inputs::{Blocker, BoundPod, Draft, InputSettings, Known, Needs, PodContext, PodInputs},
         node::NodeFacts,
         service::ServiceDirectory,
+        source::SourceState,
     },
     index::{Index, sources::Freshness},
     objects::{self, table::CopyTable},
 };
+
+/// How many of a pod's sources are asked for at once. Their size is known only once they are here.
+const MAX_LOADING_SOURCES: usize = 16;
 
 /// A pod's inputs, or why it has none.
 pub type BuiltInputs = Arc<Result<PodInputs, Blocker>>;
@@ -37,6 +41,7 @@ struct DraftMemo {
     resource_version: Option<String>,
     session: u64,
     node: Arc<NodeFacts>,
+    may_share_links: bool,
     draft: Result<Draft, Blocker>,
     resolved: Option<(FetchedAnswers, BuiltInputs)>,
 }
@@ -58,21 +63,27 @@ impl InputFetcher {
         pod: &BoundPod,
         node: &Arc<NodeFacts>,
         session: &ProviderSession,
-        freshness: Freshness,
+        report: Option<&PodStatus>,
     ) -> BuiltInputs {
         let Some(context) = PodContext::new(pod, node, &session.info, &self.settings) else {
             return Arc::new(Err(Blocker::Loading));
+        };
+        let (context, freshness) = match report {
+            Some(report) => (context.listed_as(report), Freshness::LastKnown),
+            None => (context, Freshness::Current),
         };
         let resource_version = &pod.typed.metadata.resource_version;
         memo.0.take_if(|memo| {
             memo.resource_version != *resource_version
                 || memo.session != session.id
                 || !Arc::ptr_eq(&memo.node, node)
+                || memo.may_share_links != context.may_share_links
         });
         let memo = memo.0.get_or_insert_with(|| DraftMemo {
             resource_version: resource_version.clone(),
             session: session.id,
             node: node.clone(),
+            may_share_links: context.may_share_links,
             draft: Draft::new(&context),
             resolved: None,
         });
@@ -87,15 +98,20 @@ impl InputFetcher {
         {
             return inputs.clone();
         }
-        let inputs = Arc::new(draft.resolve(&context, &known));
+        let inputs = Arc::new(match report {
+            Some(_) => draft.resolve_held(&context, &known),
+            None => draft.resolve(&context, &known),
+        });
         memo.resolved = Some((FetchedAnswers::new(known), inputs.clone()));
         inputs
     }
 
     /// Ends the watches and the copies that were kept for the pod.
-    pub fn release(&self, uid: &PodUid) {
+    pub fn release(&self, uid: &PodUid, namespace: &str) {
+        let provider = &self.copies.provider;
         self.copies.release(uid);
-        self.index.sources.release(&self.copies.provider, uid);
+        self.index.sources.release(provider, uid);
+        self.index.services.release(provider, uid, namespace);
     }
 
     fn fetch(
@@ -109,20 +125,42 @@ impl InputFetcher {
         let namespace = context.namespace();
         let provider = &self.copies.provider;
 
-        let mut known = Known::default();
-        for (kind, name) in &needs.sources {
-            let key = Key::new(*kind, namespace, name);
-            let state = self.index.sources.subscribe(provider, uid, key, freshness);
-            known.sources.insert((*kind, name.clone()), state);
-        }
+        let mut known = self.fetch_sources(uid, needs, namespace, freshness);
         if !needs.claims.is_empty() {
             known.claims = self.index.claims.get_all(namespace, &needs.claims);
         }
         if needs.services {
-            known.services = self.index.services.read();
+            let services = &self.index.services;
+            known.services = services.subscribe(provider, uid, namespace, needs.links);
         }
         if let Some(keys) = draft.copies(context, &known) {
             known.copies = objects::need_copies(&self.copies, uid, namespace, keys);
+        }
+        known
+    }
+
+    /// Fetches the sources a few at a time, and lets go of those beyond the pod's limit.
+    fn fetch_sources(
+        &self,
+        uid: &PodUid,
+        needs: &Needs,
+        namespace: &str,
+        freshness: Freshness,
+    ) -> Known {
+        let provider = &self.copies.provider;
+        let sources = &self.index.sources;
+        let mut known = Known::default();
+        let mut loading = 0;
+        for (kind, name) in needs.sources_in_order() {
+            let key = Key::new(*kind, namespace, name);
+            let mut state = SourceState::Loading;
+            if known.has_too_large_sources() {
+                sources.unsubscribe(provider, uid, &key);
+            } else if loading < MAX_LOADING_SOURCES {
+                state = sources.subscribe(provider, uid, key, freshness);
+            }
+            loading += usize::from(state == SourceState::Loading);
+            known.add_source((*kind, name.clone()), state);
         }
         known
     }
@@ -153,6 +191,7 @@ impl FetchedAnswers {
         // Every field is named, so that a new one cannot be left out of the comparison.
         let Known {
             sources,
+            source_bytes: _,
             claims,
             services,
             copies,
@@ -171,7 +210,7 @@ mod tests {
     use farnode_proto::object::Kind;
 
     use super::*;
-    use crate::core::{copy_plan::CopyProgress, service::ServiceAddress, source::SourceState};
+    use crate::core::{copy_plan::CopyProgress, service::ServiceAddress};
 
     #[test]
     fn inputs_are_built_again_after_any_answer_has_changed() {

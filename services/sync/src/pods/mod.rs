@@ -3,11 +3,13 @@
 //! A worker takes a pod from the queue for one [`turn`]. At each step it reads the index, builds
 //! the pod's [`inputs`], asks the plan, and hands the step to [`provider`], [`cluster`] or
 //! [`admit`]. What it learns goes into the pod's [`record`], which is all that outlasts the turn.
+//! The service [`links`] that a namespace's pods share go to the provider apart from those pods.
 
 mod admit;
 mod cluster;
 mod events;
 mod inputs;
+mod links;
 mod provider;
 mod record;
 mod tokens;
@@ -25,6 +27,7 @@ use self::{
     cluster::PodApi,
     events::PodEvents,
     inputs::InputFetcher,
+    links::LinkSender,
     provider::PodCaller,
     record::PodRecord,
     tokens::TokenIssuer,
@@ -61,6 +64,13 @@ impl PodWorkers {
     ) -> Self {
         let provider = copies.provider.clone();
         let events = PodEvents(events);
+        let links = Arc::new(LinkSender {
+            provider: provider.clone(),
+            index: index.clone(),
+            calls: calls.clone(),
+            settings: settings.inputs.clone(),
+            sent: Mutex::default(),
+        });
         let tools = TurnTools {
             inputs: InputFetcher {
                 index: index.clone(),
@@ -71,6 +81,7 @@ impl PodWorkers {
                 provider: provider.clone(),
                 pods: index.pods.clone(),
                 calls,
+                links,
                 tokens: TokenIssuer {
                     client: client.clone(),
                     renew_after: settings.token_renewal,
@@ -99,7 +110,10 @@ impl PodWorkers {
     pub async fn run(self, workers: usize) {
         let this = Arc::new(self);
         let queue = this.tools.index.pods.queue(&this.tools.provider);
-        queue.run(workers, |uid| this.clone().take_turn(uid)).await;
+        tokio::join!(
+            queue.run(workers, |uid| this.clone().take_turn(uid)),
+            this.tools.caller.links.run(),
+        );
     }
 
     async fn take_turn(self: Arc<Self>, uid: PodUid) -> Next {

@@ -17,6 +17,7 @@ use tonic::{Code, Status};
 
 use super::{
     events::PodEvents,
+    links::LinkSender,
     record::PodRecord,
     tokens::{self, TokenIssuer},
 };
@@ -37,6 +38,7 @@ pub struct PodCaller {
     pub provider: ProviderName,
     pub pods: Arc<PodIndex>,
     pub calls: FencedCalls,
+    pub links: Arc<LinkSender>,
     pub tokens: TokenIssuer,
     pub events: PodEvents,
 }
@@ -102,6 +104,20 @@ impl PodCaller {
         };
         tracing::debug!(revision = revision.number, ?mode, "applying");
         let state = &mut record.state;
+
+        revision.service_links = inputs.pod.service_links;
+        let may_create = matches!(mode, ApplyMode::Start | ApplyMode::StartGated);
+        if inputs.pod.service_links
+            && may_create
+            && let Err(notice) = self
+                .links
+                .send(subject.session, &inputs.pod.namespace)
+                .await
+        {
+            let digest = revision.digest;
+            state.note_call_failed(CallKind::Apply { digest }, notice, ended_now(subject));
+            return;
+        }
 
         let mut outgoing = inputs.pod.clone();
         let filled = self

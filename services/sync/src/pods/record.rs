@@ -1,13 +1,13 @@
 //! What is kept of a pod between its turns.
 
-use std::time::Instant;
+use std::{mem, time::Instant};
 
 use farnode_core::names::is_dns_subdomain;
 
 use super::tokens::IssuedToken;
 use crate::{
-    core::{events::Announced, state::PodState},
-    index::pods::PodView,
+    core::{events::Announced, handover::Handover, state::PodState},
+    index::pods::{NodeOwnership, PodView},
 };
 
 pub struct PodRecord {
@@ -18,6 +18,8 @@ pub struct PodRecord {
     pub first_seen: Instant,
     pub tokens: Vec<IssuedToken>,
     pub announced: Announced,
+    /// For a pod whose node belongs to another provider.
+    pub handover: Handover,
 }
 
 /// Where a pod is found.
@@ -35,6 +37,7 @@ impl Default for PodRecord {
             first_seen: Instant::now(),
             tokens: Vec::new(),
             announced: Announced::default(),
+            handover: Handover::None,
         }
     }
 }
@@ -42,6 +45,12 @@ impl Default for PodRecord {
 impl PodRecord {
     /// Notes what the index shows now, and may not show later.
     pub fn learn(&mut self, view: &PodView) {
+        // The node has come back, so the pod is no longer an orphan here.
+        if matches!(view.node, NodeOwnership::Own(_))
+            && matches!(mem::take(&mut self.handover), Handover::Abandoned)
+        {
+            self.state = PodState::default();
+        }
         if view.deleted {
             self.state.presence.note_deleted();
         }

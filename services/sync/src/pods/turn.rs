@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     core::{
+        handover::{Handover, HandoverStep, ReportPair},
         inputs::{Blocker, BoundPod, PodInputs},
         node::NodeFacts,
         plan::{
@@ -38,8 +39,7 @@ use crate::{
     },
     index::{
         Index,
-        pods::{NodeOwnership, PodView, ProviderConnection},
-        sources::Freshness,
+        pods::{NodeOwnership, OwnersView, PodView, ProviderConnection},
     },
 };
 
@@ -135,9 +135,7 @@ impl<'a> PodTurn<'a> {
     async fn step(&mut self, view: PodView) -> Result<AfterStep, ApiError> {
         let node = match &view.node {
             NodeOwnership::Own(node) if self.record.location.is_some() => node,
-            // Another provider owns this pod, so its watches and its share of the node are not ours
-            // to release.
-            NodeOwnership::OtherProvider => return Ok(AfterStep::Forget),
+            NodeOwnership::OtherProvider(owner) => return self.hand_over(&view, owner).await,
             NodeOwnership::Own(_) | NodeOwnership::Unknown => {
                 self.release();
                 return Ok(AfterStep::Forget);
@@ -161,18 +159,83 @@ impl<'a> PodTurn<'a> {
             self.announce(pod, view.report.as_deref(), built.as_deref());
         }
 
-        let step = plan::next_step(&PodFacts {
+        let step = self.plan(&view, node, pod, wanted(built.as_ref()));
+        self.perform(step, &view, node, pod, inputs).await
+    }
+
+    fn plan(
+        &self,
+        view: &PodView,
+        node: &NodeFacts,
+        pod: Option<&Pod>,
+        wanted: WantedPod,
+    ) -> PodStep {
+        plan::next_step(&PodFacts {
             pod,
             report: view.report.as_deref(),
             provider: reachability(&view.connection),
-            wanted: wanted(built.as_ref()),
+            wanted,
             node,
             state: &self.record.state,
             now: Instant::now(),
             time: Timestamp::now(),
             disruption_timeout: self.tools.disruption_timeout,
-        });
-        self.perform(step, &view, node, pod, inputs).await
+        })
+    }
+
+    /// The step for a pod whose node is another provider's. Its share of the node is that
+    /// provider's to release.
+    async fn hand_over(
+        &mut self,
+        view: &PodView,
+        owner: &OwnersView,
+    ) -> Result<AfterStep, ApiError> {
+        self.release_inputs();
+        let (Some(report), Some(location)) = (&view.report, &self.record.location) else {
+            return Ok(AfterStep::Forget);
+        };
+        match self.record.handover {
+            Handover::Abandoned => {
+                let step = self.plan(view, &owner.node, None, WantedPod::Nothing);
+                return self.perform(step, view, &owner.node, None, None).await;
+            }
+            // It may be another cluster's pod, on a node of the same name.
+            Handover::None if view.pod.is_none() => return Ok(AfterStep::Forget),
+            _ if !owner.node.exists => return Ok(AfterStep::Forget),
+            Handover::None | Handover::Differing(..) => {}
+        }
+
+        let reports = ReportPair {
+            old_providers: report.clone(),
+            new_owners: owner.report.clone(),
+        };
+        let snapshots = view.connection.snapshot_begun().zip(owner.snapshot_begun);
+        let older_snapshot = snapshots.map(|(own, owners)| own.min(owners));
+        let step = self
+            .record
+            .handover
+            .next_step(reports, older_snapshot, Instant::now());
+        let next = match step {
+            HandoverStep::Rest => Next::Rest,
+            HandoverStep::Wait(wait) => Next::After(wait),
+            HandoverStep::Resnapshot(wait) => {
+                for provider in [&self.tools.provider, &owner.node.provider] {
+                    self.tools.index.pods.snapshot_wanted(provider).notify_one();
+                }
+                Next::After(wait)
+            }
+            HandoverStep::ConfirmOwner => {
+                let live_owner = self.tools.api.provider_of(&location.node).await?;
+                if live_owner.as_ref() != Some(&owner.node.provider) {
+                    return Ok(AfterStep::EndTurn(Next::Retry));
+                }
+                tracing::info!(owner = %owner.node.provider, "the pod's node has passed on");
+                self.record.handover = Handover::Abandoned;
+                self.record.state.presence = Presence::Gone;
+                return Ok(AfterStep::AnotherStep);
+            }
+        };
+        Ok(AfterStep::EndTurn(next))
     }
 
     async fn perform(
@@ -300,7 +363,13 @@ impl<'a> PodTurn<'a> {
         if let Some(location) = &self.record.location {
             let allocations = &self.tools.index.allocations;
             allocations.release(&location.node, self.uid);
-            self.tools.inputs.release(self.uid);
+        }
+        self.release_inputs();
+    }
+
+    fn release_inputs(&mut self) {
+        if let Some(location) = &self.record.location {
+            self.tools.inputs.release(self.uid, &location.namespace);
             self.record.tokens.clear();
         }
     }
@@ -321,12 +390,9 @@ impl<'a> PodTurn<'a> {
             return None;
         }
         let fetcher = &self.tools.inputs;
-        let freshness = match view.report {
-            Some(_) => Freshness::LastKnown,
-            None => Freshness::Current,
-        };
+        let report = view.report.as_deref();
         let memo = &mut self.input_memo;
-        Some(fetcher.build(memo, self.uid, bound, node, session, freshness))
+        Some(fetcher.build(memo, self.uid, bound, node, session, report))
     }
 
     /// Records Events for what the provider has newly said, and for what is wrong with the inputs.

@@ -14,6 +14,7 @@ use farnode_proto::{
         GetInfoRequest, GetInfoResponse, PingRequest, WatchNodesResponse, WatchObjectsResponse,
         WatchPodsResponse, node_provider_client::NodeProviderClient,
         object_provider_client::ObjectProviderClient, pod_provider_client::PodProviderClient,
+        service_link_provider_client::ServiceLinkProviderClient,
         stream_provider_client::StreamProviderClient,
     },
 };
@@ -77,6 +78,11 @@ impl ProviderSession {
     pub fn objects(&self) -> ObjectProviderClient<Channel> {
         ObjectProviderClient::new(self.channel.clone())
             .max_decoding_message_size(MAX_RESPONSE_BYTES)
+    }
+
+    /// A client of ServiceLinkProvider on this connection. The caller sets each call's deadline.
+    pub fn service_links(&self) -> ServiceLinkProviderClient<Channel> {
+        ServiceLinkProviderClient::new(self.channel.clone())
     }
 
     /// A client of StreamProvider on this connection. The caller sets each call's deadline.

@@ -1,6 +1,11 @@
 //! Starts, updates, stops and removes pods, by writing to their directories.
 
-use std::{collections::HashMap, fs, io, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs, io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use farnode_core::error::if_present;
 use farnode_proto::provider::{Capability, GetInfoResponse, Pod, PodStatus, Revision};
@@ -14,6 +19,7 @@ use super::{
 };
 use crate::{
     files::replace,
+    service_links::ServiceLinkFiles,
     state::{PodDir, StateDir},
 };
 
@@ -36,6 +42,7 @@ const CAPABILITIES: &[Capability] = &[
     Capability::Attach,
     Capability::PortForward,
     Capability::Stats,
+    Capability::ServiceLinks,
 ];
 
 /// The back end of a provider with one node, each of whose pods has a supervisor.
@@ -48,6 +55,7 @@ pub struct SupervisedPods {
     monitors: Mutex<HashMap<String, Arc<Monitor>>>,
     /// Held while the cluster on record is compared and replaced.
     greeting: Mutex<()>,
+    service_links: Arc<Mutex<ServiceLinkFiles>>,
 }
 
 /// What a pod's directory held when the provider started.
@@ -100,7 +108,9 @@ impl SupervisedPods {
             });
             monitors.insert(pod.uid, Monitor::start(dir, reporter, launcher.clone()));
         }
+        let service_links = ServiceLinkFiles::new(state.path(), launcher.supervisor_user());
         Ok(Self {
+            service_links: Arc::new(service_links.into()),
             ledger: ledger.clone(),
             state: state.into(),
             node: node.to_owned(),
@@ -174,6 +184,21 @@ impl Backend for SupervisedPods {
             tracing::warn!(%error, "cannot record which cluster this provider serves");
         }
         Ok(())
+    }
+
+    async fn set_service_links(
+        &self,
+        namespace: String,
+        variables: BTreeMap<String, String>,
+    ) -> Result<(), Status> {
+        let files = self.service_links.clone();
+        let ledger = self.ledger.clone();
+        on_disk(move || {
+            let mut files = files.lock();
+            files.set(namespace, variables, Instant::now())?;
+            files.sweep(|| ledger.namespaces_with_pods(), Instant::now())
+        })
+        .await
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {

@@ -73,16 +73,20 @@ impl Context {
 
     /// Takes in the provider's orders: a stop, and the newest revision.
     pub fn reread(&self) -> io::Result<()> {
+        self.reread_stop()?;
+        let (pod, _revision) = self.dir.read_pod()?;
+        let pod = Arc::new(pod);
+        self.pod.send_replace(pod.clone());
+        volumes::write_all(&self.dir.volumes(), &pod.volumes, &self.runtime.ownership())
+    }
+
+    fn reread_stop(&self) -> io::Result<()> {
         if let Some(kill_at) = self.dir.read_stop()? {
             let left = Timestamp::now().duration_until(kill_at);
             // A time that has passed leaves no grace.
             self.kill_in(left.try_into().unwrap_or_default());
         }
-
-        let (pod, _revision) = self.dir.read_pod()?;
-        let pod = Arc::new(pod);
-        self.pod.send_replace(pod.clone());
-        volumes::write_all(&self.dir.volumes(), &pod.volumes, &self.runtime.ownership())
+        Ok(())
     }
 
     pub fn grace_period(&self) -> Duration {
@@ -156,31 +160,50 @@ impl Context {
         self.save().await;
     }
 
-    /// Writes the status, however long that takes: an exit code is not to be lost to a full disk.
-    pub async fn write(&self) {
+    /// Writes the status, and tries again for as long as the disk is full. It gives up only once
+    /// the pod is stopping, and returns whether the status was written.
+    pub async fn write(&self) -> bool {
         let ips = self.runtime.ips();
         if !ips.is_empty() {
             self.status.send_modify(|status| status.ips = ips);
         }
-        loop {
-            let Err(error) = self.dir.write_status(&self.status.borrow()) else {
-                return;
-            };
-            if !self.dir.exists() {
-                self.kill_in(Duration::ZERO);
-                return;
+        while !self.try_write(PodDir::write_status) {
+            if self.is_stopping() {
+                return false;
             }
-            // `eprintln!` would panic if the supervisor's log is on the same full disk.
-            let line = format!("cannot write the pod's status: {error}\n");
-            let _ = io::stderr().write_all(line.as_bytes());
             sleep(WRITE_RETRY).await;
+            // It may be the reader of orders that waits here.
+            let _ = self.reread_stop();
         }
+        true
     }
 
     /// Writes the status and tells the provider.
     pub async fn save(&self) {
         self.write().await;
         self.saved.send_replace(());
+    }
+
+    /// Saves the supervisor's last status, however long that takes: an exit code is not to be lost
+    /// to a full disk.
+    pub async fn save_last(&self) {
+        while !self.try_write(PodDir::write_last_status) && self.dir.exists() {
+            sleep(WRITE_RETRY).await;
+        }
+        self.saved.send_replace(());
+    }
+
+    fn try_write(&self, write: fn(&PodDir, &PodStatus) -> io::Result<()>) -> bool {
+        let Err(error) = write(&self.dir, &self.status.borrow()) else {
+            return true;
+        };
+        if !self.dir.exists() {
+            self.kill_in(Duration::ZERO);
+        }
+        // `eprintln!` would panic if the supervisor's log is on the same full disk.
+        let line = format!("cannot write the pod's status: {error}\n");
+        let _ = io::stderr().write_all(line.as_bytes());
+        false
     }
 }
 

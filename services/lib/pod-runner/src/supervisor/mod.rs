@@ -1,6 +1,7 @@
 //! A pod's supervisor: it runs the containers, and is the only writer of the pod's status.
 //!
-//! It needs nothing but the pod's directory. Sockets only make it quicker, and add exec and attach.
+//! It needs nothing but files: the pod's directory, and its namespace's service links. Sockets only
+//! make it quicker, and add exec and attach.
 //!
 //! `orders` takes in the provider's stop and revisions. `container` has a future for each
 //! container, which asks the life cycle what to do and has `run` carry out each start, with
@@ -190,7 +191,7 @@ async fn run_containers(context: &Context) {
     context
         .status
         .send_modify(|status| status.stopped = is_over || was_stopped);
-    context.save().await;
+    context.save_last().await;
 }
 
 #[cfg(test)]

@@ -25,6 +25,7 @@ use super::{
 use crate::{
     logs::RunLog,
     runtime::{ExitWatcher, Prepared, Process, Sandbox, Signals, Started},
+    service_links,
     tasks::run_and_drain,
 };
 
@@ -50,10 +51,14 @@ pub async fn run_to_end(
 
     // The run is on record before its process exists, so that no crash can make a run-once
     // container run twice.
+    let before = context.container(name);
     context.change(name, |status| {
         mark_running(status, spec, prepared.image_id())
     });
-    context.write().await;
+    if !context.write().await {
+        context.change(name, |status| *status = before);
+        return Some(StopCause::PodStopping);
+    }
 
     match start(context, &pod, spec, prepared).await {
         Ok((started, log)) => follow(context, spec, started, log).await,
@@ -136,7 +141,8 @@ async fn start(
 ) -> io::Result<(Started, RunLog)> {
     let run = context.container(&spec.name).restart_count;
     let log = RunLog::create(&context.dir.logs(&spec.name), run)?;
-    let started = prepared.start(pod, spec).await?;
+    let spec = service_links::add_to(spec, pod, &context.dir)?;
+    let started = prepared.start(pod, &spec).await?;
     Ok((started, log))
 }
 

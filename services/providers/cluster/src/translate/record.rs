@@ -111,6 +111,7 @@ impl OriginRecord {
             digest: self.digest.clone(),
             earlier_restarts: pod.earlier_restarts,
             tokens_renew_at: pod.tokens_renew_at.map(from_timestamp),
+            service_links: false,
         }
     }
 }

@@ -29,20 +29,21 @@ def check_declaration(kind: type[Provider]) -> None:
     """Raises unless the class has a name, and the methods of every capability that it declares."""
     if not kind.name:
         raise ProviderError(f"{kind.__name__} must set `name`")
-    refuse_start_gates(kind.__name__, kind.capabilities)
+    refuse_unoffered(kind.__name__, kind.capabilities)
     for capability in kind.capabilities:
         for method in _METHODS.get(capability, ()):
             if getattr(kind, method) is getattr(Provider, method):
                 raise ProviderError(f"{kind.__name__} declares {api.Capability.Name(capability)} but has no `{method}`")
 
 
-def refuse_start_gates(declarer: str, capabilities: Collection[api.Capability]) -> None:
-    """Raises if start gates are declared: farnode would count on a gated pod not starting, and it would start."""
-    if api.CAPABILITY_START_GATES in capabilities:
-        raise ProviderError(
-            f"{declarer} declares CAPABILITY_START_GATES, which this library does not offer; "
-            "take it out of `capabilities`"
-        )
+def refuse_unoffered(declarer: str, capabilities: Collection[api.Capability]) -> None:
+    """Raises for a capability that this library lacks, since farnode would count on it."""
+    for capability in api.CAPABILITY_START_GATES, api.CAPABILITY_SERVICE_LINKS:
+        if capability in capabilities:
+            raise ProviderError(
+                f"{declarer} declares {api.Capability.Name(capability)}, which this library does not offer; "
+                "take it out of `capabilities`"
+            )
 
 
 def require(provider: Provider, capability: api.Capability) -> None:

@@ -121,8 +121,10 @@ class ContainerProvider(Provider, ABC):
     async def stop(self, pod: HeldPod, grace: float) -> None:
         try:
             await asyncio.to_thread(self._store.save_kill_at, pod.uid, pod.kill_at)
+        except OSError as error:
+            # A full disk must not keep a pod running. After a restart, sync asks for the stop again.
+            log.error("cannot record the stop of pod %s: %s", pod.uid, error.strerror)
         finally:
-            # A full disk must not keep a pod running.
             self._lifecycles[pod.uid].stop_by(time.time() + grace)
 
     async def remove(self, pod: HeldPod) -> None:

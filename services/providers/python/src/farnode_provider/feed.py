@@ -45,6 +45,13 @@ class Feed(Generic[T]):
         self._watchers: set[_Watcher] = set()
         self._closed = False
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._items
+
+    def room(self) -> int:
+        """How many more items it takes."""
+        return self._limit - len(self._items)
+
     def require_room(self, key: str) -> None:
         if key not in self._items and len(self._items) >= self._limit:
             raise ResourceExhausted(f"a provider has at most {self._limit} {self._what}")

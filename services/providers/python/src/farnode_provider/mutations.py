@@ -15,6 +15,8 @@ from .pod import HeldPod, containers_of
 from .provider import Provider
 
 TOMBSTONE_SECONDS = 600
+# Each container's report copies the whole status, on the event loop that all pods share.
+MAX_CONTAINERS = 256
 DNS_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 R = TypeVar("R")
@@ -168,6 +170,8 @@ def _validate(request: api.ApplyPodRequest) -> None:
     _require_fields(request.pod, "pod.", "uid", "namespace", "name", "node_name", "containers")
     _require_fields(request.revision, "revision.", "number")
     names = [container.name for container in containers_of(request.pod)]
+    if len(names) > MAX_CONTAINERS:
+        raise InvalidArgument(f"the pod has {len(names)} containers, and this provider runs at most {MAX_CONTAINERS}")
     for name in names:
         if not DNS_LABEL.fullmatch(name):
             raise InvalidArgument(f"the container name {name!r} is not a DNS label")

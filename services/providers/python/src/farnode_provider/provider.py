@@ -44,6 +44,8 @@ class Provider:
         self._pods: dict[str, HeldPod] = {}
         self._cluster_of_pods = ""
         self._node_feed: Feed[api.Node] = Feed("nodes", 10_000)
+        # The names of the withdrawn nodes, the latest first.
+        self._withdrawn: list[str] = []
         self._pod_feed: Feed[api.PodStatus] = Feed("pods", 200_000)
         self._object_feed: Feed[api.ObjectStatus] = Feed("objects", 200_000)
 
@@ -63,10 +65,16 @@ class Provider:
     def offer(self, node: api.Node) -> None:
         """Offers a node, or changes one."""
         self._node_feed.put(node.name, node)
+        if node.name in self._withdrawn:
+            self._withdrawn.remove(node.name)
+        # In a snapshot they count towards the limit on nodes.
+        del self._withdrawn[self._node_feed.room() :]
 
     def withdraw(self, name: str) -> None:
-        """Gives a node up for good."""
-        self._node_feed.remove(name)
+        """Gives a node up for good. A farnode that connects later is told too."""
+        if name in self._node_feed:
+            self._node_feed.remove(name)
+            self._withdrawn.insert(0, name)
 
     def adopt(self, pod: HeldPod) -> None:
         """Lists a pod that `recover` has found. Report its state first."""

@@ -13,7 +13,7 @@ import grpc
 
 from . import health, reflection, rpc
 from .address import Address
-from .capabilities import check_declaration, refuse_start_gates
+from .capabilities import check_declaration, refuse_unoffered
 from .errors import ProviderError, log
 from .feed import MAX_RESPONSE_BYTES
 from .flags import Flags
@@ -65,7 +65,7 @@ class Server:
     async def recover(self) -> None:
         await self._provider.setup()
         # An instance can have other capabilities than its class.
-        refuse_start_gates(type(self._provider).__name__, self._provider.capabilities)
+        refuse_unoffered(type(self._provider).__name__, self._provider.capabilities)
         await self._provider.recover()
         self._recovered.set()
         self._health.set(True)

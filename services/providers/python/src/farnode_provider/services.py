@@ -91,7 +91,8 @@ class Services:
     async def watch_nodes(self, _: api.WatchNodesRequest) -> AsyncGenerator[api.WatchNodesResponse, None]:
         async with aclosing(self._provider._node_feed.watch()) as pages:
             async for page in pages:
-                yield api.WatchNodesResponse(nodes=page.items, withdrawn=page.removed, snapshot_complete=page.complete)
+                withdrawn = self._provider._withdrawn if page.complete else page.removed
+                yield api.WatchNodesResponse(nodes=page.items, withdrawn=withdrawn, snapshot_complete=page.complete)
 
     async def watch_pods(self, _: api.WatchPodsRequest) -> AsyncGenerator[api.WatchPodsResponse, None]:
         require(self._provider, api.CAPABILITY_PODS)

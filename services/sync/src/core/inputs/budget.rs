@@ -19,6 +19,9 @@ const ENTRY_BYTES: usize = 32;
 /// a mount, a request or a watch.
 const PART_BYTES: usize = 8 << 10;
 
+/// No pod that is sent has more containers than this.
+pub const MAX_PARTS: usize = MAX_INPUT_BYTES / PART_BYTES;
+
 /// The pod has used up its budget. Every later payment fails too.
 #[derive(Debug, PartialEq)]
 pub struct OverBudget;

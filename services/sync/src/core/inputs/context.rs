@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use farnode_core::names::ProviderName;
-use farnode_proto::provider::{Capability, GetInfoResponse};
+use farnode_proto::provider::{Capability, GetInfoResponse, PodStatus};
 use farnode_rules::decode::decode;
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, value::RawValue};
@@ -77,6 +77,8 @@ pub struct PodContext<'a> {
     pub(super) node: &'a NodeFacts,
     pub(super) info: &'a GetInfoResponse,
     pub(super) settings: &'a InputSettings,
+    /// Whether the provider could be left to add the service links.
+    pub may_share_links: bool,
 }
 
 impl<'a> PodContext<'a> {
@@ -94,7 +96,16 @@ impl<'a> PodContext<'a> {
             node,
             info,
             settings,
+            may_share_links: info.can(Capability::ServiceLinks),
         })
+    }
+
+    /// The same, for a pod that its provider lists with this report. One that was started with its
+    /// links in its environment keeps them there: what runs it may be older than its provider.
+    pub fn listed_as(mut self, report: &PodStatus) -> Self {
+        let revision = report.revision.as_ref();
+        self.may_share_links &= revision.is_some_and(|revision| revision.service_links);
+        self
     }
 
     pub fn namespace(&self) -> &'a str {

@@ -111,6 +111,7 @@ impl NamedObjects {
         for key in &keys {
             let gap = match known.copies.get(key) {
                 Some(CopyProgress::Done) => continue,
+                None if findings.is_essentials_only => continue,
                 Some(CopyProgress::Underway) | None => Gap::Loading,
                 Some(CopyProgress::Blocked(why)) => {
                     Gap::Missing(format!("{} {}: {why}", key.kind, key.name))

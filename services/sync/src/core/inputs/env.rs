@@ -32,8 +32,11 @@ pub fn resolve(
     container: &Container,
     findings: &mut Findings,
 ) -> Result<Environment, Gap> {
+    if findings.is_essentials_only {
+        return Err(Gap::Missing("the pod is too large".to_owned()));
+    }
     let services = known.services.as_ref().ok_or(Gap::Loading)?;
-    let mut links = service_links::variables(context, services, &mut findings.budget)?;
+    let mut links = service_links::inline(context, findings.links, services, &mut findings.budget)?;
 
     let mut env = Environment::new();
     for from in container.env_from.iter().flatten() {

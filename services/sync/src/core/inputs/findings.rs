@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use super::budget::{InputBudget, OverBudget};
+use super::{
+    budget::{InputBudget, OverBudget},
+    service_links::LinkDelivery,
+};
 use crate::core::notice::Notice;
 
 /// The most gaps, and the most warnings, that are kept. Each may become an Event.
@@ -57,6 +60,9 @@ pub struct TokenSlot {
 #[derive(Default)]
 pub struct Findings {
     pub budget: InputBudget,
+    pub links: LinkDelivery,
+    /// The whole pod is too large, so its environments and most of its sources are left out.
+    pub is_essentials_only: bool,
     pub is_loading: bool,
     pub tokens: Vec<TokenSlot>,
     pub gaps: Vec<Notice>,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use farnode_proto::object::{Key, Kind};
 
-use super::findings::Gap;
+use super::{budget::MAX_INPUT_BYTES, findings::Gap};
 use crate::core::{
     claim::VolumeClaim,
     copy_plan::CopyProgress,
@@ -31,10 +31,12 @@ impl<'a> SourceRef<'a> {
 }
 
 /// The answers to a pod's needs. Equal answers give equal inputs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Known {
     /// Each source that the pod needs, by kind and name.
     pub sources: BTreeMap<(Kind, String), SourceState>,
+    /// The size of the sources, as [`Known::add_source`] counts it.
+    pub source_bytes: usize,
     /// Those of the pod's claims that exist, by name. `None` while the cluster's claims load.
     pub claims: Option<BTreeMap<String, Arc<VolumeClaim>>>,
     /// `None` while they load, or if the pod does not need them.
@@ -44,6 +46,18 @@ pub struct Known {
 }
 
 impl Known {
+    pub fn add_source(&mut self, source: (Kind, String), state: SourceState) {
+        if let SourceState::Present(content) = &state {
+            self.source_bytes += content.size();
+        }
+        self.sources.insert(source, state);
+    }
+
+    /// Whether the sources so far pass the limit, so that no more are to be fetched.
+    pub fn has_too_large_sources(&self) -> bool {
+        self.source_bytes > MAX_INPUT_BYTES
+    }
+
     pub(super) fn is_stale(&self, source: SourceRef) -> bool {
         let state = self.sources.get(&(source.kind, source.name.to_owned()));
         matches!(state, Some(SourceState::Stale(_)))

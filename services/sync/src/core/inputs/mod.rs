@@ -39,20 +39,23 @@ use k8s_openapi::api::core::v1::{Container, HostAlias};
 use prost::Message;
 use serde_json::Value;
 
+pub use self::{
+    budget::MAX_PARTS,
+    context::{BoundPod, InputSettings, PodContext},
+    findings::{Blocker, TokenSlot, TokenSpec},
+    known::Known,
+    needs::Needs,
+    service_links::{LinkDelivery, shared_links},
+};
 use self::{
     budget::{InputBudget, OverBudget},
     copies::NamedObjects,
     findings::Findings,
     volume_types::TypedVolume,
 };
-pub use self::{
-    context::{BoundPod, InputSettings, PodContext},
-    findings::{Blocker, TokenSlot, TokenSpec},
-    known::Known,
-    needs::Needs,
-};
 use super::{
     notice::Notice,
+    source::SourceState,
     spec::{all_containers, grace_period, restart_policy},
 };
 
@@ -108,17 +111,57 @@ impl Draft {
     }
 
     /// The objects that the provider must have a copy of. `None` if it takes no copies, or the pod
-    /// names a claim that it cannot use, which [`Draft::resolve`] then reports.
+    /// is too large or names a claim that it cannot use, which [`Draft::resolve`] then reports.
     pub fn copies(&self, context: &PodContext, known: &Known) -> Option<Vec<Key>> {
+        if known.has_too_large_sources() {
+            return None;
+        }
         let objects = self.objects.as_ref()?;
         objects.keys(context, known, &mut Findings::default()).ok()
     }
 
     pub fn resolve(&self, context: &PodContext, known: &Known) -> Result<PodInputs, Blocker> {
-        let mut findings = Findings {
-            budget: self.budget.clone(),
+        if known.has_too_large_sources() {
+            let part = "the ConfigMaps and Secrets that it names";
+            return Err(Blocker::Refuse(OverBudget::notice(part)));
+        }
+        self.resolve_with(context, known, Findings::default())
+    }
+
+    /// Like [`Draft::resolve`], for a pod that its provider holds. If it has outgrown its budget,
+    /// it still gets new images and tokens, and keeps what it has of the rest.
+    pub fn resolve_held(&self, context: &PodContext, known: &Known) -> Result<PodInputs, Blocker> {
+        let refusal = match self.resolve(context, known) {
+            Err(Blocker::Refuse(refusal)) => refusal,
+            other => return other,
+        };
+        let mut essentials = known.clone();
+        for (source, state) in &mut essentials.sources {
+            if !self.needs.essential_sources.contains(source) {
+                *state = SourceState::Failed(String::new());
+            }
+        }
+        let findings = Findings {
+            is_essentials_only: true,
             ..Default::default()
         };
+        match self.resolve_with(context, &essentials, findings) {
+            Ok(inputs) => Ok(PodInputs {
+                gaps: vec![refusal],
+                ..inputs
+            }),
+            Err(_) => Err(Blocker::Refuse(refusal)),
+        }
+    }
+
+    fn resolve_with(
+        &self,
+        context: &PodContext,
+        known: &Known,
+        mut findings: Findings,
+    ) -> Result<PodInputs, Blocker> {
+        findings.budget = self.budget.clone();
+        findings.links = self.needs.links;
         let typed_volumes = volume_types::to_send(context, &self.manifest);
         let mut pod = self.plain_fields(context);
         // The manifest counts twice: as it is, and for all that typed fields take from it
@@ -188,6 +231,7 @@ impl Draft {
             pod_ip_placeholder: fields::placeholder(context, "podIP"),
             pod_ips_placeholder: fields::placeholder(context, "podIPs"),
             api_server,
+            service_links: self.needs.links == LinkDelivery::Shared,
             ..Default::default()
         }
     }

@@ -7,7 +7,7 @@ use farnode_proto::{object::Kind, provider::Capability};
 
 use super::{
     context::PodContext, copies::NamedObjects, dns, env, known::SourceRef, pull_secrets,
-    volume_types::TypedVolume, volumes,
+    service_links::LinkDelivery, volume_types::TypedVolume, volumes,
 };
 use crate::core::spec::all_containers;
 
@@ -16,9 +16,13 @@ use crate::core::spec::all_containers;
 pub struct Needs {
     /// ConfigMaps and Secrets, by kind and name.
     pub sources: BTreeSet<(Kind, String)>,
+    /// Those of the sources that a running pod is sent even if it has outgrown its budget: its pull
+    /// secrets, and what shares a volume with a token.
+    pub essential_sources: BTreeSet<(Kind, String)>,
     pub claims: Vec<String>,
     /// Whether it needs the cluster's Services.
     pub services: bool,
+    pub links: LinkDelivery,
 }
 
 impl Needs {
@@ -27,15 +31,26 @@ impl Needs {
         volumes: &[TypedVolume],
         objects: Option<&NamedObjects>,
     ) -> Self {
-        let mut needs = Self::default();
+        let mut needs = Self {
+            links: LinkDelivery::of(context),
+            ..Default::default()
+        };
         if context.can(Capability::Environment) {
             needs.services = true;
             needs.add_sources(all_containers(context.spec).flat_map(env::sources));
         }
         for volume in volumes {
-            needs.add_sources(volumes::sources(context, volume));
+            let sources = volumes::sources(context, volume);
+            if volume
+                .projections()
+                .any(|part| part.service_account_token.is_some())
+            {
+                needs.add_essential_sources(sources);
+            } else {
+                needs.add_sources(sources);
+            }
         }
-        needs.add_sources(pull_secrets::sources(context));
+        needs.add_essential_sources(pull_secrets::sources(context));
         if context.can(Capability::Dns) && dns::needs_services(context) {
             needs.services = true;
         }
@@ -44,6 +59,20 @@ impl Needs {
             needs.claims.extend(objects.claims().map(str::to_owned));
         }
         needs
+    }
+
+    /// Each source once, the essential ones first.
+    pub fn sources_in_order(&self) -> impl Iterator<Item = &(Kind, String)> {
+        let others = self.sources.difference(&self.essential_sources);
+        self.essential_sources.iter().chain(others)
+    }
+
+    fn add_essential_sources(&mut self, sources: Vec<SourceRef>) {
+        let names = sources
+            .iter()
+            .map(|source| (source.kind, source.name.to_owned()));
+        self.essential_sources.extend(names);
+        self.add_sources(sources);
     }
 
     fn add_sources<'a>(&mut self, sources: impl IntoIterator<Item = SourceRef<'a>>) {

@@ -139,7 +139,7 @@ impl<'a> PodFacts<'a> {
             number,
             digest: digest.to_owned(),
             earlier_restarts,
-            tokens_renew_at: None,
+            ..Default::default()
         }
     }
 

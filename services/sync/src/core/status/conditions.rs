@@ -1,5 +1,7 @@
 //! The conditions that a kubelet owns, and our mark on run-once pods. All others stay as they are.
 
+use std::collections::HashSet;
+
 use farnode_core::{keys, non_empty, text::one_line};
 use farnode_rules::meta::api_time;
 use jiff::Timestamp;
@@ -170,12 +172,17 @@ fn true_if_none<'a>(
 }
 
 fn all_gates_open(pod: &Pod, status: &PodStatus) -> Truth {
+    let conditions = status.conditions.iter().flatten();
+    let open: HashSet<&str> = conditions
+        .filter(|condition| condition.status == "True")
+        .map(|condition| condition.type_.as_str())
+        .collect();
     let closed: Vec<&str> = pod
         .spec
         .iter()
         .flat_map(|spec| spec.readiness_gates.iter().flatten())
         .map(|gate| gate.condition_type.as_str())
-        .filter(|kind| !is_true(Some(status), kind))
+        .filter(|kind| !open.contains(kind))
         .collect();
     if closed.is_empty() {
         return Ok(());

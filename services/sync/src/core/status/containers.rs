@@ -1,5 +1,7 @@
 //! Derives the statuses of a pod's containers.
 
+use std::collections::HashMap;
+
 use farnode_core::{
     non_empty,
     text::{clip, one_line},
@@ -23,6 +25,7 @@ use super::container_state::{
     terminated_state, waiting_state,
 };
 use crate::core::{
+    inputs::MAX_PARTS,
     notice::Notice,
     spec::{ContainerKind, containers_with_kinds, restart_policy},
 };
@@ -44,22 +47,27 @@ pub fn derive(
     now: Timestamp,
 ) -> Vec<KindedStatus> {
     let why_waiting = why_waiting(pod, notice);
+    let previous_by_name: HashMap<&str, _> = all_statuses(pod)
+        .map(|status| (&*status.name, status))
+        .collect();
+    let reported_by_name = report.map(reported_by_name).unwrap_or_default();
+    let unreported = proto::ContainerStatus::default();
+
     let mut earlier_inits_succeeded = true;
     let mut statuses = Vec::new();
-    for (spec, kind) in containers_with_kinds(pod) {
+    for (spec, kind) in containers_to_show(pod) {
         let blank = ContainerStatus {
             name: spec.name.clone(),
             ..Default::default()
         };
-        let previous = all_statuses(pod)
-            .find(|status| status.name == spec.name)
-            .unwrap_or(&blank);
+        let previous = *previous_by_name.get(&*spec.name).unwrap_or(&&blank);
+        let reported = *reported_by_name.get(&*spec.name).unwrap_or(&&unreported);
 
         let mut status = match report {
             // The API server refuses a status in which a container that may not restart has done
             // so.
             _ if has_ended_for_good(pod, previous, kind) => previous.clone(),
-            Some(report) => from_report(pod, spec, previous, report, &why_waiting, now),
+            Some(report) => from_report(pod, spec, previous, report, reported, &why_waiting, now),
             None => without_report(spec, previous, &why_waiting),
         };
         // As with a kubelet, a container whose turn never came goes on waiting in an ended pod.
@@ -74,6 +82,25 @@ pub fn derive(
         statuses.push(KindedStatus { status, kind });
     }
     statuses
+}
+
+/// A pod with more containers than any budget allows shows only its first app. A status for each
+/// could pass the API server's limit on an object, and then the pod's refusal could not be written.
+fn containers_to_show(pod: &Pod) -> Vec<(&Container, ContainerKind)> {
+    let mut containers: Vec<_> = containers_with_kinds(pod).collect();
+    if containers.len() > MAX_PARTS {
+        containers.retain(|(_, kind)| *kind == ContainerKind::App);
+        containers.truncate(1);
+    }
+    containers
+}
+
+pub fn reported_by_name(report: &proto::PodStatus) -> HashMap<&str, &proto::ContainerStatus> {
+    // Of two with one name, the first counts.
+    let containers = report.containers.iter().rev();
+    containers
+        .map(|container| (&*container.name, container))
+        .collect()
 }
 
 /// Ephemeral containers end at once, so that `kubectl debug` does not wait for them for ever.
@@ -127,16 +154,10 @@ fn from_report(
     spec: &Container,
     previous: &ContainerStatus,
     report: &proto::PodStatus,
+    reported: &proto::ContainerStatus,
     why_waiting: &Notice,
     now: Timestamp,
 ) -> ContainerStatus {
-    let unreported = proto::ContainerStatus::default();
-    let reported = report
-        .containers
-        .iter()
-        .find(|reported| reported.name == spec.name)
-        .unwrap_or(&unreported);
-
     // The count never falls, whatever the provider says.
     let restart_count = restart_count(report, reported, &spec.name).max(previous.restart_count);
     let container_id = if reported.container_id.is_empty() {

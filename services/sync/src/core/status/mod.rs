@@ -51,9 +51,9 @@ pub fn has_ended(pod: &Pod, report: &proto::PodStatus) -> bool {
     }
 
     let policy = restart_policy(pod);
+    let by_name = containers::reported_by_name(report);
     let final_exit_code = |name: &str| {
-        let container = report.containers.iter().find(|other| other.name == name)?;
-        let code = container.terminated()?.exit_code;
+        let code = by_name.get(name)?.terminated()?.exit_code;
         (!policy.restarts_after(code)).then_some(code)
     };
     let final_exit_codes = |wanted: ContainerKind| {

@@ -227,3 +227,25 @@ fn nonsense_from_a_provider_still_gives_a_valid_status() {
     assert_eq!(status["containerStatuses"].as_array().unwrap().len(), 2);
     assert_eq!(status["containerStatuses"][0]["restartCount"], i32::MAX);
 }
+
+#[test]
+fn a_pod_with_sixty_thousand_containers_gets_a_status_that_can_be_written() {
+    let each = |entry: fn(usize) -> serde_json::Value| Vec::from_iter((0..60_000).map(entry));
+    let pod = serde_json::json!({
+        "metadata": {},
+        "spec": {
+            "containers": each(|number| serde_json::json!({"name": format!("c{number}")})),
+        },
+    });
+    let pod: Pod = serde_json::from_value(pod).unwrap();
+    let refusal = Notice::new("PodTooLarge", "it is too large");
+    let situation = Situation::Ended(Some(&refusal));
+    let status = derive(
+        &pod,
+        situation,
+        &NodeFacts::example(),
+        Timestamp::UNIX_EPOCH,
+    );
+    assert_eq!(status.phase.as_deref(), Some("Failed"));
+    assert!(serde_json::to_string(&status).unwrap().len() < 4096);
+}

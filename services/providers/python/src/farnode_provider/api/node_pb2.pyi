@@ -35,6 +35,7 @@ class Capability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAPABILITY_SERVICES: _ClassVar[Capability]
     CAPABILITY_CLAIMS: _ClassVar[Capability]
     CAPABILITY_START_GATES: _ClassVar[Capability]
+    CAPABILITY_SERVICE_LINKS: _ClassVar[Capability]
 
 class ConditionStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -64,6 +65,7 @@ CAPABILITY_SECRETS: Capability
 CAPABILITY_SERVICES: Capability
 CAPABILITY_CLAIMS: Capability
 CAPABILITY_START_GATES: Capability
+CAPABILITY_SERVICE_LINKS: Capability
 CONDITION_STATUS_UNSPECIFIED: ConditionStatus
 CONDITION_STATUS_TRUE: ConditionStatus
 CONDITION_STATUS_FALSE: ConditionStatus

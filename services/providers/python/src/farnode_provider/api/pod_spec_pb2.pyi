@@ -22,7 +22,7 @@ RESTART_POLICY_ON_FAILURE: RestartPolicy
 RESTART_POLICY_NEVER: RestartPolicy
 
 class Pod(_message.Message):
-    __slots__ = ("uid", "namespace", "name", "node_name", "labels", "annotations", "containers", "restart_policy", "termination_grace_period", "manifest_json", "init_containers", "volumes", "image_pull_secrets", "dns", "hostname", "pod_ip_placeholder", "pod_ips_placeholder", "host_aliases", "claims", "api_server", "node_taints")
+    __slots__ = ("uid", "namespace", "name", "node_name", "labels", "annotations", "containers", "restart_policy", "termination_grace_period", "manifest_json", "init_containers", "volumes", "image_pull_secrets", "dns", "hostname", "pod_ip_placeholder", "pod_ips_placeholder", "host_aliases", "claims", "api_server", "node_taints", "service_links")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +58,7 @@ class Pod(_message.Message):
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     API_SERVER_FIELD_NUMBER: _ClassVar[int]
     NODE_TAINTS_FIELD_NUMBER: _ClassVar[int]
+    SERVICE_LINKS_FIELD_NUMBER: _ClassVar[int]
     uid: str
     namespace: str
     name: str
@@ -79,7 +80,8 @@ class Pod(_message.Message):
     claims: _containers.RepeatedScalarFieldContainer[str]
     api_server: str
     node_taints: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., restart_policy: _Optional[_Union[RestartPolicy, str]] = ..., termination_grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., manifest_json: _Optional[str] = ..., init_containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., volumes: _Optional[_Iterable[_Union[Volume, _Mapping]]] = ..., image_pull_secrets: _Optional[_Iterable[_Union[ImagePullSecret, _Mapping]]] = ..., dns: _Optional[_Union[Dns, _Mapping]] = ..., hostname: _Optional[str] = ..., pod_ip_placeholder: _Optional[str] = ..., pod_ips_placeholder: _Optional[str] = ..., host_aliases: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[str]] = ..., api_server: _Optional[str] = ..., node_taints: _Optional[_Iterable[str]] = ...) -> None: ...
+    service_links: bool
+    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., restart_policy: _Optional[_Union[RestartPolicy, str]] = ..., termination_grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., manifest_json: _Optional[str] = ..., init_containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., volumes: _Optional[_Iterable[_Union[Volume, _Mapping]]] = ..., image_pull_secrets: _Optional[_Iterable[_Union[ImagePullSecret, _Mapping]]] = ..., dns: _Optional[_Union[Dns, _Mapping]] = ..., hostname: _Optional[str] = ..., pod_ip_placeholder: _Optional[str] = ..., pod_ips_placeholder: _Optional[str] = ..., host_aliases: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[str]] = ..., api_server: _Optional[str] = ..., node_taints: _Optional[_Iterable[str]] = ..., service_links: _Optional[bool] = ...) -> None: ...
 
 class Volume(_message.Message):
     __slots__ = ("name", "type", "files", "unresolved")

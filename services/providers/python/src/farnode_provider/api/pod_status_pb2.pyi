@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Revision(_message.Message):
-    __slots__ = ("number", "digest", "earlier_restarts", "tokens_renew_at")
+    __slots__ = ("number", "digest", "earlier_restarts", "tokens_renew_at", "service_links")
     class EarlierRestartsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -22,11 +22,13 @@ class Revision(_message.Message):
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     EARLIER_RESTARTS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_RENEW_AT_FIELD_NUMBER: _ClassVar[int]
+    SERVICE_LINKS_FIELD_NUMBER: _ClassVar[int]
     number: int
     digest: str
     earlier_restarts: _containers.ScalarMap[str, int]
     tokens_renew_at: _timestamp_pb2.Timestamp
-    def __init__(self, number: _Optional[int] = ..., digest: _Optional[str] = ..., earlier_restarts: _Optional[_Mapping[str, int]] = ..., tokens_renew_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    service_links: bool
+    def __init__(self, number: _Optional[int] = ..., digest: _Optional[str] = ..., earlier_restarts: _Optional[_Mapping[str, int]] = ..., tokens_renew_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., service_links: _Optional[bool] = ...) -> None: ...
 
 class PodStatus(_message.Message):
     __slots__ = ("uid", "namespace", "name", "node_name", "revision", "containers", "ips", "stopped", "reason", "message", "events", "disruption", "gate_id")

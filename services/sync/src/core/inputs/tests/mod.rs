@@ -73,7 +73,7 @@ fn fetch(draft: &Draft, context: &PodContext) -> Known {
     };
     for (kind, name) in &needs.sources {
         let state = source(*kind, name);
-        known.sources.insert((*kind, name.clone()), state);
+        known.add_source((*kind, name.clone()), state);
     }
     for key in draft.copies(context, &known).unwrap_or_default() {
         known.copies.insert(key, CopyProgress::Done);
@@ -487,4 +487,40 @@ fn a_pull_secret_holds_a_pod_up_only_while_it_is_stale() {
         let (inputs, _) = build_for(&info, name_it).unwrap();
         assert_eq!(inputs.gaps.len(), gaps, "{name}");
     }
+}
+
+#[test]
+fn links_are_left_to_a_provider_that_takes_them_unless_the_pod_expands_one() {
+    let info = provider(&[Capability::Environment, Capability::ServiceLinks]);
+    let own = json!({"name": "DB_PORT", "value": "1"});
+    let uses_it = json!({"name": "URL", "value": "db:$(DB_PORT)"});
+    for (container, is_shared) in [
+        (json!({}), true),
+        (json!({"args": ["$(OTHER)", "$(X_PORT"]}), true),
+        (json!({"env": [own, uses_it], "args": ["$(DB_PORT)"]}), true),
+        (json!({"env": [uses_it, own]}), false),
+        (json!({"command": ["ping", "$(MY_DB_SERVICE_HOST)"]}), false),
+    ] {
+        let (inputs, _) = build_for(&info, |pod| {
+            pod["spec"]["containers"][0] = container.clone();
+            pod["spec"]["containers"][0]["name"] = json!("c");
+        })
+        .unwrap();
+        let env = &inputs.pod.containers[0].env;
+        let has_link = env.iter().any(|it| it.name == "MY_DB_SERVICE_HOST");
+        assert_eq!(
+            [inputs.pod.service_links, !has_link],
+            [is_shared; 2],
+            "{container}"
+        );
+    }
+
+    let links = shared_links(&InputSettings::default(), &"p".into(), "ns", &services()).unwrap();
+    assert_eq!(links["MY_DB_SERVICE_HOST"], "fd00::2");
+    assert_eq!(links["KUBERNETES_SERVICE_HOST"], "10.0.0.1");
+    let (without, _) = build_for(&info, |pod| {
+        pod["spec"]["enableServiceLinks"] = json!(false)
+    })
+    .unwrap();
+    assert!(!without.pod.service_links);
 }
