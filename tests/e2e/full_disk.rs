@@ -51,6 +51,16 @@ async fn pods_stop_and_go_while_the_disk_is_full_and_then_new_ones_start() {
     let once = json!({"spec": {"restartPolicy": "Never"}});
     let cue = rig.dir.join("cue");
     let finishing = format!("until [ -e {} ]; do sleep 0.1; done", cue.display());
+    rig.script("restarting", &finishing, json!({}), json!({}))
+        .await;
+    let probe = json!({"exec": {"command": ["test", "!", "-e", cue]}, "periodSeconds": 1, "timeoutSeconds": 60});
+    rig.script(
+        "unhealthy",
+        "exec sleep 600",
+        json!({"livenessProbe": probe}),
+        json!({}),
+    )
+    .await;
     rig.script("finishing", &finishing, json!({}), once).await;
     rig.wait_all("pods", "", |pods| pods.iter().all(is_ready))
         .await;
@@ -72,6 +82,13 @@ async fn pods_stop_and_go_while_the_disk_is_full_and_then_new_ones_start() {
     fs::write(&cue, "").unwrap();
     rig.wait("pods", "finishing", |pod| phase(pod) == "Succeeded")
         .await;
+    for name in ["restarting", "unhealthy"] {
+        rig.wait("pods", name, |pod| {
+            let waiting = &pod["status"]["containerStatuses"][0]["state"]["waiting"];
+            !is_ready(pod) && text(&waiting["message"]).contains("No space left on device")
+        })
+        .await;
+    }
     rig.delete("pods", "stubborn", Some(0)).await;
     until("the forced pod's data to go", async || {
         !disk.join("pods").join(&stubborn).exists()
@@ -84,7 +101,9 @@ async fn pods_stop_and_go_while_the_disk_is_full_and_then_new_ones_start() {
     let state = &ended["status"]["containerStatuses"][0]["state"];
     assert_eq!(state["terminated"]["exitCode"], 7);
 
+    fs::remove_file(&cue).unwrap();
     rig.delete("pods", "filler", None).await;
     rig.wait("pods", "filler", Value::is_null).await;
     rig.round_trip().await;
+    rig.wait("pods", "unhealthy", is_ready).await;
 }

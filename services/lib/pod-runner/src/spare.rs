@@ -11,24 +11,37 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use farnode_core::error::if_present;
 use rustix::fs::OFlags;
 
 use crate::files;
+
+/// One block on most file systems, which is all that a small file is sure to have once it has
+/// taken the place of its spare.
+const SPARE_BYTES: usize = 4096;
 
 fn spare_of(path: &Path) -> PathBuf {
     path.with_extension("spare")
 }
 
-/// Sets aside so many bytes for one later [`replace`] of the file.
-pub fn set_aside(path: &Path, bytes: usize) -> io::Result<()> {
-    files::create_private(&spare_of(path))?.write_all(&vec![0; bytes])
+/// Sets room aside for later calls of [`replace`].
+pub fn set_aside(path: &Path) -> io::Result<()> {
+    files::create_private(&spare_of(path))?.write_all(&[0; SPARE_BYTES])
 }
 
-/// Replaces the file atomically, and thereby uses up its spare.
+/// Replaces the file atomically. The old one becomes the next spare, so if there was none, this
+/// works only once.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let spare = spare_of(path);
     overwrite(&spare, bytes)?;
-    fs::rename(spare, path)?;
+
+    let old = path.with_extension("old");
+    if_present(fs::remove_file(&old))?;
+    let is_old_kept = fs::hard_link(path, &old).is_ok();
+    fs::rename(&spare, path)?;
+    if is_old_kept {
+        fs::rename(&old, &spare)?;
+    }
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 

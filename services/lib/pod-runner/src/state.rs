@@ -34,14 +34,10 @@ use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
-    files::{private_dir, replace},
+    files::{private_dir, remove_tree, replace},
     ownership::User,
     spare,
 };
-
-/// The room that is set aside for a stop, and for a last status without its events and messages.
-const SPARE_BYTES: usize = 4096;
-const SPARE_BYTES_PER_CONTAINER: usize = 1024;
 
 /// A state directory that this process alone serves.
 pub struct StateDir {
@@ -108,13 +104,11 @@ impl StateDir {
     ) -> io::Result<PodDir> {
         let draft = PodDir(self.root.join("tmp").join(&pod.uid));
         private_dir(&draft.0)?;
-        if let Some(owner) = owner {
-            chown(&draft.0, Some(owner.uid), Some(owner.gid))?;
+        if let Err(error) = draft.fill(pod, revision, owner) {
+            // On a full disk, it would keep space that the next attempt needs.
+            let _ = remove_tree(&draft.0);
+            return Err(error);
         }
-        let status_bytes = SPARE_BYTES_PER_CONTAINER * pod.all_containers().count();
-        spare::set_aside(&draft.0.join("stop"), SPARE_BYTES)?;
-        spare::set_aside(&draft.0.join("status.pb"), SPARE_BYTES.max(status_bytes))?;
-        draft.write_pod(pod, revision)?;
 
         let pods = self.root.join("pods");
         fs::rename(&draft.0, pods.join(&pod.uid))?;
@@ -190,6 +184,16 @@ fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
 pub struct PodDir(pub PathBuf);
 
 impl PodDir {
+    /// Writes all that a new pod's directory begins with.
+    fn fill(&self, pod: &Pod, revision: &Revision, owner: Option<User>) -> io::Result<()> {
+        if let Some(owner) = owner {
+            chown(&self.0, Some(owner.uid), Some(owner.gid))?;
+        }
+        spare::set_aside(&self.0.join("stop"))?;
+        spare::set_aside(&self.0.join("status.pb"))?;
+        self.write_pod(pod, revision)
+    }
+
     /// Records the newest revision.
     pub fn write_pod(&self, pod: &Pod, revision: &Revision) -> io::Result<()> {
         let record = ApplyPodRequest {
@@ -218,16 +222,17 @@ impl PodDir {
         replace(&self.0.join("status.pb"), &status.encode_to_vec())
     }
 
-    /// Like [`PodDir::write_status`], but for a pod that has stopped it also works on a full disk.
-    /// There it may leave out the events and the termination messages.
-    pub fn write_last_status(&self, status: &PodStatus) -> io::Result<()> {
+    /// Like [`PodDir::write_status`], but it also works on a full disk. There it may leave out the
+    /// events and the messages.
+    pub fn write_status_even_if_full(&self, status: &PodStatus) -> io::Result<()> {
         let Err(error) = self.write_status(status) else {
             return Ok(());
         };
-        if !status.stopped {
+        let path = self.0.join("status.pb");
+        // A first status would use up the spare, which the last one needs.
+        if !status.stopped && !path.exists() {
             return Err(error);
         }
-        let path = self.0.join("status.pb");
         spare::replace(&path, &status.encode_to_vec())
             .or_else(|_| spare::replace(&path, &without_texts(status).encode_to_vec()))
             .or(Err(error))

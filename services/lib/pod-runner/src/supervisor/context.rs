@@ -160,50 +160,50 @@ impl Context {
         self.save().await;
     }
 
-    /// Writes the status, and tries again for as long as the disk is full. It gives up only once
-    /// the pod is stopping, and returns whether the status was written.
-    pub async fn write(&self) -> bool {
-        let ips = self.runtime.ips();
-        if !ips.is_empty() {
-            self.status.send_modify(|status| status.ips = ips);
-        }
-        while !self.try_write(PodDir::write_status) {
-            if self.is_stopping() {
-                return false;
-            }
-            sleep(WRITE_RETRY).await;
-            // It may be the reader of orders that waits here.
-            let _ = self.reread_stop();
-        }
-        true
+    /// Writes the status, unless the disk is full. It does not tell the provider.
+    pub fn write_if_there_is_room(&self) -> io::Result<()> {
+        self.write(PodDir::write_status)
     }
 
-    /// Writes the status and tells the provider.
+    /// Writes the status and tells the provider. If even the room that was set aside does not serve,
+    /// it tries again until the pod is stopping.
     pub async fn save(&self) {
-        self.write().await;
+        while self.write(PodDir::write_status_even_if_full).is_err() && !self.is_stopping() {
+            self.wait_for_room().await;
+        }
         self.saved.send_replace(());
     }
 
     /// Saves the supervisor's last status, however long that takes: an exit code is not to be lost
     /// to a full disk.
     pub async fn save_last(&self) {
-        while !self.try_write(PodDir::write_last_status) && self.dir.exists() {
-            sleep(WRITE_RETRY).await;
+        while self.write(PodDir::write_status_even_if_full).is_err() && self.dir.exists() {
+            self.wait_for_room().await;
         }
         self.saved.send_replace(());
     }
 
-    fn try_write(&self, write: fn(&PodDir, &PodStatus) -> io::Result<()>) -> bool {
-        let Err(error) = write(&self.dir, &self.status.borrow()) else {
-            return true;
-        };
-        if !self.dir.exists() {
-            self.kill_in(Duration::ZERO);
+    pub async fn wait_for_room(&self) {
+        sleep(WRITE_RETRY).await;
+        // It may be the reader of orders that waits here.
+        let _ = self.reread_stop();
+    }
+
+    fn write(&self, write: fn(&PodDir, &PodStatus) -> io::Result<()>) -> io::Result<()> {
+        let ips = self.runtime.ips();
+        if !ips.is_empty() {
+            self.status.send_modify(|status| status.ips = ips);
         }
-        // `eprintln!` would panic if the supervisor's log is on the same full disk.
-        let line = format!("cannot write the pod's status: {error}\n");
-        let _ = io::stderr().write_all(line.as_bytes());
-        false
+        let result = write(&self.dir, &self.status.borrow());
+        if let Err(error) = &result {
+            if !self.dir.exists() {
+                self.kill_in(Duration::ZERO);
+            }
+            // `eprintln!` would panic if the supervisor's log is on the same full disk.
+            let line = format!("cannot write the pod's status: {error}\n");
+            let _ = io::stderr().write_all(line.as_bytes());
+        }
+        result
     }
 }
 

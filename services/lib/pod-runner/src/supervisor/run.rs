@@ -49,17 +49,9 @@ pub async fn run_to_end(
     let pod = context.pod.borrow().clone();
     let spec = spec_of(&pod, name)?;
 
-    // The run is on record before its process exists, so that no crash can make a run-once
-    // container run twice.
-    let before = context.container(name);
-    context.change(name, |status| {
-        mark_running(status, spec, prepared.image_id())
-    });
-    if !context.write().await {
-        context.change(name, |status| *status = before);
+    if !record_run(context, spec, prepared.image_id()).await {
         return Some(StopCause::PodStopping);
     }
-
     match start(context, &pod, spec, prepared).await {
         Ok((started, log)) => follow(context, spec, started, log).await,
         Err(error) => {
@@ -67,6 +59,31 @@ pub async fn run_to_end(
                 status.terminate(128, "StartError", error.to_string())
             });
             None
+        }
+    }
+}
+
+/// Puts the run on record before its process exists, so that no crash can make a run-once container
+/// run twice. On a full disk it waits, since the start would fail. Returns false if the pod begins
+/// to stop meanwhile.
+async fn record_run(context: &Context, spec: &Container, image_id: String) -> bool {
+    let name = &spec.name;
+    loop {
+        let before = context.container(name);
+        context.change(name, |status| mark_running(status, spec, image_id.clone()));
+        let Err(error) = context.write_if_there_is_room() else {
+            return true;
+        };
+
+        let message = format!("cannot write to the state directory: {error}");
+        context.change(name, |status| {
+            *status = before;
+            status.wait("CreateContainerError", message);
+        });
+        context.save().await;
+        context.wait_for_room().await;
+        if context.is_stopping() {
+            return false;
         }
     }
 }
