@@ -55,6 +55,10 @@ async fn the_images_environment_and_directory_hold_unless_the_pod_has_its_own() 
         (pod("a"), "image image /root a /made/up"),
         (pod("b").container(own), "image pod /root b /tmp"),
         (Pod::shell("leaks", leaks), "clean"),
+        (
+            Pod::shell("links", "echo ${KUBERNETES_SERVICE_HOST:+set}"),
+            "set",
+        ),
     ])
     .await;
 }

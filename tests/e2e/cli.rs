@@ -319,3 +319,31 @@ async fn a_proxy_is_chosen_as_kubectl_chooses_it_and_its_password_is_never_shown
         .await
         .fails_with("proxy-url must be");
 }
+
+#[tokio::test]
+async fn syncs_shared_connections_go_through_a_proxy_with_its_password() {
+    let mut rig = Rig::new("tunnelled").await;
+    let _mock = rig.mock("tunnelled").await;
+    rig.start("cache", "informer-cache");
+    rig.controller(&["tunnelled"], "");
+    rig.wait("nodes", "tunnelled", is_ready).await;
+    let cluster = farnode_kube::client::Cluster::from_file(&rig.kubeconfig).await;
+    let proxy = TunnelProxy::start(cluster.unwrap().url().port_u16().unwrap()).await;
+    rig.kubeconfig = rig.kubeconfig_with("kubeconfig", |config| {
+        let cluster = &mut config["clusters"][0]["cluster"];
+        // Only the proxy leads from this address to the API server.
+        cluster["server"] = json!(format!("https://{}", proxy.address));
+        cluster["tls-server-name"] = json!("localhost");
+        cluster["proxy-url"] = json!(format!("http://user:hunter%32@{}", proxy.address));
+    });
+    rig.sync(&["tunnelled"], "");
+
+    let absent = |number| json!({"secretRef": {"name": format!("s{number}"), "optional": true}});
+    let from: Value = (0..50).map(absent).collect();
+    rig.script("a", "true", json!({"envFrom": from}), json!({}))
+        .await;
+    rig.wait("pods", "a", is_ready).await;
+    let tunnels = proxy.take_requests().len();
+    assert!((1..10).contains(&tunnels), "{tunnels}");
+    assert!(!rig.log("sync").contains("hunter"));
+}

@@ -59,12 +59,12 @@ async fn the_old_provider_is_emptied(name: &str, is_sync_away: bool) {
 
 #[tokio::test]
 async fn the_old_provider_loses_the_pods_and_their_secrets() {
-    the_old_provider_is_emptied("handover", false).await;
+    the_old_provider_is_emptied("relabel", false).await;
 }
 
 #[tokio::test]
 async fn it_does_so_too_if_sync_was_away() {
-    the_old_provider_is_emptied("handover-unseen", true).await;
+    the_old_provider_is_emptied("relabel-unseen", true).await;
 }
 
 #[tokio::test]
@@ -93,4 +93,34 @@ async fn one_back_end_under_two_names_keeps_its_pods() {
     other.wait_for_call(&format!("remove {timer}")).await;
     rig.pod_barrier("kept", &mock, &kept).await;
     assert_eq!(mock.wire.of(&kept), [PodRequest::Apply(1)]);
+}
+
+#[tokio::test]
+async fn a_run_once_pod_whose_start_no_status_shows_is_not_started_again() {
+    let mut rig = Rig::new("relabel-early").await;
+    let proxy = Proxy::before(&mut rig).await;
+    let old = rig.mock("relabel-early").await;
+    let new = rig.mock("relabel-early-heir").await;
+    rig.services(&["relabel-early", "relabel-early-heir"], "", "");
+    rig.wait("nodes", "relabel-early", is_ready).await;
+    proxy.set_rule(|request| match request.contains("/pods/once/status") {
+        true => Verdict::Fail(500),
+        false => Verdict::Pass,
+    });
+    let uid = rig
+        .pod("once", json!({"spec": {"restartPolicy": "Never"}}))
+        .await;
+    until("sync to have seen it run", async || {
+        !proxy.requests(&["/pods/once/status"]).is_empty()
+    })
+    .await;
+
+    relabel(&rig, "relabel-early-heir").await;
+    old.wait_for_call(&format!("remove {uid}")).await;
+    proxy.set_rule(|_| Verdict::Pass);
+    rig.wait("pods", "once", |pod| {
+        pod["status"]["reason"] == "ProviderLostPod"
+    })
+    .await;
+    assert_eq!(new.wire.applies(&uid), 0);
 }

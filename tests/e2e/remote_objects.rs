@@ -20,8 +20,10 @@ async fn config_maps_and_secrets_stay_in_step_and_an_idle_pair_writes_nothing() 
             json!({"metadata": {"name": "map"}, "data": {"k": "1"}, "binaryData": {"b": "/w=="}}),
         )
         .await;
-    let sealed = |kind: &str, value: &str| json!({"metadata": {"name": "sealed"}, "immutable": true, "type": kind, "data": {"k": value}});
-    home.create("secrets", sealed("Opaque", "MQ==")).await;
+    let sealed = |kind: &str, value: &str| json!({"metadata": {"name": "sealed"}, "type": kind, "data": {"k": value}});
+    // Only the first is immutable: a sync that runs would not see such a one replaced.
+    let immutable = merged(sealed("Opaque", "MQ=="), json!({"immutable": true}));
+    home.create("secrets", immutable).await;
     let pull = home.create("secrets", json!({"metadata": {"name": "pull"}, "type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": "{}"}})).await;
     home.create(
         "services",

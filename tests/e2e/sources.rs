@@ -112,7 +112,6 @@ async fn an_immutable_source_has_no_watch_and_a_new_pod_gets_its_successor() {
 
     replace_and_read("first", true).await;
     replace_and_read("second", true).await;
-    assert_eq!(proxy.requests(&["configmaps"]).len(), 2);
     assert_eq!(proxy.requests(&["configmaps", "watch=true"]), [""; 0]);
 
     let uid = replace_and_read("mutable", false).await;
@@ -166,5 +165,20 @@ async fn a_pod_that_names_too_much_is_refused_before_all_of_it_is_read() {
         )
         .await;
     }
+    rig.wait("pods", "a", is_ready).await;
+}
+
+#[tokio::test]
+async fn a_pod_that_waits_for_a_key_starts_once_its_immutable_source_is_replaced() {
+    let (rig, _mock) = Rig::with_mock("immutable-gap").await;
+    let map = |key: &str| json!({"metadata": {"name": "m"}, "immutable": true, "data": {key: "v"}});
+    rig.create("configmaps", map("typo")).await;
+    let from = json!({"configMapKeyRef": {"name": "m", "key": "K"}});
+    let env = json!({"env": [{"name": "K", "valueFrom": from}]});
+    rig.script("a", "true", env, json!({})).await;
+    rig.event("a", "Failed").await;
+
+    rig.delete("configmaps", "m", None).await;
+    rig.create("configmaps", map("K")).await;
     rig.wait("pods", "a", is_ready).await;
 }

@@ -29,8 +29,9 @@ async fn an_upgrade_that_begins_with_the_providers_disturbs_nothing() {
     upgrade_everything("providers-first", First::Providers).await;
 }
 
-/// No provider has gained a capability since the release, so the released one is made to seem to
-/// lack tokens. That changes what a pod with a token is sent, and nothing for a pod without.
+/// No capability since the release changes what a running pod is sent, so the released provider is
+/// made to seem to lack tokens. That changes what a pod with a token is sent, and nothing for a pod
+/// without.
 #[tokio::test]
 async fn a_new_capability_sends_the_pods_that_use_it_again_once() {
     let site = Installation::new("capability", &[Provider::Process]).await;

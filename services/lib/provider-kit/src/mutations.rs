@@ -86,7 +86,10 @@ impl GuardedBackend {
 
     async fn start(&self, pod: Pod, revision: Revision, gated: bool) -> Result<(), Status> {
         if self.tombstones.lock().contains(&pod.uid) {
-            return Err(Status::failed_precondition("this pod was already stopped"));
+            return Err(Status::failed_precondition(
+                "this pod was already stopped here, and cannot start again for ten minutes; \
+                 delete it to have it replaced",
+            ));
         }
         let reporter = self.ledger.unlisted_reporter(&pod, revision.clone());
         let start = if gated {

@@ -105,7 +105,7 @@ type PodProviderClient interface {
 	//
 	// A reported pod that does not exist in the cluster is stopped and removed, if
 	// its node is this provider's. So is a pod of the cluster whose node has passed
-	// to another provider, unless the two report the very same status for it.
+	// to another provider, unless the two report the same for its containers.
 	// Other reports about other nodes' pods are ignored.
 	//
 	// Any error, or the end of the stream: farnode connects again, and changes no
@@ -250,7 +250,7 @@ type PodProviderServer interface {
 	//
 	// A reported pod that does not exist in the cluster is stopped and removed, if
 	// its node is this provider's. So is a pod of the cluster whose node has passed
-	// to another provider, unless the two report the very same status for it.
+	// to another provider, unless the two report the same for its containers.
 	// Other reports about other nodes' pods are ignored.
 	//
 	// Any error, or the end of the stream: farnode connects again, and changes no

@@ -3,15 +3,12 @@
 //!
 //! The two may be one back end under two names, as while a provider is being renamed. Removing a pod
 //! at one would then kill it at both. So a pod counts as abandoned only once a snapshot of each
-//! shows that they report it differently. That needs no memory of the handover, which may have
+//! shows that they report its containers differently. That needs no memory of the handover, which may have
 //! happened while sync was away.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use farnode_proto::provider::PodStatus;
+use farnode_proto::provider::{ContainerStatus, PodStatus};
 
 /// Two watches of one back end differ for a moment after each change, which is worth no snapshot.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -19,11 +16,29 @@ const SETTLE: Duration = Duration::from_secs(1);
 /// The new owner's reports and snapshots do not wake the old provider's workers.
 const RECHECK: Duration = Duration::from_secs(2);
 
-/// What each of the two providers lists for one pod.
+/// Two back ends can report the same for a while, as when neither has started the pod yet.
+const RECHECK_IF_SAME: Duration = Duration::from_secs(30);
+
+/// What each of the two providers lists for one pod's containers. The rest of a report, such as its
+/// events, can differ for good between two processes of one back end.
 #[derive(Clone, PartialEq)]
 pub struct ReportPair {
-    pub old_providers: Arc<PodStatus>,
-    pub new_owners: Option<Arc<PodStatus>>,
+    old_providers: Vec<ContainerStatus>,
+    new_owners: Option<Vec<ContainerStatus>>,
+}
+
+impl ReportPair {
+    pub fn new(old_providers: &PodStatus, new_owners: Option<&PodStatus>) -> Self {
+        let by_name = |report: &PodStatus| {
+            let mut containers = report.containers.clone();
+            containers.sort_by(|a, b| a.name.cmp(&b.name));
+            containers
+        };
+        Self {
+            old_providers: by_name(old_providers),
+            new_owners: new_owners.map(by_name),
+        }
+    }
 }
 
 /// How far the old provider's worker has come with one pod.
@@ -40,7 +55,6 @@ pub enum Handover {
 
 #[derive(Debug, PartialEq)]
 pub enum HandoverStep {
-    Rest,
     Wait(Duration),
     /// Ask both providers for a snapshot, and look again after this time.
     Resnapshot(Duration),
@@ -59,7 +73,7 @@ impl Handover {
     ) -> HandoverStep {
         if reports.new_owners.as_ref() == Some(&reports.old_providers) {
             *self = Self::None;
-            return HandoverStep::Rest;
+            return HandoverStep::Wait(RECHECK_IF_SAME);
         }
         let since = match self {
             Self::Differing(earlier, since) if *earlier == reports => *since,
@@ -81,17 +95,21 @@ impl Handover {
 mod tests {
     use super::{HandoverStep::*, *};
 
+    /// Each side has the container with this ID, and events of its own.
     fn reports(old: &str, new: Option<&str>) -> ReportPair {
-        let report = |reason: &str| {
-            Arc::new(PodStatus {
-                reason: reason.into(),
+        let report = |id: &str, side: &str| {
+            let mut report = PodStatus::default();
+            report.containers.push(ContainerStatus {
+                container_id: id.into(),
                 ..Default::default()
-            })
+            });
+            report.add_event(false, side, String::new());
+            report
         };
-        ReportPair {
-            old_providers: report(old),
-            new_owners: new.map(report),
-        }
+        ReportPair::new(
+            &report(old, "Old"),
+            new.map(|id| report(id, "New")).as_ref(),
+        )
     }
 
     /// Each input is the second, the reports, and the second of the older snapshot.
@@ -136,7 +154,12 @@ mod tests {
         ]);
         assert_eq!(
             steps,
-            [Wait(SETTLE), Resnapshot(RECHECK), Wait(SETTLE), Rest]
+            [
+                Wait(SETTLE),
+                Resnapshot(RECHECK),
+                Wait(SETTLE),
+                Wait(RECHECK_IF_SAME)
+            ]
         );
     }
 }

@@ -29,6 +29,9 @@ pub struct PodState {
     /// Whether it was this process that marked the pod as dispatched. Only then does it know what
     /// became of the applies that followed the mark.
     pub marked_here: bool,
+    /// Whether the node's earlier provider has been seen to hold the pod. It may then have run
+    /// there, although its status does not show that yet.
+    pub was_listed_elsewhere: bool,
     /// The last call to the provider, if that failed.
     pub failed_call: Option<FailedCall>,
     /// The last status write, if that changed nothing.

@@ -67,6 +67,8 @@ pub struct PodView {
     /// The cache has reported the pod's deletion since the last view.
     pub deleted: bool,
     pub report: Option<Arc<PodStatus>>,
+    /// Another provider lists the pod on its node, as after the node has passed from that one.
+    pub is_listed_elsewhere: bool,
     pub node: NodeOwnership,
     pub connection: ProviderConnection,
 }
@@ -177,7 +179,15 @@ impl PodIndex {
             }
             None => NodeOwnership::Unknown,
         };
+        let others = tables
+            .providers
+            .iter()
+            .filter(|(name, _)| *name != provider);
+        let is_listed_elsewhere = others
+            .filter_map(|(_, listing)| listing.reports.get(uid))
+            .any(|report| Some(report.node_name.as_str()) == node_name);
         PodView {
+            is_listed_elsewhere,
             pod,
             deleted,
             report,

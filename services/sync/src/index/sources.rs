@@ -5,7 +5,7 @@
 //! read. A new pod is told that the source cannot be read, just as if it were the first to name it.
 //!
 //! An immutable source has no watch. It can still be deleted and made anew, so it is read again for
-//! each new pod.
+//! each new pod, and now and then while a pod that names it has not started.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -25,11 +25,14 @@ use farnode_kube::{
 use farnode_proto::object::Key;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::pods::PodIndex;
 use crate::core::source::{SourceContent, SourceState};
+
+/// The time between reads of an immutable source that a pod may be waiting to have replaced.
+const REREAD_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Whether a pod may be given a stale source.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +62,8 @@ struct WatchedSource {
     state: SourceState,
     /// The pods to wake when it changes.
     users: HashSet<SourceUser>,
+    /// Those of the users that their provider does not hold.
+    unstarted: HashSet<SourceUser>,
     /// No watch has followed the last list, so a new pod needs another.
     is_unwatched: bool,
     /// The new pods that wait for a list to begin, and those that wait for it to end.
@@ -76,6 +81,7 @@ impl SourceTables {
             return;
         };
         watched.users.remove(user);
+        watched.unstarted.remove(user);
         if watched.users.is_empty() {
             self.watched.remove(key);
         }
@@ -119,6 +125,7 @@ impl SourceIndex {
             WatchedSource {
                 state: SourceState::Loading,
                 users: HashSet::new(),
+                unstarted: HashSet::new(),
                 is_unwatched: false,
                 awaiting_list: HashSet::new(),
                 being_listed_for: HashSet::new(),
@@ -129,9 +136,11 @@ impl SourceIndex {
         });
         let is_new_user = watched.users.insert(user.clone());
         if freshness == Freshness::LastKnown {
+            watched.unstarted.remove(&user);
             return watched.state.clone();
         }
 
+        watched.unstarted.insert(user.clone());
         if is_new_user && watched.is_unwatched {
             watched.awaiting_list.insert(user.clone());
             watched.list_wanted.notify_one();
@@ -226,10 +235,24 @@ impl SourceIndex {
                 () = following => {}
                 () = list_again.notified() => continue,
             }
-            while self.is_at_rest(&key) {
-                list_wanted.notified().await;
+            self.until_list_is_due(&key, &list_wanted).await;
+        }
+    }
+
+    async fn until_list_is_due(&self, key: &Key, list_wanted: &Notify) {
+        while !self.source_meets(key, |watched| !watched.awaiting_list.is_empty()) {
+            let is_time = timeout(REREAD_INTERVAL, list_wanted.notified())
+                .await
+                .is_err();
+            if is_time && self.source_meets(key, |watched| !watched.unstarted.is_empty()) {
+                return;
             }
         }
+    }
+
+    /// Whether the source is followed, and meets the condition.
+    fn source_meets(&self, key: &Key, condition: impl Fn(&WatchedSource) -> bool) -> bool {
+        self.tables.lock().watched.get(key).is_some_and(condition)
     }
 
     fn begin_list(&self, key: &Key) {
@@ -253,15 +276,6 @@ impl SourceIndex {
             matches!(&watched.state, SourceState::Present(content) if content.is_immutable);
         watched.is_unwatched = is_immutable || !watched.awaiting_list.is_empty();
         !watched.is_unwatched
-    }
-
-    /// Whether no pod waits for the source to be listed again.
-    fn is_at_rest(&self, key: &Key) -> bool {
-        let tables = self.tables.lock();
-        tables
-            .watched
-            .get(key)
-            .is_none_or(|watched| watched.awaiting_list.is_empty())
     }
 
     fn set(&self, key: &Key, state: SourceState) {
@@ -305,10 +319,12 @@ impl SourceIndex {
     }
 
     fn holds_a_pod(&self, key: &Key) -> bool {
-        let tables = self.tables.lock();
-        let watched = tables.watched.get(key);
-        let outage = watched.and_then(|watched| watched.outage.as_ref());
-        outage.is_some_and(|outage| outage.holds_a_pod)
+        self.source_meets(key, |watched| {
+            watched
+                .outage
+                .as_ref()
+                .is_some_and(|outage| outage.holds_a_pod)
+        })
     }
 
     fn end_outage(&self, key: &Key) {

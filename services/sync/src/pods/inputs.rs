@@ -93,6 +93,14 @@ impl InputFetcher {
         };
 
         let known = self.fetch(uid, draft, &context, freshness);
+        // Resolving after each source has come would take time by the square of their number.
+        let is_loading = known
+            .sources
+            .values()
+            .any(|state| *state == SourceState::Loading);
+        if is_loading && !known.has_too_large_sources() {
+            return Arc::new(Err(Blocker::Loading));
+        }
         if let Some((answers, inputs)) = &memo.resolved
             && answers.are_same_as(&known)
         {

@@ -57,6 +57,7 @@ impl PodRecord {
         if view.report.is_some() && view.connection.session().is_some() {
             self.state.note_listed();
         }
+        self.state.was_listed_elsewhere |= view.is_listed_elsewhere;
 
         if let Some(pod) = &view.pod {
             self.location = Some(PodLocation::new(&pod.namespace, &pod.name, &pod.node_name));

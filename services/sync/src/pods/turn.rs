@@ -205,10 +205,7 @@ impl<'a> PodTurn<'a> {
             Handover::None | Handover::Differing(..) => {}
         }
 
-        let reports = ReportPair {
-            old_providers: report.clone(),
-            new_owners: owner.report.clone(),
-        };
+        let reports = ReportPair::new(report, owner.report.as_deref());
         let snapshots = view.connection.snapshot_begun().zip(owner.snapshot_begun);
         let older_snapshot = snapshots.map(|(own, owners)| own.min(owners));
         let step = self
@@ -216,7 +213,6 @@ impl<'a> PodTurn<'a> {
             .handover
             .next_step(reports, older_snapshot, Instant::now());
         let next = match step {
-            HandoverStep::Rest => Next::Rest,
             HandoverStep::Wait(wait) => Next::After(wait),
             HandoverStep::Resnapshot(wait) => {
                 for provider in [&self.tools.provider, &owner.node.provider] {

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use farnode_core::duration::LONGEST;
 use futures::{TryFutureExt, future::BoxFuture};
 use http::{Request, Response, Uri};
 use http_body_util::{BodyStream, StreamBody, combinators::UnsyncBoxBody};
@@ -59,7 +60,7 @@ impl MultiplexedClient {
         let connector = connector(&config)?;
         let connections = Arc::new(SharedConnections {
             connector: connector.clone(),
-            read_timeout: config.read_timeout.unwrap_or(Duration::MAX),
+            read_timeout: config.read_timeout.unwrap_or(LONGEST),
             slots: Mutex::default(),
         });
         let retry = RetryLayer::new(RetryPolicy::server_retry());
@@ -79,10 +80,11 @@ impl MultiplexedClient {
     }
 
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        if !self.negotiate().await? {
-            return Ok(self.http1.send(request).await?);
-        }
-        let answer = self.http2.send(request).await;
+        let answer = if self.negotiate().await? {
+            self.http2.send(request).await
+        } else {
+            self.http1.send(request).await
+        };
         if answer.is_err()
             && let Ok(mut known) = self.speaks_http2.try_lock()
         {

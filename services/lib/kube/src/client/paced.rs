@@ -46,7 +46,13 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let wait = self.limit.reserve();
+        // As in client-go, watches do not count. Renewing thousands would otherwise use up the limit.
+        let mut query = request.uri().query().unwrap_or_default().split('&');
+        let wait = if query.any(|part| part == "watch=true") {
+            Duration::ZERO
+        } else {
+            self.limit.reserve()
+        };
         let term = self.term.clone();
         let method = request.method().clone();
         // The name is only worked out if the span is exported.
@@ -99,6 +105,21 @@ fn resource(path: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn watches_take_nothing_from_the_rate_limit() {
+        let mut service = PacedService {
+            inner: tower::service_fn(async |_: Request<()>| Ok(Response::new(()))),
+            limit: Bucket::per_second(1, 1),
+            term: Term::default(),
+        };
+        let began = tokio::time::Instant::now();
+        for query in ["&watch=true&a=b"; 100].into_iter().chain(["limit=1"; 3]) {
+            let request = Request::get(format!("/api/v1/secrets?{query}")).body(());
+            service.call(request.unwrap()).await.unwrap();
+        }
+        assert_eq!(began.elapsed().as_secs(), 2);
+    }
 
     #[test]
     fn a_spans_name_holds_no_objects_name() {

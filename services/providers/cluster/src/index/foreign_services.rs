@@ -6,7 +6,7 @@ use std::{
 };
 
 use farnode_kube::{
-    paths,
+    ApiError, paths,
     reflector::{Via, WatchStore, reflect},
     watch::WatchTarget,
 };
@@ -27,8 +27,8 @@ type ServiceName = (String, String);
 pub struct ForeignServiceIndex {
     origin: Arc<CopyOrigin>,
     selectors: Mutex<BTreeMap<ServiceName, ServiceSelector>>,
-    /// Whether the first list has ended.
-    listed: Sender<bool>,
+    /// Whether the first list has ended or failed.
+    has_tried_list: Sender<bool>,
 }
 
 impl ForeignServiceIndex {
@@ -36,13 +36,17 @@ impl ForeignServiceIndex {
         Self {
             origin,
             selectors: Mutex::default(),
-            listed: Sender::new(false),
+            has_tried_list: Sender::new(false),
         }
     }
 
     /// The names of those that would send traffic to a pod with these labels.
     pub async fn selecting(&self, namespace: &str, pod_labels: &Value) -> Vec<String> {
-        let _ = self.listed.subscribe().wait_for(|listed| *listed).await;
+        let _ = self
+            .has_tried_list
+            .subscribe()
+            .wait_for(|tried| *tried)
+            .await;
         let selectors = self.selectors.lock();
         selectors
             .range((namespace.to_owned(), String::new())..)
@@ -91,6 +95,11 @@ impl WatchStore for &ForeignServiceIndex {
         self.selectors
             .lock()
             .retain(|name, _| !unlisted.contains(name));
-        self.listed.send_replace(true);
+        self.has_tried_list.send_replace(true);
+    }
+
+    /// The warning is only advice, so pods start without it.
+    fn watch_failed(&mut self, _: ApiError) {
+        self.has_tried_list.send_replace(true);
     }
 }

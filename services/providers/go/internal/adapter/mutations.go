@@ -59,7 +59,7 @@ func (a *Adapter) ApplyPod(_ context.Context, request *pb.ApplyPodRequest) (*pb.
 		case request.Gated:
 			return status.Error(codes.Unimplemented, "this provider has no start gates")
 		case a.tombstones.Covers(sent.Uid) || a.index.withUID(sent.Uid) != nil:
-			return status.Error(codes.FailedPrecondition, "this pod was already stopped")
+			return status.Error(codes.FailedPrecondition, "this pod was already stopped here, and cannot start again for ten minutes; delete it to have it replaced")
 		case !a.pods.HasRoom(sent.Uid):
 			return status.Errorf(codes.ResourceExhausted, "this provider holds %d pods already", feed.Limit)
 		}

@@ -96,7 +96,10 @@ class Mutations:
             if request.gated:
                 require(self._provider, api.CAPABILITY_START_GATES)
             if spec.uid in self._tombstones:
-                raise FailedPrecondition("this pod was already stopped")
+                raise FailedPrecondition(
+                    "this pod was already stopped here, and cannot start again for ten minutes; "
+                    "delete it to have it replaced"
+                )
             self._provider._pod_feed.require_room(spec.uid)
             pod = HeldPod(spec, revision)
             await self._provider.start(pod)

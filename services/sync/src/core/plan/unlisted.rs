@@ -90,7 +90,12 @@ fn is_lost(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> bool {
         Delivery::Uncertain { session, .. } if session != provider.session
     );
     let knows_fate_of_mark = facts.state.marked_here && !may_have_reached_earlier_provider;
-    facts.may_have_run(pod) || (status::is_dispatched(pod) && !knows_fate_of_mark)
+    // Once this provider has been sent the pod, the other may be the same back end.
+    let may_have_run_elsewhere =
+        facts.state.was_listed_elsewhere && facts.state.delivery.last_sent().is_none();
+    facts.may_have_run(pod)
+        || may_have_run_elsewhere
+        || (status::is_dispatched(pod) && !knows_fate_of_mark)
 }
 
 fn start_if_possible(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> PodStep {
