@@ -54,19 +54,32 @@ async fn a_thousand_pods_with_sources_of_their_own_take_under_a_hundred_descript
     .await;
 
     // An edit shows that the pod's watches are open.
-    for number in [0, PODS / 2, PODS - 1] {
-        let name = format!("p{number}");
-        rig.patch("configmaps", &name, json!({"data": {"MAP": "new"}}))
-            .await;
-        rig.patch("secrets", &name, json!({"stringData": {"SECRET": "new"}}))
-            .await;
-        let is_edited = |pod: &Pod| ["MAP", "SECRET"].map(|name| variable(pod, name)) == ["new"; 2];
-        mock.received(&uids[number], is_edited).await;
-    }
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rig.pid("sync")));
-    let descriptors = descriptors.unwrap().count();
-    println!("sync holds {descriptors} descriptors");
-    assert!(descriptors < 100, "{descriptors}");
+    let check = async |value: &str| {
+        for number in [0, PODS / 2, PODS - 1] {
+            let name = format!("p{number}");
+            rig.patch("configmaps", &name, json!({"data": {"MAP": value}}))
+                .await;
+            rig.patch("secrets", &name, json!({"stringData": {"SECRET": value}}))
+                .await;
+            let is_edited =
+                |pod: &Pod| ["MAP", "SECRET"].map(|name| variable(pod, name)) == [value; 2];
+            mock.received(&uids[number], is_edited).await;
+        }
+        let descriptors = std::fs::read_dir(format!("/proc/{}/fd", rig.pid("sync")));
+        let descriptors = descriptors.unwrap().count();
+        println!("sync holds {descriptors} descriptors");
+        assert!(descriptors < 100, "{descriptors}");
+    };
+    check("first").await;
+
+    // All the watches now connect again at once.
+    cluster.processes.lock().unwrap()[1].restart().unwrap();
+    until("the API server to be back", async || {
+        let request = http::Request::get("/readyz").body(Vec::new()).unwrap();
+        rig.client.request_text(request).await.is_ok()
+    })
+    .await;
+    check("second").await;
 
     rig.delete("pods", "p0", None).await;
     rig.wait("pods", "p0", Value::is_null).await;
