@@ -120,6 +120,8 @@ async fn an_immutable_source_has_no_watch_and_a_new_pod_gets_its_successor() {
         rig.create("configmaps", map).await;
         let uid = rig.script(value, "true", reading("m"), json!({})).await;
         assert_eq!(variable(&mock.received(&uid, |_| true).await, "K"), value);
+        // Until it has started, the source is also read again by the clock.
+        rig.wait("pods", value, is_ready).await;
         uid
     };
 

@@ -24,24 +24,25 @@ fn spare_of(path: &Path) -> PathBuf {
     path.with_extension("spare")
 }
 
-/// Sets room aside for later calls of [`replace`].
+/// Sets room aside for later calls of [`exchange`], and one of [`use_up`].
 pub fn set_aside(path: &Path) -> io::Result<()> {
     files::create_private(&spare_of(path))?.write_all(&[0; SPARE_BYTES])
 }
 
-/// Replaces the file atomically. The old one becomes the next spare, so if there was none, this
-/// works only once.
-pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let spare = spare_of(path);
-    overwrite(&spare, bytes)?;
-
+/// Replaces a file that exists, atomically. The old one becomes the next spare.
+pub fn exchange(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let old = path.with_extension("old");
     if_present(fs::remove_file(&old))?;
-    let is_old_kept = fs::hard_link(path, &old).is_ok();
-    fs::rename(&spare, path)?;
-    if is_old_kept {
-        fs::rename(&old, &spare)?;
-    }
+    fs::hard_link(path, &old)?;
+    use_up(path, bytes)?;
+    fs::rename(old, spare_of(path))
+}
+
+/// Writes or replaces the file atomically, and leaves no spare.
+pub fn use_up(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let spare = spare_of(path);
+    overwrite(&spare, bytes)?;
+    fs::rename(spare, path)?;
     File::open(path.parent().unwrap_or(path))?.sync_all()
 }
 

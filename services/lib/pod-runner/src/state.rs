@@ -229,12 +229,13 @@ impl PodDir {
             return Ok(());
         };
         let path = self.0.join("status.pb");
-        // A first status would use up the spare, which the last one needs.
-        if !status.stopped && !path.exists() {
-            return Err(error);
-        }
-        spare::replace(&path, &status.encode_to_vec())
-            .or_else(|_| spare::replace(&path, &without_texts(status).encode_to_vec()))
+        let write = if status.stopped {
+            spare::use_up
+        } else {
+            spare::exchange
+        };
+        write(&path, &status.encode_to_vec())
+            .or_else(|_| write(&path, &without_texts(status).encode_to_vec()))
             .or(Err(error))
     }
 
@@ -257,7 +258,7 @@ impl PodDir {
             return Ok(());
         };
         let written = match ordered {
-            None => spare::replace(&path, text.as_bytes()),
+            None => spare::use_up(&path, text.as_bytes()),
             Some(_) => spare::overwrite(&path, text.as_bytes()),
         };
         written.or(Err(error))
@@ -323,7 +324,15 @@ fn without_texts(status: &PodStatus) -> PodStatus {
     let mut status = status.clone();
     status.events.clear();
     for container in &mut status.containers {
-        container.last_termination = None;
+        if let Some(earlier) = &mut container.last_termination {
+            earlier.message.clear();
+        }
+        // These are most of the rest, and a stop must get through whatever the number of containers.
+        if status.stopped {
+            container.image.clear();
+            container.image_id.clear();
+            container.container_id.clear();
+        }
         match &mut container.state {
             Some(State::Terminated(ended)) => ended.message.clear(),
             Some(State::Waiting(waiting)) => waiting.message.clear(),

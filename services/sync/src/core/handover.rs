@@ -44,9 +44,10 @@ impl ReportPair {
 /// How far the old provider's worker has come with one pod.
 #[derive(Default)]
 pub enum Handover {
-    /// There is none, or both providers report the same.
     #[default]
     None,
+    /// Both providers report the same.
+    Alike,
     /// The reports have been these, and different, since this time.
     Differing(ReportPair, Instant),
     /// The pod is to be cleaned up as an orphan is.
@@ -72,7 +73,7 @@ impl Handover {
         now: Instant,
     ) -> HandoverStep {
         if reports.new_owners.as_ref() == Some(&reports.old_providers) {
-            *self = Self::None;
+            *self = Self::Alike;
             return HandoverStep::Wait(RECHECK_IF_SAME);
         }
         let since = match self {

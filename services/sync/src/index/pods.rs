@@ -68,6 +68,7 @@ pub struct PodView {
     pub deleted: bool,
     pub report: Option<Arc<PodStatus>>,
     /// Another provider lists the pod on its node, as after the node has passed from that one.
+    /// A pod behind a gate does not count, since it has not run.
     pub is_listed_elsewhere: bool,
     pub node: NodeOwnership,
     pub connection: ProviderConnection,
@@ -185,6 +186,7 @@ impl PodIndex {
             .filter(|(name, _)| *name != provider);
         let is_listed_elsewhere = others
             .filter_map(|(_, listing)| listing.reports.get(uid))
+            .filter(|report| report.gate_id.is_empty())
             .any(|report| Some(report.node_name.as_str()) == node_name);
         PodView {
             is_listed_elsewhere,

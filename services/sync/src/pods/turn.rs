@@ -202,7 +202,7 @@ impl<'a> PodTurn<'a> {
             // It may be another cluster's pod, on a node of the same name.
             Handover::None if view.pod.is_none() => return Ok(AfterStep::Forget),
             _ if !owner.node.exists => return Ok(AfterStep::Forget),
-            Handover::None | Handover::Differing(..) => {}
+            Handover::None | Handover::Alike | Handover::Differing(..) => {}
         }
 
         let reports = ReportPair::new(report, owner.report.as_deref());

@@ -86,6 +86,9 @@ async fn attempt(context: &Context, name: &str, pod: &Pod) {
     };
     match prepared {
         Ok(prepared) => {
+            if !run::record_run(context, spec, prepared.image_id()).await {
+                return;
+            }
             let began = now();
             let cause = run::run_to_end(context, name, prepared).await;
             context

@@ -178,6 +178,10 @@ impl Context {
     /// to a full disk.
     pub async fn save_last(&self) {
         while self.write(PodDir::write_status_even_if_full).is_err() && self.dir.exists() {
+            // With no status on record nothing has run, so a halt has nothing to save.
+            if !self.status.borrow().stopped && matches!(self.dir.read_status(), Ok(None)) {
+                return;
+            }
             self.wait_for_room().await;
         }
         self.saved.send_replace(());

@@ -39,8 +39,8 @@ const HOOK_EXTENSION: Duration = Duration::from_secs(2);
 
 const MAX_TERMINATION_MESSAGE: u64 = 4096;
 
-/// Runs the container, and leaves its end in the status, unsaved. Returns why it was stopped, if it
-/// was.
+/// Runs a container whose run [is on record](record_run), and leaves its end in the status, unsaved.
+/// Returns why it was stopped, if it was.
 pub async fn run_to_end(
     context: &Context,
     name: &str,
@@ -49,9 +49,6 @@ pub async fn run_to_end(
     let pod = context.pod.borrow().clone();
     let spec = spec_of(&pod, name)?;
 
-    if !record_run(context, spec, prepared.image_id()).await {
-        return Some(StopCause::PodStopping);
-    }
     match start(context, &pod, spec, prepared).await {
         Ok((started, log)) => follow(context, spec, started, log).await,
         Err(error) => {
@@ -65,8 +62,8 @@ pub async fn run_to_end(
 
 /// Puts the run on record before its process exists, so that no crash can make a run-once container
 /// run twice. On a full disk it waits, since the start would fail. Returns false if the pod begins
-/// to stop meanwhile.
-async fn record_run(context: &Context, spec: &Container, image_id: String) -> bool {
+/// to stop meanwhile, or the container gets another image.
+pub async fn record_run(context: &Context, spec: &Container, image_id: String) -> bool {
     let name = &spec.name;
     loop {
         let before = context.container(name);
@@ -82,7 +79,9 @@ async fn record_run(context: &Context, spec: &Container, image_id: String) -> bo
         });
         context.save().await;
         context.wait_for_room().await;
-        if context.is_stopping() {
+        let has_new_image =
+            spec_of(&context.pod.borrow(), name).is_some_and(|new| new.image != spec.image);
+        if context.is_stopping() || has_new_image {
             return false;
         }
     }
