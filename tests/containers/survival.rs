@@ -95,6 +95,9 @@ async fn the_network_outlives_its_holder_even_when_the_provider_dies_too() {
     let middle = launch_server(&node, "middle").await;
     reaches(&node, "middle", &old, "old").await;
 
+    // Only the forward needs a holder, so this waits until the provider has started the next one.
+    reaches(&node, "middle", "10.96.0.9/v2", "{}").await;
+
     node.kill("holder");
     kill_network_holder(&node).await;
     node.restart("holder");
