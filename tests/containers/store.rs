@@ -122,6 +122,12 @@ async fn the_least_recently_used_image_is_collected_and_prune_takes_all_unused_o
     use_once(&newest).await;
     wait_for_images(&node, &[&held, &reused, &newest]).await;
 
+    // A supervisor holds its image until it exits, which is after its pod has gone.
+    let pods = format!("{}/pods/", node.state.display());
+    until("only the holder's supervisor to be left", async || {
+        processes_with(&pods).len() == 1
+    })
+    .await;
     node.images("prune").await.ok();
     wait_for_images(&node, &[&held]).await;
     assert!(machine::bytes_below(&node.state.join("images")) < 5 * MIB);

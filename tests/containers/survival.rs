@@ -131,7 +131,11 @@ async fn a_killed_supervisor_leaves_no_stray_and_repeats_no_run_once_pod() {
     })
     .await;
     node.exec("again", "true").await.ok();
-    assert!(!doomed.into_iter().any(machine::is_alive));
+    // A killed supervisor's socket closes before the kernel has ended its PID namespace.
+    until("the old supervisors' processes to end", async || {
+        !doomed.iter().copied().any(machine::is_alive)
+    })
+    .await;
     let once = node.get("pods", "once").await;
     assert_eq!(main_status(&once)["restartCount"], 0);
 }
