@@ -10,6 +10,7 @@ const FILES: &[&str] = &[
     "farnode/provider/v1/node.proto",
     "farnode/provider/v1/object.proto",
     "farnode/provider/v1/pod.proto",
+    "farnode/provider/v1/services.proto",
     "farnode/provider/v1/stream.proto",
     "farnode/taint/v1/taint.proto",
 ];

@@ -4,14 +4,15 @@
 //!   generates.
 //! - [`object`] parses the keys by which ObjectProvider names its objects, and [`time`] converts
 //!   protobuf's times.
-//! - `pod.rs` adds to the generated messages the rules that both sides of the provider contract
-//!   apply, and `redact.rs` keeps their secrets out of `Debug`.
+//! - `pod.rs` and `service.rs` add to the generated messages the rules that both sides of the
+//!   provider contract apply, and `redact.rs` keeps their secrets out of `Debug`.
 
 #![warn(missing_docs)]
 
 pub mod object;
 mod pod;
 mod redact;
+mod service;
 pub mod time;
 
 /// `farnode.cache.v1`

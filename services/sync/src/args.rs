@@ -69,6 +69,16 @@ pub struct SyncArgs {
     )]
     pub(crate) routed_providers: Vec<ProviderName>,
 
+    /// A provider that is sent the Services and endpoints of every namespace, and serves them and
+    /// DNS to its pods. Repeat it, or separate by commas
+    #[arg(
+        long = "grant-services",
+        value_name = "NAME",
+        value_delimiter = ',',
+        value_parser = provider_name
+    )]
+    pub(crate) granted_services: Vec<ProviderName>,
+
     /// The cluster's name servers, separated by commas [default: the Service kube-system/kube-dns]
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = ip_address)]
     pub(crate) cluster_dns: Vec<IpAddr>,
@@ -127,6 +137,7 @@ impl SyncArgs {
                 send_tokens: self.enable_serviceaccount,
                 api_server: self.home_api_server.clone(),
                 routed_providers: self.routed_providers.clone(),
+                granted_services: self.granted_services.clone(),
                 cluster_dns: self.cluster_dns.clone(),
                 cluster_domain: self.cluster_domain.clone(),
                 outside_api_server,
@@ -159,12 +170,17 @@ impl SyncArgs {
                 );
             }
         }
-        for name in &self.routed_providers {
-            if self.providers.iter().all(|provider| provider.name != *name) {
-                tracing::warn!(
-                    name = one_line(name),
-                    "--routed-provider has a name that no --provider has"
-                );
+        for (flag, names) in [
+            ("--routed-provider", &self.routed_providers),
+            ("--grant-services", &self.granted_services),
+        ] {
+            for name in names {
+                if self.providers.iter().all(|provider| provider.name != *name) {
+                    tracing::warn!(
+                        name = one_line(name),
+                        "{flag} has a name that no --provider has"
+                    );
+                }
             }
         }
     }

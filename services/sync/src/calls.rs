@@ -6,7 +6,8 @@ use farnode_clients::{call_with_deadline, provider::ProviderSession};
 use farnode_kube::Term;
 use farnode_proto::provider::{
     ApplyObjectRequest, ApplyPodRequest, Capability, DeleteObjectRequest, RemovePodRequest,
-    SetServiceLinksRequest, StopPodRequest, StopPodResponse,
+    SetServiceLinksRequest, StopPodRequest, StopPodResponse, UpdateServicesRequest,
+    UpdateServicesResponse,
 };
 use tonic::Status;
 
@@ -74,6 +75,16 @@ impl FencedCalls {
         let call = async |request| session.service_links().set_service_links(request).await;
         call_with_deadline(self.deadline, request, call).await?;
         Ok(())
+    }
+
+    pub async fn update_services(
+        &self,
+        session: &ProviderSession,
+        mut request: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        request.fencing_token = self.term.token().await;
+        let call = async |request| session.cluster_services().update_services(request).await;
+        call_with_deadline(self.deadline, request, call).await
     }
 
     pub async fn apply_object(

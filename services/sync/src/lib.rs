@@ -52,6 +52,7 @@ use self::{
     index::{Index, follow::ClusterFollower},
     objects::{
         bind::ClaimBinder,
+        cluster_services::ClusterServiceSender,
         table::{CopySettings, CopyTable},
         worker::CopyWorker,
     },
@@ -147,16 +148,26 @@ impl SyncLeader<'_> {
             let settings = self.copy_settings.clone();
             let copies = CopyTable::new(provider.name.clone(), index.clone(), settings);
             let copies = Arc::new(copies);
+            let events = self.spawn_recorder(&mut tasks);
+            let services = ClusterServiceSender {
+                provider: provider.name.clone(),
+                is_granted: args.granted_services.contains(&provider.name),
+                cluster_domain: args.cluster_domain.clone(),
+                index: index.clone(),
+                calls: self.calls.clone(),
+                events: events.clone(),
+            };
             let sessions = SessionKeeper {
                 provider: provider.clone(),
                 cluster_id: cluster_id.clone(),
                 calls: self.calls.clone(),
                 index: index.clone(),
                 copies: copies.clone(),
+                services,
                 health: self.provider_health.clone(),
             };
             tasks.push(spawn_scoped(sessions.run()).boxed());
-            self.spawn_workers(&index, &copies, &mut tasks);
+            self.spawn_workers(&index, &copies, events, &mut tasks);
             tables.push(copies);
         }
         self.spawn_follower(&index, &mut tasks);
@@ -170,13 +181,19 @@ impl SyncLeader<'_> {
         tokio::join!(
             join_all(tasks),
             index.services.follow(&args.cache, &index.pods),
+            index.cluster_services.follow(&args.cache),
             binder.run(&args.cache),
         );
     }
 
     /// Starts the workers for one provider's pods and copies.
-    fn spawn_workers(&self, index: &Arc<Index>, copies: &Arc<CopyTable>, tasks: &mut ScopedTasks) {
-        let events = self.spawn_recorder(tasks);
+    fn spawn_workers(
+        &self,
+        index: &Arc<Index>,
+        copies: &Arc<CopyTable>,
+        events: Recorder,
+        tasks: &mut ScopedTasks,
+    ) {
         let pod_workers = PodWorkers::new(
             copies.clone(),
             index.clone(),

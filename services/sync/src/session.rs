@@ -19,7 +19,7 @@ use tonic::{Code, Status};
 use crate::{
     calls::FencedCalls,
     index::Index,
-    objects::{self, table::CopyTable},
+    objects::{self, cluster_services::ClusterServiceSender, table::CopyTable},
 };
 
 const PING_INTERVAL: Duration = Duration::from_secs(5);
@@ -35,6 +35,7 @@ pub struct SessionKeeper {
     pub calls: FencedCalls,
     pub index: Arc<Index>,
     pub copies: Arc<CopyTable>,
+    pub services: ClusterServiceSender,
     pub health: Arc<HealthBoard>,
 }
 
@@ -62,6 +63,7 @@ impl SessionKeeper {
             Err(status) = self.follow_pods(&session) => status,
             Err(status) = objects::watch::follow(&self.copies, &session) => status,
             status = self.ping_until_silent(&session) => status,
+            never = self.services.follow(&session) => match never {},
             never = self.report_health() => match never {},
         }
     }

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use farnode_proto::{
     object::Key,
-    provider::{ApplyObjectRequest, GetInfoResponse, Pod, Revision},
+    provider::{
+        ApplyObjectRequest, GetInfoResponse, Pod, Revision, UpdateServicesRequest,
+        UpdateServicesResponse,
+    },
 };
 use tonic::{Status, async_trait};
 
@@ -78,6 +81,15 @@ pub trait Backend: Streams {
         _variables: BTreeMap<String, String>,
     ) -> Result<(), Status> {
         Err(Status::unimplemented("this provider takes no links"))
+    }
+
+    /// Changes the cluster's Services, as the provider serves them. It is called only if
+    /// [`info`](Self::info) declares that, and one call at a time.
+    async fn update_services(
+        &self,
+        _update: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        Err(Status::unimplemented("this provider serves no Services"))
     }
 
     /// Accepts a new pod, and reports on it through `reporter` from now on. The pod is listed once

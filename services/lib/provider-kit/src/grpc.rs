@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use farnode_proto::provider::{
-    node_provider_server::NodeProvider, object_provider_server::ObjectProvider,
-    pod_provider_server::PodProvider, service_link_provider_server::ServiceLinkProvider, *,
+    cluster_service_provider_server::ClusterServiceProvider, node_provider_server::NodeProvider,
+    object_provider_server::ObjectProvider, pod_provider_server::PodProvider,
+    service_link_provider_server::ServiceLinkProvider, *,
 };
 use farnode_server::{
     GrpcResult,
@@ -171,6 +172,17 @@ impl ServiceLinkProvider for LedgerService {
     ) -> GrpcResult<SetServiceLinksResponse> {
         let provider = self.provider.clone();
         run_to_end(async move { provider.set_service_links(request.into_inner()).await }).await
+    }
+}
+
+#[tonic::async_trait]
+impl ClusterServiceProvider for LedgerService {
+    async fn update_services(
+        &self,
+        request: Request<UpdateServicesRequest>,
+    ) -> GrpcResult<UpdateServicesResponse> {
+        let provider = self.provider.clone();
+        run_to_end(async move { provider.update_services(request.into_inner()).await }).await
     }
 }
 

@@ -34,6 +34,7 @@ pub use farnode_pod::CrashLoop;
 use farnode_proto::{
     MAX_REQUEST_BYTES,
     provider::{
+        cluster_service_provider_server::ClusterServiceProviderServer,
         node_provider_server::NodeProviderServer, object_provider_server::ObjectProviderServer,
         pod_provider_server::PodProviderServer,
         service_link_provider_server::ServiceLinkProviderServer,
@@ -54,6 +55,8 @@ pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Serve
         ObjectProviderServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
     let links = ServiceLinkProviderServer::new(service.clone())
         .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let services = ClusterServiceProviderServer::new(service.clone())
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let pods = PodProviderServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES);
 
     server.health().set(true);
@@ -62,5 +65,6 @@ pub fn mount(server: Server, ledger: Ledger, backend: Arc<dyn Backend>) -> Serve
         .with(nodes)
         .with(objects)
         .with(links)
+        .with(services)
         .with(pods)
 }

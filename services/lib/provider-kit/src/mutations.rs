@@ -181,6 +181,18 @@ impl GuardedBackend {
         Ok(SetServiceLinksResponse {})
     }
 
+    pub async fn update_services(
+        &self,
+        request: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        if !self.backend.info().can(Capability::ClusterServices) {
+            return Err(Status::unimplemented("this provider serves no Services"));
+        }
+        let fencing_token = request.fencing_token;
+        let update = self.backend.update_services(request);
+        self.exclusively("services/", fencing_token, update).await
+    }
+
     /// Waits until the ledger's objects are complete. Fails if the provider takes none.
     pub async fn objects_loaded(&self) -> Result<(), Status> {
         if !self.backend.info().takes_objects() {

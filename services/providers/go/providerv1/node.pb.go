@@ -85,6 +85,8 @@ const (
 	Capability_CAPABILITY_START_GATES Capability = 22
 	// Serves ServiceLinkProvider. It counts only beside CAPABILITY_ENVIRONMENT.
 	Capability_CAPABILITY_SERVICE_LINKS Capability = 23
+	// Serves ClusterServiceProvider, and a name server for its pods.
+	Capability_CAPABILITY_CLUSTER_SERVICES Capability = 24
 )
 
 // Enum value maps for Capability.
@@ -114,6 +116,7 @@ var (
 		21: "CAPABILITY_CLAIMS",
 		22: "CAPABILITY_START_GATES",
 		23: "CAPABILITY_SERVICE_LINKS",
+		24: "CAPABILITY_CLUSTER_SERVICES",
 	}
 	Capability_value = map[string]int32{
 		"CAPABILITY_UNSPECIFIED":        0,
@@ -140,6 +143,7 @@ var (
 		"CAPABILITY_CLAIMS":             21,
 		"CAPABILITY_START_GATES":        22,
 		"CAPABILITY_SERVICE_LINKS":      23,
+		"CAPABILITY_CLUSTER_SERVICES":   24,
 	}
 )
 
@@ -1113,7 +1117,7 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"machine_id\x18\x06 \x01(\tR\tmachineId\x12\x1f\n" +
 	"\vsystem_uuid\x18\a \x01(\tR\n" +
 	"systemUuid\x12\x17\n" +
-	"\aboot_id\x18\b \x01(\tR\x06bootId*\xf4\x04\n" +
+	"\aboot_id\x18\b \x01(\tR\x06bootId*\x95\x05\n" +
 	"\n" +
 	"Capability\x12\x1a\n" +
 	"\x16CAPABILITY_UNSPECIFIED\x10\x00\x12\x13\n" +
@@ -1140,7 +1144,8 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x13CAPABILITY_SERVICES\x10\x14\x12\x15\n" +
 	"\x11CAPABILITY_CLAIMS\x10\x15\x12\x1a\n" +
 	"\x16CAPABILITY_START_GATES\x10\x16\x12\x1c\n" +
-	"\x18CAPABILITY_SERVICE_LINKS\x10\x17*j\n" +
+	"\x18CAPABILITY_SERVICE_LINKS\x10\x17\x12\x1f\n" +
+	"\x1bCAPABILITY_CLUSTER_SERVICES\x10\x18*j\n" +
 	"\x0fConditionStatus\x12 \n" +
 	"\x1cCONDITION_STATUS_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15CONDITION_STATUS_TRUE\x10\x01\x12\x1a\n" +

@@ -538,8 +538,11 @@ type Dns struct {
 	ExtendsHost bool `protobuf:"varint,4,opt,name=extends_host,json=extendsHost,proto3" json:"extends_host,omitempty"`
 	// Put that machine's search domains after these.
 	AppendHostSearches bool `protobuf:"varint,5,opt,name=append_host_searches,json=appendHostSearches,proto3" json:"append_host_searches,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// With CAPABILITY_CLUSTER_SERVICES, if that is granted: put the provider's own
+	// name server before these. It takes the place of the cluster's.
+	OwnNameserver bool `protobuf:"varint,6,opt,name=own_nameserver,json=ownNameserver,proto3" json:"own_nameserver,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Dns) Reset() {
@@ -603,6 +606,13 @@ func (x *Dns) GetExtendsHost() bool {
 func (x *Dns) GetAppendHostSearches() bool {
 	if x != nil {
 		return x.AppendHostSearches
+	}
+	return false
+}
+
+func (x *Dns) GetOwnNameserver() bool {
+	if x != nil {
+		return x.OwnNameserver
 	}
 	return false
 }
@@ -1496,13 +1506,14 @@ const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\x04mode\x18\x03 \x01(\rR\x04mode\"X\n" +
 	"\x0fImagePullSecret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x121\n" +
-	"\x12docker_config_json\x18\x02 \x01(\tB\x03\x80\x01\x01R\x10dockerConfigJson\"\xb2\x01\n" +
+	"\x12docker_config_json\x18\x02 \x01(\tB\x03\x80\x01\x01R\x10dockerConfigJson\"\xd9\x01\n" +
 	"\x03Dns\x12 \n" +
 	"\vnameservers\x18\x01 \x03(\tR\vnameservers\x12\x1a\n" +
 	"\bsearches\x18\x02 \x03(\tR\bsearches\x12\x18\n" +
 	"\aoptions\x18\x03 \x03(\tR\aoptions\x12!\n" +
 	"\fextends_host\x18\x04 \x01(\bR\vextendsHost\x120\n" +
-	"\x14append_host_searches\x18\x05 \x01(\bR\x12appendHostSearches\"\xb2\b\n" +
+	"\x14append_host_searches\x18\x05 \x01(\bR\x12appendHostSearches\x12%\n" +
+	"\x0eown_nameserver\x18\x06 \x01(\bR\rownNameserver\"\xb2\b\n" +
 	"\tContainer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12\x1d\n" +

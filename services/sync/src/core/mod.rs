@@ -14,6 +14,7 @@
 
 pub mod admission;
 pub mod claim;
+pub mod cluster_services;
 pub mod copy_plan;
 pub mod events;
 pub mod handover;

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 use super::{claim::VolumeClaim, copy_plan::WantedCopy, source::SourceContent};
 
-const SERVICE_NAME: &str = "kubernetes.io/service-name";
+/// The label of an EndpointSlice that names its Service.
+pub const SERVICE_NAME: &str = "kubernetes.io/service-name";
 
 /// It has no `Debug`, since it may be a Secret.
 #[derive(PartialEq)]

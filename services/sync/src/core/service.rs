@@ -42,6 +42,15 @@ impl ServiceAddress {
             ports: ports.collect(),
         })
     }
+
+    /// Its address, as it is written before a port.
+    pub fn host(&self) -> String {
+        if self.ip.contains(':') {
+            format!("[{}]", self.ip)
+        } else {
+            self.ip.clone()
+        }
+    }
 }
 
 impl From<ServicePort> for ExposedPort {

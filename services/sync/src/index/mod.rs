@@ -6,6 +6,7 @@
 pub mod allocations;
 mod by_node;
 pub mod claims;
+pub mod cluster_services;
 pub mod follow;
 mod node_groups;
 pub mod pods;
@@ -19,8 +20,8 @@ use farnode_core::names::ProviderName;
 use kube::Client;
 
 use self::{
-    allocations::AllocationIndex, claims::ClaimIndex, pods::PodIndex, services::ServiceIndex,
-    sources::SourceIndex,
+    allocations::AllocationIndex, claims::ClaimIndex, cluster_services::ClusterServiceIndex,
+    pods::PodIndex, services::ServiceIndex, sources::SourceIndex,
 };
 
 /// Each part has a lock of its own, which is never held across an `await`.
@@ -28,6 +29,7 @@ pub struct Index {
     pub pods: Arc<PodIndex>,
     pub sources: Arc<SourceIndex>,
     pub services: ServiceIndex,
+    pub cluster_services: ClusterServiceIndex,
     pub claims: ClaimIndex,
     pub allocations: Arc<AllocationIndex>,
 }
@@ -40,6 +42,7 @@ impl Index {
             sources: Arc::new(SourceIndex::new(client, pods.clone())),
             pods,
             services: ServiceIndex::new(providers),
+            cluster_services: ClusterServiceIndex::default(),
             claims: ClaimIndex::default(),
             allocations: Arc::default(),
         }

@@ -3,9 +3,12 @@
 //! Pods tell a provider's [`table`] which objects they need, and [`watch`] tells it which the
 //! provider has. The table queues each key on which the two may differ, and a [`worker`] acts on
 //! it.
+//!
+//! [`cluster_services`] stands apart: it sends all Services, whatever pods there are.
 
 pub mod bind;
 mod claim_api;
+pub mod cluster_services;
 mod services;
 pub mod table;
 pub mod watch;

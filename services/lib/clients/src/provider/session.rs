@@ -12,8 +12,9 @@ use farnode_proto::{
     MAX_RESPONSE_BYTES,
     provider::{
         GetInfoRequest, GetInfoResponse, PingRequest, WatchNodesResponse, WatchObjectsResponse,
-        WatchPodsResponse, node_provider_client::NodeProviderClient,
-        object_provider_client::ObjectProviderClient, pod_provider_client::PodProviderClient,
+        WatchPodsResponse, cluster_service_provider_client::ClusterServiceProviderClient,
+        node_provider_client::NodeProviderClient, object_provider_client::ObjectProviderClient,
+        pod_provider_client::PodProviderClient,
         service_link_provider_client::ServiceLinkProviderClient,
         stream_provider_client::StreamProviderClient,
     },
@@ -83,6 +84,12 @@ impl ProviderSession {
     /// A client of ServiceLinkProvider on this connection. The caller sets each call's deadline.
     pub fn service_links(&self) -> ServiceLinkProviderClient<Channel> {
         ServiceLinkProviderClient::new(self.channel.clone())
+    }
+
+    /// A client of ClusterServiceProvider on this connection. The caller sets each call's deadline.
+    pub fn cluster_services(&self) -> ClusterServiceProviderClient<Channel> {
+        ClusterServiceProviderClient::new(self.channel.clone())
+            .max_decoding_message_size(MAX_RESPONSE_BYTES)
     }
 
     /// A client of StreamProvider on this connection. The caller sets each call's deadline.

@@ -38,7 +38,7 @@ def check_declaration(kind: type[Provider]) -> None:
 
 def refuse_unoffered(declarer: str, capabilities: Collection[api.Capability]) -> None:
     """Raises for a capability that this library lacks, since farnode would count on it."""
-    for capability in api.CAPABILITY_START_GATES, api.CAPABILITY_SERVICE_LINKS:
+    for capability in api.CAPABILITY_START_GATES, api.CAPABILITY_SERVICE_LINKS, api.CAPABILITY_CLUSTER_SERVICES:
         if capability in capabilities:
             raise ProviderError(
                 f"{declarer} declares {api.Capability.Name(capability)}, which this library does not offer; "

@@ -61,6 +61,8 @@ pub struct InputSettings {
     pub api_server: Option<(String, u16)>,
     /// The providers whose pods reach the API server at its Service's address all the same.
     pub routed_providers: Vec<ProviderName>,
+    /// The providers that may have all Services.
+    pub granted_services: Vec<ProviderName>,
     pub cluster_dns: Vec<IpAddr>,
     pub cluster_domain: String,
     /// HOST:PORT of the API server, for pods in another cluster.
@@ -123,6 +125,12 @@ impl<'a> PodContext<'a> {
     /// Whether the provider has declared the capability.
     pub(super) fn can(&self, capability: Capability) -> bool {
         self.info.can(capability)
+    }
+
+    /// Whether the provider serves Services and DNS to its pods, and the operator allows that.
+    pub(super) fn has_own_dns(&self) -> bool {
+        let granted = &self.settings.granted_services;
+        self.can(Capability::ClusterServices) && granted.contains(&self.node.provider)
     }
 
     /// Whether the provider wants service account tokens, and the operator allows that.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use farnode_proto::provider::Dns;
+use farnode_proto::provider::{Capability, Dns};
 use k8s_openapi::api::core::v1::{PodDNSConfig, PodSpec};
 
 use super::{context::PodContext, findings::Findings, known::Known};
@@ -12,7 +12,9 @@ const MAX_NAMESERVERS: usize = 3;
 
 /// Whether the pod's name server has to be looked up among the cluster's Services.
 pub fn needs_services(context: &PodContext) -> bool {
-    uses_cluster_dns(context.spec) && context.settings.cluster_dns.is_empty()
+    uses_cluster_dns(context.spec)
+        && context.settings.cluster_dns.is_empty()
+        && !context.has_own_dns()
 }
 
 pub fn resolve(context: &PodContext, known: &Known, findings: &mut Findings) -> Dns {
@@ -20,14 +22,13 @@ pub fn resolve(context: &PodContext, known: &Known, findings: &mut Findings) -> 
         extends_host: policy(context.spec) != "None",
         ..Default::default()
     };
-    if uses_cluster_dns(context.spec) {
+    if uses_cluster_dns(context.spec) && context.has_own_dns() {
+        dns = cluster_first(context, Vec::new());
+        dns.own_nameserver = true;
+    } else if uses_cluster_dns(context.spec) {
         let nameservers = cluster_nameservers(context, known, findings);
         if nameservers.is_empty() {
-            findings.warn(
-                "MissingClusterDNS",
-                "the cluster has no kube-system/kube-dns Service and sync has no --cluster-dns, \
-                 so the pod gets the Default DNS policy",
-            );
+            findings.warn("MissingClusterDNS", &why_no_cluster_dns(context));
         } else {
             dns = cluster_first(context, nameservers);
         }
@@ -36,6 +37,17 @@ pub fn resolve(context: &PodContext, known: &Known, findings: &mut Findings) -> 
         merge(&mut dns, config);
     }
     dns
+}
+
+fn why_no_cluster_dns(context: &PodContext) -> String {
+    let mut why = "the cluster has no kube-system/kube-dns Service and sync has no --cluster-dns, \
+                   so the pod gets the Default DNS policy"
+        .to_owned();
+    if context.can(Capability::ClusterServices) {
+        let provider = &context.node.provider;
+        why += &format!("; with sync's --grant-services={provider}, its node would serve DNS");
+    }
+    why
 }
 
 fn policy(spec: &PodSpec) -> &str {
@@ -81,6 +93,7 @@ fn cluster_first(context: &PodContext, nameservers: Vec<String>) -> Dns {
         options: vec!["ndots:5".to_owned()],
         extends_host: false,
         append_host_searches: true,
+        own_nameserver: false,
     }
 }
 

@@ -10,6 +10,7 @@
 //! The first and the last stage also refuse a pod that passes its [`budget`].
 
 mod actions;
+mod api_server;
 mod budget;
 mod container;
 mod context;
@@ -186,6 +187,7 @@ impl Draft {
         if context.can(Capability::Dns) {
             pod.dns = Some(dns::resolve(context, known, &mut findings));
         }
+        pod.api_server = api_server::resolve(context, known, &mut findings);
         if findings.is_loading {
             return Err(Blocker::Loading);
         }
@@ -207,15 +209,6 @@ impl Draft {
         let PodContext { pod, spec, .. } = *context;
         let hostname = spec.hostname.as_deref().unwrap_or(context.name());
         let host_aliases = spec.host_aliases.iter().flatten().map(hosts_line);
-        // Such a provider runs the pod in another cluster, where our Service's address means
-        // nothing.
-        let is_elsewhere =
-            context.can(Capability::OwnEnvironment) && context.can(Capability::Tokens);
-        let api_server = if is_elsewhere {
-            context.settings.outside_api_server.clone()
-        } else {
-            String::new()
-        };
         proto::Pod {
             uid: context.uid().to_owned(),
             namespace: context.namespace().to_owned(),
@@ -230,7 +223,6 @@ impl Draft {
             host_aliases: host_aliases.collect(),
             pod_ip_placeholder: fields::placeholder(context, "podIP"),
             pod_ips_placeholder: fields::placeholder(context, "podIPs"),
-            api_server,
             service_links: self.needs.links == LinkDelivery::Shared,
             ..Default::default()
         }

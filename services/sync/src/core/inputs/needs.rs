@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use farnode_proto::{object::Kind, provider::Capability};
 
 use super::{
-    context::PodContext, copies::NamedObjects, dns, env, known::SourceRef, pull_secrets,
-    service_links::LinkDelivery, volume_types::TypedVolume, volumes,
+    api_server, context::PodContext, copies::NamedObjects, dns, env, known::SourceRef,
+    pull_secrets, service_links::LinkDelivery, volume_types::TypedVolume, volumes,
 };
 use crate::core::spec::all_containers;
 
@@ -52,6 +52,9 @@ impl Needs {
         }
         needs.add_essential_sources(pull_secrets::sources(context));
         if context.can(Capability::Dns) && dns::needs_services(context) {
+            needs.services = true;
+        }
+        if api_server::needs_services(context) {
             needs.services = true;
         }
         if let Some(objects) = objects {

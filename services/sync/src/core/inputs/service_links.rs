@@ -166,11 +166,7 @@ fn add_service(
         Ok(())
     };
     let ip = &service.ip;
-    let host = if ip.contains(':') {
-        format!("[{ip}]")
-    } else {
-        ip.clone()
-    };
+    let host = service.host();
     set("SERVICE_HOST", ip)?;
 
     for (index, port) in service.ports.iter().enumerate() {

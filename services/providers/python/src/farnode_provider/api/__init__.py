@@ -6,4 +6,5 @@ from .object_pb2 import *
 from .pod_pb2 import *
 from .pod_spec_pb2 import *
 from .pod_status_pb2 import *
+from .services_pb2 import *
 from .stream_pb2 import *

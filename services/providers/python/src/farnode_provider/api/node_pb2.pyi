@@ -36,6 +36,7 @@ class Capability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAPABILITY_CLAIMS: _ClassVar[Capability]
     CAPABILITY_START_GATES: _ClassVar[Capability]
     CAPABILITY_SERVICE_LINKS: _ClassVar[Capability]
+    CAPABILITY_CLUSTER_SERVICES: _ClassVar[Capability]
 
 class ConditionStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -66,6 +67,7 @@ CAPABILITY_SERVICES: Capability
 CAPABILITY_CLAIMS: Capability
 CAPABILITY_START_GATES: Capability
 CAPABILITY_SERVICE_LINKS: Capability
+CAPABILITY_CLUSTER_SERVICES: Capability
 CONDITION_STATUS_UNSPECIFIED: ConditionStatus
 CONDITION_STATUS_TRUE: ConditionStatus
 CONDITION_STATUS_FALSE: ConditionStatus

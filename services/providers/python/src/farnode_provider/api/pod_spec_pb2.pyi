@@ -114,18 +114,20 @@ class ImagePullSecret(_message.Message):
     def __init__(self, name: _Optional[str] = ..., docker_config_json: _Optional[str] = ...) -> None: ...
 
 class Dns(_message.Message):
-    __slots__ = ("nameservers", "searches", "options", "extends_host", "append_host_searches")
+    __slots__ = ("nameservers", "searches", "options", "extends_host", "append_host_searches", "own_nameserver")
     NAMESERVERS_FIELD_NUMBER: _ClassVar[int]
     SEARCHES_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     EXTENDS_HOST_FIELD_NUMBER: _ClassVar[int]
     APPEND_HOST_SEARCHES_FIELD_NUMBER: _ClassVar[int]
+    OWN_NAMESERVER_FIELD_NUMBER: _ClassVar[int]
     nameservers: _containers.RepeatedScalarFieldContainer[str]
     searches: _containers.RepeatedScalarFieldContainer[str]
     options: _containers.RepeatedScalarFieldContainer[str]
     extends_host: bool
     append_host_searches: bool
-    def __init__(self, nameservers: _Optional[_Iterable[str]] = ..., searches: _Optional[_Iterable[str]] = ..., options: _Optional[_Iterable[str]] = ..., extends_host: _Optional[bool] = ..., append_host_searches: _Optional[bool] = ...) -> None: ...
+    own_nameserver: bool
+    def __init__(self, nameservers: _Optional[_Iterable[str]] = ..., searches: _Optional[_Iterable[str]] = ..., options: _Optional[_Iterable[str]] = ..., extends_host: _Optional[bool] = ..., append_host_searches: _Optional[bool] = ..., own_nameserver: _Optional[bool] = ...) -> None: ...
 
 class Container(_message.Message):
     __slots__ = ("name", "image", "command", "args", "env", "working_dir", "requests", "limits", "unresolved", "sidecar", "mounts", "startup_probe", "readiness_probe", "liveness_probe", "post_start", "pre_stop", "termination_message_path", "termination_message_from_logs", "stdin", "stdin_once", "tty")
