@@ -84,3 +84,13 @@ pub fn connect(path: &Path) -> io::Result<Option<tokio::net::UnixStream>> {
         },
     }
 }
+
+/// The next connection. While the process is out of descriptors, it waits for some to be closed.
+pub async fn accept(listener: &tokio::net::UnixListener) -> tokio::net::UnixStream {
+    loop {
+        match listener.accept().await {
+            Ok((socket, _)) => return socket,
+            Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+        }
+    }
+}

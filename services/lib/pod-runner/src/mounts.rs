@@ -4,8 +4,10 @@
 //! following none.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io,
+    os::unix::fs::PermissionsExt,
     path::{Component, Path, PathBuf},
 };
 
@@ -29,9 +31,22 @@ pub struct Bind {
     pub target: PathBuf,
     /// The container may write to it.
     pub writable: bool,
-    /// The pod decides what is in it, as in an emptyDir, so links in it are not to be trusted.
-    pub is_empty_dir: bool,
+    /// Others decide what is in it, as in an emptyDir, so links in it are not to be trusted.
+    pub is_untrusted: bool,
 }
+
+/// A volume that lies outside the pod's directory: a claim's storage, or a path of the machine.
+pub struct AttachedVolume {
+    /// Its path on the machine.
+    pub path: PathBuf,
+    /// It, opened.
+    pub handle: File,
+    /// No container may write to it.
+    pub read_only: bool,
+}
+
+/// A pod's attached volumes, by name.
+pub type AttachedVolumes = HashMap<String, AttachedVolume>;
 
 /// A run's own files, made anew for each run.
 pub struct Mounts {
@@ -54,6 +69,7 @@ impl Mounts {
         pod: &Pod,
         spec: &Container,
         ownership: &Ownership,
+        attached: &AttachedVolumes,
     ) -> io::Result<Self> {
         volumes::write_all(&dir.volumes(), &pod.volumes, ownership)?;
 
@@ -67,7 +83,11 @@ impl Mounts {
         let mut binds = Vec::new();
         for (index, mount) in spec.mounts.iter().enumerate() {
             let copy = run.join(index.to_string());
-            let bind = open_bind(dir, pod, mount, &copy, ownership).map_err(|error| {
+            let bind = match attached.get(&mount.volume) {
+                Some(volume) => open_attached(volume, mount),
+                None => open_bind(dir, pod, mount, &copy, ownership),
+            };
+            let bind = bind.map_err(|error| {
                 io::Error::other(format!(
                     "cannot mount the volume {} at {}: {error}",
                     mount.volume, mount.path
@@ -81,7 +101,7 @@ impl Mounts {
                 handle: File::open(&termination_log)?,
                 target: absolute(&spec.termination_message_path),
                 writable: true,
-                is_empty_dir: false,
+                is_untrusted: false,
             });
         }
         binds.sort_by(|a, b| a.target.cmp(&b.target));
@@ -106,7 +126,7 @@ impl Mounts {
                 source,
                 target,
                 writable,
-                is_empty_dir: true,
+                is_untrusted: true,
             };
             self.binds.insert(position, bind);
         }
@@ -137,7 +157,7 @@ impl Mounts {
             };
             // The links in a volume of files are our own, so they are safe to follow. A mount over
             // one of its keys goes where that key's link leads.
-            if !outer.is_empty_dir
+            if !outer.is_untrusted
                 && let Ok(real) = outer.source.join(rest).canonicalize()
             {
                 let inside = real.strip_prefix(&outer.source).map_err(io::Error::other)?;
@@ -145,7 +165,7 @@ impl Mounts {
                 continue;
             }
 
-            let owner = if outer.is_empty_dir { user } else { None };
+            let owner = if outer.is_untrusted { user } else { None };
             let missing = MissingParts {
                 is_dir: bind.handle.metadata()?.is_dir(),
                 ..MissingParts::directories(owner)
@@ -169,6 +189,27 @@ pub fn through_var_run(path: &Path) -> PathBuf {
     }
 }
 
+fn sub_path(mount: &Mount) -> PathBuf {
+    let parts = Path::new(&mount.sub_path).components();
+    parts.filter(|part| *part != Component::CurDir).collect()
+}
+
+fn open_attached(volume: &AttachedVolume, mount: &Mount) -> io::Result<Bind> {
+    let sub_path = sub_path(mount);
+    // As under a kubelet, a subPath that is missing is made with the mode of its volume.
+    let missing = MissingParts {
+        mode: volume.handle.metadata()?.permissions().mode() & 0o7777,
+        ..MissingParts::directories(None)
+    };
+    Ok(Bind {
+        handle: open_below(&volume.handle, &sub_path, missing)?,
+        source: volume.path.join(sub_path).components().collect(),
+        target: absolute(&mount.path),
+        writable: !volume.read_only && !mount.read_only,
+        is_untrusted: true,
+    })
+}
+
 /// Opens the source of one of a container's mounts. `copy` is a free path, for files that have to
 /// be copied.
 fn open_bind(
@@ -183,10 +224,7 @@ fn open_bind(
         .iter()
         .find(|volume| volume.name == mount.volume)
         .ok_or(io::ErrorKind::NotFound)?;
-    let sub_path: PathBuf = Path::new(&mount.sub_path)
-        .components()
-        .filter(|part| *part != Component::CurDir)
-        .collect();
+    let sub_path = sub_path(mount);
     let target = absolute(&mount.path);
     let is_empty_dir = is_empty_dir(volume);
 
@@ -202,7 +240,7 @@ fn open_bind(
             source: whole.join(sub_path).components().collect(),
             target,
             writable: is_empty_dir && !mount.read_only,
-            is_empty_dir,
+            is_untrusted: is_empty_dir,
         });
     }
 
@@ -213,7 +251,7 @@ fn open_bind(
         handle: File::open(copy)?,
         target,
         writable: false,
-        is_empty_dir,
+        is_untrusted: false,
     })
 }
 

@@ -48,6 +48,11 @@ pub trait Runtime: Send + Sync + 'static {
         false
     }
 
+    /// Resolves, with a message that says why, once the pod has used more of the node than it may.
+    async fn overuse(&self) -> String {
+        std::future::pending().await
+    }
+
     /// Kills whatever is left of a run that the status shows as running, with no help from its
     /// sandbox.
     fn kill_leftovers(&self, _container: &ContainerStatus) {}

@@ -82,12 +82,7 @@ impl StateDir {
 
     /// The directory of each pod that is on record.
     pub fn pods(&self) -> io::Result<Vec<PodDir>> {
-        let paths = entries(&self.root.join("pods"))?;
-        Ok(paths
-            .into_iter()
-            .filter(|path| path.is_dir())
-            .map(PodDir)
-            .collect())
+        pods_in(&self.root)
     }
 
     /// The directories that an earlier provider was creating or deleting when it died.
@@ -123,6 +118,12 @@ impl StateDir {
         if_present(fs::rename(&pod.0, &retired))?;
         Ok(retired)
     }
+}
+
+/// The directory of each pod that is on record in a state directory, which a provider may be serving.
+pub fn pods_in(root: &Path) -> io::Result<Vec<PodDir>> {
+    let paths = entries(&root.join("pods"))?.into_iter();
+    Ok(paths.filter(|path| path.is_dir()).map(PodDir).collect())
 }
 
 /// Makes a directory a state directory of this format, unless it is one, and returns its absolute
@@ -215,6 +216,12 @@ impl PodDir {
     /// False only if the pod's record is certainly gone.
     pub fn exists(&self) -> bool {
         fs::exists(self.0.join("pod.pb")).unwrap_or(true)
+    }
+
+    /// False only if the pod is gone, or is on record as stopped for good.
+    pub fn may_run(&self) -> bool {
+        let has_stopped = matches!(self.read_status(), Ok(Some(status)) if status.stopped);
+        self.exists() && !has_stopped
     }
 
     /// Records what the containers have done.

@@ -20,6 +20,14 @@ pub(crate) fn is_empty_dir(volume: &Volume) -> bool {
     volume.r#type == "emptyDir"
 }
 
+/// Whether the volume lies outside the pod's directory, so that its runtime has to attach it.
+pub(crate) fn is_attached(volume: &Volume) -> bool {
+    matches!(
+        volume.r#type.as_str(),
+        "persistentVolumeClaim" | "ephemeral" | "hostPath"
+    )
+}
+
 /// Makes a directory with exactly this mode, whatever the umask. One that exists is left as it is.
 pub fn make_dir(path: &Path, mode: u32, owner: FileOwner) -> io::Result<()> {
     match fs::create_dir(path) {
@@ -76,7 +84,7 @@ pub(crate) fn write_tree<'a>(
 /// Brings every volume under `root` up to date.
 pub(crate) fn write_all(root: &Path, volumes: &[Volume], ownership: &Ownership) -> io::Result<()> {
     make_traversable_dir(root, ownership.user)?;
-    for volume in volumes {
+    for volume in volumes.iter().filter(|volume| !is_attached(volume)) {
         let dir = root.join(&volume.name);
         let owner = ownership.of_files(volume);
         let written = if is_empty_dir(volume) {

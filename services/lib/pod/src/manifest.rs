@@ -58,6 +58,8 @@ pub struct ContainerSpec {
     pub security_context: SecurityContext,
     /// The ports that it declares.
     pub ports: Vec<Port>,
+    /// The volumes that it mounts.
+    pub volume_mounts: Vec<MountSpec>,
     /// How it is stopped.
     pub lifecycle: ContainerLifecycle,
 }
@@ -78,7 +80,22 @@ pub enum PullPolicy {
 #[serde(default, rename_all = "camelCase")]
 pub struct Port {
     /// The machine's port that is to lead to it, or 0.
-    pub host_port: u32,
+    pub host_port: u16,
+    /// The one address of the machine that has that port. Empty means all of them.
+    #[serde(rename = "hostIP")]
+    pub host_ip: String,
+    /// Its number in the pod.
+    pub container_port: u16,
+    /// `TCP`, `UDP` or `SCTP`. Empty means TCP.
+    pub protocol: String,
+}
+
+/// A container's mount of a volume.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MountSpec {
+    /// Whether later mounts pass between the machine and the container. Empty means `None`.
+    pub mount_propagation: String,
 }
 
 /// A container's `lifecycle`, less its hooks.
@@ -99,6 +116,32 @@ pub struct VolumeSpec {
     pub empty_dir: Option<EmptyDir>,
     /// Without sources unless it is a projected volume.
     pub projected: Projected,
+    /// Set if it is a path of the machine.
+    pub host_path: Option<HostPath>,
+    /// Set if it is a claim that the pod names.
+    pub persistent_volume_claim: Option<ClaimSource>,
+    /// Set if it is a claim that was made for the pod. Only its presence is read.
+    pub ephemeral: Option<IgnoredAny>,
+}
+
+/// A volume that is a file or directory of the machine.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct HostPath {
+    /// Its path there.
+    pub path: String,
+    /// What must be at the path, such as `Directory` or `FileOrCreate`. Empty means anything.
+    pub r#type: String,
+}
+
+/// A volume that is a PersistentVolumeClaim.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ClaimSource {
+    /// The claim, in the pod's namespace.
+    pub claim_name: String,
+    /// No container may write to it.
+    pub read_only: bool,
 }
 
 /// A volume that starts out empty.
@@ -155,6 +198,8 @@ pub struct SecurityContext {
     // Only a pod has these.
     /// The group that owns the volumes, and that every container is in.
     pub fs_group: Option<u32>,
+    /// `Always` or `OnRootMismatch`: when a claim's files are given to that group.
+    pub fs_group_change_policy: String,
     /// Further groups of every container.
     pub supplemental_groups: Vec<u32>,
     /// `Strict` leaves out the groups that the image's /etc/group gives the user.
@@ -279,6 +324,14 @@ impl VolumeSpec {
         self.empty_dir
             .as_ref()
             .is_some_and(|dir| dir.medium == "Memory")
+    }
+
+    /// The name of its claim, if it is one, in the pod of this name.
+    pub fn claim_name(&self, pod: &str) -> Option<String> {
+        if self.ephemeral.is_some() {
+            return Some(format!("{pod}-{}", self.name));
+        }
+        Some(self.persistent_volume_claim.as_ref()?.claim_name.clone())
     }
 
     /// The paths of its service account tokens.

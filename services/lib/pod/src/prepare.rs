@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub enum PrepareError {
     /// What the pod's containers share, such as its network, could not be set up.
     Sandbox(String),
+    /// A volume that lies outside the pod's directory cannot be used.
+    Mount(String),
     /// The image's name cannot be parsed.
     InvalidImageName {
         /// The name, as the pod gives it.
@@ -39,6 +41,7 @@ impl PrepareError {
     pub fn reason(&self) -> &'static str {
         match self {
             Self::Sandbox(_) => "FailedCreatePodSandBox",
+            Self::Mount(_) => "FailedMount",
             Self::InvalidImageName { .. } => "InvalidImageName",
             Self::NeverPull { .. } => "ErrImageNeverPull",
             Self::Pull { .. } => "ErrImagePull",
@@ -60,7 +63,7 @@ impl fmt::Display for PrepareError {
                 "Container image {image:?} is not present with pull policy of Never"
             ),
             Self::Pull { image, cause } => write!(f, "Failed to pull image {image:?}: {cause}"),
-            Self::Config(cause) | Self::Create(cause) => f.write_str(cause),
+            Self::Mount(cause) | Self::Config(cause) | Self::Create(cause) => f.write_str(cause),
         }
     }
 }

@@ -97,8 +97,9 @@ pub fn parse_resolv_conf(text: &str) -> Dns {
     dns
 }
 
-/// The text of a pod's resolv.conf, on a machine with the settings `host`.
-pub fn resolv_conf(pod: &Pod, host: &Dns) -> String {
+/// The text of a pod's resolv.conf, on a machine with the settings `host`. `own_nameserver` is where
+/// the provider serves the cluster's DNS.
+pub fn resolv_conf(pod: &Pod, host: &Dns, own_nameserver: &str) -> String {
     let like_host = Dns {
         extends_host: true,
         ..Default::default()
@@ -109,6 +110,9 @@ pub fn resolv_conf(pod: &Pod, host: &Dns) -> String {
     } else {
         Dns::default()
     };
+    if own.own_nameserver {
+        dns.nameservers.push(own_nameserver.to_owned());
+    }
     append_new(&mut dns.nameservers, &own.nameservers);
     append_new(&mut dns.searches, &own.searches);
     if own.append_host_searches {
@@ -193,7 +197,7 @@ mod tests {
         let host = parse_resolv_conf(
             "# a\nnameserver 192.0.2.1\nsearch old\nsearch lab .\noptions ndots:1 edns0\n",
         );
-        let with = |dns| resolv_conf(&Pod { dns, ..pod() }, &host);
+        let with = |dns| resolv_conf(&Pod { dns, ..pod() }, &host, "10.213.0.1");
         let own = Dns {
             nameservers: vec!["10.0.0.10".into()],
             searches: vec!["svc".into()],
@@ -229,7 +233,7 @@ mod tests {
             options,
             ..Default::default()
         });
-        let text = resolv_conf(&Pod { dns, ..pod() }, &Dns::default());
+        let text = resolv_conf(&Pod { dns, ..pod() }, &Dns::default(), "");
         assert!(text.starts_with("options 1:old 2:old ") && text.ends_with(":old 0:new\n"));
     }
 }

@@ -1,6 +1,11 @@
 //! The flags of `farnode provider container`.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use farnode_core::{duration, names, quantity::Amount};
 use farnode_images::{PullSettings, RegistryMirror};
@@ -8,8 +13,14 @@ use farnode_pod_runner::machine::Capacity;
 use farnode_server::ServerArgs;
 
 use crate::{
+    devices::offer::ExtendedResource,
     error::ContainerProviderError,
-    node::{id_range::IdRange, links::PodRange, network_settings::Forward},
+    node::{
+        id_range::IdRange,
+        links::PodRange,
+        network_settings::{DNS_PORT, Forward, NetworkSettings},
+    },
+    runtime::host_path::ListedPath,
 };
 
 /// The flags of `farnode provider container`.
@@ -36,6 +47,25 @@ pub struct ContainerProviderArgs {
     #[command(flatten)]
     pub(crate) capacity: Capacity,
 
+    /// An extended resource to offer, as in nvidia.com/gpu=2. If a CDI file has that kind, pods get
+    /// its devices. Repeat it, or separate by commas
+    #[arg(long, value_name = "NAME=N", value_delimiter = ',')]
+    pub(crate) resource: Vec<ExtendedResource>,
+
+    /// Where the machine's CDI files are. Repeat it, or separate by commas
+    #[arg(
+        long,
+        value_name = "DIR",
+        value_delimiter = ',',
+        default_value = "/etc/cdi,/var/run/cdi"
+    )]
+    pub(crate) cdi_dir: Vec<PathBuf>,
+
+    /// A path of this machine at or below which pods may have hostPath volumes, read-only with :ro.
+    /// Repeat it, or separate by commas
+    #[arg(long, value_name = "PATH[:ro]", value_delimiter = ',')]
+    pub(crate) host_path: Vec<String>,
+
     /// The runc program
     #[arg(long, value_name = "FILE", default_value = "runc")]
     pub(crate) runc: PathBuf,
@@ -49,7 +79,7 @@ pub struct ContainerProviderArgs {
     #[arg(long)]
     pub(crate) host_image: bool,
 
-    /// A path that the image `none` never shows. Repeat it for more
+    /// A path that the image `none` and hostPath volumes never show. Repeat it for more
     #[arg(long, value_name = "PATH")]
     pub(crate) hide: Vec<PathBuf>,
 
@@ -116,7 +146,24 @@ pub(crate) struct NetworkArgs {
     #[arg(long, value_name = "DOMAIN", default_value = "cluster.local", value_parser = domain)]
     pub cluster_domain: String,
 
-    /// Whether pods have a way out of the node. auto uses pasta if it works here
+    /// This machine's address at which node ports and host ports are open, or 0.0.0.0 for all.
+    /// Repeat it, or separate by commas
+    #[arg(
+        long,
+        value_name = "IP",
+        value_delimiter = ',',
+        default_value = "127.0.0.1"
+    )]
+    #[arg(value_parser = publish_address)]
+    pub publish_address: Vec<IpAddr>,
+
+    /// A name server for names outside the cluster. Repeat it, or separate by commas [default: the
+    /// machine's]
+    #[arg(long, value_name = "IP[:PORT]", value_delimiter = ',', value_parser = name_server)]
+    pub upstream_dns: Vec<SocketAddr>,
+
+    /// Whether pods have a way out of the node. auto uses pasta if it works here. none also closes
+    /// endpoints elsewhere, and the machine's name servers
     #[arg(long, value_enum, ignore_case = true, default_value_t = Egress::Auto)]
     pub egress: Egress,
 
@@ -151,6 +198,25 @@ fn domain(text: &str) -> Result<String, &'static str> {
     }
 }
 
+fn publish_address(text: &str) -> Result<IpAddr, &'static str> {
+    match text.trim().trim_matches(['[', ']']) {
+        "localhost" => Ok([127, 0, 0, 1].into()),
+        ip => ip
+            .parse()
+            .map_err(|_| "expected an IP address of this machine, or 0.0.0.0"),
+    }
+}
+
+fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
+    let text = text.trim();
+    match text.parse::<IpAddr>() {
+        Ok(ip) => Ok((ip, DNS_PORT).into()),
+        Err(_) => text
+            .parse()
+            .map_err(|_| "expected IP or IP:PORT, as in 192.168.1.1:53"),
+    }
+}
+
 fn registry_host(text: &str) -> Result<String, &'static str> {
     let text = text.trim().to_ascii_lowercase();
     let host = text.trim_start_matches("http://").trim_end_matches('/');
@@ -158,6 +224,43 @@ fn registry_host(text: &str) -> Result<String, &'static str> {
         return Err("expected HOST or HOST:PORT, as an image's name begins");
     }
     Ok(host.to_owned())
+}
+
+impl ContainerProviderArgs {
+    /// The paths of `--host-path`. They are looked for only now, so that one that has gone does not
+    /// keep `--halt` from working.
+    pub(crate) fn host_paths(&self) -> Result<Vec<ListedPath>, ContainerProviderError> {
+        let parsed: Result<_, String> = self.host_path.iter().map(|text| text.parse()).collect();
+        parsed.map_err(|why| ContainerProviderError::Setup(format!("--host-path: {why}")))
+    }
+}
+
+impl NetworkArgs {
+    pub fn settings(&self, node: &str) -> NetworkSettings {
+        NetworkSettings {
+            node: node.to_owned(),
+            range: self.pod_cidr,
+            forwards: self.forward.clone(),
+            published: self.published(),
+            cluster_domain: self.cluster_domain.clone(),
+            upstream_dns: self.upstream_dns.clone(),
+            has_egress: self.egress != Egress::None,
+        }
+    }
+
+    /// The addresses, less those that another covers, since a port cannot be opened on both. On
+    /// Linux, `::` covers IPv4 too.
+    pub fn published(&self) -> Vec<IpAddr> {
+        let all = &self.publish_address;
+        let covers = |wide: &IpAddr, ip: &IpAddr| {
+            wide != ip && wide.is_unspecified() && (wide.is_ipv6() || ip.is_ipv4())
+        };
+        let mut kept = all.clone();
+        kept.retain(|ip| !all.iter().any(|wide| covers(wide, ip)));
+        kept.sort();
+        kept.dedup();
+        kept
+    }
 }
 
 impl ImageArgs {

@@ -1,4 +1,5 @@
-//! Tells the pod runner which pods this provider refuses, and how their supervisors are started.
+//! Tells the pod runner which pods this provider refuses, how their supervisors are started, and
+//! where claims and Services go.
 
 use std::{io, path::Path, sync::Arc};
 
@@ -7,7 +8,13 @@ use farnode_pod_runner::{
     state::PodDir,
     volumes::User,
 };
-use farnode_proto::provider::{Capability, Pod, PodStatus};
+use farnode_proto::{
+    object::Key,
+    provider::{
+        ApplyObjectRequest, Capability, Pod, PodStatus, UpdateServicesRequest,
+        UpdateServicesResponse,
+    },
+};
 use farnode_provider_kit::{
     Status, async_trait,
     streams::{Incoming, Outgoing},
@@ -15,13 +22,16 @@ use farnode_provider_kit::{
 use tokio::process::Command;
 
 use crate::{
-    node::Node,
+    claims::ClaimStore,
+    node::{Node, services::feed::ServiceFeed},
     runtime::{RuncSettings, support},
 };
 
 pub struct ContainerLauncher {
     pub node: Arc<Node>,
     pub settings: RuncSettings,
+    pub claims: ClaimStore,
+    pub services: Arc<ServiceFeed>,
 }
 
 #[async_trait]
@@ -31,11 +41,40 @@ impl Launcher for ContainerLauncher {
     }
 
     fn further_capabilities(&self) -> &'static [Capability] {
-        &[Capability::ImagePullSecrets, Capability::Dns]
+        &[
+            Capability::ImagePullSecrets,
+            Capability::Dns,
+            Capability::Claims,
+            Capability::ClusterServices,
+        ]
+    }
+
+    fn further_volume_types(&self) -> &'static [&'static str] {
+        &["persistentVolumeClaim", "ephemeral", "hostPath"]
+    }
+
+    fn apply_object(&self, key: &Key, object: &ApplyObjectRequest) -> Result<(), Status> {
+        self.claims.apply(key, object)
+    }
+
+    fn delete_object(&self, key: &Key) -> Result<(), Status> {
+        self.claims.delete(key)
+    }
+
+    async fn update_services(
+        &self,
+        update: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        let answer = self.services.update(update).await;
+        answer.map_err(|error| Status::unavailable(format!("cannot serve the Services: {error}")))
     }
 
     fn check(&self, pod: &Pod) -> Result<(), String> {
-        support::check(pod)
+        support::check(
+            pod,
+            self.settings.node_addresses(),
+            &self.settings.host_paths,
+        )
     }
 
     fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {

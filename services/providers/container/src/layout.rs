@@ -5,10 +5,18 @@
 //! ids.json                the node's id map, which decides who owns every file below
 //! pasta.pid, pasta.log, pasta.netns
 //! images/                 the image store, which has a version of its own
+//! claims.v1/UID/          a PersistentVolumeClaim's storage
+//!   claim.json            its key, and the digest that was last applied
+//!   data/
 //! node/
 //!   pull.json             the flags and proxy variables that pulls use
 //!   network.json          the flags that node-net uses
 //!   namespaces.sock       where node-net hands out the node's namespaces
+//!   services.sock         where it takes the cluster's Services
+//!   dial.sock             where it hands out sockets of the node's network
+//!   cdi.json              the devices on offer, as their CDI files had them when the provider started
+//!   devices.v1.json       which pod has which device                              (by supervisors)
+//!   devices.lock
 //!   node-net.lock, node-net.log
 //! pods/UID/
 //!   namespaces.sock       where the supervisor hands them out
@@ -34,7 +42,10 @@ use crate::error::ActionContext;
 pub const STATE_VERSION: &str = "container-1";
 
 /// The directories that this provider adds to the pod runner's.
-pub const OWN_DIRS: [&str; 2] = ["images", "node"];
+pub const OWN_DIRS: [&str; 3] = ["images", "node", CLAIMS_DIR];
+
+/// Its name has its format.
+const CLAIMS_DIR: &str = "claims.v1";
 
 const NAMESPACES_SOCKET: &str = "namespaces.sock";
 
@@ -46,7 +57,7 @@ impl Layout {
     /// Makes the directories that the node's root works in. `node_root` is that user's id on the
     /// machine, if it is not the caller's.
     pub fn create(&self, node_root: Option<User>) -> io::Result<()> {
-        for dir in [self.images(), self.node()] {
+        for dir in [self.images(), self.node(), self.claims()] {
             private_dir(&dir)?;
             if let Some(user) = node_root {
                 chown(&dir, Some(user.uid), Some(user.gid))?;
@@ -76,6 +87,35 @@ impl Layout {
 
     pub fn network_settings(&self) -> PathBuf {
         self.node().join("network.json")
+    }
+
+    pub fn claims(&self) -> PathBuf {
+        self.0.join(CLAIMS_DIR)
+    }
+
+    /// `uid` is from a claim's key, which is safe in a path.
+    pub fn claim_data(&self, uid: &str) -> PathBuf {
+        self.claims().join(uid).join("data")
+    }
+
+    pub fn offered_devices(&self) -> PathBuf {
+        self.node().join("cdi.json")
+    }
+
+    pub fn device_holders(&self) -> PathBuf {
+        self.node().join("devices.v1.json")
+    }
+
+    pub fn devices_lock(&self) -> PathBuf {
+        self.node().join("devices.lock")
+    }
+
+    pub fn services_socket(&self) -> PathBuf {
+        self.node().join("services.sock")
+    }
+
+    pub fn dial_socket(&self) -> PathBuf {
+        self.node().join("dial.sock")
     }
 
     pub fn node_net_lock(&self) -> PathBuf {

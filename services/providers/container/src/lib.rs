@@ -3,7 +3,7 @@
 //!
 //! ```text
 //! provider                     in the machine's namespaces; serves the contract
-//! ├─ node-net, pasta           the node's network: a bridge, forwards, egress          (node/)
+//! ├─ node-net, pasta           the node's network: a bridge, Services, DNS, egress     (node/)
 //! └─ a supervisor a pod        PID 1 of its own namespace; the pod runner on runc      (runtime/)
 //!    ├─ a puller, for a while  fills the image store                                   (puller)
 //!    └─ the containers         in the pod's network, IPC and UTS namespaces
@@ -19,11 +19,14 @@
 //!
 //! `flags` become three sets of settings: a supervisor gets its own on its command line, and
 //! node-net and pullers read theirs from files. `provider` sets the node up and serves, `shutdown`
-//! is `--halt` and `--wipe`, and [`images`] is `farnode images`.
+//! is `--halt` and `--wipe`, and [`images`] is `farnode images`. `claims` and `devices` are the
+//! node's storage and extended resources, and `relay` carries the traffic of Services and host ports.
 
 #![cfg(target_os = "linux")]
 #![warn(missing_docs)]
 
+mod claims;
+mod devices;
 mod error;
 mod flags;
 pub mod helper;
@@ -34,10 +37,12 @@ mod node;
 mod pidfd;
 mod provider;
 mod puller;
+mod relay;
 mod runtime;
 mod shutdown;
 mod subprocess;
 
 pub use error::ContainerProviderError;
 pub use flags::ContainerProviderArgs;
+pub use node::dial::connect_in_node;
 pub use provider::run;

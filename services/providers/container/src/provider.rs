@@ -1,6 +1,12 @@
 //! The provider's process: sets the node up, or finds it again, and serves the contract.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    net::{IpAddr, UdpSocket},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
 
 use farnode_pod_runner::{
     machine,
@@ -11,13 +17,15 @@ use farnode_provider_kit::Ledger;
 use farnode_server::{Server, tls};
 
 use crate::{
+    claims::ClaimStore,
+    devices::offer::{self, OfferedDevices},
     error::ContainerProviderError,
     flags::{ContainerProviderArgs, Egress, NetworkArgs},
     launcher::ContainerLauncher,
     layout::{STATE_VERSION, refuse_foreign, write_json},
-    node::{Node, network_settings::NetworkSettings, refuse_other_user, watchdog::NetworkWatchdog},
+    node::{Node, refuse_other_user, services::feed::ServiceFeed, watchdog::NetworkWatchdog},
     puller,
-    runtime::RuncSettings,
+    runtime::{RuncSettings, host_path::ListedPath},
     shutdown::shut_down,
 };
 
@@ -38,14 +46,15 @@ pub async fn run(args: ContainerProviderArgs) -> Result<(), ContainerProviderErr
 
 async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), ContainerProviderError> {
     let unusable = |error| ContainerProviderError::State(args.state_dir.clone(), error);
-    let network = NetworkSettings {
-        range: args.network.pod_cidr,
-        forwards: args.network.forward.clone(),
-    };
+    let network = args.network.settings(name);
     network
         .check(args.capacity.pods)
         .map_err(ContainerProviderError::Setup)?;
+    check_published(&network.published)?;
     let pull_settings = args.images.settings()?;
+    let host_paths = args.host_paths()?;
+    let devices =
+        offer::offer(&args.resource, &args.cdi_dir).map_err(ContainerProviderError::Setup)?;
 
     refuse_foreign(&args.state_dir).map_err(unusable)?;
     refuse_other_user(&args.state_dir)?;
@@ -53,31 +62,37 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
     let server = start_server(args, &state).await?;
 
     let mut node = Node::open(&state, args.id_range).await?;
-    let settings = supervisor_settings(args, &node)?;
-    node.expose_program(&settings.runc);
-    for (_, path) in &settings.trust_variables {
-        node.expose(path);
-    }
+    let settings = supervisor_settings(args, &node, host_paths)?;
+    expose_needed_paths(&mut node, &settings, &devices);
     let node = Arc::new(node);
     node.trial(&settings.runc)
         .map_err(ContainerProviderError::setup)?;
     write_json(&node.layout.pull_settings(), &pull_settings).map_err(unusable)?;
+    write_json(&node.layout.offered_devices(), &devices).map_err(unusable)?;
 
-    let mut watchdog = NetworkWatchdog::start(node.clone(), &network)
+    let services = Arc::new(ServiceFeed::new(&node.layout));
+    let mut watchdog = NetworkWatchdog::start(node.clone(), &network, services.clone())
         .await
         .map_err(ContainerProviderError::setup)?;
     set_up_egress(&mut watchdog, &args.network).await?;
 
     let ledger = Ledger::default();
     let addresses = vec![network.range.gateway().to_string()];
-    let offer = args
+    let mut offer = args
         .capacity
         .node("container", name, addresses, state.path());
+    for resource in &args.resource {
+        offer
+            .capacity
+            .insert(resource.name.clone(), resource.count.to_string());
+    }
     ledger.offer(offer);
 
     let launcher = Arc::new(ContainerLauncher {
         node: node.clone(),
         settings,
+        claims: ClaimStore::open(node.clone(), ledger.clone()).map_err(unusable)?,
+        services,
     });
     let backend = SupervisedPods::recover(state, name, launcher, &ledger).map_err(unusable)?;
     let server = farnode_provider_kit::mount(server, ledger, Arc::new(backend));
@@ -85,6 +100,38 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
         tokio::join!(watchdog.run(), collect_images(node));
     };
     Ok(server.run(upkeep).await?)
+}
+
+/// Fails now, and not at each port, if the machine does not have one of the addresses.
+fn check_published(addresses: &[IpAddr]) -> Result<(), ContainerProviderError> {
+    for ip in addresses {
+        // A network whose loopback is down has no use for it, and runs pods all the same.
+        if !ip.is_loopback()
+            && let Err(error) = UdpSocket::bind((*ip, 0))
+        {
+            return Err(ContainerProviderError::Setup(format!(
+                "--publish-address {ip}: {error}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn expose_needed_paths(node: &mut Node, settings: &RuncSettings, devices: &OfferedDevices) {
+    node.expose_program(&settings.runc);
+    for (_, path) in &settings.trust_variables {
+        node.expose(path);
+    }
+    for listed in &settings.host_paths {
+        node.expose(&listed.real);
+    }
+    let edits = devices
+        .values()
+        .flatten()
+        .flat_map(|device| [&device.shared, &device.own]);
+    for path in BTreeSet::from_iter(edits.flat_map(|edits| edits.host_paths())) {
+        node.expose(path);
+    }
 }
 
 async fn start_server(
@@ -104,6 +151,7 @@ async fn start_server(
 fn supervisor_settings(
     args: &ContainerProviderArgs,
     node: &Node,
+    host_paths: Vec<ListedPath>,
 ) -> Result<RuncSettings, ContainerProviderError> {
     let runc = machine::find_program(&args.runc).map_err(|why| {
         ContainerProviderError::Setup(format!(
@@ -122,6 +170,13 @@ fn supervisor_settings(
         highest_id: node.ids.highest(),
         host_image: args.host_image,
         hidden,
+        host_paths,
+        resources: args
+            .resource
+            .iter()
+            .map(|resource| resource.name.clone())
+            .collect(),
+        published: args.network.published(),
         pod_range: args.network.pod_cidr,
         cluster_domain: args.network.cluster_domain.clone(),
         restart_backoff: args.restart_backoff,

@@ -8,7 +8,13 @@ use std::{
 };
 
 use farnode_core::error::if_present;
-use farnode_proto::provider::{Capability, GetInfoResponse, Pod, PodStatus, Revision};
+use farnode_proto::{
+    object::Key,
+    provider::{
+        ApplyObjectRequest, Capability, GetInfoResponse, Pod, PodStatus, Revision,
+        UpdateServicesRequest, UpdateServicesResponse,
+    },
+};
 use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -156,13 +162,16 @@ impl Backend for SupervisedPods {
         let capabilities = CAPABILITIES
             .iter()
             .chain(self.launcher.further_capabilities());
+        let volume_types = ["emptyDir"]
+            .iter()
+            .chain(self.launcher.further_volume_types());
         GetInfoResponse {
             name: self.launcher.name().to_owned(),
             version: farnode_server::VERSION.to_owned(),
             capabilities: capabilities
                 .map(|capability| i32::from(*capability))
                 .collect(),
-            volume_types: vec!["emptyDir".to_owned()],
+            volume_types: volume_types.map(ToString::to_string).collect(),
         }
     }
 
@@ -199,6 +208,23 @@ impl Backend for SupervisedPods {
             files.sweep(|| ledger.namespaces_with_pods(), Instant::now())
         })
         .await
+    }
+
+    async fn update_services(
+        &self,
+        update: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        self.launcher.update_services(update).await
+    }
+
+    async fn apply_object(&self, key: Key, object: ApplyObjectRequest) -> Result<(), Status> {
+        let launcher = self.launcher.clone();
+        on_disk(move || Ok(launcher.apply_object(&key, &object))).await?
+    }
+
+    async fn delete_object(&self, key: Key) -> Result<(), Status> {
+        let launcher = self.launcher.clone();
+        on_disk(move || Ok(launcher.delete_object(&key))).await?
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {

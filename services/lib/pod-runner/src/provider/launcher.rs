@@ -2,7 +2,13 @@
 
 use std::{collections::HashMap, io, path::Path};
 
-use farnode_proto::provider::{Capability, Pod, PodStatus, Usage};
+use farnode_proto::{
+    object::Key,
+    provider::{
+        ApplyObjectRequest, Capability, Pod, PodStatus, UpdateServicesRequest,
+        UpdateServicesResponse, Usage,
+    },
+};
 use farnode_provider_kit::{
     Status, async_trait,
     streams::{Incoming, Outgoing},
@@ -23,6 +29,29 @@ pub trait Launcher: Send + Sync + 'static {
     /// What it can do besides what the runner does.
     fn further_capabilities(&self) -> &'static [Capability] {
         &[]
+    }
+
+    /// The volume types that its runtime attaches, as a manifest spells them.
+    fn further_volume_types(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Makes or updates the copy of an object whose kind it has declared. It may block.
+    fn apply_object(&self, _key: &Key, _object: &ApplyObjectRequest) -> Result<(), Status> {
+        Err(Status::unimplemented("this provider takes no objects"))
+    }
+
+    /// Deletes such a copy. It may block.
+    fn delete_object(&self, _key: &Key) -> Result<(), Status> {
+        Err(Status::unimplemented("this provider takes no objects"))
+    }
+
+    /// Changes the Services that pods reach, if it has declared that.
+    async fn update_services(
+        &self,
+        _update: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        Err(Status::unimplemented("this provider serves no Services"))
     }
 
     /// Says why a pod is refused, if it is. Its names and paths are already checked.

@@ -6,12 +6,13 @@
 //! `orders` takes in the provider's stop and revisions. `container` has a future for each
 //! container, which asks the life cycle what to do and has `run` carry out each start, with
 //! `health` and `actions` for its probes and hooks. `sessions` serves `exec` and `attach`. They
-//! share a `context`, which also writes the status.
+//! share a `context`, which also writes the status. `eviction` ends a pod that uses too much.
 
 mod actions;
 mod attach;
 mod container;
 mod context;
+mod eviction;
 mod exec;
 mod health;
 mod orders;
@@ -80,6 +81,9 @@ pub async fn supervise(
     context.dir.read_stop()?;
     // An error here is most likely a volume's, and each start writes the volumes again.
     let _ = context.reread();
+    if eviction::is_evicted(&context) {
+        context.kill_in(Duration::ZERO);
+    }
 
     let halt_on_signal = async {
         shutdown.await;
@@ -95,6 +99,7 @@ pub async fn supervise(
     tokio::select! {
         () = run_and_drain(life, sessions, FLUSH) => Ok(()),
         never = orders::follow(&context, sockets.orders) => never,
+        never = eviction::watch(&context) => never,
         never = halt_on_signal => never,
     }
 }
@@ -188,9 +193,13 @@ async fn run_containers(context: &Context) {
     // After a mere halt there is no stop on record, and the pod goes on under its next supervisor.
     let was_stopped = matches!(context.dir.read_stop(), Ok(Some(_)));
     let is_over = context.lifecycle.borrow().is_over();
+    let was_evicted = eviction::is_evicted(context);
+    if was_evicted {
+        eviction::free_disk(context).await;
+    }
     context
         .status
-        .send_modify(|status| status.stopped = is_over || was_stopped);
+        .send_modify(|status| status.stopped = is_over || was_stopped || was_evicted);
     context.save_last().await;
 }
 

@@ -13,7 +13,7 @@ use std::{
 
 use farnode_pod_runner::files::descriptor_path;
 use rustix::{
-    fs::Mode,
+    fs::{Mode, OFlags, open},
     mount::{MountFlags, mount, mount_bind_recursive},
     process::{Gid, Uid},
     thread::{self, LinkNameSpaceType},
@@ -91,8 +91,10 @@ impl NodeAccess {
 /// mount namespace of this process's own, each such directory is covered by one that holds only
 /// them.
 fn expose_paths(paths: &[PathBuf]) -> io::Result<()> {
+    // A path that has gone fails the pods that need it, and no others.
     let blocked: Vec<_> = paths
         .iter()
+        .filter(|path| path.exists())
         .filter_map(|path| Some((path, outermost_closed(path)?)))
         .collect();
     if blocked.is_empty() {
@@ -103,7 +105,13 @@ fn expose_paths(paths: &[PathBuf]) -> io::Result<()> {
     // Open the paths while they can still be seen.
     let handles = blocked
         .iter()
-        .map(|(path, _)| File::open(path))
+        .map(|(path, _)| {
+            Ok(File::from(open(
+                *path,
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?))
+        })
         .collect::<io::Result<Vec<_>>>()?;
     let covered: BTreeSet<_> = blocked.iter().map(|(_, closed)| closed).collect();
     for dir in covered {

@@ -7,13 +7,20 @@ use std::{fs::File, io, net::Ipv4Addr, os::fd::AsRawFd, str::FromStr};
 
 use futures::TryStreamExt;
 use ipnet::Ipv4Net;
-use rtnetlink::{Handle, LinkBridge, LinkUnspec, LinkVeth, RouteMessageBuilder};
+use rtnetlink::{
+    Handle, LinkBridge, LinkUnspec, LinkVeth, RouteMessageBuilder,
+    packet_route::route::{RouteMessage, RouteScope, RouteType},
+};
 use serde::{Deserialize, Serialize};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::error::ActionContext;
 
 const BRIDGE: &str = "pods";
+
+/// Linux gives every network's loopback this index, and its own addresses this routing table.
+const LOOPBACK_INDEX: u32 = 1;
+const LOCAL_TABLE: u32 = 255;
 
 /// The most links that a Linux bridge takes.
 const MAX_LINKS: u32 = 1023;
@@ -121,6 +128,18 @@ impl Netlink {
             .await
     }
 
+    /// Makes the node the receiver of all that is sent to the address, so that it can listen there.
+    pub async fn take_address(&self, ip: Ipv4Addr) -> io::Result<()> {
+        let added = self.handle.route().add(local_route(ip)).execute().await;
+        was_new(added).cannot(format_args!("take the address {ip}"))?;
+        Ok(())
+    }
+
+    pub async fn release_address(&self, ip: Ipv4Addr) -> io::Result<()> {
+        let deleted = self.handle.route().del(local_route(ip)).execute().await;
+        deleted.cannot(format_args!("release the address {ip}"))
+    }
+
     /// Links a pod's network to the bridge, and returns the pod's address. Call it on a connection
     /// to the node's network.
     pub async fn link_pod(
@@ -198,6 +217,17 @@ impl Netlink {
         was_new(request.execute().await).cannot(format_args!("add the address {ip}"))?;
         Ok(())
     }
+}
+
+/// A route costs the same however many there are, which an address on a link does not.
+fn local_route(ip: Ipv4Addr) -> RouteMessage {
+    RouteMessageBuilder::<Ipv4Addr>::new()
+        .destination_prefix(ip, 32)
+        .output_interface(LOOPBACK_INDEX)
+        .table_id(LOCAL_TABLE)
+        .kind(RouteType::Local)
+        .scope(RouteScope::Host)
+        .build()
 }
 
 /// Whether a request added something. If that existed already, it is false and no error.

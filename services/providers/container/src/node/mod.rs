@@ -1,6 +1,7 @@
 //! What a node's pods share: one user namespace with its id map, and one network.
 
 pub mod access;
+pub mod dial;
 pub mod id_range;
 pub mod ids;
 pub mod links;
@@ -8,6 +9,7 @@ pub mod namespaces;
 pub mod network_settings;
 pub mod node_net;
 pub mod pasta;
+pub mod services;
 pub mod switch;
 pub mod watchdog;
 

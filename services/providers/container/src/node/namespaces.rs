@@ -140,13 +140,8 @@ impl Namespaces {
     /// Sends the namespaces to each process that connects. Never returns.
     pub async fn share<T>(&self, listener: UnixListener) -> T {
         loop {
-            match listener.accept().await {
-                Ok((socket, _)) => {
-                    let _ = descriptors::send(&socket, &[self.user.as_fd(), self.network.as_fd()]);
-                }
-                // The process is out of descriptors. Wait for some to be closed.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
+            let socket = files::accept(&listener).await;
+            let _ = descriptors::send(&socket, &[self.user.as_fd(), self.network.as_fd()]);
         }
     }
 

@@ -1,34 +1,36 @@
-//! node-net: the process that sets up the node's network, and serves `--forward`.
+//! node-net: the process that sets up the node's network, and serves Services, DNS and `--forward`.
 //!
-//! Its main thread is in that network, and listens there. A second thread stays in the machine's,
-//! and dials from there. Pods reach each other through the kernel, and need neither.
+//! Its main thread is in that network, where pasta finds it. Pods reach each other through the
+//! kernel, and do not need it.
 
 use std::{
     fs::{self, File},
     io,
+    sync::Arc,
     time::Duration,
 };
 
 use farnode_core::error::if_present;
 use farnode_pod_runner::files;
-use farnode_server::Address;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use tokio::{
-    net::{TcpListener, UnixListener},
-    runtime::Handle,
-    time::sleep,
+    net::{TcpListener, TcpStream, UnixListener},
+    time::{sleep, timeout},
 };
 
 use super::{
     access::NodeAccess,
+    dial,
     links::Netlink,
     network_settings::{Forward, NetworkSettings},
+    services::ServiceServer,
     switch::enter_network,
 };
 use crate::{
     error::ActionContext,
     layout::{Layout, read_json},
     pidfd::{Pidfd, listener_pid},
+    relay::{Networks, Place, Side, tcp},
 };
 
 /// How often it checks that its state directory is still there.
@@ -56,22 +58,24 @@ pub async fn run(access: &NodeAccess) -> io::Result<()> {
     let settings: NetworkSettings =
         read_json(&layout.network_settings())?.ok_or(io::ErrorKind::NotFound)?;
 
-    // The dialler's thread must start now, while this one is still in the machine's network.
-    let dialler = start_dialler()?;
+    let networks = Networks::start(&namespaces.network)
+        .await
+        .cannot("enter the node's network")?;
     enter_network(&namespaces.network).cannot("enter the node's network")?;
     fs::write("/proc/sys/net/ipv4/ip_forward", "1")
         .cannot("turn on forwarding in the node's network")?;
-    let own_addresses = settings.forwards.iter().map(|forward| *forward.inside.ip());
-    Netlink::open()?
-        .set_up_node(settings.range, own_addresses)
+    let netlink = Netlink::open()?;
+    netlink
+        .set_up_node(settings.range, settings.forwarded_addresses())
         .await?;
 
-    for forward in settings.forwards {
-        let listener = std::net::TcpListener::bind(forward.inside)
-            .cannot(format_args!("listen on {}", forward.inside))?;
-        listener.set_nonblocking(true)?;
-        dialler.spawn(serve_forward(listener, forward));
+    for forward in &settings.forwards {
+        let listening = networks.listen(Place::in_node(forward.inside)).await;
+        let listener = listening.cannot(format_args!("listen on {}", forward.inside))?;
+        tokio::spawn(serve_forward(listener, forward.clone(), networks.clone()));
     }
+    let services = ServiceServer::start(layout, Arc::new(settings), &networks, netlink).await?;
+    let diallers = UnixListener::from_std(files::listen(&layout.dial_socket())?)?;
 
     // This socket comes last, since an answer on it tells the provider that the network is ready.
     let listener = UnixListener::from_std(files::listen(&layout.node_net_socket())?)?;
@@ -82,43 +86,29 @@ pub async fn run(access: &NodeAccess) -> io::Result<()> {
     };
     tokio::select! {
         never = namespaces.share(listener) => never,
+        never = services.run() => never,
+        never = dial::hand_out_sockets(diallers) => never,
         () = state_dir_deleted => Ok(()),
     }
 }
 
-/// Starts a thread whose runtime stays in the calling thread's present network.
-fn start_dialler() -> io::Result<Handle> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let handle = runtime.handle().clone();
-    std::thread::Builder::new().spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-    Ok(handle)
-}
-
 /// Relays each pod's connection to the forward's target.
-async fn serve_forward(listener: std::net::TcpListener, forward: Forward) -> io::Result<()> {
-    let listener = TcpListener::from_std(listener)?;
-    let target = Address::Tcp {
-        host: forward.host,
-        port: forward.port,
-    };
-    loop {
-        let Ok((mut pod, _)) = listener.accept().await else {
-            // The process is out of descriptors. Wait for some to be closed.
-            sleep(Duration::from_millis(100)).await;
-            continue;
+async fn serve_forward(listener: TcpListener, forward: Forward, networks: Networks) {
+    let handle = |pod, _| {
+        let networks = networks.clone();
+        let target = (forward.host.clone(), forward.port);
+        // The host may be a name, so the whole dial is made from the machine's network.
+        let dial = async {
+            timeout(CONNECT_TIMEOUT, TcpStream::connect(target))
+                .await??
+                .into_std()
         };
-        let target = target.clone();
-        // The task needs no owner, since it ends with its connections.
-        tokio::spawn(async move {
-            pod.set_nodelay(true)?;
-            // A pod's network can vanish without closing its connections.
-            rustix::net::sockopt::set_socket_keepalive(&pod, true)?;
-            let mut server = tokio::time::timeout(CONNECT_TIMEOUT, target.connect()).await??;
-            tokio::io::copy_bidirectional(&mut pod, &mut server).await
-        });
-    }
+        async move {
+            let server = networks.run_in(Side::Machine, dial).await;
+            tcp::join(pod, server.and_then(TcpStream::from_std).ok()).await;
+        }
+    };
+    tcp::accept_all(listener, handle).await;
 }
 
 /// Ends the state directory's node-net, if it has one, and waits until that has gone.
@@ -137,7 +127,7 @@ pub async fn stop(layout: &Layout) -> io::Result<()> {
         }
         Ok(())
     };
-    tokio::time::timeout(STOP_TIMEOUT, gone)
+    timeout(STOP_TIMEOUT, gone)
         .await
         .map_err(|_| io::Error::other("node-net did not stop"))?
 }

@@ -18,6 +18,7 @@ use tokio::{
 
 use super::{
     Node, namespaces::Namespaces, network_settings::NetworkSettings, node_net, pasta::Pasta,
+    services::feed::ServiceFeed,
 };
 use crate::{
     error::ActionContext,
@@ -34,6 +35,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// Keeps the processes of the node's network running.
 pub struct NetworkWatchdog {
     node: Arc<Node>,
+    services: Arc<ServiceFeed>,
     /// `None` unless the node has egress.
     pasta: Option<Pasta>,
 }
@@ -41,7 +43,11 @@ pub struct NetworkWatchdog {
 impl NetworkWatchdog {
     /// Returns once the node's network is ready for pods. A node-net that runs with these settings
     /// is left alone, and so are the connections through it.
-    pub async fn start(node: Arc<Node>, settings: &NetworkSettings) -> io::Result<Self> {
+    pub async fn start(
+        node: Arc<Node>,
+        settings: &NetworkSettings,
+        services: Arc<ServiceFeed>,
+    ) -> io::Result<Self> {
         let file = node.layout.network_settings();
         if !holds_json(&file, settings) {
             // Stop it before the write, so that a running node-net always has the recorded
@@ -49,7 +55,11 @@ impl NetworkWatchdog {
             node_net::stop(&node.layout).await?;
             write_json(&file, settings)?;
         }
-        let watchdog = Self { node, pasta: None };
+        let watchdog = Self {
+            node,
+            services,
+            pasta: None,
+        };
         watchdog
             .ensure_node_net()
             .await
@@ -88,6 +98,7 @@ impl NetworkWatchdog {
 
     async fn check(&self) -> io::Result<()> {
         let pid = self.ensure_node_net().await?;
+        self.services.catch_up(pid).await?;
         match &self.pasta {
             Some(pasta) => pasta.ensure(&self.node.layout, pid).await,
             None => Ok(()),

@@ -19,7 +19,7 @@ use farnode_pod_runner::files::{descriptor_path, private_dir, remove_tree};
 use rustix::{
     fs::{Mode, OFlags, ResolveFlags, XattrFlags, openat2, setxattr},
     io::Errno,
-    mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount},
+    mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, unmount},
 };
 
 use super::tmpfs::mount_tmpfs;
@@ -77,7 +77,8 @@ impl Bundle {
         } else {
             File::create(&path)?;
         }
-        mount_bind(descriptor_path(handle), &path)?;
+        // A user namespace may not leave out the mounts below a path of the machine.
+        mount_bind_recursive(descriptor_path(handle), &path)?;
         Ok(path)
     }
 

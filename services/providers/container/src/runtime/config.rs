@@ -9,6 +9,7 @@ use super::{
     capabilities,
     seccomp::{self, SeccompNeeds},
 };
+use crate::devices::cdi::{CdiHook, ContainerEdits};
 
 /// Paths that a container cannot read, since they reveal details of the machine.
 const MASKED_PATHS: &[&str] = &[
@@ -45,6 +46,8 @@ pub struct OciConfig {
     pub network: i32,
     /// The bind mounts, in the order in which they are mounted.
     pub binds: Vec<BindMount>,
+    /// The programs that the drivers of its devices have runc run.
+    pub hooks: Vec<CdiHook>,
 }
 
 pub struct BindMount {
@@ -54,6 +57,19 @@ pub struct BindMount {
 }
 
 impl OciConfig {
+    /// Adds all that its devices need but their mounts. A group that the node lacks is left out.
+    pub fn add_devices(&mut self, edits: ContainerEdits, highest_id: u32) {
+        for (name, value) in edits.env.iter().filter_map(|entry| entry.split_once('=')) {
+            self.env.insert(name.to_owned(), value.to_owned());
+        }
+        // CDI has the group 0 ignored.
+        let groups = edits.additional_gids.into_iter();
+        self.identity
+            .groups
+            .extend(groups.filter(|gid| (1..=highest_id).contains(gid)));
+        self.hooks = edits.hooks;
+    }
+
     /// Whether the default seccomp profile applies.
     pub fn is_confined(&self) -> bool {
         let profile = self.security.seccomp_profile.as_ref();
@@ -84,6 +100,16 @@ impl OciConfig {
             }));
         }
 
+        let mut hooks: BTreeMap<&str, Vec<Value>> = BTreeMap::new();
+        for hook in &self.hooks {
+            hooks.entry(&hook.hook_name).or_default().push(json!({
+                "path": hook.path.to_string_lossy(),
+                "args": hook.args,
+                "env": hook.env,
+                "timeout": hook.timeout,
+            }));
+        }
+
         let capabilities = capabilities::of(&self.security.capabilities);
         let needs = SeccompNeeds {
             is_confined: self.is_confined(),
@@ -94,6 +120,7 @@ impl OciConfig {
             "root": {"path": "rootfs", "readonly": self.security.read_only_root_filesystem},
             "process": self.process(command, terminal),
             "mounts": mounts,
+            "hooks": hooks,
             "linux": {
                 // The pod's shared namespaces are held by the supervisor, which runc sees as PID 1.
                 "namespaces": [

@@ -1,19 +1,24 @@
 //! A pod's supervisor: the pod runner, on a runtime whose containers are images under runc.
 //!
 //! ```text
-//! prepare   pod_sandbox (once) ─▶ image ─▶ bundle: the root file system ─▶ who it runs as
+//! once      pod_sandbox: devices ─▶ claims to their fsGroup ─▶ the network ─▶ host_ports
+//! prepare   attached volumes ─▶ image ─▶ bundle: the root file system ─▶ who it runs as
 //! start     volumes into the bundle ─▶ config ─▶ runc run ─▶ container: exec, memory, the end
 //! ```
 //!
 //! The supervisor is PID 1 of a PID and a mount namespace of its own, so its death leaves no
 //! process and no mount of its pod. It stays in the machine's network, where its pulls go.
 
+mod attached;
 mod bundle;
 mod capabilities;
 mod config;
 mod container;
 mod context;
+mod devices;
 mod host_image;
+pub mod host_path;
+mod host_ports;
 mod image;
 mod memory;
 mod pod_sandbox;
@@ -23,9 +28,11 @@ mod runc;
 mod seccomp;
 mod settings;
 mod signals;
+mod size_limits;
 pub mod support;
 mod sysctls;
 mod tmpfs;
+mod walk;
 
 use std::{collections::HashMap, fs::File, io, os::fd::AsFd, sync::Arc};
 
@@ -121,7 +128,7 @@ impl RuncRuntime {
         events: &dyn Events,
     ) -> Result<Arc<PodSandbox>, PrepareError> {
         let create = async || {
-            let sandbox = PodSandbox::create(&self.context, pod).await?;
+            let sandbox = PodSandbox::create(&self.context, pod, events).await?;
             self.warn_of_shortfalls(pod, events);
             io::Result::Ok(Arc::new(sandbox))
         };
@@ -148,10 +155,10 @@ impl RuncRuntime {
 
     /// Records an Event for what the pod asks for and this node does not do.
     fn warn_of_shortfalls(&self, pod: &Pod, events: &dyn Events) {
-        let ignored = support::ignored(pod, &self.context.spec);
+        let ignored = support::ignored(pod, &self.context.spec, &self.context.settings.resources);
         if !ignored.is_empty() {
             let message = format!(
-                "This node uses no cgroups or quotas, and ignores {}",
+                "This node has no cgroups, quotas or shared mounts, and ignores {}",
                 ignored.join(", ")
             );
             events.record(true, "FieldsIgnored", &message);
@@ -176,8 +183,10 @@ impl Runtime for RuncRuntime {
         events: &dyn Events,
     ) -> Result<Box<dyn Prepared>, PrepareError> {
         let sandbox = self.sandbox(pod, events).await?;
+        let volumes = attached::open(&self.context, pod, spec)
+            .map_err(|error| PrepareError::Mount(error.to_string()))?;
         let image = self.image(pod, spec, events).await?;
-        let run = PreparedRun::new(self.context.clone(), sandbox, image, pod, spec)?;
+        let run = PreparedRun::new(self.context.clone(), sandbox, image, volumes, pod, spec)?;
         Ok(Box::new(run))
     }
 
@@ -202,6 +211,10 @@ impl Runtime for RuncRuntime {
             .get()
             .ok_or_else(|| io::Error::other("the pod has no network yet"))?;
         enter_network(&sandbox.network)
+    }
+
+    async fn overuse(&self) -> String {
+        size_limits::until_exceeded(&self.context).await
     }
 
     fn has_volatile_volumes(&self) -> bool {

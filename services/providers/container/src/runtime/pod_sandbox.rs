@@ -1,4 +1,4 @@
-//! What a pod's containers share: its network, host name, /dev/shm and emptyDirs in memory.
+//! What a pod's containers share: its network, host name, devices, /dev/shm and emptyDirs in memory.
 
 use std::{
     fs::{self, File},
@@ -7,19 +7,27 @@ use std::{
     net::Ipv4Addr,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use farnode_core::quantity::Amount;
 use farnode_pod::resolver::{self, HostNames};
-use farnode_pod_runner::files::{private_dir, remove_tree};
+use farnode_pod_runner::{
+    files::{private_dir, remove_tree},
+    runtime::Events,
+};
 use farnode_proto::provider::{Dns, Pod};
 use rustix::{
     mount::{UnmountFlags, unmount},
     thread::UnshareFlags,
 };
+use tokio::task::JoinSet;
 
-use super::{context::RuncPodContext, memory, sysctls, tmpfs::mount_tmpfs};
+use super::{
+    attached, context::RuncPodContext, devices, host_ports, memory, size_limits, sysctls,
+    tmpfs::mount_tmpfs,
+};
 use crate::{
+    devices::allocation::PodDevices,
     error::ActionContext,
     node::{
         links::Netlink,
@@ -39,14 +47,27 @@ pub struct PodSandbox {
     pub hostname: String,
     /// The directory that has [`ETC_FILES`], `shm`, and a directory for each run.
     pub dir: PathBuf,
+    pub devices: PodDevices,
+    _host_ports: JoinSet<()>,
 }
 
 impl PodSandbox {
     /// Sets the pod up. After an error it can be called again.
-    pub async fn create(context: &RuncPodContext, pod: &Pod) -> io::Result<Self> {
+    pub async fn create(
+        context: &Arc<RuncPodContext>,
+        pod: &Pod,
+        events: &dyn Events,
+    ) -> io::Result<Self> {
         let names = HostNames::of(pod, &context.spec, &context.settings.cluster_domain)
             .map_err(io::Error::other)?;
         rustix::system::sethostname(names.hostname.as_bytes()).cannot("set the host name")?;
+        let devices = devices::obtain(context, pod, events).await?;
+        if !pod.claims.is_empty() {
+            let context = context.clone();
+            let pod = pod.clone();
+            tokio::task::spawn_blocking(move || attached::give_claims_to_group(&context, &pod))
+                .await??;
+        }
         let (network, ip) = create_network(context, pod).await?;
 
         let dir = context.dir.0.join("work");
@@ -55,7 +76,7 @@ impl PodSandbox {
         remove_tree(&dir)?;
         private_dir(&dir)?;
 
-        write_etc_files(&dir, pod, &names, ip)?;
+        write_etc_files(&dir, pod, &names, ip, context.settings.pod_range.gateway())?;
         mount_tmpfs(&dir.join("shm"), "mode=1777,size=64m")?;
         mount_memory_volumes(context, pod)?;
         Ok(Self {
@@ -63,15 +84,23 @@ impl PodSandbox {
             ip,
             hostname: names.hostname,
             dir,
+            devices,
+            _host_ports: host_ports::serve(context, ip, events).await?,
         })
     }
 }
 
-fn write_etc_files(dir: &Path, pod: &Pod, names: &HostNames, ip: Ipv4Addr) -> io::Result<()> {
+fn write_etc_files(
+    dir: &Path,
+    pod: &Pod,
+    names: &HostNames,
+    ip: Ipv4Addr,
+    gateway: Ipv4Addr,
+) -> io::Result<()> {
     // These are in the order of `ETC_FILES`.
     let contents = [
         names.hosts_file(pod, &ip.to_string()),
-        resolver::resolv_conf(pod, &machine_resolver()),
+        resolver::resolv_conf(pod, &machine_resolver(), &gateway.to_string()),
         format!("{}\n", names.hostname),
     ];
     for (name, content) in ETC_FILES.iter().zip(contents) {
@@ -143,17 +172,13 @@ fn mount_memory_volumes(context: &RuncPodContext, pod: &Pod) -> io::Result<()> {
             continue;
         }
 
-        let own_limit = volume
-            .empty_dir
-            .as_ref()
-            .and_then(|dir| dir.size_limit.as_ref()?.parse::<Amount>().ok());
-        let limits = own_limit.map(Amount::whole).into_iter().chain(pod_limit);
+        let limits = size_limits::limit(volume).into_iter().chain(pod_limit);
         let mut options = format!(
             "mode={:o},gid={}",
             ownership.empty_dir_mode(),
             ownership.fs_group.unwrap_or(0)
         );
-        if let Some(size) = limits.filter(|size| *size > 0).min() {
+        if let Some(size) = limits.min() {
             options += &format!(",size={size}");
         }
         mount_tmpfs(&context.dir.volumes().join(&volume.name), &options)?;

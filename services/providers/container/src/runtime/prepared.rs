@@ -13,7 +13,7 @@ use farnode_pod::{
     identity::{Identity, ImageUsers},
 };
 use farnode_pod_runner::{
-    mounts::{Mounts, absolute},
+    mounts::{AttachedVolumes, Mounts, absolute},
     runtime::{Prepared, Started},
     stdio::Wiring,
 };
@@ -27,12 +27,12 @@ use super::{
     config::{BindMount, OciConfig},
     container::RunningContainer,
     context::RuncPodContext,
-    host_image, memory,
+    devices, host_image, memory,
     pod_sandbox::{ETC_FILES, PodSandbox},
     runc::Runc,
     signals,
 };
-use crate::error::ActionContext;
+use crate::{devices::cdi::ContainerEdits, error::ActionContext};
 
 /// A run that has its image, its root file system and its user, and has yet to start.
 pub struct PreparedRun {
@@ -40,6 +40,7 @@ pub struct PreparedRun {
     sandbox: Arc<PodSandbox>,
     /// `None` for the host image.
     image: Option<Arc<Image>>,
+    volumes: AttachedVolumes,
     /// What the image says about running it.
     defaults: ImageConfig,
     /// The container's ID for runc, which is unique on the machine.
@@ -56,6 +57,7 @@ impl PreparedRun {
         context: Arc<RuncPodContext>,
         sandbox: Arc<PodSandbox>,
         image: Option<Arc<Image>>,
+        volumes: AttachedVolumes,
         pod: &Pod,
         spec: &Container,
     ) -> Result<Self, PrepareError> {
@@ -87,6 +89,7 @@ impl PreparedRun {
             context,
             sandbox,
             image,
+            volumes,
             defaults,
             id,
             bundle,
@@ -97,7 +100,13 @@ impl PreparedRun {
 
     /// The pod's volumes, with its /dev/shm and its files in /etc.
     fn mounts(&self, pod: &Pod, spec: &Container, root_is_writable: bool) -> io::Result<Mounts> {
-        let mut mounts = Mounts::prepare(&self.context.dir, pod, spec, &self.context.ownership())?;
+        let mut mounts = Mounts::prepare(
+            &self.context.dir,
+            pod,
+            spec,
+            &self.context.ownership(),
+            &self.volumes,
+        )?;
         mounts.add_default(self.sandbox.dir.join("shm"), "/dev/shm".into(), true)?;
         for name in ETC_FILES {
             let target = Path::new("/etc").join(name);
@@ -108,7 +117,12 @@ impl PreparedRun {
     }
 
     /// All that the container mounts, outer ones first.
-    fn binds(&self, mounts: &Mounts, working_dir: &Path) -> io::Result<Vec<BindMount>> {
+    fn binds(
+        &self,
+        mounts: &Mounts,
+        edits: &ContainerEdits,
+        working_dir: &Path,
+    ) -> io::Result<Vec<BindMount>> {
         // The image's volumes come first, so that they hide nothing of the pod's.
         let mut binds = self.image_volumes(mounts)?;
         for (index, bind) in mounts.binds.iter().enumerate() {
@@ -118,6 +132,7 @@ impl PreparedRun {
                 writable: bind.writable,
             });
         }
+        binds.extend(devices::binds(edits));
         if self.image.is_some() {
             return Ok(binds);
         }
@@ -258,15 +273,23 @@ impl Prepared for PreparedRun {
             &self.defaults.entrypoint,
             &self.defaults.cmd,
         );
-        let config = OciConfig {
+        let edits = self
+            .sandbox
+            .devices
+            .get(&spec.name)
+            .cloned()
+            .unwrap_or_default();
+        let mut config = OciConfig {
             env: command::environment(pod, spec, &ips, default_env),
-            binds: self.binds(&mounts, &working_dir)?,
+            binds: self.binds(&mounts, &edits, &working_dir)?,
             identity: self.identity,
             has_id_range: self.context.has_id_range(),
             network: self.sandbox.network.as_raw_fd(),
             security,
             working_dir,
+            hooks: Vec::new(),
         };
+        config.add_devices(edits, self.context.settings.highest_id);
 
         let container_id = format!("runc://{}", self.id);
         let runc = Runc::new(self.context, self.id, self.bundle, config);

@@ -4,21 +4,24 @@ use farnode_core::text::one_line;
 use farnode_pod::manifest::{PodSpec, SecurityContext};
 use farnode_proto::provider::Pod;
 
-use super::{capabilities, sysctls};
+use super::{
+    capabilities,
+    host_path::{self, ListedPath},
+    host_ports::{self, MAX_HOST_PORTS},
+    sysctls,
+};
+use crate::node::network_settings::NodeAddresses;
 
 /// Fails if the pod has fields that cannot be honoured. The error names them all.
-pub fn check(pod: &Pod) -> Result<(), String> {
+pub fn check(pod: &Pod, node: NodeAddresses, host_paths: &[ListedPath]) -> Result<(), String> {
     let mut spec = PodSpec::of(pod)?;
     let mut refused = refused_of_pod(&spec);
+    refused.extend(refused_of_machine(&spec, node, host_paths));
     // These lists can be long, and would be copied for each container, whose check ignores them.
     spec.security_context.sysctls.clear();
     spec.security_context.supplemental_groups.clear();
     for container in spec.all_containers() {
-        let mut fields = refused_of_security(&spec.security_of(&container.name));
-        if container.ports.iter().any(|port| port.host_port != 0) {
-            fields.push("hostPort".to_owned());
-        }
-        for field in fields {
+        for field in refused_of_security(&spec.security_of(&container.name)) {
             refused.push(format!("{field} (container {})", container.name));
         }
     }
@@ -60,6 +63,30 @@ fn refused_of_pod(spec: &PodSpec) -> Vec<String> {
     refused
 }
 
+/// The ports and paths of the machine that the pod may not have.
+fn refused_of_machine(
+    spec: &PodSpec,
+    node: NodeAddresses,
+    host_paths: &[ListedPath],
+) -> Vec<String> {
+    let mut refused = Vec::new();
+    if host_ports::of(spec).count() > MAX_HOST_PORTS {
+        refused.push(format!("more than {MAX_HOST_PORTS} host ports"));
+    }
+    refused.extend(host_ports::of(spec).find_map(|port| host_ports::frontends(port, node).err()));
+    for volume in &spec.volumes {
+        if let Some(own) = &volume.host_path
+            && host_path::find(host_paths, &own.path).is_none()
+        {
+            refused.push(format!(
+                "the hostPath {} (volume {}), which its --host-path does not list",
+                own.path, volume.name
+            ));
+        }
+    }
+    refused
+}
+
 fn refused_of_security(security: &SecurityContext) -> Vec<String> {
     let has_local_seccomp = security
         .seccomp_profile
@@ -89,24 +116,24 @@ fn refused_of_security(security: &SecurityContext) -> Vec<String> {
     refused
 }
 
-/// The limits that the pod runs without. They are not refused, since they only bound what the pod
-/// takes, and it works without them.
-pub fn ignored(pod: &Pod, spec: &PodSpec) -> Vec<String> {
+/// The limits and settings that the pod runs without. They are not refused, since it works without
+/// them. `offered` are the node's extended resources.
+pub fn ignored(pod: &Pod, spec: &PodSpec, offered: &[String]) -> Vec<String> {
     let mut ignored = those_set(&[("pod-level resources", !spec.resources.is_empty())]);
     for container in pod.all_containers() {
         for resource in container.limits.keys() {
-            if resource != "memory" {
+            if resource != "memory" && !offered.contains(resource) {
                 ignored.push(format!("limits.{resource} (container {})", container.name));
             }
         }
     }
-    for volume in &spec.volumes {
-        let has_limit = volume
-            .empty_dir
-            .as_ref()
-            .is_some_and(|dir| dir.size_limit.is_some());
-        if has_limit && !volume.is_in_memory() {
-            ignored.push(format!("sizeLimit (volume {})", volume.name));
+    for container in spec.all_containers() {
+        let mut modes = container
+            .volume_mounts
+            .iter()
+            .map(|mount| &*mount.mount_propagation);
+        if modes.any(|mode| !matches!(mode, "" | "None")) {
+            ignored.push(format!("mountPropagation (container {})", container.name));
         }
     }
     ignored
@@ -126,12 +153,14 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::node::network_settings::NetworkSettings;
 
     fn check_spec(spec: Value) -> Result<(), String> {
-        check(&Pod {
+        let pod = Pod {
             manifest_json: json!({"spec": spec}).to_string(),
             ..Default::default()
-        })
+        };
+        check(&pod, NetworkSettings::example().node_addresses(), &[])
     }
 
     #[test]
@@ -142,14 +171,16 @@ mod tests {
             "hostPID": true,
             "securityContext": {"sysctls": [{"name": "kernel.panic", "value": "1"}]},
             "initContainers": [
-                {"name": "a", "securityContext": security, "ports": [{"hostPort": 80}]},
+                {"name": "a", "securityContext": security, "ports": [{"hostPort": 80, "protocol": "SCTP"}]},
             ],
+            "volumes": [{"name": "v", "hostPath": {"path": "/etc"}}],
         });
         assert_eq!(
             check_spec(spec).unwrap_err(),
             "the container provider does not support hostPID, the unsafe sysctl kernel.panic, \
-             privileged (container a), the capability SYS_TIME (container a), \
-             the capability TYPO (container a), hostPort (container a)"
+             a hostPort over SCTP, the hostPath /etc (volume v), which its --host-path does not \
+             list, privileged (container a), the capability SYS_TIME (container a), \
+             the capability TYPO (container a)"
         );
     }
 
@@ -163,7 +194,7 @@ mod tests {
         let spec = json!({
             "securityContext": {"sysctls": [{"name": "net/ipv4/tcp_syncookies", "value": "1"}]},
             "containers": [
-                {"name": "a", "securityContext": security, "ports": [{"containerPort": 80}]},
+                {"name": "a", "securityContext": security, "ports": [{"hostPort": 80}]},
             ],
             "volumes": [{"name": "v", "projected": {"sources": null}}],
         });

@@ -32,7 +32,7 @@ pub fn make(mounts: &Mounts, root: &Path, user: Option<User>) -> io::Result<()> 
             .iter()
             .filter(|other| other.target != bind.target);
         let has_inner_mount = others.any(|other| other.target.starts_with(&bind.target));
-        if bind.is_empty_dir || !has_inner_mount {
+        if bind.is_untrusted || !has_inner_mount {
             linker.link(&bind.source, &bind.target)?;
             continue;
         }
@@ -60,7 +60,7 @@ impl Linker<'_> {
     /// Makes one link: inside the innermost emptyDir that holds `target`, or else below the root.
     fn link(&self, source: &Path, target: &Path) -> io::Result<()> {
         let binds = self.mounts.binds.iter().rev();
-        let mut empty_dirs = binds.filter(|outer| outer.is_empty_dir && outer.target != target);
+        let mut empty_dirs = binds.filter(|outer| outer.is_untrusted && outer.target != target);
         let enclosing =
             empty_dirs.find_map(|outer| Some((outer, target.strip_prefix(&outer.target).ok()?)));
         let (base, rest, owner) = match enclosing {

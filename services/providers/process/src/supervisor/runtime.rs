@@ -9,7 +9,7 @@ use farnode_core::text::one_line;
 use farnode_pod::{PrepareError, command};
 use farnode_pod_runner::{
     Runtime,
-    mounts::{MissingParts, Mounts, absolute, open_below, through_var_run},
+    mounts::{AttachedVolumes, MissingParts, Mounts, absolute, open_below, through_var_run},
     runtime::{Events, Prepared, Started},
     state::PodDir,
     stdio::Wiring,
@@ -108,7 +108,13 @@ impl HostRuntime {
     /// be spawned while the descriptors for bubblewrap are open to inheritance.
     fn start_init(&self, pod: &Pod, spec: &Container) -> io::Result<Init> {
         let user = self.settings.isolation.user;
-        let mut mounts = Mounts::prepare(&self.dir, pod, spec, &self.ownership())?;
+        let mut mounts = Mounts::prepare(
+            &self.dir,
+            pod,
+            spec,
+            &self.ownership(),
+            &AttachedVolumes::new(),
+        )?;
         let homes = self.dir.0.join("work");
         let home = homes.join(&spec.name);
         make_traversable_dir(&homes, user)?;
@@ -215,7 +221,7 @@ impl HostRuntime {
         let Some((outer, rest)) = mounts.enclosing(path) else {
             return Ok(());
         };
-        if !outer.is_empty_dir || mounts.binds.iter().any(|bind| bind.target == path) {
+        if !outer.is_untrusted || mounts.binds.iter().any(|bind| bind.target == path) {
             return Ok(());
         }
         // A link of the pod's own is fine here: the init follows it, inside the sandbox.
