@@ -32,6 +32,10 @@ pub struct DevArgs {
     #[arg(long)]
     pub(crate) remote: bool,
 
+    /// Start no taint service, so that another does the drains, such as the chart's
+    #[arg(long)]
+    pub(crate) without_taint_service: bool,
+
     /// The name of this machine's node, and of its provider
     #[arg(long, value_name = "NAME", default_value = "local", value_parser = node_name)]
     pub(crate) node: String,

@@ -10,8 +10,10 @@ use std::{
 };
 
 use farnode_kube::{Bucket, client::Cluster};
+use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1::{Service, ServiceAccount};
 use kube::{Api, Client};
+use serde_json::json;
 use tokio::{
     net::TcpSocket,
     time::{Instant, sleep},
@@ -25,6 +27,7 @@ use crate::{
     process::LoggedProcess,
     programs::{self, Program, Programs},
     progress::StartupProgress,
+    ranges::HOME_SERVICES,
 };
 
 const START_TIMEOUT: Duration = Duration::from_secs(180);
@@ -40,6 +43,24 @@ const CONTROLLER_FLAGS: &str = "--kubeconfig=kubeconfig --secure-port=0 --leader
 const MANAGER_FLAGS: &str = "--root-ca-file=ca.crt
     --cluster-signing-cert-file=ca.crt --cluster-signing-key-file=ca.key
     --service-account-private-key-file=service-accounts.key --flex-volume-plugin-dir=plugins";
+
+/// The flags of an API server that reaches pods, and so can have aggregated APIs.
+const EGRESS_FLAGS: &str = "--egress-selector-config-file=egress.json
+    --proxy-client-cert-file=front-proxy.crt --proxy-client-key-file=front-proxy.key
+    --requestheader-client-ca-file=front-proxy-ca.crt
+    --requestheader-allowed-names=farnode-dev-front-proxy
+    --requestheader-username-headers=X-Remote-User --requestheader-uid-headers=X-Remote-Uid
+    --requestheader-group-headers=X-Remote-Group
+    --requestheader-extra-headers-prefix=X-Remote-Extra-";
+
+/// What differs between control planes.
+pub(crate) struct ControlPlaneOptions {
+    pub services: Ipv4Net,
+    /// The socket through which the API server reaches the cluster, if it does not do so directly.
+    pub egress_socket: Option<PathBuf>,
+    /// The address at which it reaches the kubelet API, if that is not loopback.
+    pub node_address: Option<Ipv4Addr>,
+}
 
 /// A running control plane. Dropping it kills it.
 pub struct ControlPlane {
@@ -122,13 +143,28 @@ impl ControlPlane {
         janitor: &Arc<Janitor>,
         progress: &StartupProgress,
     ) -> Result<Self, DevError> {
+        let options = ControlPlaneOptions {
+            services: HOME_SERVICES,
+            egress_socket: None,
+            node_address: None,
+        };
+        Self::start_with(dir, &options, programs, janitor, progress).await
+    }
+
+    pub(crate) async fn start_with(
+        dir: &Path,
+        options: &ControlPlaneOptions,
+        programs: &Programs,
+        janitor: &Arc<Janitor>,
+        progress: &StartupProgress,
+    ) -> Result<Self, DevError> {
         progress.step("Starting etcd and the API server");
         let keys = private_dir(&dir.join("pki"))?;
         let logs = private_dir(&dir.join("logs"))?;
         let kubeconfig = dir.join("kubeconfig");
         // Scripts wait for this file, so one from an earlier run must not be taken for it.
         let _ = fs::remove_file(&kubeconfig);
-        pki::ensure(&keys)?;
+        pki::ensure(&keys, options.node_address)?;
 
         let spawn = |program: &Program, flags: &str| {
             let mut command = Command::new(programs.path(program)?);
@@ -143,9 +179,14 @@ impl ControlPlane {
         let etcd_url = loopback_url(free_port()?);
         let peer_url = loopback_url(free_port()?);
         let port = free_port()?;
+        let mut server_flags = api_server_flags(&etcd_url, port, options.services);
+        if let Some(socket) = &options.egress_socket {
+            write_private(&keys.join("egress.json"), &egress_configuration(socket))?;
+            server_flags += &format!(" {EGRESS_FLAGS}");
+        }
         let mut processes = vec![
             spawn(&programs::ETCD, &etcd_flags(&etcd_url, &peer_url))?,
-            spawn(&programs::API_SERVER, &api_server_flags(&etcd_url, port))?,
+            spawn(&programs::API_SERVER, &server_flags)?,
         ];
 
         // The controllers need the kubeconfig before scripts may see it, so they get their own.
@@ -184,13 +225,13 @@ fn etcd_flags(url: &str, peer_url: &str) -> String {
     )
 }
 
-fn api_server_flags(etcd_url: &str, port: u16) -> String {
+fn api_server_flags(etcd_url: &str, port: u16, services: Ipv4Net) -> String {
     format!(
         "--etcd-servers={etcd_url}
          --etcd-cafile=etcd-ca.crt --etcd-certfile=etcd.crt --etcd-keyfile=etcd.key
          --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
          --tls-cert-file=apiserver.crt --tls-private-key-file=apiserver.key --client-ca-file=ca.crt
-         --authorization-mode=RBAC --allow-privileged --service-cluster-ip-range=10.96.0.0/16
+         --authorization-mode=RBAC --allow-privileged --service-cluster-ip-range={services}
          --service-account-issuer=https://kubernetes.default.svc
          --service-account-key-file=service-accounts.pub
          --service-account-signing-key-file=service-accounts.key
@@ -198,6 +239,17 @@ fn api_server_flags(etcd_url: &str, port: u16) -> String {
          --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key
          --kubelet-certificate-authority=ca.crt"
     )
+}
+
+fn egress_configuration(socket: &Path) -> String {
+    let transport = json!({"uds": {"udsName": socket.to_string_lossy()}});
+    let connection = json!({"proxyProtocol": "HTTPConnect", "transport": transport});
+    let configuration = json!({
+        "apiVersion": "apiserver.k8s.io/v1beta1",
+        "kind": "EgressSelectorConfiguration",
+        "egressSelections": [{"name": "cluster", "connection": connection}],
+    });
+    configuration.to_string()
 }
 
 async fn wait_for_api_server(

@@ -1,6 +1,7 @@
 //! Tells the user how to use the cluster, and puts the tools for that in one directory.
 
 use std::{
+    borrow::Borrow,
     fmt::Display,
     fs,
     os::unix::fs::symlink,
@@ -48,7 +49,8 @@ pub fn text(dev: &DevContext, kubeconfig: &Path, bin: &Path) -> String {
         paragraphs.push("Pods run from their images:".to_owned());
         paragraphs.push(indented(&[
             "kubectl create deployment web --image=nginx --replicas=2",
-            "kubectl run -it shell --image=busybox",
+            "kubectl expose deployment web --port=80",
+            "kubectl run -it shell --image=busybox    # and there: wget -qO- web",
         ]));
     }
     let logs = dev.workspace.logs.display();
@@ -78,11 +80,14 @@ fn grpc_commands(dev: &DevContext) -> String {
     let cache = quote(dev.workspace.socket("informer-cache").grpcurl_target());
     let taint = quote(dev.workspace.socket("taint"));
     let nodes = r#"{"selector": {"kind": "Node"}}"#;
-    indented(&[
-        &format!("grpcurl -plaintext {provider} farnode.provider.v1.NodeProvider/GetInfo"),
-        &format!("grpcurl -plaintext -d '{nodes}' {cache} farnode.cache.v1.InformerCache/List"),
-        &format!("farnode nodes --server {taint} list"),
-    ])
+    let mut commands = vec![
+        format!("grpcurl -plaintext {provider} farnode.provider.v1.NodeProvider/GetInfo"),
+        format!("grpcurl -plaintext -d '{nodes}' {cache} farnode.cache.v1.InformerCache/List"),
+    ];
+    if !dev.args.without_taint_service {
+        commands.push(format!("farnode nodes --server {taint} list"));
+    }
+    indented(&commands)
 }
 
 fn remote_commands(dev: &DevContext) -> String {
@@ -104,7 +109,7 @@ fn remote_commands(dev: &DevContext) -> String {
     ])
 }
 
-fn indented(commands: &[&str]) -> String {
+fn indented(commands: &[impl Borrow<str>]) -> String {
     format!("  {}", commands.join("\n  "))
 }
 

@@ -3,20 +3,25 @@
 use std::{
     env::{self, consts},
     fs,
+    path::Path,
     sync::Arc,
 };
 
 use farnode_clients::provider::{self, ProviderClient};
 use farnode_server::text::say;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     args::DevArgs,
     context::{DevContext, REMOTE},
-    control_plane::{self, ControlPlane},
+    control_plane::{self, ControlPlane, ControlPlaneOptions},
+    egress::EgressProxy,
     error::{DevError, Explain},
     instructions,
     janitor::Janitor,
     join, local_provider,
+    metrics::MetricsApi,
+    network::ClusterNetwork,
     process::LoggedProcess,
     programs::{self, ProgramSources, Programs},
     progress::StartupProgress,
@@ -69,18 +74,41 @@ async fn start_and_keep_running(dev: &DevContext) -> Result<(), DevError> {
     };
     let programs = find_programs(dev).await?;
 
+    let network = ClusterNetwork::home(&dev.workspace.root)?;
+    let remote_root = dev.workspace.root.join(REMOTE);
+    let remote_network = dev
+        .args
+        .remote
+        .then(|| ClusterNetwork::remote(&remote_root))
+        .transpose()?;
+    let mut planes = ControlPlaneStarter {
+        dev,
+        programs: &programs,
+        proxies: Vec::new(),
+    };
+
     let ControlPlane {
         kubeconfig,
         mut processes,
     } = match joined {
         Some(joined) => joined,
         None => {
-            ControlPlane::start(&dev.workspace.root, &programs, &dev.janitor, &dev.progress).await?
+            planes
+                .start(
+                    &dev.workspace.root,
+                    "egress",
+                    &network,
+                    remote_network.as_ref(),
+                )
+                .await?
         }
     };
-    let home = ClusterServices::home(dev, &kubeconfig);
-    if dev.args.remote {
-        start_remote(dev, &home, &programs, &mut processes).await?;
+    let home = ClusterServices::home(dev, &kubeconfig, &network);
+    if let Some(network) = &remote_network {
+        let plane = planes
+            .start(&remote_root, "remote-egress", network, None)
+            .await?;
+        start_remote(dev, &home, plane, network, &programs, &mut processes).await?;
     }
 
     dev.progress.step("Starting farnode");
@@ -136,22 +164,59 @@ async fn find_programs(dev: &DevContext) -> Result<Programs, DevError> {
     .await
 }
 
-/// Starts the second cluster, and the provider that makes it a node of the home cluster.
+/// Starts control planes, and owns the proxies through which their API servers reach pods.
+struct ControlPlaneStarter<'a> {
+    dev: &'a DevContext,
+    programs: &'a Programs,
+    proxies: Vec<AbortOnDropHandle<()>>,
+}
+
+impl ControlPlaneStarter<'_> {
+    /// `name` is that of the proxy's socket. The API server also reaches the pods of `other`.
+    async fn start(
+        &mut self,
+        root: &Path,
+        name: &str,
+        network: &ClusterNetwork,
+        other: Option<&ClusterNetwork>,
+    ) -> Result<ControlPlane, DevError> {
+        let dev = self.dev;
+        let mut options = ControlPlaneOptions {
+            services: network.services,
+            egress_socket: None,
+            node_address: None,
+        };
+        if dev.args.containers {
+            let socket = dev.workspace.socket_path(name);
+            let proxy = EgressProxy {
+                networks: [network].into_iter().chain(other).cloned().collect(),
+                metrics: MetricsApi::new(root.join("pki")).into(),
+            };
+            self.proxies.push(proxy.serve(&socket)?);
+            options.egress_socket = Some(socket);
+            options.node_address = Some(network.node_address());
+        }
+        ControlPlane::start_with(root, &options, self.programs, &dev.janitor, &dev.progress).await
+    }
+}
+
+/// Starts the second cluster's node, and the provider that makes that cluster a node of home.
 async fn start_remote(
     dev: &DevContext,
     home: &ClusterServices<'_>,
+    remote: ControlPlane,
+    network: &ClusterNetwork,
     programs: &Programs,
     processes: &mut Vec<LoggedProcess>,
 ) -> Result<(), DevError> {
     let root = dev.workspace.root.join(REMOTE);
-    let remote = ControlPlane::start(&root, programs, &dev.janitor, &dev.progress).await?;
     for mut process in remote.processes {
         process.name.insert_str(0, REMOTE_PREFIX);
         processes.push(process);
     }
 
     dev.progress.step("Starting the remote cluster's node");
-    let services = ClusterServices::remote(dev, root, &remote.kubeconfig);
+    let services = home.remote(root, &remote.kubeconfig, network);
     services.start(&[], programs, processes).await?;
 
     let flags = vec![

@@ -15,25 +15,33 @@
 //!    node. With `--remote`, a second cluster gets its own control plane and services first.
 //! 3. It prints the `instructions`, and from then on `restarts` whatever dies.
 //!
+//! With `--containers`, each cluster that it starts has a `network` of its own, an `egress` proxy
+//! through which the API server reaches that, and `addons`, one of which is the `metrics` API.
+//!
 //! Each child is a [`process::LoggedProcess`], which is killed when it is dropped. The [`janitor`]
 //! is told of every child and every directory to clear, so it can clean up even after a SIGKILL.
 
 #![warn(missing_docs)]
 
+mod addons;
 mod args;
 mod context;
 pub mod control_plane;
+mod egress;
 mod error;
 mod instructions;
 pub mod janitor;
 mod join;
 mod launch;
 mod local_provider;
+mod metrics;
+mod network;
 mod pki;
 mod private_files;
 pub mod process;
 pub mod programs;
 mod progress;
+mod ranges;
 mod restarts;
 mod services;
 mod workspace;

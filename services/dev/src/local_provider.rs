@@ -157,9 +157,8 @@ pub fn is_bare_https(url: &http::Uri) -> bool {
     url.scheme_str() == Some("https") && url.path().len() <= 1
 }
 
-/// The value of the container provider's `--forward` that leads from the `kubernetes` Service's
-/// address to the API server at `url`.
-pub async fn api_server_forward(client: &Client, url: &http::Uri) -> Result<String, DevError> {
+/// Where the container provider's `--forward` must lead, for pods to reach the API server at `url`.
+pub fn api_server_address(url: &http::Uri) -> Result<Address, DevError> {
     let host = match url.host() {
         Some(host) if is_bare_https(url) => host,
         _ => {
@@ -168,21 +167,23 @@ pub async fn api_server_forward(client: &Client, url: &http::Uri) -> Result<Stri
             ));
         }
     };
-    let server = Address::Tcp {
+    Ok(Address::Tcp {
         host: host.trim_matches(['[', ']']).to_owned(),
         port: url.port_u16().unwrap_or(443),
-    };
+    })
+}
 
+/// The address of the Service `kubernetes`, at which pods look for the API server.
+pub async fn api_service_address(client: &Client) -> Result<Ipv4Addr, DevError> {
     let service = Api::<Service>::namespaced(client.clone(), "default")
         .get("kubernetes")
         .await
         .map_err(ApiError::from)
         .explain("cannot read the Service default/kubernetes")?;
-    let cluster_ip: Ipv4Addr = service
+    service
         .spec
         .and_then(|spec| spec.cluster_ip?.parse().ok())
-        .ok_or_else(|| DevError("the Service default/kubernetes has no IPv4 address".to_owned()))?;
-    Ok(format!("{cluster_ip}:443={server}"))
+        .ok_or_else(|| DevError("the Service default/kubernetes has no IPv4 address".to_owned()))
 }
 
 /// What in a provider's log the user should see without opening it.

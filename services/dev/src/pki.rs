@@ -1,6 +1,6 @@
 //! Makes the local control plane's keys and certificates, and the administrator's kubeconfig.
 
-use std::{fs, path::Path};
+use std::{fs, net::Ipv4Addr, path::Path};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{
@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use crate::{
     error::{DevError, Explain},
     private_files::write_private,
+    ranges::{HOME_SERVICES, REMOTE_SERVICES, nth},
 };
 
 /// The names in every certificate.
 const NAMES: [&str; 3] = ["127.0.0.1", "localhost", "kubernetes.default.svc"];
 
-/// The other names under which pods know the API server. The address is its Service's.
-const SERVICE_NAMES: [&str; 4] = [
-    "10.96.0.1",
+/// The other names under which pods know the API server.
+const SERVICE_NAMES: [&str; 3] = [
     "kubernetes",
     "kubernetes.default",
     "kubernetes.default.svc.cluster.local",
@@ -32,35 +32,71 @@ const LAST_FILE: &str = "service-accounts.pub";
 type PemFiles = Vec<(String, String)>;
 
 /// Creates the files in `dir`, unless an earlier run did, whose tokens and kubeconfigs stay good.
-pub fn ensure(dir: &Path) -> Result<(), DevError> {
-    if !dir.join(LAST_FILE).exists() {
+/// `node_address` is a further name of the kubelet API.
+pub fn ensure(dir: &Path, node_address: Option<Ipv4Addr>) -> Result<(), DevError> {
+    write_once(dir, LAST_FILE, generate)?;
+    write_once(dir, "front-proxy.key", generate_front_proxy)?;
+
+    // These are issued at every start, since one that an earlier run left may lack some names.
+    let services = [HOME_SERVICES, REMOTE_SERVICES].map(|range| nth(range, 1).to_string());
+    reissue(
+        dir,
+        "apiserver",
+        SERVICE_NAMES
+            .map(String::from)
+            .into_iter()
+            .chain(services)
+            .collect(),
+    )?;
+    reissue(
+        dir,
+        "kubelet",
+        node_address.iter().map(ToString::to_string).collect(),
+    )
+}
+
+fn write_once(
+    dir: &Path,
+    last_file: &str,
+    generate: fn() -> Result<PemFiles, rcgen::Error>,
+) -> Result<(), DevError> {
+    if !dir.join(last_file).exists() {
         for (name, pem) in generate().explain("cannot make certificates")? {
             write_private(&dir.join(name), &pem)?;
         }
     }
+    Ok(())
+}
 
-    // The API server's certificate is issued at every start, since one that an earlier version
-    // left may lack some of the names.
-    let read = |name| {
+/// Replaces `NAME.crt` with one for the same key, which has the `further` names too.
+fn reissue(dir: &Path, name: &str, further: Vec<String>) -> Result<(), DevError> {
+    let read = |name: &str| {
         let path = dir.join(name);
         fs::read_to_string(&path).explain(format_args!("cannot read {}", path.display()))
     };
-    let certificate =
-        api_server_certificate(&read("ca.crt")?, &read("ca.key")?, &read("apiserver.key")?)
-            .explain("cannot make the API server's certificate")?;
-    write_private(&dir.join("apiserver.crt"), &certificate)
+    let authority = read("ca.crt")?;
+    let authority_key = read("ca.key")?;
+    let key = read(&format!("{name}.key"))?;
+
+    let issue = || {
+        let issuer = Issuer::from_ca_cert_pem(&authority, KeyPair::from_pem(&authority_key)?)?;
+        let mut params = leaf_params(name, None)?;
+        params
+            .subject_alt_names
+            .extend(CertificateParams::new(further)?.subject_alt_names);
+        params.signed_by(&KeyPair::from_pem(&key)?, &issuer)
+    };
+    let certificate = issue().explain(format_args!("cannot make {name}.crt"))?;
+    write_private(&dir.join(format!("{name}.crt")), &certificate.pem())
 }
 
-fn api_server_certificate(
-    authority: &str,
-    authority_key: &str,
-    key: &str,
-) -> Result<String, rcgen::Error> {
-    let issuer = Issuer::from_ca_cert_pem(authority, KeyPair::from_pem(authority_key)?)?;
-    let mut params = leaf_params("apiserver", None)?;
-    let service = CertificateParams::new(SERVICE_NAMES.map(String::from))?;
-    params.subject_alt_names.extend(service.subject_alt_names);
-    Ok(params.signed_by(&KeyPair::from_pem(key)?, &issuer)?.pem())
+/// What the API server shows to aggregated APIs. It has an authority of its own, since whoever has
+/// such a certificate can claim to be any user.
+fn generate_front_proxy() -> Result<PemFiles, rcgen::Error> {
+    let mut files = PemFiles::new();
+    let authority = add_authority(&mut files, "front-proxy-ca")?;
+    add_leaf(&mut files, &authority, "front-proxy", None)?;
+    Ok(files)
 }
 
 fn generate() -> Result<PemFiles, rcgen::Error> {

@@ -50,7 +50,11 @@ impl Workspace {
 
     /// The address of the process of that name.
     pub fn socket(&self, service: &str) -> Address {
-        Address::Unix(self.sockets.join(format!("{service}.sock")))
+        Address::Unix(self.socket_path(service))
+    }
+
+    pub fn socket_path(&self, service: &str) -> PathBuf {
+        self.sockets.join(format!("{service}.sock"))
     }
 }
 

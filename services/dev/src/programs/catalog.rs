@@ -81,6 +81,20 @@ pub const PROMETHEUS: Program = Program {
     version: "2.34.0",
 };
 
+/// Builds farnode's own image. Only the tests use it.
+pub const BUILDAH: Program = Program {
+    name: "buildah",
+    package: "buildah",
+    version: "1.43.0",
+};
+
+/// What the container provider's DNS is compared with. Only the tests use it.
+pub const COREDNS: Program = Program {
+    name: "coredns",
+    package: "coredns",
+    version: "1.8.4",
+};
+
 /// The programs that a local cluster cannot do without.
 pub const CONTROL_PLANE: &[Program] = &[ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER, KUBECTL];
 

@@ -15,8 +15,8 @@ use std::{
 
 pub(crate) use catalog::EXTRAS;
 pub use catalog::{
-    API_SERVER, BUBBLEWRAP, CONTROL_PLANE, CONTROLLER_MANAGER, ETCD, GRPCURL, HELM, KUBECTL, PASTA,
-    PROMETHEUS, Program, RUNC, SCHEDULER,
+    API_SERVER, BUBBLEWRAP, BUILDAH, CONTROL_PLANE, CONTROLLER_MANAGER, COREDNS, ETCD, GRPCURL,
+    HELM, KUBECTL, PASTA, PROMETHEUS, Program, RUNC, SCHEDULER,
 };
 pub use sources::ProgramSources;
 use sources::is_executable;
