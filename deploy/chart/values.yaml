@@ -10,13 +10,16 @@ imagePullSecrets: []
 #   builtin: sim, cluster or process   run from farnode's image, unless `image` is given too
 #   image: IMAGE                       any server that takes --listen and the --tls-* flags, or their FARNODE_* variables
 #   address: HOST:PORT                 one that runs elsewhere
-# Optional: untainted, command, args, env, resources, volumes, volumeMounts, serviceAccountName.
+# Optional: untainted, grantServices, command, args, env, resources, volumes, volumeMounts, serviceAccountName.
 providers:
   - name: sim
     builtin: sim
 
 # The API server's URL as pods in another cluster reach it. A cluster provider needs it.
 homeApiServer: ""
+
+# Providers of another farnode, such as `farnode dev --containers`, on whose nodes these pods may run.
+runOnProviders: []
 
 # `args` are further flags.
 nodeController:

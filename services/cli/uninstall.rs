@@ -89,12 +89,10 @@ impl PodRemoval {
 
 pub async fn run(args: UninstallArgs) -> anyhow::Result<()> {
     let provider = args.provider.as_deref();
+    let client = cluster::connect(&args.kube).await?;
     let uninstall = Uninstall {
-        client: cluster::connect(&args.kube).await?,
-        selector: match provider {
-            Some(name) => format!("{}={name}", keys::PROVIDER),
-            None => keys::PROVIDER.to_owned(),
-        },
+        selector: selector(&client, provider).await?,
+        client,
         dry_run: args.dry_run,
         deadline: Instant::now() + args.timeout,
     };
@@ -132,6 +130,48 @@ pub async fn run(args: UninstallArgs) -> anyhow::Result<()> {
         ));
     }
     Ok(())
+}
+
+/// Selects the provider's objects, or else those of every provider that this farnode serves.
+async fn selector(client: &Client, provider: Option<&str>) -> anyhow::Result<String> {
+    let label = keys::PROVIDER;
+    if let Some(name) = provider {
+        return Ok(format!("{label}={name}"));
+    }
+    let hosts = hosting_providers(client).await?;
+    if hosts.is_empty() {
+        return Ok(label.to_owned());
+    }
+    let hosts = Vec::from_iter(hosts).join(",");
+    say(format_args!(
+        "provider {hosts} is left alone: farnode's own pods run on it, so another farnode serves it"
+    ));
+    Ok(format!("{label},{label} notin ({hosts})"))
+}
+
+/// The providers on whose nodes the chart's `runOnProviders` has put the services' pods. Evicting
+/// those would end the services that the uninstall needs.
+async fn hosting_providers(client: &Client) -> anyhow::Result<BTreeSet<String>> {
+    let leaders = cluster::leaders(client).await?;
+    let namespaces: BTreeSet<_> = leaders
+        .iter()
+        .map(|leader| leader.lease.namespace())
+        .collect();
+    let mut pods: Vec<Pod> = list(client, "app.kubernetes.io/name=farnode", "").await?;
+    pods.retain(|pod| namespaces.contains(&pod.namespace()));
+    let hosts: BTreeSet<_> = pods
+        .into_iter()
+        .filter_map(|pod| pod.spec?.node_name)
+        .collect();
+
+    let mut nodes: Vec<Node> = list(client, keys::PROVIDER, "")
+        .await
+        .context("cannot list the Nodes")?;
+    nodes.retain(|node| hosts.contains(&node.name_any()));
+    Ok(nodes
+        .iter()
+        .map(|node| cluster::provider_of(node).to_owned())
+        .collect())
 }
 
 impl Uninstall {

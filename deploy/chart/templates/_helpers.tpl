@@ -30,16 +30,21 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 {{- define "farnode.components" -}}
 {{- $providers := list }}
 {{- $untainted := list }}
+{{- $granted := list }}
 {{- $names := list }}
 {{- range .Values.providers }}
   {{- if has .name $names }}{{ fail (printf "two providers are named %s" .name) }}{{ end }}
   {{- $names = append $names .name }}
+  {{- if has .name ($.Values.runOnProviders | default list) }}
+    {{- fail (printf "runOnProviders names %s, a provider of this release: farnode could not start on a node that it has to serve first" .name) }}
+  {{- end }}
   {{- if and (eq (.builtin | default "") "cluster") (not $.Values.homeApiServer) }}
     {{- fail "a cluster provider needs homeApiServer: its pods cannot reach this cluster's Service addresses" }}
   {{- end }}
   {{- $own := printf "%s-provider-%s.%s.svc:7450" (include "farnode.name" $) .name $.Release.Namespace }}
   {{- $providers = append $providers (printf "--provider=%s=%s" .name (.address | default $own)) }}
   {{- if .untainted }}{{ $untainted = append $untainted (printf "--untainted-provider=%s" .name) }}{{ end }}
+  {{- if .grantServices }}{{ $granted = append $granted (printf "--grant-services=%s" .name) }}{{ end }}
 {{- end }}
 {{- $cache := printf "--cache=%s-informer-cache.%s.svc:7440" (include "farnode.name" .) .Release.Namespace }}
 {{- $home := empty .Values.homeApiServer | ternary list (list (printf "--home-api-server=%s" .Values.homeApiServer)) }}
@@ -64,7 +69,7 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 - name: sync
   port: 7443
   elected: true
-  args: {{ concat (list "sync" $cache) $providers $home | toJson }}
+  args: {{ concat (list "sync" $cache) $providers $granted $home | toJson }}
   values: {{ toJson .Values.sync }}
 {{- range .Values.providers }}
 {{- if not .address }}

@@ -50,13 +50,21 @@ spec:
       {{- end }}
       imagePullSecrets: {{ toJson $.Values.imagePullSecrets }}
       nodeSelector: {{ toJson $.Values.nodeSelector }}
-      tolerations: {{ toJson $.Values.tolerations }}
+      {{- $tolerations := $.Values.tolerations }}
+      {{- range $.Values.runOnProviders }}
+        {{- $tolerations = append ($tolerations | default list) (dict "key" "virtual-kubelet.io/provider" "value" . "effect" "NoSchedule") }}
+      {{- end }}
+      tolerations: {{ toJson $tolerations }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
                   - {key: farnode.dev/provider, operator: DoesNotExist}
+              {{- with $.Values.runOnProviders }}
+              - matchExpressions:
+                  - {key: farnode.dev/provider, operator: In, values: {{ toJson . }}}
+              {{- end }}
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
