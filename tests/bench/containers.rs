@@ -34,13 +34,19 @@ const WARM_UP_PODS: usize = 3;
 const SINGLE_PODS: usize = 50;
 const IDLE_PODS: usize = 100;
 
-pub async fn run() -> Samples {
-    let mut stage = Stage::new().await;
+/// Starts the provider, with the image present, and the services.
+pub async fn start(stage: &mut Stage) -> Contender {
     let state = stage.dir.join("state");
     stage.janitor.add(JanitorChore::Halt(state.clone()));
-    import_image(&stage, &state);
-    let provider = start_provider(&stage, &state).await;
-    let _services = Contender::around(provider, &mut stage).await;
+    import_image(stage, &state);
+    let provider = start_provider(stage, &state).await;
+    Contender::around(provider, stage).await
+}
+
+pub async fn run() -> Samples {
+    let mut stage = Stage::new().await;
+    let _services = start(&mut stage).await;
+    let state = stage.dir.join("state");
     let view = stage.pods();
 
     let warm_up = IDLE_PODS..IDLE_PODS + WARM_UP_PODS;
@@ -110,7 +116,7 @@ async fn start_provider(stage: &Stage, state: &Path) -> LoggedProcess {
     LoggedProcess::start("provider", command, &stage.dir, &stage.janitor).unwrap()
 }
 
-async fn create_pods(stage: &Stage, numbers: Range<usize>) {
+pub async fn create_pods(stage: &Stage, numbers: Range<usize>) {
     let spec = json!({
         "nodeName": "sim-0",
         "containers": [{"name": "main", "image": IMAGE, "imagePullPolicy": "Never"}],

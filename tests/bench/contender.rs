@@ -106,7 +106,8 @@ impl Contender {
     pub async fn around(provider: LoggedProcess, stage: &mut Stage) -> Self {
         let mut processes = vec![provider];
         for line in [CACHE].iter().chain(&ELECTED) {
-            processes.push(spawn(FARNODE.as_ref(), line, stage));
+            let line = line.replace("sync ", "sync --grant-services sim ");
+            processes.push(spawn(FARNODE.as_ref(), &line, stage));
         }
         let nodes = stage.view("/api/v1/nodes", None);
         let is_ready = async || nodes.0.lock().unwrap().ready == 1;

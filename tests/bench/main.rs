@@ -7,11 +7,14 @@ mod containers;
 mod contender;
 mod floor;
 mod image;
+#[path = "../containers/fixtures/pod_network.rs"]
+mod pod_network;
 mod report;
 mod scenarios;
 #[allow(dead_code, reason = "only the tests need the paths of the programs")]
 #[path = "../e2e/harness/scratch.rs"]
 mod scratch;
+mod services;
 mod stage;
 
 use std::path::PathBuf;

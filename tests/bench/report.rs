@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write, path::Path};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::{containers, contender::Kind, scenarios::*};
+use crate::{containers, contender::Kind, scenarios::*, services};
 
 /// farnode's median, over the other contender's if there is one, may be at most the limit.
 const TARGETS: &[(&str, Option<Kind>, f64)] = &[
@@ -36,6 +36,8 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (TAKEOVER, None, 20.0),
     (containers::START_P50, None, 200.0),
     (containers::IDLE_MEMORY, None, 4.0),
+    (services::SLOWDOWN, None, 2.0),
+    (services::CHANGE, None, 1000.0),
 ];
 
 /// The rows of the table that has every contender.
@@ -53,7 +55,7 @@ const COMPARED: [&str; 10] = [
 ];
 
 /// The tables of farnode alone: the heading of each, and its rows.
-const ALONE: [(&str, &[&str]); 2] = [
+const ALONE: [(&str, &[&str]); 3] = [
     (
         "farnode",
         &[
@@ -73,6 +75,15 @@ const ALONE: [(&str, &[&str]); 2] = [
             containers::START_P50,
             containers::START_P90,
             containers::IDLE_MEMORY,
+        ],
+    ),
+    (
+        "the container provider's Services",
+        &[
+            services::DIRECT,
+            services::PROXIED,
+            services::SLOWDOWN,
+            services::CHANGE,
         ],
     ),
 ];

@@ -9,6 +9,7 @@ use tokio::time::sleep;
 use crate::{
     containers,
     contender::{Contender, Kind, signal_to},
+    services,
     stage::{Stage, send},
 };
 
@@ -66,6 +67,7 @@ pub enum Scenario {
     Scale,
     Failover,
     Containers,
+    Services,
 }
 
 pub type Samples = Vec<(&'static str, f64)>;
@@ -91,6 +93,7 @@ impl Scenario {
             Self::Scale => scale().await,
             Self::Failover => failover().await,
             Self::Containers => containers::run().await,
+            Self::Services => services::run().await,
         }
     }
 }

@@ -1,83 +1,9 @@
 //! `farnode dev --containers`, as a new user meets it.
 
-use std::path::PathBuf;
-
 use farnode_dev::programs;
-use rustix::process::Signal;
 use tokio::process::Command;
 
 use crate::fixtures::*;
-
-/// A running `dev`.
-struct Dev {
-    rig: Rig,
-    root: PathBuf,
-    /// The line that it says to paste first.
-    export: String,
-}
-
-impl Dev {
-    async fn start(rig: Rig, flags: &[&str]) -> Self {
-        // It could not install these through the closed proxy.
-        program(programs::RUNC).await;
-        program(programs::PASTA).await;
-        let mut command = std::process::Command::new(FARNODE);
-        command
-            .args(["dev", "--containers"])
-            .args(flags)
-            .env("FARNODE_EGRESS", "none")
-            .env(
-                "FARNODE_REGISTRY_MIRROR",
-                format!("docker.io={}", PUBLIC.address),
-            );
-        keep_to_loopback(&mut command);
-        rig.adopt("dev", command);
-        until("dev to be ready", async || {
-            rig.process("dev", |dev| dev.check()).unwrap();
-            rig.log("dev").contains("Ctrl-C stops")
-        })
-        .await;
-
-        let log = rig.log("dev");
-        let export = log.lines().find(|line| line.starts_with("  export "));
-        let (_, logs) = log.split_once("Logs are in ").unwrap();
-        Self {
-            root: logs.split_once("/logs").unwrap().0.into(),
-            export: export.unwrap().to_owned(),
-            rig,
-        }
-    }
-
-    fn shell(&self, script: &str) -> Command {
-        let mut shell = Command::new("sh");
-        shell.arg("-ec").arg(format!("{}\n{script}", self.export));
-        shell.env("KUBECACHEDIR", self.rig.dir.join("kubectl"));
-        shell
-    }
-
-    async fn paste(&self, script: &str) -> String {
-        run(&mut self.shell(script)).await.ok()
-    }
-
-    async fn interrupt(&self) {
-        signal(self.rig.pid("dev"), Signal::INT);
-        let exit = eventually(async || {
-            let exit = self.rig.process("dev", |dev| dev.exited());
-            exit.ok_or("dev to end".to_owned())
-        })
-        .await;
-        assert!(exit.success(), "{}", self.rig.log("dev"));
-    }
-
-    /// The processes that name its directory, and all that those have started.
-    fn processes(&self) -> Vec<i32> {
-        let mut found = processes_with(self.root.to_str().unwrap());
-        for pid in found.clone() {
-            found.extend(machine::descendants_of(pid));
-        }
-        found
-    }
-}
 
 async fn the_first_job_needs_no_registry(dev: &Dev) {
     let script = "kubectl create job hello --image=none -- sh -c 'echo hi'
@@ -100,6 +26,9 @@ async fn a_shell_reaches_both_replicas_of_nginx(dev: &Dev) {
         terminal.type_in(&format!("until wget -qO- {address}; do sleep 0.1; done\r"));
         terminal.expect(&format!(" at {address}")).await;
     }
+    dev.paste("kubectl expose deployment web --port=80").await;
+    terminal.type_in("until wget -qO- web; do sleep 0.1; done | tr a A\r");
+    terminal.expect(" At 10.213.").await;
     terminal.type_in("exit\r");
     assert_eq!(terminal.exit_code().await, 0);
 }
@@ -159,6 +88,20 @@ async fn a_dir_takes_images_before_its_first_run_and_stays_its_users() {
     assert_contains(&dev.paste(script).await, "condition met\noffline");
     import(&dir).await.fails_with(&format!("{state} is"));
     dev.interrupt().await;
+
+    // Without --containers nothing serves the metrics API, which would keep namespaces from going.
+    let mut plain = std::process::Command::new(FARNODE);
+    plain.args(["dev", "--dir", &dir]);
+    dev.rig.adopt("plain", plain);
+    dev.rig.wait_for_log("plain", "Ctrl-C stops").await;
+    let left = dev
+        .paste("kubectl get apiservices,services --all-namespaces")
+        .await;
+    assert!(
+        !left.contains("metrics") && !left.contains("kube-dns"),
+        "{left}"
+    );
+    dev.rig.terminate("plain").await;
 
     let lock = dev.root.join("farnode-dev.lock");
     std::os::unix::fs::chown(lock, Some(unprivileged::UID), None).unwrap();

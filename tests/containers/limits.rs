@@ -58,7 +58,7 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
     let enabling = |field: &str| pod().spec(json!({field: true}));
     let adding = |name| pod().security(json!({"capabilities": {"add": [name]}}));
     let local = json!({"type": "Localhost", "localhostProfile": "mine"});
-    let host_port = json!({"ports": [{"containerPort": 80, "hostPort": 8080}]});
+    let host_port = json!({"ports": [{"containerPort": 80, "hostPort": 8080, "protocol": "SCTP"}]});
     let sysctl = json!({"securityContext": {"sysctls": [{"name": "kernel.msgmax", "value": "1"}]}});
     let unmasked = pod().security(json!({"procMount": "Unmasked"}));
     let cases = [
@@ -102,4 +102,45 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         let pod = node.wait("pods", &name, is_refused).await;
         assert_contains(text(&pod["status"]["message"]), field);
     }
+}
+
+#[tokio::test]
+async fn a_pod_whose_empty_dir_outgrows_its_limit_is_evicted_for_good_and_frees_the_disk() {
+    needs_root!();
+    let node = Node::start("evict", "").await;
+    let writing = |name, kibibytes: u32| {
+        // It ends with 0, which must not make its pod succeed.
+        let script = format!(
+            "trap exit TERM; head -c {kibibytes}000 /dev/urandom > /data/file; echo written; sleep 600 & wait"
+        );
+        Pod::shell(name, &script)
+            .data_volume(json!({"emptyDir": {"sizeLimit": "1Mi"}}))
+            .restart("Always")
+    };
+    node.launch(writing("within", 900)).await;
+    node.printed("within", "written").await;
+    let always = node.launch(writing("always", 3000)).await;
+    node.launch(writing("once", 3000).restart("Never")).await;
+
+    for name in ["always", "once"] {
+        let pod = node
+            .wait("pods", name, |pod| {
+                !["Pending", "Running"].contains(&phase(pod))
+            })
+            .await;
+        assert_eq!(
+            (phase(&pod), text(&pod["status"]["reason"])),
+            ("Failed", "Evicted")
+        );
+        assert_eq!(
+            pod["status"]["message"],
+            r#"Usage of EmptyDir volume "data" exceeds the limit "1Mi"."#
+        );
+        assert_eq!(main_status(&pod)["restartCount"], 0);
+        node.event_saying(name, "Evicted", "exceeds the limit")
+            .await;
+    }
+    assert!(machine::bytes_below(&node.state.join("pods").join(always)) < 1 << 20);
+    assert!(is_ready(&node.get("pods", "within").await));
+    assert!(node.events("within", "FieldsIgnored").await.is_empty());
 }

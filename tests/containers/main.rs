@@ -6,22 +6,31 @@
 #![allow(clippy::unwrap_used)]
 
 mod access;
+mod chart;
+mod claims;
 mod commands;
 mod conformance;
 mod dev;
+mod devices;
+mod dns;
+mod dockerfile;
 mod fixtures;
 #[allow(dead_code, unused_imports, reason = "the other suite uses the rest")]
 #[path = "../e2e/harness/mod.rs"]
 mod harness;
 mod host_image;
+mod host_paths;
 mod layers;
 mod lifecycle;
 mod limits;
 mod network;
 mod pulls;
 mod security;
+mod services;
 mod store;
 mod streams;
 mod survival;
+mod three_tiers;
 mod users;
 mod volumes;
+mod whole_cluster;

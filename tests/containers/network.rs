@@ -10,7 +10,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::fixtures::*;
+use crate::fixtures::{
+    private_machine::{PRIVATE_NETWORK, with_busybox},
+    *,
+};
 
 /// Serves a greeting on this machine's loopback, and returns the port.
 async fn serve_on_loopback() -> u16 {
@@ -92,31 +95,6 @@ async fn port_forward_reaches_the_pods_loopback_and_address_but_not_the_machine(
     fetch_forwarded(&node, "a", port).await.unwrap_err();
 }
 
-/// Gives a network namespace of the test's own a gateway.
-const PRIVATE_NETWORK: &str = "
-    busybox ip link set lo up
-    busybox ip link add type veth
-    busybox ip link set veth0 up
-    busybox ip link set veth1 up
-    busybox ip address add 198.18.0.2/24 dev veth0
-    busybox ip route add default via 198.18.0.1
-";
-
-/// Starts a server beyond the pods, and one on loopback.
-const SERVERS: &str = "
-    busybox ip address add 198.19.0.1/32 dev lo
-    mkdir -p www
-    echo served > www/index.html
-    busybox httpd -h www -p 198.19.0.1:8080
-    busybox httpd -h www -p 127.0.0.1:8081
-    busybox wget -Y off -qO- http://127.0.0.1:8081/
-";
-
-fn with_busybox(script: &str) -> String {
-    let busybox = debian::busybox().display().to_string();
-    script.replace("busybox", &shlex::try_quote(&busybox).unwrap())
-}
-
 /// The provider's flags for pasta, unless this machine cannot run that.
 async fn pasta_flags() -> Option<String> {
     if let Err(error) = fs::File::open("/dev/net/tun") {
@@ -131,23 +109,13 @@ fn pastas_of(node: &Node) -> Vec<i32> {
     processes_with(&format!("{}/pasta.pid", node.state.display()))
 }
 
-/// A node in that network, with those servers. No registry is within its reach, so busybox is
-/// imported.
-async fn node_on_private_machine(name: &str, flags: &str) -> Node {
-    let mut node = Node::new(name).await;
-    node.import("busybox:1.37", &catalog::busybox()).await;
-    node.confine("--net", &with_busybox(&[PRIVATE_NETWORK, SERVERS].concat()));
-    node.serve(node.provider(flags)).await;
-    node
-}
-
 #[tokio::test]
 async fn pasta_gives_pods_a_way_out_that_does_not_lead_to_loopback() {
     needs_root!();
     let Some(flags) = pasta_flags().await else {
         return;
     };
-    let node = node_on_private_machine("pasta", &flags).await;
+    let node = private_machine::start("pasta", &flags).await;
     node.assert_outcomes(&[
         (fetching("outside", "198.19.0.1:8080"), "served"),
         (fetching("loopback", "127.0.0.1:8081"), "closed"),
@@ -192,7 +160,7 @@ async fn pasta_outlives_the_provider_until_it_is_halted() {
 #[tokio::test]
 async fn without_pasta_pods_run_and_one_warning_says_that_they_have_no_way_out() {
     needs_root!();
-    let node = node_on_private_machine("no-pasta", "--egress auto --pasta /no/such/pasta").await;
+    let node = private_machine::start("no-pasta", "--egress auto --pasta /no/such/pasta").await;
     let outside = fetching("outside", "198.19.0.1:8080");
     assert_eq!(node.run(outside).await, "closed");
     let log = node.log("no-pasta");

@@ -175,31 +175,6 @@ fn the_api_reference_is_fresh() {
     );
 }
 
-/// The commands of a page that are followed by `# shows: WORDS`, with those words.
-pub fn commands(page: &str) -> Vec<(String, String)> {
-    let text = std::fs::read_to_string(source(page))
-        .unwrap()
-        .replace("\\\n", "");
-    let lines: Vec<_> = text.lines().collect();
-    let shown = lines.windows(2).filter_map(|pair| {
-        Some((
-            pair[0].to_owned(),
-            pair[1].strip_prefix("# shows: ")?.to_owned(),
-        ))
-    });
-    let shown: Vec<_> = shown.collect();
-    assert!(!shown.is_empty(), "{page} has no commands");
-    assert_eq!(
-        shown.len(),
-        lines
-            .iter()
-            .filter(|line| line.starts_with("grpcurl "))
-            .count(),
-        "a command says nothing of its output"
-    );
-    shown
-}
-
 /// Reads a watch until a line holds the expected words.
 async fn watch_shows(mut command: Command, expected: &str) -> bool {
     let command = command.stdout(Stdio::piped()).kill_on_drop(true);
@@ -237,7 +212,7 @@ async fn the_grpcurl_page_shows_what_it_says() {
         ("7440", "cache"),
         ("7441", "taint"),
     ];
-    for (documented, expected) in commands("docs/grpcurl.md") {
+    for (documented, expected) in documented_commands("docs/grpcurl.md") {
         let expected = expected.replace("sim-0", "manual-0");
         // A busy machine can use up a watch's two seconds before its first message.
         let mut line = documented.replace("sim-0", "manual-0").replace(

@@ -5,6 +5,7 @@
 mod cache;
 mod chart;
 mod cli;
+mod cluster_services;
 mod conformance;
 mod conformance_broken;
 mod containers;

@@ -12,7 +12,7 @@ use farnode_proto::{
     object::Key,
     provider::{
         ApplyObjectRequest, Capability, ContainerStatus, GetInfoResponse, LogsRequest, Node,
-        ObjectStatus, Pod, PodStatus, Revision,
+        ObjectStatus, Pod, PodStatus, Revision, UpdateServicesRequest, UpdateServicesResponse,
     },
 };
 use farnode_provider_kit::{
@@ -53,6 +53,10 @@ pub struct Script {
     pub pods: HashMap<String, Pod>,
     /// The newest service links of each namespace.
     pub links: HashMap<String, BTreeMap<String, String>>,
+    /// Each update of the cluster's Services that was taken.
+    pub service_updates: Vec<UpdateServicesRequest>,
+    /// The answer to the next such update, if it is not to be taken.
+    pub service_error: Option<Status>,
     /// Each call that reached the back end, such as "start UID" or "stop UID 30".
     pub calls: Vec<String>,
 }
@@ -256,6 +260,18 @@ impl Backend for Scripted {
         self.note(format!("links {namespace}"));
         self.script().links.insert(namespace, variables);
         Ok(())
+    }
+
+    async fn update_services(
+        &self,
+        update: UpdateServicesRequest,
+    ) -> Result<UpdateServicesResponse, Status> {
+        let mut script = self.script();
+        if let Some(error) = script.service_error.take() {
+            return Err(error);
+        }
+        script.service_updates.push(update);
+        Ok(UpdateServicesResponse::default())
     }
 
     async fn apply_object(&self, _: Key, object: ApplyObjectRequest) -> Result<(), Status> {

@@ -259,3 +259,28 @@ pub fn merged(mut base: Value, patch: Value) -> Value {
 pub fn source(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
 }
+
+/// The commands of a page that are followed by `# shows: WORDS`, with those words.
+pub fn documented_commands(page: &str) -> Vec<(String, String)> {
+    let text = std::fs::read_to_string(source(page))
+        .unwrap()
+        .replace("\\\n", "");
+    let lines: Vec<_> = text.lines().collect();
+    let shown = lines.windows(2).filter_map(|pair| {
+        Some((
+            pair[0].to_owned(),
+            pair[1].strip_prefix("# shows: ")?.to_owned(),
+        ))
+    });
+    let shown: Vec<_> = shown.collect();
+    assert!(!shown.is_empty(), "{page} has no commands");
+    assert_eq!(
+        shown.len(),
+        lines
+            .iter()
+            .filter(|line| line.starts_with("grpcurl "))
+            .count(),
+        "a command says nothing of its output"
+    );
+    shown
+}

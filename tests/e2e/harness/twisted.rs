@@ -6,11 +6,19 @@ use farnode_clients::Requests;
 use farnode_proto::{
     MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES,
     provider::{
-        node_provider_client::NodeProviderClient, node_provider_server::*,
-        object_provider_client::ObjectProviderClient, object_provider_server::*,
-        pod_provider_client::PodProviderClient, pod_provider_server::*,
-        service_link_provider_client::ServiceLinkProviderClient, service_link_provider_server::*,
-        stream_provider_client::StreamProviderClient, stream_provider_server::*, *,
+        cluster_service_provider_client::ClusterServiceProviderClient,
+        cluster_service_provider_server::{ClusterServiceProvider, ClusterServiceProviderServer},
+        node_provider_client::NodeProviderClient,
+        node_provider_server::*,
+        object_provider_client::ObjectProviderClient,
+        object_provider_server::*,
+        pod_provider_client::PodProviderClient,
+        pod_provider_server::*,
+        service_link_provider_client::ServiceLinkProviderClient,
+        service_link_provider_server::*,
+        stream_provider_client::StreamProviderClient,
+        stream_provider_server::*,
+        *,
     },
 };
 use farnode_server::{Address, GrpcResult, Server};
@@ -60,6 +68,7 @@ impl Twisted {
             .unwrap()
             .with(NodeProviderServer::new(this.clone()))
             .with(ServiceLinkProviderServer::new(this.clone()))
+            .with(ClusterServiceProviderServer::new(this.clone()))
             .with(StreamProviderServer::new(this))
             .with(objects)
             .with(pods);
@@ -145,6 +154,9 @@ relay!(ObjectProvider, ObjectProviderClient; WatchObjectsStream = WatchObjectsRe
 
 relay!(ServiceLinkProvider, ServiceLinkProviderClient; ;
     set_service_links(one SetServiceLinksRequest) answer SetServiceLinksResponse);
+
+relay!(ClusterServiceProvider, ClusterServiceProviderClient; ;
+    update_services(one UpdateServicesRequest) answer UpdateServicesResponse);
 
 relay!(StreamProvider, StreamProviderClient;
     LogsStream = LogsResponse, ExecStream = ExecResponse,

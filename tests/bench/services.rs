@@ -1,0 +1,132 @@
+//! The container provider's Services: what a stream loses by one, and how soon a change shows.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
+
+use farnode_dev::control_plane;
+use k8s_openapi::api::{
+    core::v1::{Pod, Service},
+    discovery::v1::EndpointSlice,
+};
+use kube::{Api, Client};
+use serde_json::json;
+
+use crate::{containers, pod_network::PodNetwork, scenarios::Samples, stage::Stage};
+
+pub const DIRECT: &str = "a stream straight to a pod (GiB/s)";
+pub const PROXIED: &str = "a stream through a ClusterIP (GiB/s)";
+pub const SLOWDOWN: &str = "the first of these over the second";
+pub const CHANGE: &str = "a new endpoint until it is reached, the slowest of 50 (ms)";
+
+const PORT: u16 = 5201;
+const STREAMS: usize = 5;
+const STREAM_TIME: Duration = Duration::from_secs(2);
+/// As iperf3 writes.
+const WRITE_BYTES: usize = 128 << 10;
+const CHANGES: usize = 50;
+
+pub async fn run() -> Samples {
+    let mut stage = Stage::new().await;
+    let _services = containers::start(&mut stage).await;
+    let view = stage.pods();
+    containers::create_pods(&stage, 0..2).await;
+    view.until(|tally| tally.ready == 2).await;
+
+    let api = control_plane::client(&stage.plane.kubeconfig)
+        .await
+        .unwrap();
+    let pods = Api::<Pod>::default_namespaced(api.clone())
+        .list(&Default::default())
+        .await
+        .unwrap()
+        .items;
+    let network = |pod: &Pod| PodNetwork::of(pod.metadata.uid.as_ref().unwrap());
+    let client = network(&pods[0]);
+    let listener = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", PORT)).unwrap());
+    let pod_ip = pods[1].status.clone().unwrap().pod_ip.unwrap();
+
+    let mut slowest = Duration::ZERO;
+    let mut cluster_ip = String::new();
+    for number in 0..CHANGES {
+        let name = format!("s{number}");
+        cluster_ip = create_service(&api, &name).await;
+        let began = Instant::now();
+        create_slice(&api, &name, &pod_ip).await;
+        while client
+            .run(|| TcpStream::connect((&*cluster_ip, PORT)))
+            .is_err()
+        {
+            assert!(
+                began.elapsed() < Duration::from_secs(60),
+                "{name} is never reached"
+            );
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        slowest = slowest.max(began.elapsed());
+        listener.accept().unwrap();
+    }
+
+    // The two take turns, so that a change in the machine's load meets both.
+    let mut direct = 0.0;
+    let mut proxied = 0.0;
+    for _ in 0..STREAMS {
+        direct += throughput(&client, &listener, &pod_ip) / STREAMS as f64;
+        proxied += throughput(&client, &listener, &cluster_ip) / STREAMS as f64;
+    }
+    vec![
+        (DIRECT, direct),
+        (PROXIED, proxied),
+        (SLOWDOWN, direct / proxied),
+        (CHANGE, slowest.as_secs_f64() * 1000.0),
+    ]
+}
+
+/// Returns its cluster IP.
+async fn create_service(api: &Client, name: &str) -> String {
+    let service = json!({"metadata": {"name": name}, "spec": {"ports": [{"port": PORT}]}});
+    let services = Api::<Service>::default_namespaced(api.clone());
+    let created = services
+        .create(
+            &Default::default(),
+            &serde_json::from_value(service).unwrap(),
+        )
+        .await;
+    created.unwrap().spec.unwrap().cluster_ip.unwrap()
+}
+
+async fn create_slice(api: &Client, service: &str, address: &str) {
+    let slice = json!({
+        "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
+        "addressType": "IPv4",
+        "ports": [{"port": PORT}],
+        "endpoints": [{"addresses": [address]}],
+    });
+    let slices = Api::<EndpointSlice>::default_namespaced(api.clone());
+    slices
+        .create(&Default::default(), &serde_json::from_value(slice).unwrap())
+        .await
+        .unwrap();
+}
+
+/// In GiB a second, as the receiver counts it.
+fn throughput(client: &PodNetwork, listener: &TcpListener, host: &str) -> f64 {
+    let mut sender = client.run(|| TcpStream::connect((host, PORT)).unwrap());
+    let (mut receiver, _) = listener.accept().unwrap();
+    let began = Instant::now();
+    std::thread::spawn(move || {
+        let bytes = vec![7; WRITE_BYTES];
+        while began.elapsed() < STREAM_TIME {
+            sender.write_all(&bytes).unwrap();
+        }
+    });
+
+    let mut buffer = vec![0; WRITE_BYTES];
+    let mut received = 0;
+    while let count @ 1.. = receiver.read(&mut buffer).unwrap() {
+        received += count;
+    }
+    received as f64 / f64::from(1 << 30) / began.elapsed().as_secs_f64()
+}

@@ -1,0 +1,157 @@
+//! The chart's release, with its pods running as containers on the node of `farnode dev`.
+
+use std::{fs, ops::Deref, path::PathBuf};
+
+use k8s_openapi::api::core::v1::Secret;
+
+use crate::fixtures::*;
+
+pub struct RunningRelease {
+    pub release: Release,
+    pub dev: Dev,
+}
+
+pub fn component_of(object: &Value) -> &str {
+    text(&object["metadata"]["labels"]["app.kubernetes.io/component"])
+}
+
+impl RunningRelease {
+    /// Upgrades with these values, and waits until only the new pods are left.
+    pub async fn upgrade(&self, values: Value) {
+        self.assert_nothing_was_forbidden().await;
+        self.helm("upgrade --reuse-values", values).await.ok();
+        self.settled().await;
+    }
+
+    /// Waits until every Deployment has just its newest pods, all ready, and returns those.
+    pub async fn settled(&self) -> Vec<Value> {
+        let mut wanted = 0;
+        for deployment in self.rig.list(&self.path("deployments"), "").await {
+            let is_done = |now: &Value| {
+                let counts = ["replicas", "updatedReplicas", "readyReplicas"];
+                now["status"]["observedGeneration"] == now["metadata"]["generation"]
+                    && counts
+                        .iter()
+                        .all(|count| now["status"][count] == now["spec"]["replicas"])
+            };
+            self.rig
+                .wait(&self.path("deployments"), name_of(&deployment), is_done)
+                .await;
+            wanted += deployment["spec"]["replicas"].as_u64().unwrap() as usize;
+        }
+        let are_all = |pods: &[Value]| pods.len() == wanted && pods.iter().all(is_ready);
+        self.rig.wait_all(&self.path("pods"), "", are_all).await
+    }
+
+    /// The name of the pod that holds a service's Lease, once one does.
+    pub async fn leader(&self, service: &str) -> String {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/farnode/leases";
+        eventually(async || {
+            let lease = self.rig.get(leases, &format!("farnode-{service}")).await;
+            let holder = lease["spec"]["holderIdentity"].as_str().unwrap_or_default();
+            let pods = self.rig.list(&self.path("pods"), "").await;
+            let leader = pods
+                .iter()
+                .map(name_of)
+                .find(|name| holder.starts_with(name));
+            leader
+                .map(str::to_owned)
+                .ok_or(format!("{service} is led by {holder:?}"))
+        })
+        .await
+    }
+
+    /// A loopback address that leads to a component's Service.
+    pub async fn service(&self, component: &str) -> String {
+        let service = self
+            .rig
+            .get(&self.path("services"), &format!("farnode-{component}"))
+            .await;
+        let spec = &service["spec"];
+        self.dev
+            .expose(&format!(
+                "{}:{}",
+                text(&spec["clusterIP"]),
+                spec["ports"][0]["port"]
+            ))
+            .await
+    }
+
+    /// Writes a Secret's files into a directory.
+    pub async fn secret(&self, name: &str) -> PathBuf {
+        let secret: Secret =
+            serde_json::from_value(self.rig.get(&self.path("secrets"), name).await).unwrap();
+        let dir = self.rig.dir.join("secrets").join(name);
+        fs::create_dir_all(&dir).unwrap();
+        for (key, value) in secret.data.unwrap() {
+            fs::write(dir.join("new"), value.0)
+                .and_then(|()| fs::rename(dir.join("new"), dir.join(key)))
+                .unwrap();
+        }
+        dir
+    }
+
+    /// Runs `farnode nodes` with the certificate of `holder`.
+    pub async fn nodes(&self, holder: &str, line: &str) -> Output {
+        let dir = self.secret(&format!("farnode-{holder}-tls")).await;
+        let tls = format!(
+            "--tls-cert-file {0}/tls.crt --tls-key-file {0}/tls.key --tls-ca-file {0}/ca.crt",
+            dir.display()
+        );
+        farnode(&format!(
+            "nodes --server {} {tls} {line}",
+            self.service("taint").await
+        ))
+        .await
+    }
+
+    /// Fails if a pod has restarted, or if the API server has ever refused it a request.
+    pub async fn assert_nothing_was_forbidden(&self) {
+        for pod in self.settled().await {
+            let name = name_of(&pod);
+            let log = self
+                .rig
+                .kubectl(&format!("logs -n farnode {name}"))
+                .await
+                .ok();
+            assert_eq!(
+                pod["status"]["containerStatuses"][0]["restartCount"], 0,
+                "{name}: {log}"
+            );
+            assert!(
+                !log.contains("forbidden") && !log.contains("panicked"),
+                "{name}: {log}"
+            );
+            if !component_of(&pod).starts_with("provider") {
+                let line = format!("get --raw {}/{name}:9090/proxy/metrics", self.path("pods"));
+                assert!(
+                    !self.rig.kubectl(&line).await.ok().contains("code=\"403\""),
+                    "{name}: {log}"
+                );
+            }
+        }
+    }
+}
+
+impl Deref for RunningRelease {
+    type Target = Release;
+
+    fn deref(&self) -> &Release {
+        &self.release
+    }
+}
+
+impl Drop for RunningRelease {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            return;
+        }
+        let script = "kubectl get pods -A -o wide; kubectl logs -n farnode -l app.kubernetes.io/name --prefix --tail=15";
+        if let Ok(output) = self.dev.shell(script).as_std_mut().output() {
+            eprintln!(
+                "---- the chart's pods\n{}",
+                String::from_utf8_lossy(&output.stdout)
+            );
+        }
+    }
+}
