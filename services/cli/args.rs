@@ -68,7 +68,7 @@ pub enum ProviderCommand {
     Process(farnode_provider_process::ProcessProviderArgs),
     /// One node, whose containers are images under runc, with no daemon and no need for root
     #[cfg(target_os = "linux")]
-    Container(farnode_provider_container::ContainerProviderArgs),
+    Container(Box<farnode_provider_container::ContainerProviderArgs>),
     /// A second Kubernetes cluster, as one node or several
     Cluster(farnode_provider_cluster::ClusterProviderArgs),
     /// Any number of nodes, whose pods only pretend to run

@@ -102,7 +102,7 @@ async fn run_provider(provider: ProviderCommand) -> anyhow::Result<()> {
         ProviderCommand::Cluster(args) => farnode_provider_cluster::run(args).await?,
         ProviderCommand::Sim(args) => farnode_provider_sim::run(args).await?,
         #[cfg(target_os = "linux")]
-        ProviderCommand::Container(args) => farnode_provider_container::run(args).await?,
+        ProviderCommand::Container(args) => farnode_provider_container::run(*args).await?,
     }
     Ok(())
 }

@@ -14,14 +14,20 @@ use k8s_openapi::api::{
 use kube::{Api, Client};
 use serde_json::json;
 
-use crate::{containers, pod_network::PodNetwork, scenarios::Samples, stage::Stage};
+use crate::{
+    containers,
+    pod_network::PodNetwork,
+    scenarios::{SETTLE, Samples},
+    stage::Stage,
+};
 
 pub const DIRECT: &str = "a stream straight to a pod (GiB/s)";
 pub const PROXIED: &str = "a stream through a ClusterIP (GiB/s)";
 pub const SLOWDOWN: &str = "the first of these over the second";
-pub const CHANGE: &str = "a new endpoint until it is reached, the slowest of 50 (ms)";
+pub const CHANGE: &str = "a new Service until it is reached, the slowest of 50 (ms)";
 
 const PORT: u16 = 5201;
+const IDLE_PORT: u16 = 5202;
 const STREAMS: usize = 5;
 const STREAM_TIME: Duration = Duration::from_secs(2);
 /// As iperf3 writes.
@@ -48,26 +54,20 @@ pub async fn run() -> Samples {
     let listener = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", PORT)).unwrap());
     let pod_ip = pods[1].status.clone().unwrap().pod_ip.unwrap();
 
+    // Connections to this one are never accepted, and so cannot be taken for a stream's.
+    let _idle = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", IDLE_PORT)).unwrap());
     let mut slowest = Duration::ZERO;
-    let mut cluster_ip = String::new();
     for number in 0..CHANGES {
         let name = format!("s{number}");
-        cluster_ip = create_service(&api, &name).await;
         let began = Instant::now();
-        create_slice(&api, &name, &pod_ip).await;
-        while client
-            .run(|| TcpStream::connect((&*cluster_ip, PORT)))
-            .is_err()
-        {
-            assert!(
-                began.elapsed() < Duration::from_secs(60),
-                "{name} is never reached"
-            );
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        let ip = create_service(&api, &name).await;
+        create_slice(&api, &name, &pod_ip, IDLE_PORT).await;
+        wait_until_reached(&client, &ip);
         slowest = slowest.max(began.elapsed());
-        listener.accept().unwrap();
     }
+    let cluster_ip = create_service(&api, "stream").await;
+    create_slice(&api, "stream", &pod_ip, PORT).await;
+    tokio::time::sleep(SETTLE).await;
 
     // The two take turns, so that a change in the machine's load meets both.
     let mut direct = 0.0;
@@ -84,6 +84,23 @@ pub async fn run() -> Samples {
     ]
 }
 
+/// Each attempt is short. A packet that comes before its address is known is lost, and TCP would
+/// send it again only after a second.
+fn wait_until_reached(client: &PodNetwork, ip: &str) {
+    let address = format!("{ip}:{PORT}").parse().unwrap();
+    let began = Instant::now();
+    while client
+        .run(|| TcpStream::connect_timeout(&address, Duration::from_millis(5)))
+        .is_err()
+    {
+        assert!(
+            began.elapsed() < Duration::from_secs(60),
+            "{ip} is never reached"
+        );
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Returns its cluster IP.
 async fn create_service(api: &Client, name: &str) -> String {
     let service = json!({"metadata": {"name": name}, "spec": {"ports": [{"port": PORT}]}});
@@ -97,11 +114,11 @@ async fn create_service(api: &Client, name: &str) -> String {
     created.unwrap().spec.unwrap().cluster_ip.unwrap()
 }
 
-async fn create_slice(api: &Client, service: &str, address: &str) {
+async fn create_slice(api: &Client, service: &str, address: &str, port: u16) {
     let slice = json!({
         "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
         "addressType": "IPv4",
-        "ports": [{"port": PORT}],
+        "ports": [{"port": port}],
         "endpoints": [{"addresses": [address]}],
     });
     let slices = Api::<EndpointSlice>::default_namespaced(api.clone());

@@ -111,10 +111,6 @@ async fn a_claim_is_mounted_as_its_pod_says() {
             "",
         ),
         (
-            using("link", "true").container(at_sub_path("a/b/link")),
-            "a symbolic link is in the way",
-        ),
-        (
             scheduled(
                 &node,
                 "read",
@@ -143,6 +139,13 @@ async fn a_claim_is_mounted_as_its_pod_says() {
         );
     }
 
+    node.launch(using("link", "true").container(at_sub_path("a/b/link")))
+        .await;
+    assert_contains(
+        &node.waiting("link", "FailedMount").await,
+        "a symbolic link is in the way",
+    );
+
     let ephemeral = json!({"ephemeral": {"volumeClaimTemplate": {"spec": spec}}});
     assert_eq!(
         node.run(scheduled(
@@ -168,14 +171,20 @@ async fn storage_that_is_lost_or_cannot_be_had_is_never_replaced_by_an_empty_dir
     let storage = create_claim(&node, "lost", &spec).await;
     node.run(scheduled(&node, "first", "true", claim("lost")))
         .await;
-    node.kill("claim-loss");
-    std::fs::remove_dir_all(&storage).unwrap();
+    std::fs::remove_dir(storage.join("data")).unwrap();
+    let is_lost =
+        |claim: &Value| claim["metadata"]["annotations"]["farnode.dev/claim-state"] == "Lost";
+    node.wait("persistentvolumeclaims", "lost", is_lost).await;
     node.restart("claim-loss");
     node.launch(scheduled(&node, "second", "true", claim("lost")))
         .await;
     node.event_saying("second", "FailedMirror", "its storage is gone")
         .await;
-    assert!(!storage.exists());
+    assert!(!storage.join("data").exists());
+    node.kubectl("annotate pvc lost farnode.dev/claim-state-")
+        .await
+        .ok();
+    assert_eq!(node.ending("second").await["exitCode"], 0);
 
     create_claim(&node, "raw", &merged(spec, json!({"volumeMode": "Block"}))).await;
     let devices = json!({"volumeMounts": null, "volumeDevices": [{"name": "data", "devicePath": "/dev/raw"}]});

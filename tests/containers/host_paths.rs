@@ -78,6 +78,19 @@ async fn a_pod_has_the_listed_paths_and_no_others() {
     node.launch(with("escape", "open/out", "", "true")).await;
     assert_contains(&node.waiting("escape", "FailedMount").await, "leads out");
 
+    let below = json!({"volumeMounts": [{"name": "data", "mountPath": "/data", "subPath": "new"}]});
+    node.launch(with("below", "fixed", "", "true").container(below))
+        .await;
+    node.waiting("below", "FailedMount").await;
+    let inside = json!({"volumeMounts": [{"name": "data", "mountPath": "/data"}, {"name": "data", "mountPath": "/data/new"}]});
+    assert_contains(
+        &node
+            .run(with("inside", "fixed", "", "true").container(inside))
+            .await,
+        "cannot mount anything at /data/new",
+    );
+    assert!(!closed.join("fixed/new").exists());
+
     // As under a kubelet, a pod waits for a path that it needs, and does not fail.
     node.launch(with("late", "open/late", "Directory", "echo found"))
         .await;
@@ -85,4 +98,15 @@ async fn a_pod_has_the_listed_paths_and_no_others() {
         .await;
     fs::create_dir(closed.join("open/late")).unwrap();
     assert_eq!(node.outcome("late").await, "found");
+
+    // A pod that runs still gets its revisions when its path is no longer listed.
+    node.launch_ready(with("stays", "open", "", "exec sleep 600"))
+        .await;
+    node.start_provider(node.provider("")).await;
+    let image = json!({"spec": {"containers": [{"name": "main", "image": "busybox:1.36"}]}});
+    node.kubectl(&format!("patch pod stays -p '{image}'"))
+        .await
+        .ok();
+    node.wait("pods", "stays", |pod| main_status(pod)["restartCount"] == 1)
+        .await;
 }

@@ -140,7 +140,11 @@ async fn a_pod_whose_empty_dir_outgrows_its_limit_is_evicted_for_good_and_frees_
         node.event_saying(name, "Evicted", "exceeds the limit")
             .await;
     }
-    assert!(machine::bytes_below(&node.state.join("pods").join(always)) < 1 << 20);
+    let dir = node.state.join("pods").join(always);
+    until("the disk to be freed", async || {
+        machine::bytes_below(&dir) < 1 << 20
+    })
+    .await;
     assert!(is_ready(&node.get("pods", "within").await));
     assert!(node.events("within", "FieldsIgnored").await.is_empty());
 }

@@ -33,6 +33,8 @@ pub struct Bind {
     pub writable: bool,
     /// Others decide what is in it, as in an emptyDir, so links in it are not to be trusted.
     pub is_untrusted: bool,
+    /// Not even a mount point may be made in it.
+    is_sealed: bool,
 }
 
 /// A volume that lies outside the pod's directory: a claim's storage, or a path of the machine.
@@ -41,7 +43,7 @@ pub struct AttachedVolume {
     pub path: PathBuf,
     /// It, opened.
     pub handle: File,
-    /// No container may write to it.
+    /// Nothing may be written to it, or made in it.
     pub read_only: bool,
 }
 
@@ -84,7 +86,7 @@ impl Mounts {
         for (index, mount) in spec.mounts.iter().enumerate() {
             let copy = run.join(index.to_string());
             let bind = match attached.get(&mount.volume) {
-                Some(volume) => open_attached(volume, mount),
+                Some(volume) => volume.bind(mount),
                 None => open_bind(dir, pod, mount, &copy, ownership),
             };
             let bind = bind.map_err(|error| {
@@ -102,6 +104,7 @@ impl Mounts {
                 target: absolute(&spec.termination_message_path),
                 writable: true,
                 is_untrusted: false,
+                is_sealed: false,
             });
         }
         binds.sort_by(|a, b| a.target.cmp(&b.target));
@@ -127,6 +130,7 @@ impl Mounts {
                 target,
                 writable,
                 is_untrusted: true,
+                is_sealed: false,
             };
             self.binds.insert(position, bind);
         }
@@ -170,6 +174,7 @@ impl Mounts {
                 is_dir: bind.handle.metadata()?.is_dir(),
                 ..MissingParts::directories(owner)
             };
+            let missing = (!outer.is_sealed).then_some(missing);
             open_below(&outer.handle, rest, missing).map_err(|error| {
                 io::Error::other(format!(
                     "cannot mount anything at {}: {error}",
@@ -194,20 +199,25 @@ fn sub_path(mount: &Mount) -> PathBuf {
     parts.filter(|part| *part != Component::CurDir).collect()
 }
 
-fn open_attached(volume: &AttachedVolume, mount: &Mount) -> io::Result<Bind> {
-    let sub_path = sub_path(mount);
-    // As under a kubelet, a subPath that is missing is made with the mode of its volume.
-    let missing = MissingParts {
-        mode: volume.handle.metadata()?.permissions().mode() & 0o7777,
-        ..MissingParts::directories(None)
-    };
-    Ok(Bind {
-        handle: open_below(&volume.handle, &sub_path, missing)?,
-        source: volume.path.join(sub_path).components().collect(),
-        target: absolute(&mount.path),
-        writable: !volume.read_only && !mount.read_only,
-        is_untrusted: true,
-    })
+impl AttachedVolume {
+    /// Opens what a container mounts of it.
+    pub fn bind(&self, mount: &Mount) -> io::Result<Bind> {
+        let sub_path = sub_path(mount);
+        // As under a kubelet, a subPath that is missing is made with the mode of its volume.
+        let missing = MissingParts {
+            mode: self.handle.metadata()?.permissions().mode() & 0o7777,
+            ..MissingParts::directories(None)
+        };
+        let missing = (!self.read_only).then_some(missing);
+        Ok(Bind {
+            handle: open_below(&self.handle, &sub_path, missing)?,
+            source: self.path.join(sub_path).components().collect(),
+            target: absolute(&mount.path),
+            writable: !self.read_only && !mount.read_only,
+            is_untrusted: true,
+            is_sealed: self.read_only,
+        })
+    }
 }
 
 /// Opens the source of one of a container's mounts. `copy` is a free path, for files that have to
@@ -241,6 +251,7 @@ fn open_bind(
             target,
             writable: is_empty_dir && !mount.read_only,
             is_untrusted: is_empty_dir,
+            is_sealed: false,
         });
     }
 
@@ -252,6 +263,7 @@ fn open_bind(
         target,
         writable: false,
         is_untrusted: false,
+        is_sealed: false,
     })
 }
 

@@ -43,9 +43,15 @@ impl MissingParts {
     }
 }
 
-/// Opens a path below a directory, and makes what is missing of it. A symbolic link anywhere in the
-/// path is an error. The caller has checked that the path is relative and has no `..`.
-pub fn open_below(base: &File, path: &Path, missing: MissingParts) -> io::Result<File> {
+/// Opens a path below a directory, and makes what is missing of it unless `missing` is `None`. A
+/// symbolic link anywhere in the path is an error. The caller has checked that the path is relative
+/// and has no `..`.
+pub fn open_below(
+    base: &File,
+    path: &Path,
+    missing: impl Into<Option<MissingParts>>,
+) -> io::Result<File> {
+    let missing = missing.into();
     // `openat2` would refuse links in one call, but it makes no directories, and only Linux has it.
     let mut current = base.try_clone()?;
     let mut names = path.iter().peekable();
@@ -54,6 +60,7 @@ pub fn open_below(base: &File, path: &Path, missing: MissingParts) -> io::Result
             Ok(opened) => opened.into(),
             Err(Errno::LOOP) => return Err(io::Error::other("a symbolic link is in the way")),
             Err(Errno::NOENT) => {
+                let missing = missing.ok_or(Errno::NOENT)?;
                 let is_dir = missing.is_dir || names.peek().is_some();
                 create(&current, name, MissingParts { is_dir, ..missing })?
             }

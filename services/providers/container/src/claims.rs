@@ -1,29 +1,26 @@
 //! The storage of PersistentVolumeClaims: a directory for each, which goes only when sync says so.
 
 use std::{
+    collections::{HashMap, HashSet},
     fs::{self, File},
     io,
-    os::unix::fs::chown,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use farnode_core::error::if_present;
-use farnode_pod_runner::{
-    files::{private_dir, remove_tree},
-    state::pods_in,
-    volumes::make_dir,
-};
+use farnode_pod_runner::{files::remove_tree, state::pods_in, volumes::make_dir};
 use farnode_proto::{
     object::Key,
     provider::{ApplyObjectRequest, ObjectStatus},
 };
 use farnode_provider_kit::{Ledger, Status};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    layout::{read_json, write_json},
+    layout::{CLAIM_DATA, read_json, write_json},
     node::Node,
 };
 
@@ -39,22 +36,46 @@ struct ClaimRecord {
 pub struct ClaimStore {
     node: Arc<Node>,
     ledger: Ledger,
+    /// The keys that the ledger has, by their directory. It is held while either changes.
+    listed: Mutex<HashMap<PathBuf, String>>,
 }
 
 impl ClaimStore {
     /// Lists the claims that are there in the ledger. A record that cannot be read is an error:
     /// leaving its claim out would tell the cluster that the data is lost.
     pub fn open(node: Arc<Node>, ledger: Ledger) -> io::Result<Self> {
-        let store = Self { node, ledger };
-        for entry in fs::read_dir(store.node.layout.claims())? {
+        let store = Self {
+            node,
+            ledger,
+            listed: Mutex::default(),
+        };
+        store.scan()?;
+        Ok(store)
+    }
+
+    /// Brings the ledger in line with the disk, where somebody may have deleted or restored data.
+    pub fn scan(&self) -> io::Result<()> {
+        let mut listed = self.listed.lock();
+        let mut present = HashSet::new();
+        for entry in if_present(fs::read_dir(self.node.layout.claims()))?
+            .into_iter()
+            .flatten()
+        {
             let dir = entry?.path();
-            if dir.is_dir()
+            if !dir.is_dir() || !fs::exists(dir.join(CLAIM_DATA))? {
+                continue;
+            }
+            if !listed.contains_key(&dir)
                 && let Some(record) = read_json(&dir.join(RECORD))?
             {
-                store.show(record);
+                listed.insert(dir.clone(), self.show(record));
             }
+            present.insert(dir);
         }
-        Ok(store)
+        for (_, key) in listed.extract_if(|dir, _| !present.contains(dir)) {
+            self.ledger.forget_object(&key);
+        }
+        Ok(())
     }
 
     pub fn apply(&self, key: &Key, claim: &ApplyObjectRequest) -> Result<(), Status> {
@@ -70,15 +91,16 @@ impl ClaimStore {
             digest: claim.digest.clone(),
         };
         let dir = self.dir(key);
-        let written = if fs::exists(&dir).map_err(unavailable)? {
-            write_json(&dir.join(RECORD), &record)
-        } else if claim.must_exist {
-            return Err(Status::failed_precondition("its storage is gone"));
-        } else {
-            self.create(key, &record)
-        };
-        written.map_err(unavailable)?;
-        self.show(record);
+        let mut listed = self.listed.lock();
+        if !fs::exists(dir.join(CLAIM_DATA)).map_err(unavailable)? {
+            if claim.must_exist {
+                return Err(Status::failed_precondition("its storage is gone"));
+            }
+            self.create(&dir).map_err(unavailable)?;
+        }
+        // Until it has its record it is not listed, so a crash before that shows nothing.
+        write_json(&dir.join(RECORD), &record).map_err(unavailable)?;
+        listed.insert(dir, self.show(record));
         Ok(())
     }
 
@@ -89,28 +111,38 @@ impl ClaimStore {
                 "a pod that uses it has not stopped yet",
             ));
         }
-        // After the rename, a crash leaves no half of it on record.
-        let retired = self.scratch(key);
-        if_present(fs::rename(self.dir(key), &retired)).map_err(unavailable)?;
-        self.ledger.forget_object(&key.to_string());
+        // After the rename, a crash leaves no half of it on record. The provider empties tmp when it
+        // starts.
+        let dir = self.dir(key);
+        let retired = self
+            .node
+            .layout
+            .0
+            .join("tmp")
+            .join(format!("claim-{}", key.uid));
+        {
+            let mut listed = self.listed.lock();
+            if_present(fs::rename(&dir, &retired)).map_err(unavailable)?;
+            listed.remove(&dir);
+            self.ledger.forget_object(&key.to_string());
+        }
         self.node.remove_tree(&retired).map_err(unavailable)
     }
 
-    /// Makes the directory whole or not at all.
-    fn create(&self, key: &Key, record: &ClaimRecord) -> io::Result<()> {
-        let draft = self.scratch(key);
+    /// Makes what is missing of a claim's directories.
+    fn create(&self, dir: &Path) -> io::Result<()> {
+        let all = self.node.layout.claims();
+        let owner = self.node.ids.other_user().into();
+        make_dir(&all, 0o700, owner)?;
+        make_dir(dir, 0o700, owner)?;
+        // Any user that a pod runs as can write there, as in an emptyDir. It gets its name last, so
+        // that it never has that with another mode.
+        let draft = dir.join("data.new");
         remove_tree(&draft)?;
-        private_dir(&draft)?;
-        let node_root = self.node.ids.other_user();
-        if let Some(user) = node_root {
-            chown(&draft, Some(user.uid), Some(user.gid))?;
-        }
-        // Any user that a pod runs as can write there, as in an emptyDir.
-        make_dir(&draft.join("data"), 0o777, node_root.into())?;
-        write_json(&draft.join(RECORD), record)?;
-
-        fs::rename(&draft, self.dir(key))?;
-        sync_dir(&self.node.layout.claims())
+        make_dir(&draft, 0o777, owner)?;
+        fs::rename(draft, dir.join(CLAIM_DATA))?;
+        sync_dir(&all)?;
+        sync_dir(&self.node.layout.0)
     }
 
     fn is_in_use(&self, key: &Key) -> io::Result<bool> {
@@ -124,25 +156,18 @@ impl ClaimStore {
         }))
     }
 
-    fn show(&self, record: ClaimRecord) {
+    /// Returns its key.
+    fn show(&self, record: ClaimRecord) -> String {
         self.ledger.show_object(ObjectStatus {
-            key: record.key,
+            key: record.key.clone(),
             digest: record.digest,
             state: "Bound".to_owned(),
         });
+        record.key
     }
 
     fn dir(&self, key: &Key) -> PathBuf {
         self.node.layout.claims().join(&key.uid)
-    }
-
-    /// A path that is emptied when the provider starts.
-    fn scratch(&self, key: &Key) -> PathBuf {
-        self.node
-            .layout
-            .0
-            .join("tmp")
-            .join(format!("claim-{}", key.uid))
     }
 }
 

@@ -30,7 +30,7 @@ use crate::{
 pub struct ContainerLauncher {
     pub node: Arc<Node>,
     pub settings: RuncSettings,
-    pub claims: ClaimStore,
+    pub claims: Arc<ClaimStore>,
     pub services: Arc<ServiceFeed>,
 }
 
@@ -70,7 +70,11 @@ impl Launcher for ContainerLauncher {
     }
 
     fn check(&self, pod: &Pod) -> Result<(), String> {
-        support::check(
+        support::check(pod)
+    }
+
+    fn admit(&self, pod: &Pod) -> Result<(), String> {
+        support::admit(
             pod,
             self.settings.node_addresses(),
             &self.settings.host_paths,

@@ -47,6 +47,8 @@ pub const OWN_DIRS: [&str; 3] = ["images", "node", CLAIMS_DIR];
 /// Its name has its format.
 const CLAIMS_DIR: &str = "claims.v1";
 
+pub const CLAIM_DATA: &str = "data";
+
 const NAMESPACES_SOCKET: &str = "namespaces.sock";
 
 /// The paths of one state directory.
@@ -57,7 +59,7 @@ impl Layout {
     /// Makes the directories that the node's root works in. `node_root` is that user's id on the
     /// machine, if it is not the caller's.
     pub fn create(&self, node_root: Option<User>) -> io::Result<()> {
-        for dir in [self.images(), self.node(), self.claims()] {
+        for dir in [self.images(), self.node()] {
             private_dir(&dir)?;
             if let Some(user) = node_root {
                 chown(&dir, Some(user.uid), Some(user.gid))?;
@@ -95,7 +97,7 @@ impl Layout {
 
     /// `uid` is from a claim's key, which is safe in a path.
     pub fn claim_data(&self, uid: &str) -> PathBuf {
-        self.claims().join(uid).join("data")
+        self.claims().join(uid).join(CLAIM_DATA)
     }
 
     pub fn offered_devices(&self) -> PathBuf {

@@ -33,6 +33,9 @@ use crate::{
 /// unused only when its pods end.
 const COLLECT_INTERVAL: Duration = Duration::from_secs(60);
 
+/// How often it is checked that the claims still have their storage.
+const CLAIM_SCAN_INTERVAL: Duration = Duration::from_secs(5);
+
 /// Serves until SIGTERM or SIGINT, which stop no pod. With `--halt` or `--wipe`, it shuts the node
 /// down instead, and returns.
 ///
@@ -88,16 +91,17 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
     }
     ledger.offer(offer);
 
+    let claims = Arc::new(ClaimStore::open(node.clone(), ledger.clone()).map_err(unusable)?);
     let launcher = Arc::new(ContainerLauncher {
         node: node.clone(),
         settings,
-        claims: ClaimStore::open(node.clone(), ledger.clone()).map_err(unusable)?,
+        claims: claims.clone(),
         services,
     });
     let backend = SupervisedPods::recover(state, name, launcher, &ledger).map_err(unusable)?;
     let server = farnode_provider_kit::mount(server, ledger, Arc::new(backend));
     let upkeep = async {
-        tokio::join!(watchdog.run(), collect_images(node));
+        tokio::join!(watchdog.run(), collect_images(node), scan_claims(claims));
     };
     Ok(server.run(upkeep).await?)
 }
@@ -215,6 +219,16 @@ async fn collect_images(node: Arc<Node>) {
         let node = node.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || node.collect_images()).await {
             tracing::warn!(%error, "cannot collect unused images");
+        }
+    }
+}
+
+async fn scan_claims(claims: Arc<ClaimStore>) {
+    loop {
+        tokio::time::sleep(CLAIM_SCAN_INTERVAL).await;
+        let claims = claims.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || claims.scan()).await {
+            tracing::warn!(%error, "cannot check the storage of claims");
         }
     }
 }

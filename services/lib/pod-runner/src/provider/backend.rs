@@ -229,6 +229,9 @@ impl Backend for SupervisedPods {
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {
         self.check(&pod)?;
+        self.launcher
+            .admit(&pod)
+            .map_err(Status::invalid_argument)?;
 
         let uid = pod.uid.clone();
         let state = self.state.clone();

@@ -57,6 +57,12 @@ pub trait Launcher: Send + Sync + 'static {
     /// Says why a pod is refused, if it is. Its names and paths are already checked.
     fn check(&self, pod: &Pod) -> Result<(), String>;
 
+    /// Says why a new pod is refused besides that, by the provider's flags. A pod that runs is not
+    /// judged by them again, since it must go on getting its tokens.
+    fn admit(&self, _pod: &Pod) -> Result<(), String> {
+        Ok(())
+    }
+
     /// The command that becomes the pod's supervisor. It is given an empty environment, and a
     /// standard input that must reach [`Sockets::from_launcher`](crate::supervisor::Sockets).
     fn supervisor(&self, dir: &PodDir) -> io::Result<Command>;

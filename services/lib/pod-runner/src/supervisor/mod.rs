@@ -194,13 +194,15 @@ async fn run_containers(context: &Context) {
     let was_stopped = matches!(context.dir.read_stop(), Ok(Some(_)));
     let is_over = context.lifecycle.borrow().is_over();
     let was_evicted = eviction::is_evicted(context);
-    if was_evicted {
-        eviction::free_disk(context).await;
-    }
     context
         .status
         .send_modify(|status| status.stopped = is_over || was_stopped || was_evicted);
-    context.save_last().await;
+    if was_evicted {
+        // Neither waits for the other: deleting can take long, and saving can need the room.
+        tokio::join!(context.save_last(), eviction::free_disk(context));
+    } else {
+        context.save_last().await;
+    }
 }
 
 #[cfg(test)]

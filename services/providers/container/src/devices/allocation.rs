@@ -4,23 +4,55 @@
 //! pod has its devices until it has stopped for good, also over a reboot.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     fs::File,
     io,
+    path::PathBuf,
 };
 
 use farnode_core::quantity::Amount;
 use farnode_pod_runner::state::PodDir;
 use farnode_proto::provider::{Container, Pod};
+use serde::{Deserialize, Serialize};
 
-use super::{cdi::ContainerEdits, offer::OfferedDevices};
+use super::{
+    cdi::{CdiDevice, ContainerEdits},
+    offer::OfferedDevices,
+};
 use crate::layout::{Layout, read_json, write_json};
 
-/// The names of devices, by resource.
-type DeviceNames = BTreeMap<String, Vec<String>>;
+/// One pod's devices, by resource.
+type HeldDevices = BTreeMap<String, Vec<HeldDevice>>;
 
 /// What each pod holds, by its UID. It is stored as it is.
-type DeviceHolders = BTreeMap<String, DeviceNames>;
+type DeviceHolders = BTreeMap<String, HeldDevices>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct HeldDevice {
+    name: String,
+    /// By these it is recognised if its driver has written its file again, with other names.
+    nodes: Vec<PathBuf>,
+}
+
+impl HeldDevice {
+    fn of(device: &CdiDevice) -> Self {
+        let nodes = device.own.device_nodes.iter();
+        Self {
+            name: device.name.clone(),
+            nodes: nodes.map(|node| node.source().to_owned()).collect(),
+        }
+    }
+
+    /// Its place among the devices on offer, if it is still one of them.
+    fn position(&self, offered: &[CdiDevice]) -> Option<usize> {
+        let by_name = offered.iter().position(|device| device.name == self.name);
+        by_name.or_else(|| {
+            offered
+                .iter()
+                .position(|device| Self::of(device).nodes == self.nodes)
+        })
+    }
+}
 
 /// What is added to each container, by its name.
 pub type PodDevices = HashMap<String, ContainerEdits>;
@@ -50,34 +82,45 @@ fn choose(
     pod: &Pod,
     offered: &OfferedDevices,
     holders: &DeviceHolders,
-) -> Result<DeviceNames, String> {
-    let mut chosen = DeviceNames::new();
+) -> Result<HeldDevices, String> {
+    // After a reboot, the provider can start before a driver has written its file.
+    let mut held_before = holders
+        .get(&pod.uid)
+        .into_iter()
+        .flat_map(HeldDevices::keys);
+    if let Some(resource) = held_before.find(|resource| !offered.contains_key(*resource)) {
+        return Err(format!(
+            "the provider had no devices of {resource} when it started; check its --resource and \
+             the CDI files, and restart it"
+        ));
+    }
+
+    let mut chosen = HeldDevices::new();
     for (resource, devices) in offered {
+        let mut own = Vec::new();
+        let mut free = BTreeSet::from_iter(0..devices.len());
+        for (uid, held) in holders {
+            let held = held.get(resource).into_iter().flatten();
+            for position in held.filter_map(|device| device.position(devices)) {
+                if free.remove(&position) && *uid == pod.uid {
+                    own.push(position);
+                }
+            }
+        }
+
         let needed = shares(pod, resource)
             .map(|share| share.end)
             .max()
             .unwrap_or(0);
-        let holder = |name: &String| {
-            let holds =
-                |held: &DeviceNames| held.get(resource).is_some_and(|all| all.contains(name));
-            holders
-                .iter()
-                .find(|(_, held)| holds(held))
-                .map(|(uid, _)| uid)
-        };
-        let names = || devices.iter().map(|device| &device.name);
-        let own = names().filter(|name| holder(name) == Some(&pod.uid));
-        let free = names().filter(|name| holder(name).is_none());
-
-        let available: Vec<_> = own.chain(free).take(needed).cloned().collect();
-        if available.len() < needed {
-            let free = available.len();
+        let available = own.len() + free.len();
+        if available < needed {
             return Err(format!(
-                "the pod needs {needed} of {resource}, and {free} are free"
+                "the pod needs {needed} of {resource}, and {available} are free"
             ));
         }
-        if needed > 0 {
-            chosen.insert(resource.clone(), available);
+        for position in own.into_iter().chain(free).take(needed) {
+            let device = HeldDevice::of(&devices[position]);
+            chosen.entry(resource.clone()).or_default().push(device);
         }
     }
     Ok(chosen)
@@ -107,18 +150,15 @@ fn count(spec: &Container, resource: &str) -> usize {
     limit.map_or(0, |limit| limit.whole().try_into().unwrap_or(usize::MAX))
 }
 
-fn edits(pod: &Pod, held: &DeviceNames, offered: &OfferedDevices) -> PodDevices {
+fn edits(pod: &Pod, held: &HeldDevices, offered: &OfferedDevices) -> PodDevices {
     let mut all = PodDevices::new();
-    for (resource, names) in held {
+    for (resource, held) in held {
+        let devices = &offered[resource];
         for (spec, share) in pod.all_containers().zip(shares(pod, resource)) {
             let edits = all.entry(spec.name.clone()).or_default();
-            let names = &names[share];
-            for device in offered[resource]
-                .iter()
-                .filter(|device| names.contains(&device.name))
-            {
-                edits.merge(&device.shared);
-                edits.merge(&device.own);
+            for position in held[share].iter().filter_map(|own| own.position(devices)) {
+                edits.merge(&devices[position].shared);
+                edits.merge(&devices[position].own);
             }
         }
     }
@@ -128,7 +168,6 @@ fn edits(pod: &Pod, held: &DeviceNames, offered: &OfferedDevices) -> PodDevices 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::devices::cdi::CdiDevice;
 
     const GPU: &str = "vendor.test/gpu";
 
@@ -196,19 +235,32 @@ mod tests {
                 Err(_) => assert!(!holders.contains_key(&pod.uid) && in_use + number % 3 + 1 > 5),
             }
             let mut names = Vec::from_iter(holders.values().flat_map(|held| &held[GPU]));
-            names.sort();
+            names.sort_by_key(|held| &held.name);
             assert!(names.windows(2).all(|pair| pair[0] != pair[1]));
         }
     }
 
     /// Every later release must open this.
     #[test]
-    fn the_stored_form_of_version_1_opens() {
-        let holders = serde_json::from_str(r#"{"other":{"vendor.test/gpu":["0"]}}"#).unwrap();
-        let pod = Pod {
+    fn a_stored_device_of_version_1_stays_taken_when_its_file_renames_it_or_goes() {
+        let stored = r#"{"other":{"vendor.test/gpu":[{"name":"old","nodes":["/dev/gpu0"]}]}}"#;
+        let holders = serde_json::from_str(stored).unwrap();
+        let mut offered = offered(2);
+        let nodes = serde_json::from_str(r#"[{"path": "/dev/gpu0"}]"#).unwrap();
+        offered.get_mut(GPU).unwrap()[0].own.device_nodes = nodes;
+        let pod = |uid: &str| Pod {
+            uid: uid.into(),
             containers: vec![container("main", 1)],
             ..Default::default()
         };
-        assert_eq!(choose(&pod, &offered(2), &holders).unwrap()[GPU], ["1"]);
+        let name_for = |uid| {
+            choose(&pod(uid), &offered, &holders).unwrap()[GPU][0]
+                .name
+                .clone()
+        };
+        assert_eq!([name_for("new"), name_for("other")], ["1", "0"]);
+
+        let shortage = choose(&pod("other"), &OfferedDevices::new(), &holders).unwrap_err();
+        assert!(shortage.contains("no devices of vendor.test/gpu"));
     }
 }

@@ -64,6 +64,9 @@ pub async fn run(access: &NodeAccess) -> io::Result<()> {
     enter_network(&namespaces.network).cannot("enter the node's network")?;
     fs::write("/proc/sys/net/ipv4/ip_forward", "1")
         .cannot("turn on forwarding in the node's network")?;
+    // All clients of an endpoint share the node's source ports, which would run out while they rest.
+    fs::write("/proc/sys/net/ipv4/tcp_tw_reuse", "1")
+        .cannot("set tcp_tw_reuse in the node's network")?;
     let netlink = Netlink::open()?;
     netlink
         .set_up_node(settings.range, settings.forwarded_addresses())

@@ -2,10 +2,12 @@
 
 use std::{fmt, io, sync::Arc};
 
+use tokio::sync::SemaphorePermit;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     balancer::Balancer,
+    budget,
     networks::{Networks, Place},
     tcp, udp,
 };
@@ -46,7 +48,10 @@ impl fmt::Display for Frontend {
 }
 
 /// It listens until it is dropped. TCP connections that it has accepted go on after that.
-pub struct PortListener(AbortOnDropHandle<()>);
+pub struct PortListener {
+    task: AbortOnDropHandle<()>,
+    _descriptor: SemaphorePermit<'static>,
+}
 
 impl PortListener {
     /// The error names the frontend.
@@ -56,6 +61,11 @@ impl PortListener {
         balancer: Arc<Balancer>,
     ) -> io::Result<Self> {
         let action = format!("listen on {frontend}");
+        let descriptor = budget::for_listener().ok_or_else(|| {
+            io::Error::other(format!(
+                "cannot {action}: the provider's limit on open files is too low"
+            ))
+        })?;
         let task = match frontend.protocol {
             IpProtocol::Tcp => {
                 let listener = networks.listen(frontend.place).await.cannot(action)?;
@@ -66,12 +76,15 @@ impl PortListener {
                 tokio::spawn(udp::serve(socket, networks.clone(), balancer))
             }
         };
-        Ok(Self(AbortOnDropHandle::new(task)))
+        Ok(Self {
+            task: AbortOnDropHandle::new(task),
+            _descriptor: descriptor,
+        })
     }
 
     /// Returns once the port is free for another.
     pub async fn close(self) {
-        self.0.abort();
-        let _ = self.0.await;
+        self.task.abort();
+        let _ = self.task.await;
     }
 }

@@ -8,6 +8,7 @@
 //! ```
 
 mod balancer;
+mod budget;
 mod listener;
 mod networks;
 mod pump;

@@ -7,21 +7,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::{
-    net::sockopt,
-    process::{Resource, getrlimit},
-};
+use rustix::net::sockopt;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     time::{sleep, timeout},
 };
 
-use super::{balancer::Balancer, networks::Networks, pump::pump_both_ways};
+use super::{balancer::Balancer, budget, networks::Networks, pump::pump_both_ways};
 
 /// The most that one port carries at once. It also ends the loop of a Service whose endpoint is its
 /// own node port.
-const MAX_CONNECTIONS: u64 = 20_000;
+const MAX_CONNECTIONS: usize = 20_000;
+
+/// One is the client's, and one the server's.
+const DESCRIPTORS: u32 = 2;
 
 /// How long each target in turn gets to accept, if the ones before it have not.
 const CONNECT_TIMEOUTS: [Duration; 3] = [
@@ -38,14 +38,16 @@ pub async fn accept_all<F>(listener: TcpListener, handle: impl Fn(TcpStream, IpA
 where
     F: Future<Output = ()> + Send + 'static,
 {
-    let room = Arc::new(Semaphore::new(max_connections()));
+    let room = MAX_CONNECTIONS.min(budget::share_of_a_port() / DESCRIPTORS as usize);
+    let room = Arc::new(Semaphore::new(room));
     loop {
         let Ok((client, address)) = listener.accept().await else {
             // The process is out of descriptors. Wait for some to be closed.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let Ok(permit) = room.clone().try_acquire_owned() else {
+        let in_port = room.clone().try_acquire_owned().ok();
+        let Some(permits) = in_port.zip(budget::for_traffic(DESCRIPTORS)) else {
             reset(client);
             continue;
         };
@@ -53,15 +55,9 @@ where
         // The task has no owner, since a connection outlives its port, as it does under kube-proxy.
         tokio::spawn(async move {
             work.await;
-            drop(permit);
+            drop(permits);
         });
     }
-}
-
-/// A connection takes two descriptors, and no port may take over a quarter of the process's.
-fn max_connections() -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    MAX_CONNECTIONS.min(descriptors / 8) as usize
 }
 
 pub(super) async fn serve(listener: TcpListener, networks: Networks, balancer: Arc<Balancer>) {

@@ -10,11 +10,12 @@ use std::{
 
 use parking_lot::Mutex;
 use rustix::net::{SendFlags, send, sendto};
-use tokio::{io::Interest, net::UdpSocket};
+use tokio::{io::Interest, net::UdpSocket, sync::SemaphorePermit};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     balancer::Balancer,
+    budget,
     networks::{MAX_DATAGRAM_BYTES, Networks, Place},
 };
 
@@ -35,6 +36,7 @@ struct Flow {
     socket: Arc<UdpSocket>,
     last_used: Arc<Mutex<Instant>>,
     _replies: AbortOnDropHandle<()>,
+    _descriptor: SemaphorePermit<'static>,
 }
 
 struct UdpRelay {
@@ -85,9 +87,10 @@ impl UdpRelay {
     }
 
     async fn open_flow(&self, client: SocketAddr) -> Option<Flow> {
-        if self.flows.len() >= MAX_FLOWS {
+        if self.flows.len() >= max_flows() {
             return None;
         }
+        let descriptor = budget::for_traffic(1)?;
         let target = self.balancer.pick(client.ip(), &[], Instant::now())?;
         let socket = Arc::new(self.networks.connect_udp(target).await.ok()?);
         let last_used = Arc::new(Mutex::new(Instant::now()));
@@ -98,11 +101,12 @@ impl UdpRelay {
             socket,
             last_used,
             _replies: AbortOnDropHandle::new(tokio::spawn(replies)),
+            _descriptor: descriptor,
         })
     }
 
     fn forget_idle_flows(&mut self) {
-        let timeout = if self.flows.len() > MAX_FLOWS / 2 {
+        let timeout = if self.flows.len() > max_flows() / 2 {
             CROWDED_IDLE_TIMEOUT
         } else {
             IDLE_TIMEOUT
@@ -110,6 +114,10 @@ impl UdpRelay {
         self.flows
             .retain(|_, flow| flow.last_used.lock().elapsed() < timeout);
     }
+}
+
+fn max_flows() -> usize {
+    MAX_FLOWS.min(budget::share_of_a_port())
 }
 
 /// `front` is weak, so that its port is free as soon as its listener has closed.

@@ -46,6 +46,17 @@ pub fn open(context: &RuncPodContext, pod: &Pod, spec: &Container) -> io::Result
         };
         attached.extend(opened?.map(|opened| (name.clone(), opened)));
     }
+
+    // The start opens these again. A failure now only has the container wait, and does not end it.
+    for mount in &spec.mounts {
+        if let Some(volume) = attached.get(&mount.volume) {
+            let action = format!(
+                "mount the subPath {:?} of the volume {}",
+                mount.sub_path, mount.volume
+            );
+            volume.bind(mount).cannot(action)?;
+        }
+    }
     Ok(attached)
 }
 

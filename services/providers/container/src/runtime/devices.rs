@@ -21,7 +21,8 @@ pub async fn obtain(
     events: &dyn Events,
 ) -> io::Result<PodDevices> {
     let mut limits = pod.all_containers().flat_map(|spec| spec.limits.keys());
-    if !limits.any(|resource| context.settings.resources.contains(resource)) {
+    // Only an extended resource has a domain in its name.
+    if !limits.any(|resource| resource.contains('/')) {
         return Ok(PodDevices::new());
     }
 

@@ -16,8 +16,9 @@ use farnode_pod::manifest::VolumeSpec;
 use super::{context::RuncPodContext, walk::walk};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The wait is at least this many times as long as the last measuring took.
+/// Between those, the wait is this many times as long as the last measuring took.
 const REST_FACTOR: u32 = 50;
 
 /// The unit in which `stat` counts the space that a file takes.
@@ -45,8 +46,12 @@ pub async fn until_exceeded(context: &RuncPodContext) -> String {
         for (volume, limit) in &limited {
             let name = &volume.name;
             let dir = context.dir.volumes().join(name);
-            match tokio::task::spawn_blocking(move || bytes_used(&dir)).await {
-                Ok(Ok(used)) if used > *limit => {
+            let limit = *limit;
+            // A tree that is moved during a walk can count twice, so two walks must agree.
+            let is_above =
+                move || io::Result::Ok(bytes_used(&dir)? > limit && bytes_used(&dir)? > limit);
+            match tokio::task::spawn_blocking(is_above).await {
+                Ok(Ok(true)) => {
                     let limit = volume
                         .empty_dir
                         .as_ref()
@@ -62,7 +67,10 @@ pub async fn until_exceeded(context: &RuncPodContext) -> String {
                 _ => {}
             }
         }
-        tokio::time::sleep(SHORTEST_INTERVAL.max(began.elapsed() * REST_FACTOR)).await;
+        tokio::time::sleep(
+            (began.elapsed() * REST_FACTOR).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL),
+        )
+        .await;
     }
 }
 

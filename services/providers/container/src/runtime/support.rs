@@ -13,10 +13,9 @@ use super::{
 use crate::node::network_settings::NodeAddresses;
 
 /// Fails if the pod has fields that cannot be honoured. The error names them all.
-pub fn check(pod: &Pod, node: NodeAddresses, host_paths: &[ListedPath]) -> Result<(), String> {
+pub fn check(pod: &Pod) -> Result<(), String> {
     let mut spec = PodSpec::of(pod)?;
     let mut refused = refused_of_pod(&spec);
-    refused.extend(refused_of_machine(&spec, node, host_paths));
     // These lists can be long, and would be copied for each container, whose check ignores them.
     spec.security_context.sysctls.clear();
     spec.security_context.supplemental_groups.clear();
@@ -25,7 +24,10 @@ pub fn check(pod: &Pod, node: NodeAddresses, host_paths: &[ListedPath]) -> Resul
             refused.push(format!("{field} (container {})", container.name));
         }
     }
+    refuse(&refused)
+}
 
+fn refuse(refused: &[String]) -> Result<(), String> {
     if refused.is_empty() {
         return Ok(());
     }
@@ -63,12 +65,9 @@ fn refused_of_pod(spec: &PodSpec) -> Vec<String> {
     refused
 }
 
-/// The ports and paths of the machine that the pod may not have.
-fn refused_of_machine(
-    spec: &PodSpec,
-    node: NodeAddresses,
-    host_paths: &[ListedPath],
-) -> Vec<String> {
+/// Fails if the pod asks for ports or paths of the machine that it may not have.
+pub fn admit(pod: &Pod, node: NodeAddresses, host_paths: &[ListedPath]) -> Result<(), String> {
+    let spec = &PodSpec::of(pod)?;
     let mut refused = Vec::new();
     if host_ports::of(spec).count() > MAX_HOST_PORTS {
         refused.push(format!("more than {MAX_HOST_PORTS} host ports"));
@@ -84,7 +83,7 @@ fn refused_of_machine(
             ));
         }
     }
-    refused
+    refuse(&refused)
 }
 
 fn refused_of_security(security: &SecurityContext) -> Vec<String> {
@@ -160,7 +159,8 @@ mod tests {
             manifest_json: json!({"spec": spec}).to_string(),
             ..Default::default()
         };
-        check(&pod, NetworkSettings::example().node_addresses(), &[])
+        check(&pod)?;
+        admit(&pod, NetworkSettings::example().node_addresses(), &[])
     }
 
     #[test]
@@ -170,17 +170,23 @@ mod tests {
         let spec = json!({
             "hostPID": true,
             "securityContext": {"sysctls": [{"name": "kernel.panic", "value": "1"}]},
-            "initContainers": [
-                {"name": "a", "securityContext": security, "ports": [{"hostPort": 80, "protocol": "SCTP"}]},
-            ],
-            "volumes": [{"name": "v", "hostPath": {"path": "/etc"}}],
+            "initContainers": [{"name": "a", "securityContext": security}],
         });
         assert_eq!(
             check_spec(spec).unwrap_err(),
             "the container provider does not support hostPID, the unsafe sysctl kernel.panic, \
-             a hostPort over SCTP, the hostPath /etc (volume v), which its --host-path does not \
-             list, privileged (container a), the capability SYS_TIME (container a), \
+             privileged (container a), the capability SYS_TIME (container a), \
              the capability TYPO (container a)"
+        );
+
+        let spec = json!({
+            "containers": [{"name": "a", "ports": [{"hostPort": 80, "protocol": "SCTP"}]}],
+            "volumes": [{"name": "v", "hostPath": {"path": "/etc"}}],
+        });
+        assert_eq!(
+            check_spec(spec).unwrap_err(),
+            "the container provider does not support a hostPort over SCTP, the hostPath /etc \
+             (volume v), which its --host-path does not list"
         );
     }
 

@@ -28,7 +28,7 @@ pub fn resolve(context: &PodContext, known: &Known, findings: &mut Findings) -> 
     } else if uses_cluster_dns(context.spec) {
         let nameservers = cluster_nameservers(context, known, findings);
         if nameservers.is_empty() {
-            findings.warn("MissingClusterDNS", &why_no_cluster_dns(context));
+            findings.warn("MissingClusterDNS", why_no_cluster_dns(context));
         } else {
             dns = cluster_first(context, nameservers);
         }

@@ -42,6 +42,7 @@ impl Zone<'_> {
     pub fn lookup(&self, name: &Name, kind: RecordType) -> Lookup {
         let records = match self.labels_below_domain(name) {
             Some(labels) => self.records(&Vec::from_iter(labels.iter().map(String::as_str)), kind),
+            None if self.is_search_attempt(name) => None,
             None => match self.reverse(name) {
                 None => return Lookup::Foreign,
                 found => found.filter(|records| !records.is_empty()),
@@ -62,6 +63,13 @@ impl Zone<'_> {
         let contact = zone.prepend_label("hostmaster").ok()?;
         let data = SOA::new(server, contact, 1, 7200, 1800, 86_400, TTL);
         Some(Record::from_rdata(zone, TTL, RData::SOA(data)))
+    }
+
+    /// Whether a resolver has put one of the machine's search domains after a Service's full name.
+    /// If that were passed on, a machine that is offline would fail the lookup of the name itself.
+    fn is_search_attempt(&self, name: &Name) -> bool {
+        let services = format!(".svc.{}.", self.table.domain());
+        name.to_lowercase().to_ascii().contains(&services)
     }
 
     /// In lower case. `None` for a name outside the cluster's domain.
@@ -342,6 +350,7 @@ mod tests {
             A n.svc.c.local = Absent
             A web.other.svc.c.local = Absent
             A web.ns.svc.c.local.ns.svc.c.local = Absent
+            A web.ns.svc.c.local.lan = Absent
             A web.ns.svc.xc.local = Foreign";
         for case in cases.trim().lines() {
             let (question, expected) = case.trim().split_once(" = ").unwrap();
