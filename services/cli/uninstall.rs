@@ -138,40 +138,44 @@ async fn selector(client: &Client, provider: Option<&str>) -> anyhow::Result<Str
     if let Some(name) = provider {
         return Ok(format!("{label}={name}"));
     }
-    let hosts = hosting_providers(client).await?;
-    if hosts.is_empty() {
+    let pods: Vec<Pod> = list(client, "app.kubernetes.io/name=farnode", "").await?;
+    if !pods.iter().any(may_run_on_our_nodes) {
         return Ok(label.to_owned());
     }
-    let hosts = Vec::from_iter(hosts).join(",");
+
+    // The cluster has another farnode then, whose nodes are not ours to remove.
+    let leaders = cluster::leaders(client).await?;
+    let reported = leaders
+        .iter()
+        .flat_map(|leader| leader.report.providers.keys());
+    let own = Vec::from_iter(BTreeSet::from_iter(reported.map(String::as_str))).join(",");
+    if own.is_empty() {
+        bail!(
+            "the chart runs on the nodes of another farnode, and has not yet said which providers \
+             are its own; name each with --provider"
+        );
+    }
     say(format_args!(
-        "provider {hosts} is left alone: farnode's own pods run on it, so another farnode serves it"
+        "the chart runs on the nodes of another farnode, so only these go: {own}"
     ));
-    Ok(format!("{label},{label} notin ({hosts})"))
+    Ok(format!("{label} in ({own})"))
 }
 
-/// The providers on whose nodes the chart's `runOnProviders` has put the services' pods. Evicting
-/// those would end the services that the uninstall needs.
-async fn hosting_providers(client: &Client) -> anyhow::Result<BTreeSet<String>> {
-    let leaders = cluster::leaders(client).await?;
-    let namespaces: BTreeSet<_> = leaders
-        .iter()
-        .map(|leader| leader.lease.namespace())
-        .collect();
-    let mut pods: Vec<Pod> = list(client, "app.kubernetes.io/name=farnode", "").await?;
-    pods.retain(|pod| namespaces.contains(&pod.namespace()));
-    let hosts: BTreeSet<_> = pods
+/// Whether the chart's `runOnProviders` has given the pod its affinity.
+fn may_run_on_our_nodes(pod: &Pod) -> bool {
+    let affinity = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
+    let required = affinity.and_then(|own| {
+        own.required_during_scheduling_ignored_during_execution
+            .as_ref()
+    });
+    let terms = required
         .into_iter()
-        .filter_map(|pod| pod.spec?.node_name)
-        .collect();
-
-    let mut nodes: Vec<Node> = list(client, keys::PROVIDER, "")
-        .await
-        .context("cannot list the Nodes")?;
-    nodes.retain(|node| hosts.contains(&node.name_any()));
-    Ok(nodes
-        .iter()
-        .map(|node| cluster::provider_of(node).to_owned())
-        .collect())
+        .flat_map(|own| &own.node_selector_terms);
+    let mut rules = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    rules.any(|rule| rule.key == keys::PROVIDER && rule.operator == "In")
 }
 
 impl Uninstall {

@@ -38,6 +38,7 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (containers::IDLE_MEMORY, None, 4.0),
     (services::SLOWDOWN, None, 2.0),
     (services::CHANGE, None, 1000.0),
+    (services::REMOVAL, None, 1000.0),
 ];
 
 /// The rows of the table that has every contender.
@@ -84,6 +85,7 @@ const ALONE: [(&str, &[&str]); 3] = [
             services::PROXIED,
             services::SLOWDOWN,
             services::CHANGE,
+            services::REMOVAL,
         ],
     ),
 ];

@@ -1,7 +1,7 @@
 //! The container provider's Services: what a stream loses by one, and how soon a change shows.
 
 use std::{
-    io::{Read, Write},
+    io::{self, ErrorKind, Read, Write},
     net::{TcpListener, TcpStream},
     time::{Duration, Instant},
 };
@@ -25,6 +25,7 @@ pub const DIRECT: &str = "a stream straight to a pod (GiB/s)";
 pub const PROXIED: &str = "a stream through a ClusterIP (GiB/s)";
 pub const SLOWDOWN: &str = "the first of these over the second";
 pub const CHANGE: &str = "a new Service until it is reached, the slowest of 50 (ms)";
+pub const REMOVAL: &str = "a deleted endpoint until it is refused, the slowest of 50 (ms)";
 
 const PORT: u16 = 5201;
 const IDLE_PORT: u16 = 5202;
@@ -57,13 +58,24 @@ pub async fn run() -> Samples {
     // Connections to this one are never accepted, and so cannot be taken for a stream's.
     let _idle = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", IDLE_PORT)).unwrap());
     let mut slowest = Duration::ZERO;
+    let mut slowest_removal = Duration::ZERO;
     for number in 0..CHANGES {
         let name = format!("s{number}");
         let began = Instant::now();
         let ip = create_service(&api, &name).await;
         create_slice(&api, &name, &pod_ip, IDLE_PORT).await;
-        wait_until_reached(&client, &ip);
+        dial_until(&client, &ip, Result::is_ok);
         slowest = slowest.max(began.elapsed());
+
+        let began = Instant::now();
+        let slices = Api::<EndpointSlice>::default_namespaced(api.clone());
+        slices.delete(&name, &Default::default()).await.unwrap();
+        dial_until(
+            &client,
+            &ip,
+            |dialled| matches!(dialled, Err(error) if error.kind() == ErrorKind::ConnectionRefused),
+        );
+        slowest_removal = slowest_removal.max(began.elapsed());
     }
     let cluster_ip = create_service(&api, "stream").await;
     create_slice(&api, "stream", &pod_ip, PORT).await;
@@ -81,21 +93,20 @@ pub async fn run() -> Samples {
         (PROXIED, proxied),
         (SLOWDOWN, direct / proxied),
         (CHANGE, slowest.as_secs_f64() * 1000.0),
+        (REMOVAL, slowest_removal.as_secs_f64() * 1000.0),
     ]
 }
 
 /// Each attempt is short. A packet that comes before its address is known is lost, and TCP would
 /// send it again only after a second.
-fn wait_until_reached(client: &PodNetwork, ip: &str) {
+fn dial_until(client: &PodNetwork, ip: &str, is_wanted: fn(&io::Result<TcpStream>) -> bool) {
     let address = format!("{ip}:{PORT}").parse().unwrap();
     let began = Instant::now();
-    while client
-        .run(|| TcpStream::connect_timeout(&address, Duration::from_millis(5)))
-        .is_err()
+    while !is_wanted(&client.run(|| TcpStream::connect_timeout(&address, Duration::from_millis(5))))
     {
         assert!(
             began.elapsed() < Duration::from_secs(60),
-            "{ip} is never reached"
+            "{ip} never changes"
         );
         std::thread::sleep(Duration::from_millis(1));
     }

@@ -101,7 +101,14 @@ async fn a_dir_takes_images_before_its_first_run_and_stays_its_users() {
         !left.contains("metrics") && !left.contains("kube-dns"),
         "{left}"
     );
+
+    // A class of that name that says nothing of being the default, as its manifest does, becomes it.
+    dev.paste("kubectl annotate sc farnode storageclass.kubernetes.io/is-default-class-")
+        .await;
     dev.rig.terminate("plain").await;
+    let dev = dev.start_again().await;
+    assert_contains(&dev.paste("kubectl get sc").await, "farnode (default)");
+    dev.interrupt().await;
 
     let lock = dev.root.join("farnode-dev.lock");
     std::os::unix::fs::chown(lock, Some(unprivileged::UID), None).unwrap();

@@ -38,7 +38,8 @@ async fn it_keeps_its_data_and_a_release_that_does_not_listen_fails_to_roll_out(
     dev.paste("kubectl delete pod db-0").await;
     book_says(&front, "visitors: first").await;
     http_get(&front, "/book?second").await.unwrap();
-    let dev = dev.restart().await;
+    dev.interrupt().await;
+    let dev = dev.start_again().await;
     book_says(&front, "visitors: first second").await;
 
     dev.paste("kubectl rollout status deployment/app").await;
@@ -49,8 +50,14 @@ async fn it_keeps_its_data_and_a_release_that_does_not_listen_fails_to_roll_out(
     run(&mut dev.shell(release))
         .await
         .fails_with("exceeded its progress deadline");
-    let why = "kubectl get events --field-selector reason=Unhealthy -o jsonpath='{..message}'";
-    assert_contains(&dev.paste(why).await, "refused");
+    let rig = dev.rig_in_cluster("default").await;
+    let mut pods = rig.list("pods", "labelSelector=app=app").await;
+    pods.retain(|pod| pod["spec"]["containers"][0]["env"][0]["value"] == "9");
+    let new = name_of(&pods[0]);
+    assert_contains(&rig.event(new, "Unhealthy").await, "refused");
+    assert!(!is_ready(
+        &rig.wait("pods", new, |pod| phase(pod) == "Running").await
+    ));
     for _ in 0..6 {
         assert_eq!(
             http_get(&front, "/book").await.unwrap(),

@@ -9,17 +9,21 @@ use crate::fixtures::*;
 
 const METRICS_SERVER: &str = "sigs.k8s.io/metrics-server";
 const METRICS_SERVER_VERSION: &str = "v0.8.1";
+/// What `nice` exits with if there is no such program.
+const NOT_FOUND: i32 = 127;
 const METRICS_API: &str = "/apis/apiregistration.k8s.io/v1/apiservices/v1beta1.metrics.k8s.io";
 
 #[tokio::test]
 async fn the_api_server_reaches_pods_in_both_clusters() {
     needs_root!();
     let metrics_server = build_metrics_server();
-    let dev = Dev::start(Rig::bare(&SHARED, "whole").await, &["--remote"]).await;
+    let resource = [("FARNODE_RESOURCE", "vendor.test/seats=1")];
+    let dev = Dev::start_with(Rig::bare(&SHARED, "whole").await, &["--remote"], &resource).await;
     let rig = dev.rig_in_cluster("apps").await;
     rig.namespace("apps").await;
 
     proxies_lead_to_pods_and_services(&rig).await;
+    a_daemon_set_needs_no_annotation(&rig).await;
     a_webhook_in_a_pod_judges_requests(&rig).await;
     usage_is_shown_and_scales_a_deployment(&rig).await;
     the_remote_has_its_own_addresses_and_a_way_home(&dev, &rig).await;
@@ -52,6 +56,17 @@ async fn proxies_lead_to_pods_and_services(rig: &Rig) {
 
     let lookup = "exec web -- nslookup -type=a web.apps.svc.cluster.local kube-dns.kube-system";
     shows(rig, lookup, "Address: 10.96.").await;
+}
+
+async fn a_daemon_set_needs_no_annotation(rig: &Rig) {
+    let mut template = Pod::idle("").app("daemon").restart("Always").manifest("");
+    template["metadata"]["name"].take();
+    rig.workload("daemonsets", "daemon", template, json!({}))
+        .await;
+    rig.wait("daemonsets", "daemon", |set| {
+        set["status"]["numberReady"] == 1
+    })
+    .await;
 }
 
 /// nginx ends the TLS, and a script of busybox's web server refuses every request.
@@ -157,6 +172,20 @@ async fn the_remote_has_its_own_addresses_and_a_way_home(dev: &Dev, rig: &Rig) {
 
     let remote = format!("--kubeconfig {}/remote/kubeconfig", dev.root.display());
     shows(rig, &format!("{remote} get service far"), " 10.215.").await;
+    let expose = format!(
+        "{remote} expose service far --name=open --type=NodePort -o jsonpath={{..nodePort}}"
+    );
+    let node_port = format!("127.0.0.2:{}", rig.kubectl(&expose).await.ok());
+    assert_contains(
+        &eventually(async || http_get(&node_port, "/").await).await,
+        "far at ",
+    );
+    shows(rig, "describe node local", "vendor.test/seats").await;
+    assert!(
+        !shows(rig, &format!("{remote} describe node worker"), "pods")
+            .await
+            .contains("seats")
+    );
     shows(
         rig,
         &format!("{remote} get storageclasses"),
@@ -170,12 +199,17 @@ fn build_metrics_server() -> Option<(PathBuf, PathBuf)> {
     let module = format!("{METRICS_SERVER}@{METRICS_SERVER_VERSION}");
     let dir = debian::cache().join(format!("metrics-server-{METRICS_SERVER_VERSION}"));
     let go = |line: String| {
-        let mut go = Command::new("go");
-        go.args(words(&line))
+        // The build must not starve the tests that run beside it.
+        let mut go = Command::new("nice");
+        go.args(["-n", "19", "go"])
+            .args(words(&line))
             .current_dir("/")
             .env("GOBIN", &dir)
             .env("CGO_ENABLED", "0");
-        let output = go.output().ok()?;
+        let output = go
+            .output()
+            .ok()
+            .filter(|output| output.status.code() != Some(NOT_FOUND))?;
         assert!(output.status.success(), "go {line}: {output:?}");
         Some(output.stdout)
     };

@@ -17,26 +17,68 @@ const API_SERVICES: &str = "/apis/apiregistration.k8s.io/v1/apiservices";
 const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const DEV: &str = "farnode-dev";
 const IS_DEFAULT: &str = "storageclass.kubernetes.io/is-default-class";
+const CLASS: &str = "farnode";
+const DNS_SERVICE: &str = "kube-dns";
 const DNS_SLICE: &str = "kube-dns-farnode-dev";
 const METRICS_API: &str = "v1beta1.metrics.k8s.io";
 const METRICS_SERVICE: &str = "farnode-dev-metrics";
 
-/// Creates those that are missing. One that the user has changed or replaced stays as it is.
-pub async fn install(client: &Client, network: &ClusterNetwork) -> Result<(), ApiError> {
+/// Creates those that are missing. One that the user has changed or replaced stays as it is. Each is
+/// tried, even if another has failed.
+pub async fn install(
+    client: &Client,
+    network: &ClusterNetwork,
+    has_dns_service: bool,
+) -> Result<(), ApiError> {
+    let class = install_class(client).await;
+    let metrics = install_metrics_api(client).await;
+    let dns = if has_dns_service {
+        install_dns_service(client, network).await
+    } else {
+        remove_dns_service(client).await
+    };
+    class.and(metrics).and(dns)
+}
+
+async fn install_class(client: &Client) -> Result<(), ApiError> {
     let classes = call(client, Method::GET, CLASSES, None).await?;
     let mut classes = classes["items"].as_array().into_iter().flatten();
-    let has_default = classes.any(|class| class["metadata"]["annotations"][IS_DEFAULT] == "true");
-    create(client, CLASSES, storage_class(!has_default)).await?;
+    let is_default = !classes.any(|class| class["metadata"]["annotations"][IS_DEFAULT] == "true");
+    create(client, CLASSES, storage_class(is_default)).await?;
 
+    // The user may have applied the class before, from its manifest, which says nothing of this.
+    let mut class = get(client, CLASSES, CLASS).await?;
+    let is_undecided = class["metadata"]["annotations"][IS_DEFAULT].is_null();
+    if is_default && is_undecided && class["provisioner"] == keys::PROVISIONER {
+        class["metadata"]["annotations"][IS_DEFAULT] = "true".into();
+        call(
+            client,
+            Method::PUT,
+            &format!("{CLASSES}/{CLASS}"),
+            Some(class),
+        )
+        .await?;
+    }
+    Ok(())
+}
+
+async fn install_metrics_api(client: &Client) -> Result<(), ApiError> {
     create(client, SERVICES, metrics_service()).await?;
-    create(client, API_SERVICES, metrics_api()).await?;
+    create(client, API_SERVICES, metrics_api()).await
+}
 
+async fn install_dns_service(client: &Client, network: &ClusterNetwork) -> Result<(), ApiError> {
     let slice = get(client, SLICES, DNS_SLICE).await?;
     if slice["endpoints"][0]["addresses"][0] != network.node_address().to_string() {
-        delete_ours(client, SLICES).await?;
+        delete_ours(client, SLICES, DNS_SLICE).await?;
     }
     create(client, SERVICES, dns_service(network)).await?;
     create(client, SLICES, dns_slice(network)).await
+}
+
+async fn remove_dns_service(client: &Client) -> Result<(), ApiError> {
+    delete_ours(client, SLICES, DNS_SLICE).await?;
+    delete_ours(client, SERVICES, DNS_SERVICE).await
 }
 
 /// Deletes those that work only with `--containers`. An API that does not answer would keep every
@@ -51,8 +93,8 @@ pub async fn remove(client: &Client) -> Result<(), ApiError> {
         )
         .await?;
     }
-    delete_ours(client, SLICES).await?;
-    delete_ours(client, SERVICES).await
+    delete_ours(client, SERVICES, METRICS_SERVICE).await?;
+    remove_dns_service(client).await
 }
 
 /// False while `dev`'s own metrics API is registered, and the API server has yet to reach it.
@@ -73,7 +115,7 @@ fn metadata(name: &str) -> Value {
 }
 
 fn storage_class(is_default: bool) -> Value {
-    let mut metadata = metadata("farnode");
+    let mut metadata = metadata(CLASS);
     metadata["annotations"] = json!({IS_DEFAULT: is_default.to_string()});
     json!({
         "metadata": metadata,
@@ -113,12 +155,12 @@ fn dns_ports() -> Value {
 /// Pods do not need it, but configurations such as nginx's `resolver` name it.
 fn dns_service(network: &ClusterNetwork) -> Value {
     let spec = json!({"clusterIP": nth(network.services, 10), "ports": dns_ports()});
-    json!({"metadata": metadata("kube-dns"), "spec": spec})
+    json!({"metadata": metadata(DNS_SERVICE), "spec": spec})
 }
 
 fn dns_slice(network: &ClusterNetwork) -> Value {
     let mut metadata = metadata(DNS_SLICE);
-    metadata["labels"]["kubernetes.io/service-name"] = "kube-dns".into();
+    metadata["labels"]["kubernetes.io/service-name"] = DNS_SERVICE.into();
     json!({
         "metadata": metadata,
         "addressType": "IPv4",
@@ -144,9 +186,16 @@ async fn get(client: &Client, collection: &str, name: &str) -> Result<Value, Api
     }
 }
 
-async fn delete_ours(client: &Client, collection: &str) -> Result<(), ApiError> {
-    let ours = format!("{collection}?labelSelector={MANAGED_BY}%3D{DEV}");
-    call(client, Method::DELETE, &ours, None).await?;
+async fn delete_ours(client: &Client, collection: &str, name: &str) -> Result<(), ApiError> {
+    if get(client, collection, name).await?["metadata"]["labels"][MANAGED_BY] == DEV {
+        call(
+            client,
+            Method::DELETE,
+            &format!("{collection}/{name}"),
+            None,
+        )
+        .await?;
+    }
     Ok(())
 }
 

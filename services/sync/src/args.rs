@@ -79,6 +79,16 @@ pub struct SyncArgs {
     )]
     pub(crate) granted_services: Vec<ProviderName>,
 
+    /// A provider whose nodes run the pods of every DaemonSet, and not only of those that are
+    /// annotated for it. Repeat it, or separate by commas
+    #[arg(
+        long = "allow-daemonsets",
+        value_name = "NAME",
+        value_delimiter = ',',
+        value_parser = provider_name
+    )]
+    pub(crate) daemon_set_providers: Vec<ProviderName>,
+
     /// The cluster's name servers, separated by commas [default: the Service kube-system/kube-dns]
     #[arg(long, value_name = "IP", value_delimiter = ',', value_parser = ip_address)]
     pub(crate) cluster_dns: Vec<IpAddr>,
@@ -145,6 +155,7 @@ impl SyncArgs {
             },
             token_renewal: self.token_renewal / 100.0,
             disruption_timeout: self.disruption_timeout,
+            daemon_set_providers: self.daemon_set_providers.clone(),
         }
     }
 
@@ -173,6 +184,7 @@ impl SyncArgs {
         for (flag, names) in [
             ("--routed-provider", &self.routed_providers),
             ("--grant-services", &self.granted_services),
+            ("--allow-daemonsets", &self.daemon_set_providers),
         ] {
             for name in names {
                 if self.providers.iter().all(|provider| provider.name != *name) {

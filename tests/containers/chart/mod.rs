@@ -20,6 +20,7 @@ async fn the_charts_pods_install_work_upgrade_and_uninstall() {
     let far = Pair::new("chart-far").await;
     let _mock = far.mock().await;
     let release = install_as_the_docs_say(&far).await;
+    let history = release.rig.history(&release.path("pods"), "").await;
     pods_run_confined_and_serve_their_node(&release).await;
     certificates::certificates_open_only_their_own_doors(&release).await;
     every_kind_of_provider_joins_and_certificates_are_kept(&release, &far).await;
@@ -30,6 +31,21 @@ async fn the_charts_pods_install_work_upgrade_and_uninstall() {
     scenarios::drains_and_daemon_sets_work(&release).await;
     monitoring::the_dashboard_and_the_alerts_find_their_metrics(&release, &prometheus).await;
     scenarios::uninstalling_leaves_only_the_data(&release, &far).await;
+
+    let mut ended = history.states();
+    ended.retain(|pod| {
+        ["Succeeded", "Failed"].contains(&phase(pod)) && pod["spec"]["nodeName"] == "local"
+    });
+    assert!(ended.len() > 20);
+    for pod in ended {
+        assert_eq!(
+            phase(&pod),
+            "Succeeded",
+            "{}: {}",
+            name_of(&pod),
+            pod["status"]
+        );
+    }
     release.dev.interrupt().await;
 }
 
@@ -173,7 +189,8 @@ async fn a_rolling_upgrade_restarts_no_pod(release: &RunningRelease) {
     .await;
     let sources =
         json!({"envFrom": [{"secretRef": {"name": "s"}}, {"configMapRef": {"name": "c"}}]});
-    let script = "echo $A $B; exec sleep 600";
+    // With no sandbox, the provider has the token in its state directory.
+    let script = r#"test -s "$(find /var/lib/farnode -name token | head -n 1)" && echo $A $B; exec sleep 600"#;
     rig.script("steady", script, sources, json!({})).await;
     rig.wait("pods", "steady", is_ready).await;
     let logs = async |rig: &Rig| {

@@ -105,10 +105,26 @@ impl RunningRelease {
         .await
     }
 
-    /// Fails if a pod has restarted, or if the API server has ever refused it a request.
+    /// Fails if the API server has refused a request of any pod so far, even in its last moments.
+    pub fn assert_no_log_has_a_refusal(&self) {
+        let mut logs = Vec::from_iter(fs::read_dir(&self.rig.dir).unwrap().flatten());
+        logs.retain(|entry| entry.file_name().to_string_lossy().starts_with("pod-"));
+        assert!(logs.len() > 20);
+        for entry in logs {
+            let log = fs::read_to_string(entry.path()).unwrap();
+            assert!(!log.contains("forbidden"), "{entry:?}: {log}");
+        }
+    }
+
+    /// Fails if a pod has restarted, or if the API server has refused it a request. From here on,
+    /// each pod's log is followed to its end.
     pub async fn assert_nothing_was_forbidden(&self) {
         for pod in self.settled().await {
             let name = name_of(&pod);
+            let follow = self
+                .rig
+                .kubectl_command(&format!("logs -n farnode --follow {name}"));
+            self.rig.adopt(&format!("pod-{name}"), follow.into_std());
             let log = self
                 .rig
                 .kubectl(&format!("logs -n farnode {name}"))

@@ -122,7 +122,7 @@ pub async fn uninstalling_leaves_only_the_data(release: &RunningRelease, far: &P
     };
     let plan = rig.tool("uninstall --dry-run").await.ok();
     for line in [
-        "provider local is left alone",
+        "only these go: any,away,chart,far,sim\n",
         "node/far deleted",
         "pod/chart/steady evicted, with no controller",
         "daemonset/chart/lb restored",
@@ -162,10 +162,20 @@ pub async fn uninstalling_leaves_only_the_data(release: &RunningRelease, far: &P
     rig.kubectl("cordon local").await.ok();
     for service in ["node-controller", "taint"] {
         let leader = release.leader(service).await;
+        let standbys =
+            format!("logs -n farnode --tail=-1 -l app.kubernetes.io/component={service}");
+        let holds_back = async || {
+            rig.kubectl(&standbys)
+                .await
+                .stdout
+                .contains("will not take over")
+        };
         rig.kubectl(&format!("delete -n farnode pod {leader}"))
             .await
             .ok();
+        until("the standby to hold back", holds_back).await;
     }
+    release.assert_no_log_has_a_refusal();
     release.helm_line("uninstall farnode -n farnode").await.ok();
     rig.wait_all(&release.path("pods"), "", <[Value]>::is_empty)
         .await;

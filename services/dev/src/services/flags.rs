@@ -96,6 +96,7 @@ impl ClusterServices<'_> {
         }
         if self.is_whole() {
             flags.extend(with_variable("grant-services", [self.node.to_owned()]));
+            flags.extend(with_variable("allow-daemonsets", [self.node.to_owned()]));
         }
         flags
     }

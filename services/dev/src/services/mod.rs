@@ -7,6 +7,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::Command,
+    time::Duration,
 };
 
 use farnode_clients::provider::ProviderClient;
@@ -16,6 +17,7 @@ use farnode_server::Address;
 use http::Uri;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
+use tokio::time::timeout;
 
 use crate::{
     addons,
@@ -31,6 +33,9 @@ use crate::{
 
 /// The start of the names of the second cluster's processes, and of its services' logs and sockets.
 pub const REMOTE_PREFIX: &str = "remote-";
+
+/// The API server checks an aggregated API that has failed at least every 30 s.
+const METRICS_WAIT: Duration = Duration::from_secs(40);
 
 /// Which cluster a set of services works for.
 #[derive(Clone, Copy, PartialEq)]
@@ -125,7 +130,17 @@ impl<'a> ClusterServices<'a> {
         }
         if self.is_whole() {
             let is_ready = async || addons::is_ready(&client).await;
-            wait_until("the metrics API", processes, is_ready).await?;
+            let ready = timeout(
+                METRICS_WAIT,
+                wait_until("the metrics API", processes, is_ready),
+            );
+            match ready.await {
+                Ok(waited) => waited?,
+                Err(_) => self
+                    .dev
+                    .progress
+                    .note("warning: the API server does not reach the metrics API"),
+            }
         }
         self.wait_for_node(self.node, processes).await
     }
@@ -151,6 +166,7 @@ impl<'a> ClusterServices<'a> {
             command.env_remove("FARNODE_DISABLE_TAINT");
             command.env_remove("FARNODE_UNTAINTED_PROVIDER");
             command.env_remove("FARNODE_GRANT_SERVICES");
+            command.env_remove("FARNODE_ALLOW_DAEMONSETS");
         }
         if !dev.args.allows_host_image() {
             command.env_remove("FARNODE_HOST_IMAGE");
@@ -205,7 +221,13 @@ impl<'a> ClusterServices<'a> {
     async fn prepare_addons(&self, client: &Client) {
         let prepared = match self.cluster {
             DevCluster::Joined => Ok(()),
-            _ if self.is_whole() => addons::install(client, self.network).await,
+            _ if self.is_whole() => {
+                // sync would give the Service's address to the pods of other providers, which have no
+                // way to it.
+                let has_dns_service =
+                    self.cluster == DevCluster::Remote || self.dev.args.providers.is_empty();
+                addons::install(client, self.network, has_dns_service).await
+            }
             _ => addons::remove(client).await,
         };
         if let Err(error) = prepared {

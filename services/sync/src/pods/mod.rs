@@ -17,7 +17,7 @@ mod turn;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use farnode_core::names::PodUid;
+use farnode_core::names::{PodUid, ProviderName};
 use farnode_kube::{events::Recorder, queue::Next};
 use kube::Client;
 use parking_lot::Mutex;
@@ -44,6 +44,8 @@ pub struct PodWorkSettings {
     /// The share of its life after which a token is replaced, from 0 to 1.
     pub token_renewal: f64,
     pub disruption_timeout: Duration,
+    /// The providers that take the pods of every DaemonSet.
+    pub daemon_set_providers: Vec<ProviderName>,
 }
 
 pub struct PodWorkers {
@@ -95,6 +97,7 @@ impl PodWorkers {
                 events: events.clone(),
             },
             admitter: Admitter::new(index.clone(), client),
+            allows_daemon_sets: settings.daemon_set_providers.contains(&provider),
             provider,
             index,
             events,

@@ -56,6 +56,7 @@ pub struct TurnTools {
     pub admitter: Admitter,
     pub events: PodEvents,
     pub disruption_timeout: Duration,
+    pub allows_daemon_sets: bool,
 }
 
 pub struct PodTurn<'a> {
@@ -180,6 +181,7 @@ impl<'a> PodTurn<'a> {
             now: Instant::now(),
             time: Timestamp::now(),
             disruption_timeout: self.tools.disruption_timeout,
+            allows_daemon_sets: self.tools.allows_daemon_sets,
         })
     }
 
@@ -378,9 +380,11 @@ impl<'a> PodTurn<'a> {
         view: &PodView,
     ) -> Option<BuiltInputs> {
         let session = view.connection.session()?;
+        let is_welcome =
+            self.tools.allows_daemon_sets || !is_unwelcome_daemon(&bound.typed.metadata);
         let may_be_sent = match &view.report {
             Some(report) => !report.stopped,
-            None => node.exists && !is_unwelcome_daemon(&bound.typed.metadata),
+            None => node.exists && is_welcome,
         };
         if !may_be_sent || plan::ignores_inputs(&bound.typed, &self.record.state) {
             return None;

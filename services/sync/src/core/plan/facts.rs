@@ -36,6 +36,8 @@ pub struct PodFacts<'a> {
     pub time: Timestamp,
     /// How long a pod that its provider is taking away may take to end before it is replaced.
     pub disruption_timeout: Duration,
+    /// Whether the provider takes a DaemonSet's pod that has not opted in.
+    pub allows_daemon_sets: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -82,7 +82,7 @@ fn is_withheld(facts: &PodFacts, pod: &Pod) -> bool {
     let may_be_at_provider = facts.report.is_some()
         || facts.state.delivery.last_sent().is_some()
         || (matches!(facts.provider, Reachability::Unreachable(_)) && facts.may_have_run(pod));
-    !may_be_at_provider && is_unwelcome_daemon(&pod.metadata)
+    !may_be_at_provider && !facts.allows_daemon_sets && is_unwelcome_daemon(&pod.metadata)
 }
 
 /// The pod stays Pending, since its DaemonSet would replace a failed pod without end.

@@ -259,6 +259,7 @@ impl Model {
             now: self.now,
             time: Timestamp::UNIX_EPOCH,
             disruption_timeout: Duration::ZERO,
+            allows_daemon_sets: false,
         })
     }
 
