@@ -90,6 +90,11 @@ fn exit_with(error: clap::Error) -> ! {
         error.exit();
     }
 
+    if let Some(hint) = variable_in_place_of_flag(&error) {
+        eprintln!("error: {hint}");
+        std::process::exit(error.exit_code());
+    }
+
     let text = error.render().to_string();
     let paragraphs: Vec<_> = text
         .split("\n\n")
@@ -98,6 +103,32 @@ fn exit_with(error: clap::Error) -> ! {
         .collect();
     eprintln!("{}", farnode_server::text::one_line(&paragraphs.join("; ")));
     std::process::exit(error.exit_code())
+}
+
+/// `dev` passes the flags of its node's provider on as variables, and does not have them itself.
+fn variable_in_place_of_flag(error: &clap::Error) -> Option<String> {
+    let is_dev = std::env::args_os().nth(1).is_some_and(|word| word == "dev");
+    if !is_dev || error.kind() != ErrorKind::UnknownArgument {
+        return None;
+    }
+    let unknown = error.get(clap::error::ContextKind::InvalidArg)?.to_string();
+    let farnode = with_variables(Command::command());
+    let provider = farnode
+        .find_subcommand("provider")?
+        .find_subcommand("container")?;
+    let mut flags = provider.get_arguments();
+    let flag = flags.find(|flag| {
+        flag.get_long()
+            .is_some_and(|long| format!("--{long}") == unknown)
+    })?;
+    // `dev` gives these values of its own, which a variable cannot override.
+    if ["state-dir", "listen", "metrics-listen", "halt", "wipe"].contains(&flag.get_long()?) {
+        return None;
+    }
+    let variable = flag.get_env()?.display();
+    Some(format!(
+        "dev has no {unknown}; to give that flag to its provider, set {variable}"
+    ))
 }
 
 /// The script that makes a shell complete farnode's commands and flags.

@@ -186,6 +186,18 @@ async fn storage_that_is_lost_or_cannot_be_had_is_never_replaced_by_an_empty_dir
         .ok();
     assert_eq!(node.ending("second").await["exitCode"], 0);
 
+    let class = json!({"metadata": {"name": "at-once"}, "provisioner": "farnode.dev/provider"});
+    node.create("/apis/storage.k8s.io/v1/storageclasses", class)
+        .await;
+    create_claim(
+        &node,
+        "early",
+        &merged(spec.clone(), json!({"storageClassName": "at-once"})),
+    )
+    .await;
+    node.event_saying("early", "ProvisioningFailed", "WaitForFirstConsumer")
+        .await;
+
     create_claim(&node, "raw", &merged(spec, json!({"volumeMode": "Block"}))).await;
     let devices = json!({"volumeMounts": null, "volumeDevices": [{"name": "data", "devicePath": "/dev/raw"}]});
     node.launch(scheduled(&node, "block", "true", claim("raw")).container(devices))

@@ -61,7 +61,17 @@ async fn each_device_has_one_pod_at_a_time_also_across_restarts() {
     run(&mut node.provider(&flags(3)).into())
         .await
         .fails_with("only 2 distinct: 0, 1");
+    let mistyped = node.provider(&flags(2).replace("--cdi-dir cdi", "--cdi-dir typo"));
+    run(&mut mistyped.into())
+        .await
+        .fails_with("--cdi-dir typo: No such file");
+    let given_to_dev = farnode(&format!("dev --containers --resource {GPU}=2")).await;
+    given_to_dev.fails_with("set FARNODE_RESOURCE");
     node.serve(node.provider(&flags(2))).await;
+    assert_contains(
+        &node.log("devices"),
+        "no CDI file has the kind vendor.test/seats",
+    );
     let allocatable = &node.get("nodes", "devices").await["status"]["allocatable"];
     assert_eq!(
         [&allocatable[GPU], &allocatable["vendor.test/seats"]],

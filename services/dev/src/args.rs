@@ -19,7 +19,8 @@ pub struct DevArgs {
     #[arg(long, value_name = "FILE")]
     pub(crate) kubeconfig: Option<PathBuf>,
 
-    /// Run pods from their images, in rootless containers, instead of as processes
+    /// Run pods from their images, in rootless containers, instead of as processes. Set the flags of
+    /// `farnode provider container` by their variables, such as FARNODE_HOST_PATH
     #[arg(long)]
     pub(crate) containers: bool,
 

@@ -8,13 +8,14 @@ use std::{
     process::Stdio,
 };
 
+use farnode_core::keys;
 use farnode_kube::ApiError;
 use farnode_server::Address;
 use k8s_openapi::{
     api::core::v1::{Node, Service},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tokio::process::Command;
 
 use crate::{
@@ -144,6 +145,23 @@ impl LocalProvider {
         nodes.create(&Default::default(), &new).await?;
         Ok(())
     }
+
+    /// The other Nodes that a provider of this kind has had under its own name, as `dev` names them.
+    pub async fn other_nodes(self, client: &Client, own: &str) -> Vec<String> {
+        let listed = Api::<Node>::all(client.clone())
+            .list(&Default::default())
+            .await;
+        let mut names = Vec::new();
+        for node in listed.into_iter().flatten() {
+            let name = node.name_any();
+            let is_named_so = node.labels().get(keys::PROVIDER) == Some(&name);
+            let id = node.spec.and_then(|spec| spec.provider_id);
+            if name != own && is_named_so && id == Some(format!("{}:///{name}", self.name())) {
+                names.push(name);
+            }
+        }
+        names
+    }
 }
 
 /// Whether a variable such as `FARNODE_RUNC` names the program. Then `dev` passes no flag for it,
@@ -192,6 +210,8 @@ pub fn warnings(log: &str) -> Vec<&str> {
         "pods are not sandboxed",
         "no range of subordinate ids",
         "pods have no way out",
+        "no CDI file has the kind",
+        "cannot read a CDI file",
     ];
     let rest_of_line = |opening| {
         let start = log.find(opening)?;

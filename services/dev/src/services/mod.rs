@@ -105,6 +105,9 @@ impl<'a> ClusterServices<'a> {
         self.prepare_node(&client).await?;
 
         self.prepare_addons(&client).await;
+        if self.cluster == DevCluster::Started {
+            self.warn_of_earlier_nodes(&client, other_providers).await;
+        }
 
         let url = &api_server_url(self.kubeconfig).await?;
         let forwards = self.forwards().await;
@@ -210,6 +213,19 @@ impl<'a> ClusterServices<'a> {
         let _ = fs::remove_file(dev.workspace.logs.join(self.prefixed("provider.log")));
         dev.janitor.add(JanitorChore::Halt(self.state_dir()));
         Ok(())
+    }
+
+    /// The state directory is the same whatever the node is called.
+    async fn warn_of_earlier_nodes(&self, client: &Client, others: &[ProviderClient]) {
+        let provider = self.dev.args.local_provider();
+        for name in provider.other_nodes(client, self.node).await {
+            if others.iter().all(|other| *other.name != *name) {
+                self.dev.progress.note(&format!(
+                    "warning: nothing serves the node {name} now. If this --dir ran with --node {name} \
+                     before, its pods run on unseen; go back to that name to use or delete them"
+                ));
+            }
+        }
     }
 
     /// Whether `dev` does for this cluster what a real one's add-ons would.

@@ -52,13 +52,9 @@ pub struct ContainerProviderArgs {
     #[arg(long, value_name = "NAME=N", value_delimiter = ',')]
     pub(crate) resource: Vec<ExtendedResource>,
 
-    /// Where the machine's CDI files are. Repeat it, or separate by commas
-    #[arg(
-        long,
-        value_name = "DIR",
-        value_delimiter = ',',
-        default_value = "/etc/cdi,/var/run/cdi"
-    )]
+    /// Where the machine's CDI files are. Repeat it, or separate by commas [default: /etc/cdi and
+    /// /var/run/cdi]
+    #[arg(long, value_name = "DIR", value_delimiter = ',')]
     pub(crate) cdi_dir: Vec<PathBuf>,
 
     /// A path of this machine at or below which pods may have hostPath volumes, read-only with :ro.

@@ -56,13 +56,14 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
     check_published(&network.published)?;
     let pull_settings = args.images.settings()?;
     let host_paths = args.host_paths()?;
-    let devices =
-        offer::offer(&args.resource, &args.cdi_dir).map_err(ContainerProviderError::Setup)?;
 
     refuse_foreign(&args.state_dir).map_err(unusable)?;
     refuse_other_user(&args.state_dir)?;
     let state = StateDir::open(&args.state_dir, STATE_VERSION).map_err(unusable)?;
     let server = start_server(args, &state).await?;
+    // It may log, which works only once the server has started.
+    let devices =
+        offer::offer(&args.resource, &args.cdi_dir).map_err(ContainerProviderError::Setup)?;
 
     let mut node = Node::open(&state, args.id_range).await?;
     let settings = supervisor_settings(args, &node, host_paths)?;

@@ -73,11 +73,16 @@ impl VolumeClaim {
 
     /// The node that the scheduler has chosen, if the claim waits for us to bind it.
     pub fn node_to_bind_for(&self) -> Option<&str> {
-        let is_ours = self.annotation(STORAGE_PROVISIONER) == Some(keys::PROVISIONER);
-        if !is_ours || self.volume().is_some() || self.is_deleted() {
+        if !self.awaits_us() {
             return None;
         }
         self.annotation(SELECTED_NODE)
+    }
+
+    /// Whether Kubernetes waits for us to make its volume.
+    pub fn awaits_us(&self) -> bool {
+        let is_ours = self.annotation(STORAGE_PROVISIONER) == Some(keys::PROVISIONER);
+        is_ours && self.volume().is_none() && !self.is_deleted()
     }
 
     /// Whether it asks for a volume that has data in it already.

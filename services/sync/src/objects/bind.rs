@@ -78,6 +78,7 @@ impl ClaimBinder {
     /// Takes one step. Each changes the claim, which queues it for the next.
     async fn bind(&self, claim: &VolumeClaim) -> Result<Next, ApiError> {
         let Some(node) = claim.node_to_bind_for() else {
+            self.warn_if_no_node_will_be_chosen(claim).await?;
             return Ok(Next::Rest);
         };
         let Some(provider) = self.index.pods.provider_of(node) else {
@@ -133,11 +134,7 @@ impl ClaimBinder {
         provider: &str,
         node: &str,
     ) -> Result<(), ApiError> {
-        let spec = claim.object.spec.as_ref();
-        let class_name = spec.and_then(|spec| spec.storage_class_name.as_deref());
-        let classes = Api::<StorageClass>::all(self.client.clone());
-        let class = classes.get(class_name.unwrap_or_default()).await?;
-
+        let class = self.class_of(claim).await?;
         let volume = claim.placeholder(provider, node, class.reclaim_policy);
         let volume: PersistentVolume = serde_json::from_value(volume)?;
         let volumes = Api::all(self.client.clone());
@@ -146,6 +143,24 @@ impl ClaimBinder {
             Err(error) if !error.is(409) => Err(error),
             _ => Ok(()),
         }
+    }
+
+    async fn warn_if_no_node_will_be_chosen(&self, claim: &VolumeClaim) -> Result<(), ApiError> {
+        if claim.awaits_us()
+            && self.class_of(claim).await?.volume_binding_mode.as_deref() == Some("Immediate")
+        {
+            let why = "its StorageClass needs volumeBindingMode: WaitForFirstConsumer, since the \
+                       storage is made where its first pod is placed";
+            self.warn(claim, why);
+        }
+        Ok(())
+    }
+
+    async fn class_of(&self, claim: &VolumeClaim) -> Result<StorageClass, ApiError> {
+        let spec = claim.object.spec.as_ref();
+        let name = spec.and_then(|spec| spec.storage_class_name.as_deref());
+        let classes = Api::<StorageClass>::all(self.client.clone());
+        Ok(classes.get(name.unwrap_or_default()).await?)
     }
 
     fn warn(&self, claim: &VolumeClaim, why: &str) {

@@ -1,10 +1,12 @@
 //! Decides which devices stand behind each `--resource`.
 
-use std::{collections::BTreeMap, path::PathBuf, str::FromStr};
+use std::{collections::BTreeMap, fs, path::PathBuf, str::FromStr};
 
 use farnode_core::names::{is_label_key, is_under};
 
 use super::cdi::{CdiDevice, CdiRegistry};
+
+const USUAL_DIRS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
 
 /// Each resource that is made of devices, with those devices.
 pub type OfferedDevices = BTreeMap<String, Vec<CdiDevice>>;
@@ -36,13 +38,17 @@ impl FromStr for ExtendedResource {
 }
 
 /// Fails if a resource promises more devices than the machine's files have, or ones that cannot be
-/// given to a container.
+/// given to a container. With no `dirs` it reads the usual ones, which need not exist.
 pub fn offer(resources: &[ExtendedResource], dirs: &[PathBuf]) -> Result<OfferedDevices, String> {
     let mut offered = OfferedDevices::new();
     if resources.is_empty() {
         return Ok(offered);
     }
-    let registry = CdiRegistry::read(dirs);
+    for dir in dirs {
+        fs::read_dir(dir).map_err(|error| format!("--cdi-dir {}: {error}", dir.display()))?;
+    }
+    let usual = USUAL_DIRS.map(PathBuf::from);
+    let registry = CdiRegistry::read(if dirs.is_empty() { &usual } else { dirs });
     for (index, ExtendedResource { name, count }) in resources.iter().enumerate() {
         if resources[..index]
             .iter()
@@ -104,8 +110,6 @@ fn choose(listed: &[CdiDevice], count: u64) -> Result<Vec<CdiDevice>, String> {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     /// Laid out as a GPU's driver does it: each by number and by ID, and then all together.
@@ -127,10 +131,8 @@ containerEdits:
 
     fn offered(resources: &str, files: &[(&str, &str)]) -> Result<String, String> {
         let root = tempfile::tempdir().unwrap();
-        let dirs = ["etc", "run", "absent"].map(|name| root.path().join(name));
-        dirs[..2]
-            .iter()
-            .for_each(|dir| fs::create_dir(dir).unwrap());
+        let dirs = ["etc", "run"].map(|name| root.path().join(name));
+        dirs.iter().for_each(|dir| fs::create_dir(dir).unwrap());
         for (path, text) in files {
             fs::write(root.path().join(path), text).unwrap();
         }
