@@ -2,11 +2,15 @@
 
 use std::{
     io::{self, ErrorKind, Read, Write},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpStream, UdpSocket},
     time::{Duration, Instant},
 };
 
 use farnode_dev::control_plane;
+use hickory_proto::{
+    op::{Message, Query},
+    rr::RecordType,
+};
 use k8s_openapi::api::{
     core::v1::{Pod, Service},
     discovery::v1::EndpointSlice,
@@ -24,7 +28,7 @@ use crate::{
 pub const DIRECT: &str = "a stream straight to a pod (GiB/s)";
 pub const PROXIED: &str = "a stream through a ClusterIP (GiB/s)";
 pub const SLOWDOWN: &str = "the first of these over the second";
-pub const CHANGE: &str = "a new Service until it is reached, the slowest of 50 (ms)";
+pub const CHANGE: &str = "a new Service until it is reached by name, the slowest of 50 (ms)";
 pub const REMOVAL: &str = "a deleted endpoint until it is refused, the slowest of 50 (ms)";
 
 const PORT: u16 = 5201;
@@ -34,6 +38,7 @@ const STREAM_TIME: Duration = Duration::from_secs(2);
 /// As iperf3 writes.
 const WRITE_BYTES: usize = 128 << 10;
 const CHANGES: usize = 50;
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn run() -> Samples {
     let mut stage = Stage::new().await;
@@ -54,6 +59,7 @@ pub async fn run() -> Samples {
     let client = network(&pods[0]);
     let listener = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", PORT)).unwrap());
     let pod_ip = pods[1].status.clone().unwrap().pod_ip.unwrap();
+    let name_server = pods[0].status.clone().unwrap().host_ip.unwrap();
 
     // Connections to this one are never accepted, and so cannot be taken for a stream's.
     let _idle = network(&pods[1]).run(|| TcpListener::bind(("0.0.0.0", IDLE_PORT)).unwrap());
@@ -62,8 +68,9 @@ pub async fn run() -> Samples {
     for number in 0..CHANGES {
         let name = format!("s{number}");
         let began = Instant::now();
-        let ip = create_service(&api, &name).await;
+        create_service(&api, &name).await;
         create_slice(&api, &name, &pod_ip, IDLE_PORT).await;
+        let ip = client.run(|| look_up(&name_server, &name));
         dial_until(&client, &ip, Result::is_ok);
         slowest = slowest.max(began.elapsed());
 
@@ -97,6 +104,29 @@ pub async fn run() -> Samples {
     ]
 }
 
+/// Asks until the Service has an address.
+fn look_up(name_server: &str, service: &str) -> String {
+    let name = format!("{service}.default.svc.cluster.local.");
+    let mut query = Message::query();
+    query.add_query(Query::query(name.parse().unwrap(), RecordType::A));
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.connect((name_server, 53)).unwrap();
+
+    let began = Instant::now();
+    loop {
+        socket.send(&query.to_vec().unwrap()).unwrap();
+        let mut reply = [0; 512];
+        let length = socket.recv(&mut reply).unwrap();
+        let reply = Message::from_vec(&reply[..length]).unwrap();
+        if let Some(record) = reply.answers.first() {
+            return record.data.to_string();
+        }
+        assert!(began.elapsed() < PATIENCE, "{name} never has an address");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Each attempt is short. A packet that comes before its address is known is lost, and TCP would
 /// send it again only after a second.
 fn dial_until(client: &PodNetwork, ip: &str, is_wanted: fn(&io::Result<TcpStream>) -> bool) {
@@ -104,10 +134,7 @@ fn dial_until(client: &PodNetwork, ip: &str, is_wanted: fn(&io::Result<TcpStream
     let began = Instant::now();
     while !is_wanted(&client.run(|| TcpStream::connect_timeout(&address, Duration::from_millis(5))))
     {
-        assert!(
-            began.elapsed() < Duration::from_secs(60),
-            "{ip} never changes"
-        );
+        assert!(began.elapsed() < PATIENCE, "{ip} never changes");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
