@@ -37,7 +37,7 @@ async fn create_services(node: &Node) -> (String, Vec<Value>) {
         .service("web", json!({"selector": {"app": "db"}, "ports": ports}))
         .await;
     for (name, target) in [
-        ("inner", "web.names.svc.cluster.local"),
+        ("inner", "web.zone.svc.cluster.local"),
         ("outer", "far.test"),
     ] {
         node.service(
@@ -65,7 +65,7 @@ fn reverse(ip: &str) -> String {
 #[tokio::test]
 async fn the_nodes_answers_are_those_of_coredns() {
     needs_root!();
-    let node = Node::new("names").await;
+    let node = Node::new("zone").await;
     let hosts = "hosts /dev/null {\n192.0.2.7 far.test\n}";
     let upstream = start_coredns(&node, "upstream", hosts).await;
     let kubernetes = format!(
@@ -79,7 +79,7 @@ async fn the_nodes_answers_are_those_of_coredns() {
     let pod = PodNetwork::of(uid_of(&pods[0]));
     let ips = Vec::from_iter(pods.iter().map(|pod| text(&pod["status"]["podIP"])));
 
-    let svc = "names.svc.cluster.local";
+    let svc = "zone.svc.cluster.local";
     // Each has words that the answer must have, so that two failures cannot agree.
     let cases = [
         ("TXT dns-version.cluster.local".to_owned(), "1.1.0"),
@@ -89,18 +89,18 @@ async fn the_nodes_answers_are_those_of_coredns() {
         (format!("SRV _gossip._udp.web.{svc}"), ":7000"),
         (format!("SRV _gossip._tcp.web.{svc}"), "NXDomain"),
         (format!("SRV web.{svc}"), ":7000"),
-        (format!("PTR {}", reverse(&web)), "web.names"),
+        (format!("PTR {}", reverse(&web)), "web.zone"),
         (format!("A db.{svc}"), ips[1]),
         (format!("A db-1.db.{svc}"), ips[1]),
         (format!("A db-2.db.{svc}"), "NXDomain"),
         (format!("A {}.web.{svc}", ips[0].replace('.', "-")), ips[0]),
         (
             format!("SRV _sql._tcp.db.{svc}"),
-            "db-1.db.names.svc.cluster.local.:15432",
+            "db-1.db.zone.svc.cluster.local.:15432",
         ),
         (
             format!("SRV db.{svc}"),
-            "db-0.db.names.svc.cluster.local.:7000",
+            "db-0.db.zone.svc.cluster.local.:7000",
         ),
         (format!("A empty.{svc}"), "NXDomain"),
         (format!("A absent.{svc}"), "NXDomain"),
@@ -109,7 +109,7 @@ async fn the_nodes_answers_are_those_of_coredns() {
         (format!("A outer.{svc}"), "192.0.2.7 far.test."),
         (format!("CNAME outer.{svc}"), "far.test."),
         (format!("A many.{svc}"), "198.18.7.200"),
-        ("A 10-1-2-3.names.pod.cluster.local".to_owned(), "10.1.2.3"),
+        ("A 10-1-2-3.zone.pod.cluster.local".to_owned(), "10.1.2.3"),
         ("A far.test".to_owned(), "192.0.2.7"),
     ];
     for (question, expected) in &cases {

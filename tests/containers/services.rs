@@ -207,7 +207,7 @@ async fn node_ports_and_host_ports_open_only_where_they_are_published_and_wait_f
 #[tokio::test]
 async fn services_outlive_the_provider_and_sync_but_not_their_grant() {
     needs_root!();
-    let node = granted("outlive").await;
+    let node = granted("lasting").await;
     let server = idle_pod(&node, Pod::idle("server").app("stream")).await;
     let listener = server.run(|| TcpListener::bind("0.0.0.0:80").unwrap());
     let spec = node
@@ -224,10 +224,10 @@ async fn services_outlive_the_provider_and_sync_but_not_their_grant() {
     };
 
     node.kill("sync");
-    node.kill("outlive");
+    node.kill("lasting");
     dial().unwrap();
-    node.restart("outlive");
-    node.serving("outlive").await;
+    node.restart("lasting");
+    node.serving("lasting").await;
     dial().unwrap();
     node.restart("sync");
     node.service(
@@ -246,10 +246,10 @@ async fn services_outlive_the_provider_and_sync_but_not_their_grant() {
     until("node-net to end", async || !machine::is_alive(killed)).await;
     dialled().await;
 
-    node.sync(&["outlive"], "");
+    node.sync(&["lasting"], "");
     until("the Service to go with the grant", async || dial().is_err()).await;
     node.launch(Pod::idle("after")).await;
-    node.event_saying("after", "MissingClusterDNS", "--grant-services=outlive")
+    node.event_saying("after", "MissingClusterDNS", "--grant-services=lasting")
         .await;
 }
 
