@@ -85,13 +85,7 @@ async fn remove_dns_service(client: &Client) -> Result<(), ApiError> {
 /// namespace from being deleted.
 pub async fn remove(client: &Client) -> Result<(), ApiError> {
     if is_metrics_api(&get(client, API_SERVICES, METRICS_API).await?) {
-        call(
-            client,
-            Method::DELETE,
-            &format!("{API_SERVICES}/{METRICS_API}"),
-            None,
-        )
-        .await?;
+        delete(client, API_SERVICES, METRICS_API).await?;
     }
     delete_ours(client, SERVICES, METRICS_SERVICE).await?;
     remove_dns_service(client).await
@@ -186,15 +180,15 @@ async fn get(client: &Client, collection: &str, name: &str) -> Result<Value, Api
     }
 }
 
+async fn delete(client: &Client, collection: &str, name: &str) -> Result<(), ApiError> {
+    let path = format!("{collection}/{name}");
+    call(client, Method::DELETE, &path, None).await?;
+    Ok(())
+}
+
 async fn delete_ours(client: &Client, collection: &str, name: &str) -> Result<(), ApiError> {
     if get(client, collection, name).await?["metadata"]["labels"][MANAGED_BY] == DEV {
-        call(
-            client,
-            Method::DELETE,
-            &format!("{collection}/{name}"),
-            None,
-        )
-        .await?;
+        delete(client, collection, name).await?;
     }
     Ok(())
 }

@@ -5,6 +5,7 @@
 //! - [`keys`] and [`health`] are stored in users' clusters, so they never change their meaning.
 //! - [`text`] makes outside text fit for a message, and [`error`] sorts the standard errors.
 //! - [`Backoff`] spaces retries, and [`digest()`] tells whether content has changed.
+//! - [`lists`] merges lists, and keeps their order.
 
 #![warn(missing_docs)]
 
@@ -14,6 +15,7 @@ pub mod duration;
 pub mod error;
 pub mod health;
 pub mod keys;
+pub mod lists;
 pub mod names;
 pub mod quantity;
 pub mod text;

@@ -20,12 +20,11 @@ pub(crate) fn is_empty_dir(volume: &Volume) -> bool {
     volume.r#type == "emptyDir"
 }
 
-/// Whether the volume lies outside the pod's directory, so that its runtime has to attach it.
+/// The types of volume that lie outside the pod's directory, so that its runtime has to attach them.
+pub const ATTACHED_TYPES: &[&str] = &["persistentVolumeClaim", "ephemeral", "hostPath"];
+
 pub(crate) fn is_attached(volume: &Volume) -> bool {
-    matches!(
-        volume.r#type.as_str(),
-        "persistentVolumeClaim" | "ephemeral" | "hostPath"
-    )
+    ATTACHED_TYPES.contains(&volume.r#type.as_str())
 }
 
 /// Makes a directory with exactly this mode, whatever the umask. One that exists is left as it is.

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use farnode_core::lists::append_new;
 use farnode_core::text::one_line;
 use farnode_proto::provider::{Dns, Pod};
 
@@ -145,14 +146,6 @@ pub fn resolv_conf(pod: &Pod, host: &Dns, own_nameserver: &str) -> String {
 /// The name of an option such as `ndots:5`.
 fn option_name(option: &str) -> &str {
     option.split_once(':').map_or(option, |(name, _)| name)
-}
-
-fn append_new(list: &mut Vec<String>, more: &[String]) {
-    for entry in more {
-        if !list.contains(entry) {
-            list.push(entry.clone());
-        }
-    }
 }
 
 #[cfg(test)]

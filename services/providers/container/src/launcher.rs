@@ -6,7 +6,7 @@ use std::{io, path::Path, sync::Arc};
 use farnode_pod_runner::{
     provider::{Launcher, Usages, relay},
     state::PodDir,
-    volumes::User,
+    volumes::{ATTACHED_TYPES, User},
 };
 use farnode_proto::{
     object::Key,
@@ -50,7 +50,7 @@ impl Launcher for ContainerLauncher {
     }
 
     fn further_volume_types(&self) -> &'static [&'static str] {
-        &["persistentVolumeClaim", "ephemeral", "hostPath"]
+        ATTACHED_TYPES
     }
 
     fn apply_object(&self, key: &Key, object: &ApplyObjectRequest) -> Result<(), Status> {

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use farnode_core::text::one_line;
+use farnode_core::{lists::append_new, text::one_line};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -170,13 +170,5 @@ impl ContainerEdits {
         nodes
             .chain(mounts)
             .chain(self.hooks.iter().map(|hook| &*hook.path))
-    }
-}
-
-fn append_new<T: Clone + PartialEq>(list: &mut Vec<T>, more: &[T]) {
-    for item in more {
-        if !list.contains(item) {
-            list.push(item.clone());
-        }
     }
 }
