@@ -139,6 +139,7 @@ impl Backend for ClusterBackend {
             version: farnode_server::VERSION.to_owned(),
             capabilities: CAPABILITIES.map(i32::from).to_vec(),
             volume_types: vec!["*".to_owned()],
+            ignored_fields: Vec::new(),
         }
     }
 

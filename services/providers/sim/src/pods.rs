@@ -87,6 +87,7 @@ impl Backend for Sim {
             version: farnode_server::VERSION.to_owned(),
             capabilities: CAPABILITIES.map(i32::from).into(),
             volume_types: vec!["*".to_owned()],
+            ignored_fields: Vec::new(),
         }
     }
 

@@ -172,6 +172,7 @@ impl Backend for SupervisedPods {
                 .map(|capability| i32::from(*capability))
                 .collect(),
             volume_types: volume_types.map(ToString::to_string).collect(),
+            ignored_fields: Vec::new(),
         }
     }
 

@@ -137,6 +137,7 @@ fn container_status(remote: &k8s::ContainerStatus, is_node_silent: bool) -> Cont
         container_id: remote.container_id.clone().unwrap_or_default(),
         image: remote.image.clone(),
         image_id: remote.image_id.clone(),
+        ..Default::default()
     }
 }
 

@@ -78,6 +78,7 @@ pub fn resolve(
         stdin: spec.stdin == Some(true),
         stdin_once: spec.stdin_once == Some(true),
         tty: spec.tty == Some(true),
+        ..Default::default()
     })
 }
 
