@@ -3,7 +3,7 @@
 use crate::provider::{
     Capability, Container, ContainerRunning, ContainerStatus, ContainerTerminated,
     ContainerWaiting, GetInfoResponse, Pod, PodEvent, PodStatus, ProcessInput, ProcessOutput,
-    RestartPolicy, container_status::State, process_input, process_output,
+    RestartPolicy, RestartRule, container_status::State, process_input, process_output,
 };
 use crate::time;
 
@@ -45,6 +45,11 @@ impl Pod {
         self.init_containers.iter().chain(&self.containers)
     }
 
+    /// Those of [`Pod::all_containers`], and then the ephemeral ones.
+    pub fn containers_with_ephemeral(&self) -> impl Iterator<Item = &Container> + Clone {
+        self.all_containers().chain(&self.ephemeral_containers)
+    }
+
     /// The text, with the pod's addresses in place of their placeholders.
     pub fn complete(&self, text: &str, ips: &[String]) -> String {
         let mut text = text.to_owned();
@@ -67,16 +72,20 @@ impl Pod {
             }
         }
 
-        let containers = self.init_containers.iter_mut().chain(&mut self.containers);
+        let inits = self.init_containers.iter_mut();
+        let containers = inits
+            .chain(&mut self.containers)
+            .chain(&mut self.ephemeral_containers);
         for container in containers.filter(|container| container.unresolved) {
             if let Some(old) = earlier
-                .all_containers()
-                .find(|old| old.name == container.name)
+                .containers_with_ephemeral()
+                .find(|old| old.name == container.name && !old.unresolved)
             {
                 container.command = old.command.clone();
                 container.args = old.args.clone();
                 container.env = old.env.clone();
                 container.mounts = old.mounts.clone();
+                container.file_variables = old.file_variables.clone();
                 container.unresolved = false;
             }
         }
@@ -118,6 +127,13 @@ impl RestartPolicy {
             Self::OnFailure => exit_code != 0,
             Self::Never => false,
         }
+    }
+}
+
+impl RestartRule {
+    /// Whether it has a container that exited with this code start again.
+    pub fn matches(&self, exit_code: i32) -> bool {
+        self.exit_codes.contains(&exit_code) != self.negated
     }
 }
 

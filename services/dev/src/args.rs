@@ -33,6 +33,11 @@ pub struct DevArgs {
     #[arg(long)]
     pub(crate) remote: bool,
 
+    /// A feature gate of the API servers that it starts, such as EnvFiles=true. Repeat it, or
+    /// separate by commas
+    #[arg(long, value_name = "NAME=BOOL", value_delimiter = ',', value_parser = feature_gate)]
+    pub(crate) feature_gates: Vec<String>,
+
     /// Start no taint service, so that another does the drains, such as the chart's
     #[arg(long)]
     pub(crate) without_taint_service: bool,
@@ -52,6 +57,16 @@ pub struct DevArgs {
 
     #[command(flatten)]
     pub(crate) tls: farnode_server::tls::TlsArgs,
+}
+
+fn feature_gate(text: &str) -> Result<String, &'static str> {
+    let parts = text.split_once('=');
+    match parts.map(|(name, value)| (name.trim(), value.trim().to_lowercase().parse::<bool>())) {
+        Some((name, Ok(value))) if name.chars().all(|c| c.is_ascii_alphanumeric()) => {
+            Ok(format!("{name}={value}"))
+        }
+        _ => Err("write NAME=true or NAME=false"),
+    }
 }
 
 impl DevArgs {

@@ -60,6 +60,8 @@ pub(crate) struct ControlPlaneOptions {
     pub egress_socket: Option<PathBuf>,
     /// The address at which it reaches the kubelet API, if that is not loopback.
     pub node_address: Option<Ipv4Addr>,
+    /// Each is NAME=true or NAME=false.
+    pub feature_gates: Vec<String>,
 }
 
 /// A running control plane. Dropping it kills it.
@@ -147,6 +149,7 @@ impl ControlPlane {
             services: HOME_SERVICES,
             egress_socket: None,
             node_address: None,
+            feature_gates: Vec::new(),
         };
         Self::start_with(dir, &options, programs, janitor, progress).await
     }
@@ -180,6 +183,9 @@ impl ControlPlane {
         let peer_url = loopback_url(free_port()?);
         let port = free_port()?;
         let mut server_flags = api_server_flags(&etcd_url, port, options.services);
+        for gate in &options.feature_gates {
+            server_flags += &format!(" --feature-gates={gate}");
+        }
         if let Some(socket) = &options.egress_socket {
             write_private(&keys.join("egress.json"), &egress_configuration(socket))?;
             server_flags += &format!(" {EGRESS_FLAGS}");

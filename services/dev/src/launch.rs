@@ -185,6 +185,7 @@ impl ControlPlaneStarter<'_> {
             services: network.services,
             egress_socket: None,
             node_address: None,
+            feature_gates: dev.args.feature_gates.clone(),
         };
         if dev.args.containers {
             let socket = dev.workspace.socket_path(name);

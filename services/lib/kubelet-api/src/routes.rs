@@ -31,7 +31,7 @@ use crate::{
     query::Query,
     response::ErrorResponse,
     upgrade::Upgrade,
-    upstream::{UpstreamPod, unsupported},
+    upstream::UpstreamPod,
 };
 
 const JSON: &str = "application/json";
@@ -274,7 +274,7 @@ fn check_container(pod: &PodOnServedNode, name: &str) -> Result<(), ErrorRespons
     let spec = &pod.spec;
     let mut ephemeral = spec.ephemeral_containers.iter().flatten();
     if ephemeral.any(|container| container.name == name) {
-        return Err(unsupported(&pod.upstream.provider, "ephemeral containers"));
+        return Ok(());
     }
 
     let init_containers = spec.init_containers.iter().flatten();

@@ -21,7 +21,7 @@
 //! | [`service_links`] | a namespace's variables, which its pods share |
 //! | `logs` | log files: the supervisor writes them, and the provider reads them |
 //! | [`machine`] | this machine's capacity and processes |
-//! | [`files`], [`descriptors`], [`stdio`], [`port_forward`] | system calls that runtimes share |
+//! | [`files`], [`descriptors`], [`stdio`], [`port_forward`], [`stop_signal`] | what runtimes share |
 
 #![warn(missing_docs)]
 
@@ -40,6 +40,7 @@ pub mod service_links;
 mod spare;
 pub mod state;
 pub mod stdio;
+pub mod stop_signal;
 pub mod supervisor;
 mod tasks;
 pub mod volumes;

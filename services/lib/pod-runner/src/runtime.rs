@@ -27,6 +27,12 @@ pub trait Runtime: Send + Sync + 'static {
         events: &dyn Events,
     ) -> Result<Box<dyn Prepared>, PrepareError>;
 
+    /// Says why an ephemeral container is refused, if it is. The provider has judged only the pod's
+    /// other containers, since one that was added later must not stop the pod's updates.
+    fn admit_ephemeral(&self, _pod: &Pod, _spec: &Container) -> Result<(), String> {
+        Ok(())
+    }
+
     /// The pod's addresses, as far as it has any yet.
     fn ips(&self) -> Vec<String>;
 
@@ -101,6 +107,12 @@ pub trait Sandbox: Send + Sync {
 
     /// Kills every process of the run, and waits until none is left.
     async fn close(&self);
+
+    /// Gives the run the requests and limits of this spec. After an error it has the old ones, and
+    /// the call is repeated.
+    fn resize(&self, _spec: &Container) -> Result<(), String> {
+        Ok(())
+    }
 
     /// The file in which the container may have left its termination message.
     fn termination_log(&self) -> &Path;

@@ -331,6 +331,7 @@ fn without_texts(status: &PodStatus) -> PodStatus {
     let mut status = status.clone();
     status.events.clear();
     for container in &mut status.containers {
+        container.resources = None;
         if let Some(earlier) = &mut container.last_termination {
             earlier.message.clear();
         }

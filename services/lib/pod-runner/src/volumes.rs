@@ -21,7 +21,7 @@ pub(crate) fn is_empty_dir(volume: &Volume) -> bool {
 }
 
 /// The types of volume that lie outside the pod's directory, so that its runtime has to attach them.
-pub const ATTACHED_TYPES: &[&str] = &["persistentVolumeClaim", "ephemeral", "hostPath"];
+pub const ATTACHED_TYPES: &[&str] = &["persistentVolumeClaim", "ephemeral", "hostPath", "image"];
 
 pub(crate) fn is_attached(volume: &Volume) -> bool {
     ATTACHED_TYPES.contains(&volume.r#type.as_str())

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::{manifest::SecurityContext, prepare::PrepareError};
 
 /// Who a container's processes are.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Identity {
     /// The user.
     pub uid: u32,

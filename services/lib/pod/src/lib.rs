@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! Pod ─┬─▶ Lifecycle ── next_action(status, now) ─▶ wait, start or finish each container
-//!      ├─▶ ContainerRole: init container, sidecar or app, and the restart rule of each
+//!      ├─▶ ContainerRole: init container, sidecar, app or ephemeral, and when each restarts
 //!      ├─▶ manifest::PodSpec ─▶ identity: who a container runs as
-//!      ├─▶ command: its command line and environment
+//!      ├─▶ fields: which of its fields a provider honours, refuses or ignores
+//!      ├─▶ command: its command line and environment; env_file: its variables from files
+//!      ├─▶ resize: what a change of its resources takes
 //!      ├─▶ resolver: its host name, hosts file and resolv.conf
 //!      └─▶ paths: whether its names are safe on a disk
 //! ```
@@ -19,12 +21,15 @@
 
 pub mod command;
 mod crash_loop;
+pub mod env_file;
+pub mod fields;
 pub mod identity;
 mod lifecycle;
 pub mod manifest;
 pub mod paths;
 mod prepare;
 mod probe;
+pub mod resize;
 pub mod resolver;
 mod role;
 

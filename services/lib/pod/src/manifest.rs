@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use farnode_proto::provider::Pod;
 use serde::{Deserialize, de::IgnoredAny};
+use serde_json::Value;
 
 /// A pod's `spec`.
 #[derive(Debug, Default, Deserialize)]
@@ -15,6 +16,8 @@ pub struct PodSpec {
     pub init_containers: Vec<ContainerSpec>,
     /// The app containers.
     pub containers: Vec<ContainerSpec>,
+    /// The containers that were added to debug it.
+    pub ephemeral_containers: Vec<ContainerSpec>,
     /// The volumes that its containers may mount.
     pub volumes: Vec<VolumeSpec>,
     /// The pod's own. [`PodSpec::security_of`] merges it with a container's.
@@ -28,22 +31,18 @@ pub struct PodSpec {
     pub set_hostname_as_fqdn: bool,
     /// The pod asks for the machine's network namespace.
     pub host_network: bool,
-    /// The pod asks for the machine's PID namespace.
-    #[serde(rename = "hostPID")]
-    pub host_pid: bool,
-    /// The pod asks for the machine's IPC namespace.
-    #[serde(rename = "hostIPC")]
-    pub host_ipc: bool,
-    /// `Some(false)` asks for a user namespace of the pod's own.
-    pub host_users: Option<bool>,
     /// The containers are to share one PID namespace.
     pub share_process_namespace: bool,
-    /// The RuntimeClass that the pod asks for, or empty.
-    pub runtime_class_name: String,
-    /// Claims to dynamically allocated resources. Only their presence is read.
-    pub resource_claims: Vec<IgnoredAny>,
-    /// Requests and limits for the pod as a whole. Only the keys are read.
-    pub resources: BTreeMap<String, IgnoredAny>,
+    /// What the pod as a whole may use.
+    pub resources: PodResources,
+}
+
+/// The resources of a pod as a whole.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct PodResources {
+    /// Quantities by resource name.
+    pub limits: BTreeMap<String, String>,
 }
 
 /// A container of a [`PodSpec`].
@@ -58,8 +57,6 @@ pub struct ContainerSpec {
     pub security_context: SecurityContext,
     /// The ports that it declares.
     pub ports: Vec<Port>,
-    /// The volumes that it mounts.
-    pub volume_mounts: Vec<MountSpec>,
     /// How it is stopped.
     pub lifecycle: ContainerLifecycle,
 }
@@ -90,14 +87,6 @@ pub struct Port {
     pub protocol: String,
 }
 
-/// A container's mount of a volume.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct MountSpec {
-    /// Whether later mounts pass between the machine and the container. Empty means `None`.
-    pub mount_propagation: String,
-}
-
 /// A container's `lifecycle`, less its hooks.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -122,6 +111,18 @@ pub struct VolumeSpec {
     pub persistent_volume_claim: Option<ClaimSource>,
     /// Set if it is a claim that was made for the pod. Only its presence is read.
     pub ephemeral: Option<IgnoredAny>,
+    /// Set if it is the files of an image.
+    pub image: Option<ImageVolumeSource>,
+}
+
+/// A volume that is the files of an image.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ImageVolumeSource {
+    /// The image's name.
+    pub reference: String,
+    /// `None` if the manifest leaves it out.
+    pub pull_policy: Option<PullPolicy>,
 }
 
 /// A volume that is a file or directory of the machine.
@@ -190,10 +191,6 @@ pub struct SecurityContext {
     pub run_as_non_root: Option<bool>,
     /// The filter of system calls.
     pub seccomp_profile: Option<Profile>,
-    /// The AppArmor profile.
-    pub app_armor_profile: Option<Profile>,
-    /// The parts of an SELinux label.
-    pub se_linux_options: Option<BTreeMap<String, String>>,
 
     // Only a pod has these.
     /// The group that owns the volumes, and that every container is in.
@@ -210,17 +207,13 @@ pub struct SecurityContext {
     // Only a container has these.
     /// The Linux capabilities to add and to drop.
     pub capabilities: Capabilities,
-    /// The container asks for all of root's powers over the machine.
-    pub privileged: bool,
     /// The container cannot write to its image's files.
     pub read_only_root_filesystem: bool,
     /// `Some(false)` keeps a process from gaining privileges, as through set-user-ID.
     pub allow_privilege_escalation: Option<bool>,
-    /// `Unmasked` asks for a /proc in which nothing is hidden.
-    pub proc_mount: String,
 }
 
-/// The choice of a seccomp or AppArmor profile.
+/// The choice of a seccomp profile.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Profile {
@@ -246,6 +239,16 @@ pub struct Capabilities {
     pub add: Vec<String>,
     /// The names to drop, or `ALL`.
     pub drop: Vec<String>,
+}
+
+/// A pod's `spec` as JSON, with every field. It is null if the pod has no valid manifest.
+pub fn spec_json(pod: &Pod) -> Value {
+    let manifest = serde_json::from_str::<Value>(&pod.manifest_json);
+    let mut manifest = manifest.unwrap_or_default();
+    manifest
+        .get_mut("spec")
+        .map(Value::take)
+        .unwrap_or_default()
 }
 
 impl PodSpec {
@@ -275,10 +278,17 @@ impl PodSpec {
         self.init_containers.iter().chain(&self.containers)
     }
 
-    /// The container of that name.
+    /// The container of that name, of any kind.
     pub fn container(&self, name: &str) -> Option<&ContainerSpec> {
         self.all_containers()
+            .chain(&self.ephemeral_containers)
             .find(|container| container.name == name)
+    }
+
+    /// The signal that the container names for its stop. Empty if it names none.
+    pub fn stop_signal_of(&self, name: &str) -> &str {
+        let container = self.container(name);
+        container.map_or("", |container| &container.lifecycle.stop_signal)
     }
 
     /// The security context that holds for a container: its own, with the pod's values for the
@@ -294,8 +304,6 @@ impl PodSpec {
             run_as_group: own.run_as_group.or(pod.run_as_group),
             run_as_non_root: own.run_as_non_root.or(pod.run_as_non_root),
             seccomp_profile: own.seccomp_profile.or(pod.seccomp_profile),
-            app_armor_profile: own.app_armor_profile.or(pod.app_armor_profile),
-            se_linux_options: own.se_linux_options.or(pod.se_linux_options),
             fs_group: pod.fs_group,
             supplemental_groups: pod.supplemental_groups,
             supplemental_groups_policy: pod.supplemental_groups_policy,
@@ -379,7 +387,7 @@ mod tests {
     #[test]
     fn an_invalid_manifest_is_not_quoted() {
         let pod = Pod {
-            manifest_json: r#"{"spec": {"hostPID": "hunter2"}}"#.into(),
+            manifest_json: r#"{"spec": {"hostNetwork": "hunter2"}}"#.into(),
             ..Default::default()
         };
         assert!(!PodSpec::of(&pod).unwrap_err().contains("hunter2"));

@@ -13,9 +13,13 @@ use farnode_proto::provider::{Container, Pod};
 
 /// Checks that no name or path of a pod can lead out of the directory that it is joined to. The
 /// error is for the pod's owner.
+///
+/// Of an ephemeral container only the name is checked, since its faults must not count against the
+/// pod. [`check_one`] is for the rest.
 pub fn check(pod: &Pod) -> Result<(), String> {
     // These become file names.
-    let containers = pod.all_containers().map(|container| &container.name);
+    let containers = pod.containers_with_ephemeral();
+    let containers = containers.map(|container| &container.name);
     let volumes = pod.volumes.iter().map(|volume| &volume.name);
     let mut names = containers.clone().chain(volumes).chain([&pod.uid]);
     if let Some(bad) = names.find(|name| name.is_empty() || !is_label_value(name)) {
@@ -49,13 +53,30 @@ pub fn check(pod: &Pod) -> Result<(), String> {
 
     let volumes = pod.volumes.iter().map(|volume| &volume.name).collect();
     for spec in pod.all_containers() {
-        check_container(spec, &volumes)
-            .map_err(|problem| format!("container {} {problem}", spec.name))?;
+        check_container(spec, &volumes).map_err(|problem| about(spec, &problem))?;
     }
     Ok(())
 }
 
+/// Checks the paths of one container of a pod that has passed [`check`].
+pub fn check_one(pod: &Pod, spec: &Container) -> Result<(), String> {
+    let volumes = pod.volumes.iter().map(|volume| &volume.name).collect();
+    check_container(spec, &volumes).map_err(|problem| about(spec, &problem))
+}
+
+fn about(spec: &Container, problem: &str) -> String {
+    format!("container {} {problem}", spec.name)
+}
+
 fn check_container(spec: &Container, volumes: &HashSet<&String>) -> Result<(), String> {
+    for variable in &spec.file_variables {
+        if !volumes.contains(&variable.volume) || !stays_inside(&variable.path) {
+            return Err(format!(
+                "reads the variable {:?} from outside the pod's volumes",
+                one_line(&variable.name)
+            ));
+        }
+    }
     for mount in &spec.mounts {
         check_mount_point(&mount.path)?;
     }

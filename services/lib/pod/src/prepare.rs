@@ -34,6 +34,8 @@ pub enum PrepareError {
     Config(String),
     /// The container could not be made.
     Create(String),
+    /// The container of this name, whose processes an ephemeral one is to see, does not run.
+    TargetNotRunning(String),
 }
 
 impl PrepareError {
@@ -46,7 +48,7 @@ impl PrepareError {
             Self::NeverPull { .. } => "ErrImageNeverPull",
             Self::Pull { .. } => "ErrImagePull",
             Self::Config(_) => "CreateContainerConfigError",
-            Self::Create(_) => "CreateContainerError",
+            Self::Create(_) | Self::TargetNotRunning(_) => "CreateContainerError",
         }
     }
 }
@@ -63,6 +65,7 @@ impl fmt::Display for PrepareError {
                 "Container image {image:?} is not present with pull policy of Never"
             ),
             Self::Pull { image, cause } => write!(f, "Failed to pull image {image:?}: {cause}"),
+            Self::TargetNotRunning(name) => write!(f, "its target container {name} is not running"),
             Self::Mount(cause) | Self::Config(cause) | Self::Create(cause) => f.write_str(cause),
         }
     }

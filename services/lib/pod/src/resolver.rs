@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 
-use farnode_core::lists::append_new;
-use farnode_core::text::one_line;
-use farnode_proto::provider::{Dns, Pod};
+use farnode_core::{
+    lists::append_new,
+    text::{clip, one_line},
+};
+use farnode_proto::provider::{Dns, HostNames, Pod};
 
 use crate::manifest::PodSpec;
 
@@ -23,64 +25,69 @@ fe00::1\tip6-allnodes
 fe00::2\tip6-allrouters
 ";
 
-/// What a pod is called on the network.
-#[derive(Debug)]
-pub struct HostNames {
-    /// What `hostname` prints.
-    pub hostname: String,
-    /// The names for its address, the fully qualified one first.
-    names: Vec<String>,
+/// A kubelet cuts a name to this length, before any domain is added.
+const MAX_LABEL_BYTES: usize = 63;
+
+/// A name cut to what a host may have, as a kubelet cuts it.
+pub fn short_name(name: &str) -> &str {
+    clip(name, MAX_LABEL_BYTES).trim_end_matches(['-', '.'])
 }
 
-impl HostNames {
-    /// Derives the names from the pod's spec. Fails if the host name is longer than the kernel
-    /// allows.
-    pub fn of(pod: &Pod, spec: &PodSpec, cluster_domain: &str) -> Result<Self, String> {
-        let short = if !spec.hostname_override.is_empty() {
-            &spec.hostname_override
-        } else if !pod.hostname.is_empty() {
-            &pod.hostname
-        } else {
-            &pod.uid
-        };
-
-        let mut names = Vec::new();
-        if !spec.subdomain.is_empty() && spec.hostname_override.is_empty() {
-            let subdomain = &spec.subdomain;
-            let namespace = &pod.namespace;
-            names.push(format!(
-                "{short}.{subdomain}.{namespace}.svc.{cluster_domain}"
-            ));
-        }
-        names.push(short.clone());
-
-        let hostname = if spec.set_hostname_as_fqdn {
-            names[0].clone()
-        } else {
-            short.clone()
-        };
-        if hostname.len() > MAX_HOSTNAME_BYTES {
-            return Err(format!(
-                "the host name {} is longer than {MAX_HOSTNAME_BYTES} characters; shorten it, or \
-                 drop setHostnameAsFQDN",
-                one_line(&hostname)
-            ));
-        }
-        Ok(Self { hostname, names })
+/// What the pod is called: as sync has said, or else by its spec.
+pub fn host_names(pod: &Pod, spec: &PodSpec, cluster_domain: &str) -> HostNames {
+    if let Some(sent) = &pod.host_names {
+        return sent.clone();
     }
+    let short = if !spec.hostname_override.is_empty() {
+        short_name(&spec.hostname_override)
+    } else if !pod.hostname.is_empty() {
+        &pod.hostname
+    } else {
+        &pod.uid
+    };
 
-    /// The text of /etc/hosts for the pod at this address.
-    pub fn hosts_file(&self, pod: &Pod, ip: &str) -> String {
-        let mut text = format!("{LOCAL_HOSTS}{ip}\t{}\n", self.names.join("\t"));
-        if !pod.host_aliases.is_empty() {
-            text.push_str("\n# Entries added by HostAliases.\n");
-        }
-        for alias in &pod.host_aliases {
-            text.push_str(&alias.split_whitespace().collect::<Vec<_>>().join("\t"));
-            text.push('\n');
-        }
-        text
+    let mut hosts_file = Vec::new();
+    if !spec.subdomain.is_empty() && spec.hostname_override.is_empty() {
+        let subdomain = &spec.subdomain;
+        let namespace = &pod.namespace;
+        hosts_file.push(format!(
+            "{short}.{subdomain}.{namespace}.svc.{cluster_domain}"
+        ));
     }
+    hosts_file.push(short.to_owned());
+
+    let kernel = if spec.set_hostname_as_fqdn {
+        hosts_file[0].clone()
+    } else {
+        short.to_owned()
+    };
+    HostNames { kernel, hosts_file }
+}
+
+/// Fails if the host name is longer than the kernel allows.
+pub fn check_length(names: &HostNames) -> Result<(), String> {
+    if names.kernel.len() <= MAX_HOSTNAME_BYTES {
+        return Ok(());
+    }
+    Err(format!(
+        "the host name {} is longer than {MAX_HOSTNAME_BYTES} characters; shorten it, or drop \
+         setHostnameAsFQDN",
+        one_line(&names.kernel)
+    ))
+}
+
+/// The text of /etc/hosts for the pod at this address.
+pub fn hosts_file(pod: &Pod, names: &HostNames, ip: &str) -> String {
+    let line = |text: &str| text.split_whitespace().collect::<Vec<_>>().join("\t") + "\n";
+    let mut text = LOCAL_HOSTS.to_owned();
+    text += &line(&format!("{ip} {}", names.hosts_file.join(" ")));
+    if !pod.host_aliases.is_empty() {
+        text += "\n# Entries added by HostAliases.\n";
+    }
+    for alias in &pod.host_aliases {
+        text += &line(alias);
+    }
+    text
 }
 
 /// The settings in the text of a resolv.conf.
@@ -167,22 +174,35 @@ mod tests {
             subdomain: "web".into(),
             ..Default::default()
         };
-        let names = HostNames::of(&pod(), &spec, "cluster.local").unwrap();
-        assert_eq!(names.hostname, "web-0");
-        let hosts = names.hosts_file(&pod(), "10.0.0.2");
+        let names = host_names(&pod(), &spec, "cluster.local");
+        assert_eq!(names.kernel, "web-0");
+        let hosts = hosts_file(&pod(), &names, "10.0.0.2");
         assert!(hosts.contains("\n10.0.0.2\tweb-0.web.shop.svc.cluster.local\tweb-0\n"));
         assert!(hosts.ends_with("\n10.1.1.1\ta\tb\n"));
 
         spec.set_hostname_as_fqdn = true;
         assert_eq!(
-            HostNames::of(&pod(), &spec, "x").unwrap().hostname,
+            host_names(&pod(), &spec, "x").kernel,
             "web-0.web.shop.svc.x"
         );
+        let too_long = host_names(&pod(), &spec, &"x".repeat(50));
         assert!(
-            HostNames::of(&pod(), &spec, &"x".repeat(50))
+            check_length(&too_long)
                 .unwrap_err()
                 .contains("setHostnameAsFQDN")
         );
+    }
+
+    #[test]
+    fn an_override_is_the_only_name_and_is_cut_like_any_other() {
+        let spec = PodSpec {
+            subdomain: "web".into(),
+            hostname_override: format!("{}.b", "a".repeat(62)),
+            ..Default::default()
+        };
+        let names = host_names(&pod(), &spec, "x");
+        assert_eq!(names.kernel, "a".repeat(62));
+        assert_eq!(names.hosts_file, [names.kernel]);
     }
 
     #[test]

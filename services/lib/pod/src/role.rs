@@ -1,4 +1,4 @@
-//! The three kinds of container, and when each restarts.
+//! The kinds of container, and when each restarts.
 
 use farnode_proto::provider::{Container, Pod, RestartPolicy};
 
@@ -11,6 +11,8 @@ pub enum ContainerRole {
     Sidecar,
     /// It does the pod's work.
     App,
+    /// It was added to debug the pod. It runs once, and nothing waits for it.
+    Ephemeral,
 }
 
 impl ContainerRole {
@@ -25,13 +27,17 @@ impl ContainerRole {
             (spec, role)
         });
         let apps = pod.containers.iter().map(|spec| (spec, Self::App));
-        inits.chain(apps)
+        let ephemeral = pod.ephemeral_containers.iter();
+        inits
+            .chain(apps)
+            .chain(ephemeral.map(|spec| (spec, Self::Ephemeral)))
     }
 
-    /// When a container of this role restarts, in a pod with this policy.
+    /// When a container of this role restarts, if this is its policy or else its pod's.
     pub fn restart_rule(self, policy: RestartPolicy) -> RestartPolicy {
         match self {
             Self::Sidecar => RestartPolicy::Always,
+            Self::Ephemeral => RestartPolicy::Never,
             Self::Init if policy != RestartPolicy::Never => RestartPolicy::OnFailure,
             Self::Init | Self::App => policy,
         }

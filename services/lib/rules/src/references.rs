@@ -20,11 +20,12 @@ pub fn each(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
 
-/// A pod spec's init containers and containers.
+/// A pod spec's containers of every kind.
 pub fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
+    const LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
     let fields = spec.as_object_mut().into_iter().flatten();
     fields
-        .filter(|(key, _)| ["initContainers", "containers"].contains(&key.as_str()))
+        .filter(|(key, _)| LISTS.contains(&key.as_str()))
         .flat_map(|(_, list)| each(Some(list)))
 }
 

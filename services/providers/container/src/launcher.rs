@@ -3,6 +3,7 @@
 
 use std::{io, path::Path, sync::Arc};
 
+use farnode_pod::fields::ShippedProvider;
 use farnode_pod_runner::{
     provider::{Launcher, Usages, relay},
     state::PodDir,
@@ -38,6 +39,10 @@ pub struct ContainerLauncher {
 impl Launcher for ContainerLauncher {
     fn name(&self) -> &'static str {
         "container"
+    }
+
+    fn field_decisions(&self) -> ShippedProvider {
+        ShippedProvider::Container
     }
 
     fn further_capabilities(&self) -> &'static [Capability] {

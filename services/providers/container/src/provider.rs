@@ -176,11 +176,6 @@ fn supervisor_settings(
         host_image: args.host_image,
         hidden,
         host_paths,
-        resources: args
-            .resource
-            .iter()
-            .map(|resource| resource.name.clone())
-            .collect(),
         published: args.network.published(),
         pod_range: args.network.pod_cidr,
         cluster_domain: args.network.cluster_domain.clone(),

@@ -15,12 +15,18 @@ pub fn of(pid: Pid) -> String {
 
 /// The process that a running container's ID names, if that PID provably is still the same process.
 pub fn pid_of(container: &ContainerStatus) -> Option<Pid> {
-    let id = container.container_id.strip_prefix("process://")?;
+    container.running()?;
+    living_process(&container.container_id)
+}
+
+/// The process that an ID names, if that PID provably is still the same process.
+pub fn living_process(container_id: &str) -> Option<Pid> {
+    let id = container_id.strip_prefix("process://")?;
     let (number, _) = id.split_once('-')?;
     let number: u32 = number.parse().ok()?;
     let pid = Pid::from_raw(number.try_into().ok()?)?;
 
-    let is_still_there = container.running().is_some() && of(pid) == container.container_id;
+    let is_still_there = of(pid) == container_id;
     if is_still_there { Some(pid) } else { None }
 }
 

@@ -16,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use farnode_pod_runner::{descriptors, machine, volumes::User};
+use farnode_pod_runner::{descriptors, machine, stop_signal, volumes::User};
 use futures::{StreamExt, stream::FuturesUnordered};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 
@@ -111,7 +111,9 @@ async fn run_process(descriptors: [OwnedFd; 4], exits: &Exits) -> io::Result<()>
 
     let mut request = String::new();
     orders.read_line(&mut request).await?;
-    let pid = match spawn(serde_json::from_str(&request)?, streams) {
+    let request: Spawn = serde_json::from_str(&request)?;
+    let stop_signal = stop_signal::parse(&request.stop_signal).unwrap_or(Signal::TERM);
+    let pid = match spawn(request, streams) {
         Ok(pid) => pid,
         Err(error) => return send(&mut replies, Reply::Failed(error.to_string())).await,
     };
@@ -121,7 +123,7 @@ async fn run_process(descriptors: [OwnedFd; 4], exits: &Exits) -> io::Result<()>
     let forward_signals = async {
         while let Ok(order) = orders.read_u8().await {
             let signal = if order == TERM {
-                Signal::TERM
+                stop_signal
             } else {
                 Signal::KILL
             };

@@ -10,7 +10,7 @@ use farnode_pod_runner::volumes::User;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
-/// The byte that has the process's group sent SIGTERM.
+/// The byte that has the process's group sent its stop signal.
 pub const TERM: u8 = b't';
 
 /// The byte that has it sent SIGKILL.
@@ -27,6 +27,8 @@ pub struct Spawn {
     pub user: Option<User>,
     /// Its standard input is a terminal, which is to be its controlling one.
     pub terminal: bool,
+    /// The name of the signal that asks it to end. Empty means SIGTERM.
+    pub stop_signal: String,
 }
 
 /// What the init reports, as one line of JSON each: either `Failed`, or the others in their order.

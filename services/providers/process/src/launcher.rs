@@ -2,12 +2,13 @@
 
 use std::{io, net::SocketAddr, process::Stdio};
 
+use farnode_pod::fields::ShippedProvider;
 use farnode_pod_runner::{
     port_forward,
     provider::{Launcher, Usages},
     state::PodDir,
 };
-use farnode_proto::provider::{Container, Pod, PodStatus};
+use farnode_proto::provider::{Pod, PodStatus};
 use farnode_provider_kit::{
     Status, async_trait,
     streams::{Incoming, Outgoing},
@@ -28,15 +29,13 @@ impl Launcher for ProcessLauncher {
         "process"
     }
 
+    fn field_decisions(&self) -> ShippedProvider {
+        self.settings.isolation.field_decisions()
+    }
+
     fn check(&self, pod: &Pod) -> Result<(), String> {
-        match pod.all_containers().find(|spec| !names_a_program(spec)) {
-            Some(spec) => Err(format!(
-                "container {} has no command: the process provider ignores images, so set \
-                 `command` to a program on its machine",
-                spec.name
-            )),
-            None => Ok(()),
-        }
+        let mut resolved = pod.all_containers().filter(|spec| !spec.unresolved);
+        resolved.try_for_each(supervisor::check_command)
     }
 
     fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
@@ -63,14 +62,4 @@ impl Launcher for ProcessLauncher {
         let read = move || stats::read(pods.iter().map(|(_, pod)| pod));
         tokio::task::spawn_blocking(read).await.unwrap_or_default()
     }
-}
-
-/// Arguments alone are run as they would be in an image with no entry point.
-fn names_a_program(spec: &Container) -> bool {
-    if !spec.command.is_empty() {
-        return true;
-    }
-    spec.args
-        .first()
-        .is_some_and(|first| !first.starts_with('-'))
 }

@@ -4,6 +4,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use farnode_pod::fields::ShippedProvider;
 use farnode_pod_runner::volumes::User;
 use serde::{Deserialize, Serialize};
 
@@ -31,4 +32,14 @@ pub struct Isolation {
     pub shared: Vec<PathBuf>,
     /// Paths that a sandbox never shows.
     pub hidden: Vec<PathBuf>,
+}
+
+impl Isolation {
+    /// The provider's column in the table of fields.
+    pub fn field_decisions(&self) -> ShippedProvider {
+        match self.bubblewrap {
+            Some(_) => ShippedProvider::Process,
+            None => ShippedProvider::BareProcess,
+        }
+    }
 }

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use farnode_pod::fields::{FieldDecision, ShippedProvider, paths_with};
 use farnode_proto::provider::{Capability, GetInfoResponse, Pod, Revision};
 use farnode_provider_kit::{Backend, Ledger, Reporter, Status, async_trait};
 use parking_lot::Mutex;
@@ -24,8 +25,9 @@ const POD_NETWORK: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 0);
 /// The addresses of that network, less its first and its last.
 const POD_ADDRESSES: u32 = (1 << 17) - 2;
 
-/// sim claims all that a pod can ask for, so that sync refuses no pod and resolves nothing.
-const CAPABILITIES: [Capability; 8] = [
+/// With these, sync refuses hardly any pod, and resolves nothing.
+const CAPABILITIES: [Capability; 9] = [
+    Capability::Resize,
     Capability::OwnEnvironment,
     Capability::InitContainers,
     Capability::Sidecars,
@@ -87,7 +89,7 @@ impl Backend for Sim {
             version: farnode_server::VERSION.to_owned(),
             capabilities: CAPABILITIES.map(i32::from).into(),
             volume_types: vec!["*".to_owned()],
-            ignored_fields: Vec::new(),
+            ignored_fields: paths_with(ShippedProvider::Sim, FieldDecision::Ignored),
         }
     }
 

@@ -117,7 +117,9 @@ impl NodeAllocation {
         self.remove(uid);
         let demand = PodDemand::of(spec);
         check_os(spec, node)?;
-        self.check_resources(&demand, node)?;
+        if let Some(shortage) = self.shortage(&demand.amounts, node) {
+            return Err(rejection(&shortage.reason, &shortage.message));
+        }
         check_affinity(spec, node)?;
         self.check_host_ports(&demand)?;
         check_taints(spec, node)?;
@@ -125,8 +127,37 @@ impl NodeAllocation {
         Ok(())
     }
 
-    fn check_resources(&self, demand: &PodDemand, node: &NodeFacts) -> Result<(), Notice> {
-        for (resource, &requested) in &demand.amounts {
+    /// Counts a running pod as `wanted` if there is room for what that adds, and otherwise as
+    /// `current`. The error's reason is Deferred or Infeasible.
+    pub fn resize(
+        &mut self,
+        uid: &PodUid,
+        current: &PodSpec,
+        wanted: &PodSpec,
+        node: &NodeFacts,
+    ) -> Result<(), Notice> {
+        self.remove(uid);
+        let current = PodDemand::of(current);
+        let wanted = PodDemand::of(wanted);
+        // A pod can always shrink, even on a node that is overfull.
+        let mut growing = wanted.amounts.clone();
+        growing.retain(|resource, amount| current.amounts.get(resource) < Some(&*amount));
+
+        let obstacle = if let Some(shortage) = Self::default().shortage(&growing, node) {
+            Notice::new("Infeasible", shortage.message)
+        } else if let Some(shortage) = self.shortage(&growing, node) {
+            Notice::new("Deferred", shortage.message)
+        } else {
+            self.add(uid, wanted);
+            return Ok(());
+        };
+        self.add(uid, current);
+        Err(obstacle)
+    }
+
+    /// What the node lacks for these requests, with a kubelet's reason.
+    fn shortage(&self, requests: &Amounts, node: &NodeFacts) -> Option<Notice> {
+        for (resource, &requested) in requests {
             let capacity = match node.allocatable.get(resource) {
                 Some(capacity) => *capacity,
                 None if BASIC_RESOURCES.contains(&resource.as_str()) => Amount::default(),
@@ -145,10 +176,10 @@ impl NodeAllocation {
                     shown(used),
                     shown(capacity),
                 );
-                return Err(rejection(&format!("OutOf{resource}"), &why));
+                return Some(Notice::new(&format!("OutOf{resource}"), why));
             }
         }
-        Ok(())
+        None
     }
 
     fn check_host_ports(&self, demand: &PodDemand) -> Result<(), Notice> {
@@ -275,6 +306,30 @@ mod tests {
             admit(&mut node, "d", json!({"containers": [cpu("2")]})),
             "ok"
         );
+    }
+
+    #[test]
+    fn a_resize_is_granted_if_there_is_room_for_what_it_adds() {
+        let node = NodeFacts {
+            allocatable: [("cpu".into(), "2".parse().unwrap())].into(),
+            ..NodeFacts::example()
+        };
+        let spec = |amount| serde_json::from_value(json!({"containers": [cpu(amount)]})).unwrap();
+        for (other, from, to, verdict, total) in [
+            ("1", "500m", "1", "ok", 2000),
+            ("1", "500m", "1001m", "Deferred", 1500),
+            ("1", "500m", "3", "Infeasible", 1500),
+            ("2", "1", "500m", "ok", 2500),
+        ] {
+            let mut allocation = NodeAllocation::default();
+            allocation.add(&"other".into(), PodDemand::of(&spec(other)));
+            let result = allocation.resize(&"a".into(), &spec(from), &spec(to), &node);
+            assert_eq!(
+                result.map_or_else(|why| why.reason, |()| "ok".into()),
+                verdict
+            );
+            assert_eq!(allocation.total["cpu"].millis(), total);
+        }
     }
 
     #[test]

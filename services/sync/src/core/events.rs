@@ -1,12 +1,15 @@
 //! The Events that a pod is owed, as a kubelet would leave them.
 
+use std::collections::HashMap;
+
 use farnode_proto::provider as proto;
 use k8s_openapi::api::core::v1::{
-    ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodStatus,
+    ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodStatus,
 };
 
 use super::{
     notice::Notice,
+    spec::differ_in_size,
     state::{Admission, PodState},
     status,
 };
@@ -61,6 +64,15 @@ pub struct Announced {
     /// The sequence number of the provider's last event.
     last_sequence: Option<u64>,
     input_warnings: Vec<Notice>,
+    /// The digest of the last notice about the pod's ignored fields.
+    ignored: Option<String>,
+    /// That notice, until it has been recorded.
+    owed_about_ignored: Option<Box<Notice>>,
+}
+
+/// Whether this process found the pod running. The one before it has then recorded its Events.
+fn is_adopted(pod: &Pod, state: &PodState) -> bool {
+    state.delivery.last_sent().is_none() && status::was_taken(pod)
 }
 
 impl Announced {
@@ -72,11 +84,9 @@ impl Announced {
         state: &PodState,
     ) -> Vec<OwedEvent> {
         let newest = report.events.last().map_or(0, |event| event.sequence);
-        // The events of a pod that this process found running were passed on by the one before it.
-        let is_adopted = state.delivery.last_sent().is_none() && status::was_taken(pod);
         let passed_on = match self.last_sequence.replace(newest) {
             Some(sequence) => sequence,
-            None if is_adopted => newest,
+            None if is_adopted(pod, state) => newest,
             None => 0,
         };
 
@@ -89,6 +99,32 @@ impl Announced {
                 reason: event.reason.clone(),
                 message: event.message.clone(),
             })
+            .collect()
+    }
+
+    /// Takes the notice about the fields that the pod runs without, if there are any.
+    pub fn note_ignored(&mut self, pod: &Pod, notice: Option<&Notice>, state: &PodState) {
+        let digest = notice.map(|notice| farnode_core::digest(&notice.message));
+        let digest = digest.unwrap_or_default();
+        let is_news = match &self.ignored {
+            Some(last) => *last != digest,
+            None => !is_adopted(pod, state),
+        };
+        if is_news {
+            self.owed_about_ignored = notice.cloned().map(Box::new);
+        }
+        self.ignored = Some(digest);
+    }
+
+    /// The Event for that notice, once the provider has taken the pod. One that is refused gets
+    /// none.
+    pub fn new_about_ignored(&mut self, state: &PodState) -> Vec<OwedEvent> {
+        let owed = self
+            .owed_about_ignored
+            .take_if(|_| state.delivery.was_taken());
+        let events = owed.iter();
+        events
+            .map(|notice| OwedEvent::explaining(Some(&notice.reason), Some(&notice.message)))
             .collect()
     }
 
@@ -107,6 +143,7 @@ impl Announced {
 /// The Events for the first stop of a pod that its provider holds.
 pub fn for_stop(pod: &Pod) -> Vec<OwedEvent> {
     status::all_statuses(pod)
+        .chain(status::ephemeral_statuses(pod))
         .filter(|container| status::running(container).is_some())
         .map(|container| format!("Stopping container {}", container.name))
         .map(|message| OwedEvent::normal("Killing", message))
@@ -123,6 +160,8 @@ pub fn for_status(pod: &Pod, new: &PodStatus, state: &PodState) -> Vec<OwedEvent
         ));
     }
 
+    events.extend(for_resize(pod, new));
+
     let blank = ContainerStatus::default();
     for container in every_container(new) {
         let mut old = pod.status.iter().flat_map(every_container);
@@ -130,6 +169,42 @@ pub fn for_status(pod: &Pod, new: &PodStatus, state: &PodState) -> Vec<OwedEvent
         for_container(before.unwrap_or(&blank), container, new, &mut events);
     }
     events
+}
+
+/// The Event for a resize that has met an obstacle, or has come to its end.
+fn for_resize(pod: &Pod, new: &PodStatus) -> Option<OwedEvent> {
+    let old = pod.status.as_ref()?;
+    let before = resize_condition(old);
+    let Some(after) = resize_condition(new) else {
+        let sizes: HashMap<_, _> = every_container(old)
+            .filter_map(|container| Some((&container.name, container.resources.as_ref()?)))
+            .collect();
+        let has_new_size = every_container(new).any(|container| {
+            let both = sizes.get(&container.name).zip(container.resources.as_ref());
+            both.is_some_and(|(old, new)| differ_in_size(old, new))
+        });
+        let message = "Pod resize completed".to_owned();
+        return has_new_size.then(|| OwedEvent::normal("ResizeCompleted", message));
+    };
+
+    let reason = after.reason.as_ref()?;
+    let is_known = before.is_some_and(|before| {
+        before.reason == after.reason && before.observed_generation == after.observed_generation
+    });
+    if is_known {
+        return None;
+    }
+    let reason = format!("Resize{reason}");
+    Some(OwedEvent::explaining(
+        Some(&reason),
+        after.message.as_deref(),
+    ))
+}
+
+fn resize_condition(status: &PodStatus) -> Option<&PodCondition> {
+    let kinds = [status::RESIZE_PENDING, status::RESIZE_IN_PROGRESS];
+    let mut conditions = status.conditions.iter().flatten();
+    conditions.find(|condition| kinds.contains(&condition.type_.as_str()))
 }
 
 fn every_container(status: &PodStatus) -> impl Iterator<Item = &ContainerStatus> {

@@ -8,6 +8,7 @@
 //! | [`status`]    | a pod's status, from its provider's report                     |
 //! | [`events`]    | the Events that a pod is owed                                  |
 //! | [`admission`] | whether a pod that bypassed the scheduler fits its node        |
+//! | [`resize`]    | whether a pod is being resized, and what it has meanwhile      |
 //! | [`copy_plan`] | the next step for a provider's copy of an object               |
 //!
 //! The other modules are the values that those work on.
@@ -23,6 +24,7 @@ pub mod node;
 pub mod notice;
 pub mod original;
 pub mod plan;
+pub mod resize;
 pub mod service;
 pub mod source;
 pub mod spec;

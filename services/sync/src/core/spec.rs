@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use farnode_proto::provider::RestartPolicy;
-use farnode_rules::pods::is_sidecar;
-use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
+use farnode_proto::provider::{RestartPolicy, RestartRule};
+use farnode_rules::{pods::is_sidecar, resources::amounts};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 
 /// The part that a container plays in its pod.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +12,7 @@ pub enum ContainerKind {
     Init,
     Sidecar,
     App,
+    Ephemeral,
 }
 
 /// A pod's init containers, sidecars among them, and then its other containers.
@@ -20,7 +21,8 @@ pub fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     inits.chain(&spec.containers)
 }
 
-/// A pod's containers in the order in which they start, each with its kind.
+/// A pod's containers in the order in which they start, each with its kind. Ephemeral ones are not
+/// among them.
 pub fn containers_with_kinds(pod: &Pod) -> impl Iterator<Item = (&Container, ContainerKind)> {
     pod.spec.iter().flat_map(|spec| {
         let inits = spec.init_containers.iter().flatten().map(|init| {
@@ -35,13 +37,61 @@ pub fn containers_with_kinds(pod: &Pod) -> impl Iterator<Item = (&Container, Con
     })
 }
 
+/// The pod's own policy, which a container's can replace.
 pub fn restart_policy(pod: &Pod) -> RestartPolicy {
     let spec = pod.spec.as_ref();
-    match spec.and_then(|spec| spec.restart_policy.as_deref()) {
+    match parse_policy(spec.and_then(|spec| spec.restart_policy.as_deref())) {
+        RestartPolicy::Unspecified => RestartPolicy::Always,
+        policy => policy,
+    }
+}
+
+fn parse_policy(written: Option<&str>) -> RestartPolicy {
+    match written {
+        Some("Always") => RestartPolicy::Always,
         Some("Never") => RestartPolicy::Never,
         Some("OnFailure") => RestartPolicy::OnFailure,
-        _ => RestartPolicy::Always,
+        _ => RestartPolicy::Unspecified,
     }
+}
+
+/// The policy that takes the place of the pod's. It is unspecified if there is none.
+pub fn own_policy(container: &Container, kind: ContainerKind) -> RestartPolicy {
+    match kind {
+        ContainerKind::Init | ContainerKind::App => {
+            parse_policy(container.restart_policy.as_deref())
+        }
+        ContainerKind::Sidecar | ContainerKind::Ephemeral => RestartPolicy::Unspecified,
+    }
+}
+
+/// The container's rules on exit codes. One with no exit codes matches nothing, and is left out.
+pub fn restart_rules(container: &Container) -> impl Iterator<Item = RestartRule> {
+    let rules = container.restart_policy_rules.iter().flatten();
+    rules.filter_map(|rule| {
+        let codes = rule.exit_codes.as_ref()?;
+        Some(RestartRule {
+            exit_codes: codes.values.clone().unwrap_or_default(),
+            negated: codes.operator == "NotIn",
+        })
+    })
+}
+
+/// Whether a container that exited with this code may start again.
+pub fn may_restart(pod: &Pod, container: &Container, kind: ContainerKind, exit_code: i32) -> bool {
+    let policy = match (kind, own_policy(container, kind)) {
+        (ContainerKind::Sidecar, _) => return true,
+        (ContainerKind::Ephemeral, _) => return false,
+        (_, RestartPolicy::Unspecified) => restart_policy(pod),
+        (_, own) => own,
+    };
+    policy.restarts_after(exit_code) || restart_rules(container).any(|rule| rule.matches(exit_code))
+}
+
+/// Whether the pod, or any of its containers, has this policy.
+pub fn has_policy(pod: &Pod, policy: RestartPolicy) -> bool {
+    restart_policy(pod) == policy
+        || containers_with_kinds(pod).any(|(container, kind)| own_policy(container, kind) == policy)
 }
 
 /// The pod's own grace period. A deletion may ask for another.
@@ -49,4 +99,19 @@ pub fn grace_period(pod: &Pod) -> Duration {
     let spec = pod.spec.as_ref();
     let seconds = spec.and_then(|spec| spec.termination_grace_period_seconds);
     Duration::from_secs(seconds.unwrap_or(30).try_into().unwrap_or_default())
+}
+
+/// A container's requests and limits, without its claims.
+pub fn requests_and_limits(resources: Option<&ResourceRequirements>) -> ResourceRequirements {
+    ResourceRequirements {
+        claims: None,
+        ..resources.cloned().unwrap_or_default()
+    }
+}
+
+/// Whether any request or limit differs, however it is spelt.
+pub fn differ_in_size(a: &ResourceRequirements, b: &ResourceRequirements) -> bool {
+    a != b
+        && (amounts(a.requests.as_ref()) != amounts(b.requests.as_ref())
+            || amounts(a.limits.as_ref()) != amounts(b.limits.as_ref()))
 }

@@ -39,6 +39,22 @@ impl AllocationIndex {
         allocation.admit(uid, spec, node)
     }
 
+    /// Counts a running pod as `wanted` if that fits, and otherwise as `current`.
+    pub fn resize(
+        &self,
+        uid: &PodUid,
+        current: &Pod,
+        wanted: &Pod,
+        node: &NodeFacts,
+    ) -> Result<(), Notice> {
+        let (Some((current, node_name)), Some(wanted)) = (binding(current), &wanted.spec) else {
+            return Ok(());
+        };
+        let mut by_node = self.by_node.lock();
+        let allocation = by_node.entry(node_name.to_owned()).or_default();
+        allocation.resize(uid, current, wanted, node)
+    }
+
     pub fn release(&self, node: &str, uid: &str) {
         let mut by_node = self.by_node.lock();
         if let Some(allocation) = by_node.get_mut(node) {

@@ -14,7 +14,6 @@ use farnode_proto::{cache::Object, object::Key};
 use farnode_rules::decode::decode;
 use farnode_server::Address;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use super::pods::PodIndex;
 use crate::core::claim::VolumeClaim;
@@ -23,19 +22,9 @@ use crate::core::claim::VolumeClaim;
 pub struct ClaimIndex {
     /// `None` until they are loaded.
     claims: Mutex<Option<HashMap<ObjectName, Arc<VolumeClaim>>>>,
-    needed: Notify,
 }
 
 impl ClaimIndex {
-    pub fn start_following(&self) {
-        self.needed.notify_one();
-    }
-
-    /// Returns once [`ClaimIndex::start_following`] has been called. It serves one caller.
-    pub async fn wait_until_needed(&self) {
-        self.needed.notified().await;
-    }
-
     /// Never returns. It calls `changed` with each claim that is new or may have changed.
     pub async fn follow(&self, cache: &Address, pods: &PodIndex, changed: impl Fn(&VolumeClaim)) {
         let store = ClaimUpdater {

@@ -35,12 +35,13 @@ pub struct ClaimBinder {
 }
 
 impl ClaimBinder {
-    /// Never returns. It does nothing until a provider of storage has connected.
+    /// Never returns. It also runs if no provider has storage, to tell each claim so.
     pub async fn run(self, cache: &Address) {
+        if !self.tables.iter().any(|table| table.settings.bind_claims) {
+            return std::future::pending().await;
+        }
         let this = Arc::new(self);
         let index = &this.index;
-        index.claims.wait_until_needed().await;
-
         let queue = Queue::default();
         let changed = |claim: &VolumeClaim| {
             queue.add((claim.key.namespace.clone(), claim.key.name.clone()));

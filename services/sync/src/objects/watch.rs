@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use farnode_clients::provider::{self, Entries, ProviderSession, WatchMessage};
-use farnode_proto::provider::{Capability, WatchObjectsResponse};
+use farnode_proto::provider::WatchObjectsResponse;
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
@@ -14,9 +14,6 @@ pub async fn follow(table: &CopyTable, session: &ProviderSession) -> Result<Infa
     if !session.info.takes_objects() {
         table.replace_listed(session, Entries::new());
         return std::future::pending().await;
-    }
-    if session.info.can(Capability::Claims) && table.settings.bind_claims {
-        table.index.claims.start_following();
     }
 
     loop {

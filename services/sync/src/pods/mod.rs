@@ -12,6 +12,7 @@ mod inputs;
 mod links;
 mod provider;
 mod record;
+mod resize;
 mod tokens;
 mod turn;
 

@@ -6,7 +6,7 @@ use farnode_core::names::is_dns_subdomain;
 
 use super::tokens::IssuedToken;
 use crate::{
-    core::{events::Announced, handover::Handover, state::PodState},
+    core::{events::Announced, handover::Handover, resize::HeldResize, state::PodState},
     index::pods::{NodeOwnership, PodView},
 };
 
@@ -18,6 +18,8 @@ pub struct PodRecord {
     pub first_seen: Instant,
     pub tokens: Vec<IssuedToken>,
     pub announced: Announced,
+    /// Set while the pod's new resources are not granted.
+    pub held_resize: Option<Box<HeldResize>>,
     /// For a pod whose node belongs to another provider.
     pub handover: Handover,
 }
@@ -37,6 +39,7 @@ impl Default for PodRecord {
             first_seen: Instant::now(),
             tokens: Vec::new(),
             announced: Announced::default(),
+            held_resize: None,
             handover: Handover::None,
         }
     }

@@ -24,6 +24,7 @@ use super::{
     inputs::{BuiltInputs, InputFetcher, InputMemo},
     provider::{CallSubject, PodCaller},
     record::PodRecord,
+    resize::{self, ResizeJudge},
 };
 use crate::{
     core::{
@@ -147,8 +148,8 @@ impl<'a> PodTurn<'a> {
         let pod = bound.as_ref().map(|bound| &bound.typed);
         let built = match &bound {
             Some(bound) if self.is_live(&bound.typed) => {
-                self.count_against_node(&bound.typed);
-                self.build_inputs(bound, node, &view)
+                let unresized = self.count_against_node(bound, node, &view);
+                self.build_inputs(unresized.as_ref().unwrap_or(bound), node, &view)
             }
             _ => {
                 self.release();
@@ -160,7 +161,10 @@ impl<'a> PodTurn<'a> {
             self.announce(pod, view.report.as_deref(), built.as_deref());
         }
 
-        let step = self.plan(&view, node, pod, wanted(built.as_ref()));
+        let mut step = self.plan(&view, node, pod, wanted(built.as_ref()));
+        if self.record.held_resize.is_some() {
+            step = step.or(|| PodStep::Wait(resize::RETRY));
+        }
         self.perform(step, &view, node, pod, inputs).await
     }
 
@@ -182,6 +186,11 @@ impl<'a> PodTurn<'a> {
             time: Timestamp::now(),
             disruption_timeout: self.tools.disruption_timeout,
             allows_daemon_sets: self.tools.allows_daemon_sets,
+            lacks_ephemeral: view
+                .connection
+                .session()
+                .is_some_and(|session| !session.info.can(Capability::EphemeralContainers)),
+            held_resize: self.record.held_resize.as_ref().map(|held| &held.why),
         })
     }
 
@@ -349,11 +358,29 @@ impl<'a> PodTurn<'a> {
         self.record.state.presence != Presence::Gone && !status::has_terminal_phase(pod)
     }
 
-    /// A pod that has yet to pass admission is counted when it does.
-    fn count_against_node(&self, pod: &Pod) {
-        if self.record.state.delivery.was_taken() || status::is_scheduled(pod) {
-            self.tools.index.allocations.count(self.uid, pod);
+    /// A pod that has yet to pass admission is counted when it does. For one whose resize is held,
+    /// this returns the pod without that.
+    fn count_against_node(
+        &mut self,
+        pod: &BoundPod,
+        node: &NodeFacts,
+        view: &PodView,
+    ) -> Option<BoundPod> {
+        if !self.record.state.delivery.was_taken() && !status::is_scheduled(&pod.typed) {
+            return None;
         }
+        let judge = ResizeJudge {
+            allocations: &self.tools.index.allocations,
+            node,
+            provider: view.connection.session().map(|session| &*session.info),
+        };
+        let was_held = self.record.held_resize.is_some();
+        let unresized = judge.count(self.uid, pod, &mut self.record);
+        // What was built for one version of the pod holds only while the verdict does.
+        if was_held != unresized.is_some() {
+            self.input_memo = InputMemo::default();
+        }
+        unresized
     }
 
     /// Gives up all that was kept for the pod while it was live.
@@ -362,6 +389,7 @@ impl<'a> PodTurn<'a> {
             let allocations = &self.tools.index.allocations;
             allocations.release(&location.node, self.uid);
         }
+        self.record.held_resize = None;
         self.release_inputs();
     }
 
@@ -415,6 +443,7 @@ impl<'a> PodTurn<'a> {
             self.tools.events.record(pod, events);
         }
         if let Some(Ok(inputs)) = built {
+            announced.note_ignored(pod, inputs.ignored.as_ref(), &self.record.state);
             let mut notices = inputs.warnings.clone();
             // The status shows a gap only while that keeps the pod from starting.
             if report.is_some() {
@@ -423,6 +452,8 @@ impl<'a> PodTurn<'a> {
             let events = announced.new_about_inputs(notices);
             self.tools.events.record(pod, events);
         }
+        let events = announced.new_about_ignored(&self.record.state);
+        self.tools.events.record(pod, events);
     }
 }
 

@@ -89,6 +89,11 @@ impl ProcessTree {
         self.processes.get(&pid)
     }
 
+    /// Every process, in no order.
+    pub fn all(&self) -> impl Iterator<Item = &ProcessInfo> {
+        self.processes.values()
+    }
+
     /// A process and all that descend from it. Empty if it has gone.
     pub fn family(&self, root: Pid) -> Vec<&ProcessInfo> {
         let mut family = Vec::new();

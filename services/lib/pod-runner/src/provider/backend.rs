@@ -8,6 +8,10 @@ use std::{
 };
 
 use farnode_core::error::if_present;
+use farnode_pod::{
+    fields::{FieldDecision, FieldUsage, paths_with},
+    manifest::spec_json,
+};
 use farnode_proto::{
     object::Key,
     provider::{
@@ -49,6 +53,15 @@ const CAPABILITIES: &[Capability] = &[
     Capability::PortForward,
     Capability::Stats,
     Capability::ServiceLinks,
+    Capability::EphemeralContainers,
+    Capability::Resize,
+    Capability::ContainerRestartRules,
+    Capability::HeldContainers,
+    Capability::FileVariables,
+    Capability::SharedProcesses,
+    Capability::StopSignals,
+    Capability::PodResources,
+    Capability::HostNames,
 ];
 
 /// The back end of a provider with one node, each of whose pods has a supervisor.
@@ -172,7 +185,7 @@ impl Backend for SupervisedPods {
                 .map(|capability| i32::from(*capability))
                 .collect(),
             volume_types: volume_types.map(ToString::to_string).collect(),
-            ignored_fields: Vec::new(),
+            ignored_fields: paths_with(self.launcher.field_decisions(), FieldDecision::Ignored),
         }
     }
 
@@ -229,6 +242,9 @@ impl Backend for SupervisedPods {
     }
 
     async fn start(&self, pod: Pod, revision: &Revision, reporter: Reporter) -> Result<(), Status> {
+        FieldUsage::of_pod(&spec_json(&pod))
+            .admit_to(self.launcher.field_decisions())
+            .map_err(Status::invalid_argument)?;
         self.check(&pod)?;
         self.launcher
             .admit(&pod)

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, io, path::Path};
 
+use farnode_pod::fields::ShippedProvider;
 use farnode_proto::{
     object::Key,
     provider::{
@@ -25,6 +26,9 @@ pub type Usages = HashMap<(String, String), Usage>;
 pub trait Launcher: Send + Sync + 'static {
     /// The kind of provider, such as `process`.
     fn name(&self) -> &'static str;
+
+    /// Its column in the table of fields, by which it ignores and refuses them.
+    fn field_decisions(&self) -> ShippedProvider;
 
     /// What it can do besides what the runner does.
     fn further_capabilities(&self) -> &'static [Capability] {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use farnode_core::{Backoff, text::one_line};
-use farnode_proto::provider::PodStatus;
+use farnode_proto::provider::{ContainerStatus, PodStatus};
 use farnode_provider_kit::Reporter;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -54,6 +54,25 @@ pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
     status.message = recorded.message;
     status.ips = recorded.ips;
     status.events = recorded.events;
+    status.resize_problem = recorded.resize_problem;
+}
+
+/// A supervisor of the first release, which records no revision, knows no ephemeral containers.
+/// This says so for each, or it would wait in silence.
+fn explain_old_supervisor(dir: &PodDir, recorded: &mut PodStatus) {
+    if recorded.revision.is_some() {
+        return;
+    }
+    let Ok((pod, _)) = dir.read_pod() else {
+        return;
+    };
+    for spec in &pod.ephemeral_containers {
+        let mut status = ContainerStatus::new(&spec.name);
+        let why = "an older farnode started this pod, and runs no ephemeral containers in it; use \
+                   kubectl debug --copy-to, or replace the pod";
+        status.wait("CreateContainerError", why.to_owned());
+        recorded.containers.push(status);
+    }
 }
 
 impl Monitor {
@@ -141,7 +160,8 @@ impl Monitor {
         self.notify();
         let mut is_alive = true;
         loop {
-            if let Some(recorded) = self.dir.read_status()? {
+            if let Some(mut recorded) = self.dir.read_status()? {
+                explain_old_supervisor(&self.dir, &mut recorded);
                 reporter.report(|status| merge(recorded, status));
             }
             if !is_alive {

@@ -1,12 +1,13 @@
 //! The life of one container: carries out what [`farnode_pod::Lifecycle`] says, run after run.
 
-use farnode_pod::{ContainerAction, Wait};
-use farnode_proto::provider::Pod;
+use farnode_pod::{ContainerAction, PrepareError, Wait, paths};
+use farnode_proto::provider::{Container, Pod};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
     context::{Context, spec_of},
-    run,
+    file_variables::FileValues,
+    run::{self, ReadyRun},
 };
 
 /// Waits, starts and restarts the container until it will not run again.
@@ -46,23 +47,55 @@ fn now() -> std::time::Instant {
 }
 
 /// Shows the wait and sits it out. The pod's stop cuts it short, and so does a revision that may
-/// mend a failed pull.
+/// mend its cause.
 async fn back_off(context: &Context, name: &str, wait: Wait, attempted: &Pod) {
     context.change(name, |status| status.wait(wait.reason, wait.message));
     context.save().await;
     tokio::select! {
         () = sleep_until(wait.until.into()) => {}
         () = context.stopping() => {}
-        () = context.revised(|pod| pulls_differently(attempted, pod, name)) => {
+        () = context.revised(|pod| may_mend(attempted, pod, name)) => {
             context.lifecycle.send_modify(|lifecycle| lifecycle.reset_backoff(name));
         }
     }
 }
 
-/// Whether a revision changes the container's image, or the secrets that it is pulled with.
-fn pulls_differently(old: &Pod, new: &Pod, name: &str) -> bool {
-    let image = |pod| spec_of(pod, name).map(|spec| &spec.image);
-    image(old) != image(new) || old.image_pull_secrets != new.image_pull_secrets
+/// Whether a revision changes the container's image, the secrets that it is pulled with, its limits,
+/// or what it lacks.
+fn may_mend(old: &Pod, new: &Pod, name: &str) -> bool {
+    let (Some(before), Some(after)) = (spec_of(old, name), spec_of(new, name)) else {
+        return false;
+    };
+    let lacks_something_else = before.unresolved
+        && (!after.unresolved || before.unresolved_message != after.unresolved_message);
+    before.image != after.image
+        || before.limits != after.limits
+        || old.image_pull_secrets != new.image_pull_secrets
+        || lacks_something_else
+}
+
+/// Says why the container is refused, if it is an ephemeral one. The provider has judged the others.
+fn admit(context: &Context, pod: &Pod, spec: &Container) -> Result<(), String> {
+    let mut ephemeral = pod.ephemeral_containers.iter();
+    if spec.unresolved || !ephemeral.any(|debug| debug.name == spec.name) {
+        return Ok(());
+    }
+    paths::check_one(pod, spec)?;
+    context.runtime.admit_ephemeral(pod, spec)
+}
+
+async fn prepare(context: &Context, pod: &Pod, spec: &Container) -> Result<ReadyRun, PrepareError> {
+    if spec.unresolved {
+        return Err(PrepareError::Config(spec.unresolved_message.clone()));
+    }
+    let file_values = FileValues::read(&context.dir, spec).map_err(PrepareError::Config)?;
+    let filled = file_values
+        .fill_in(pod, spec)
+        .map_err(PrepareError::Config)?;
+    Ok(ReadyRun {
+        prepared: context.runtime.prepare(pod, &filled, context).await?,
+        file_values,
+    })
 }
 
 /// Prepares a run of the container and, if that succeeds, runs it to its end.
@@ -71,6 +104,9 @@ async fn attempt(context: &Context, name: &str, pod: &Pod) {
         // No revision can drop a container, and a damaged one must not make this loop spin.
         return context.stopping().await;
     };
+    if let Err(why) = admit(context, pod, spec) {
+        return context.change(name, |status| status.terminate(128, "StartError", why));
+    }
     // Preparing can take long, and a container that shows as ended meanwhile could end its pod.
     context.change(name, |status| {
         if status.terminated().is_some() {
@@ -82,15 +118,15 @@ async fn attempt(context: &Context, name: &str, pod: &Pod) {
         biased;
         () = context.stopping() => return,
         () = context.new_image(spec) => return,
-        prepared = context.runtime.prepare(pod, spec, context) => prepared,
+        prepared = prepare(context, pod, spec) => prepared,
     };
     match prepared {
-        Ok(prepared) => {
-            if !run::record_run(context, spec, prepared.image_id()).await {
+        Ok(ready) => {
+            if !run::record_run(context, spec, ready.prepared.image_id()).await {
                 return;
             }
             let began = now();
-            let cause = run::run_to_end(context, name, prepared).await;
+            let cause = run::run_to_end(context, name, ready).await;
             context
                 .lifecycle
                 .send_modify(|lifecycle| lifecycle.run_ended(name, cause, now() - began, now()));

@@ -48,7 +48,8 @@ pub struct Context {
 
 /// The container of that name.
 pub fn spec_of<'a>(pod: &'a Pod, name: &str) -> Option<&'a Container> {
-    pod.all_containers().find(|spec| spec.name == name)
+    pod.containers_with_ephemeral()
+        .find(|spec| spec.name == name)
 }
 
 impl Context {

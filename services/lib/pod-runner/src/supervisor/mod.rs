@@ -5,8 +5,9 @@
 //!
 //! `orders` takes in the provider's stop and revisions. `container` has a future for each
 //! container, which asks the life cycle what to do and has `run` carry out each start, with
-//! `health` and `actions` for its probes and hooks. `sessions` serves `exec` and `attach`. They
-//! share a `context`, which also writes the status. `eviction` ends a pod that uses too much.
+//! `health` and `actions` for its probes and hooks, `file_variables` for its environment and
+//! `resize` for its resources. `sessions` serves `exec` and `attach`. They share a `context`, which
+//! also writes the status. `eviction` ends a pod that uses too much.
 
 mod actions;
 mod attach;
@@ -14,15 +15,17 @@ mod container;
 mod context;
 mod eviction;
 mod exec;
+mod file_variables;
 mod health;
 mod orders;
+mod resize;
 mod run;
 mod sessions;
 mod stdin;
 
 use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
 
-use farnode_proto::provider::{ContainerStatus, Pod, PodStatus, RestartPolicy};
+use farnode_proto::provider::{ContainerStatus, Pod, PodStatus, RestartPolicy, Revision};
 use farnode_provider_kit::streams;
 use futures::{StreamExt, future, stream::FuturesUnordered};
 use tokio::{net::UnixListener, sync::oneshot};
@@ -73,9 +76,14 @@ pub async fn supervise(
     backoff_base: Duration,
 ) -> io::Result<()> {
     let shutdown = farnode_server::shutdown_signal()?;
-    let (pod, _) = dir.read_pod()?;
+    let (pod, revision) = dir.read_pod()?;
     let recorded = dir.read_status()?.unwrap_or_default();
-    let status = resume(&pod, recorded, &*runtime);
+    let mut status = resume(&pod, recorded, &*runtime);
+    // By this the provider tells us from a supervisor of the first release.
+    status.revision = Some(Revision {
+        number: revision.number,
+        ..Default::default()
+    });
     let context = Context::new(dir, runtime, pod, status, backoff_base);
     // A stop that cannot be read must not be taken for none.
     context.dir.read_stop()?;
@@ -131,15 +139,11 @@ fn resume(pod: &Pod, mut status: PodStatus, runtime: &dyn Runtime) -> PodStatus 
             runtime.kill_leftovers(container);
             let message = "the pod's supervisor died while this ran".to_owned();
             container.terminate(137, "ContainerStatusUnknown", message);
+            container.resources = None;
         }
     }
-
-    for spec in pod.all_containers() {
-        let has_status = status.containers.iter().any(|each| each.name == spec.name);
-        if !has_status {
-            status.containers.push(ContainerStatus::new(&spec.name));
-        }
-    }
+    status.resize_problem = None;
+    add_statuses(pod, &mut status);
 
     // What init containers put into volatile volumes is gone, so they run again where that is safe.
     let may_repeat = matches!(
@@ -152,12 +156,24 @@ fn resume(pod: &Pod, mut status: PodStatus, runtime: &dyn Runtime) -> PodStatus 
     status
 }
 
-/// Has the init containers that have ended wait for another run.
+/// Gives each container that has no status one that waits.
+fn add_statuses(pod: &Pod, status: &mut PodStatus) {
+    for spec in pod.containers_with_ephemeral() {
+        let has_status = status.containers.iter().any(|each| each.name == spec.name);
+        if !has_status {
+            status.containers.push(ContainerStatus::new(&spec.name));
+        }
+    }
+}
+
+/// Has the init containers that have ended wait for another run, unless their policy forbids one.
 fn reset_init_containers(pod: &Pod, status: &mut PodStatus) {
     let inits = &pod.init_containers;
     for container in &mut status.containers {
-        let is_init = inits.iter().any(|init| init.name == container.name);
-        if is_init && container.terminated().is_some() {
+        let may_repeat = inits.iter().any(|init| {
+            init.name == container.name && init.restart_policy() != RestartPolicy::Never
+        });
+        if may_repeat && container.terminated().is_some() {
             container.wait("PodInitializing", String::new());
         }
     }
@@ -170,11 +186,11 @@ async fn run_containers(context: &Context) {
         return;
     }
 
+    let run = async |name: String| container::run_until_finished(context, &name).await;
     let names = context.lifecycle.borrow().names();
-    let mut containers: FuturesUnordered<_> = names
-        .iter()
-        .map(|name| container::run_until_finished(context, name))
-        .collect();
+    let mut containers: FuturesUnordered<_> = names.into_iter().map(run).collect();
+    let mut revisions = context.pod.subscribe();
+    revisions.mark_changed();
     // Saves are polled beside the containers, not awaited between them, since a full disk must not
     // keep the other containers from being stopped.
     let mut saves = FuturesUnordered::new();
@@ -185,6 +201,9 @@ async fn run_containers(context: &Context) {
                     context.kill_in(context.grace_period());
                 }
                 saves.push(context.save());
+            }
+            Ok(()) = revisions.changed() => {
+                containers.extend(add_new_containers(context).into_iter().map(run));
             }
             Some(()) = saves.next() => {}
         }
@@ -203,6 +222,22 @@ async fn run_containers(context: &Context) {
     } else {
         context.save_last().await;
     }
+}
+
+/// Takes on the ephemeral containers that the newest revision adds, and returns their names.
+fn add_new_containers(context: &Context) -> Vec<String> {
+    let pod = context.pod.borrow().clone();
+    let mut added = Vec::new();
+    context.lifecycle.send_if_modified(|lifecycle| {
+        added = lifecycle.add_new_containers(&pod);
+        !added.is_empty()
+    });
+    if !added.is_empty() {
+        context
+            .status
+            .send_modify(|status| add_statuses(&pod, status));
+    }
+    added
 }
 
 #[cfg(test)]

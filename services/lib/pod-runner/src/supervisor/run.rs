@@ -10,7 +10,11 @@ use std::{
 };
 
 use farnode_core::duration::LONGEST;
-use farnode_pod::StopCause;
+use farnode_pod::{
+    StopCause,
+    manifest::PodSpec,
+    resize::{needs_restart, resources_of},
+};
 use farnode_proto::provider::{
     Container, ContainerStatus, Pod, container_status::State, process_output::Kind as Output,
 };
@@ -20,7 +24,9 @@ use super::{
     actions,
     attach::AttachableRun,
     context::{Context, spec_of},
+    file_variables::FileValues,
     health::RunHealth,
+    resize,
 };
 use crate::{
     logs::RunLog,
@@ -39,18 +45,23 @@ const HOOK_EXTENSION: Duration = Duration::from_secs(2);
 
 const MAX_TERMINATION_MESSAGE: u64 = 4096;
 
+/// A run that has all that it needs to start.
+pub struct ReadyRun {
+    pub prepared: Box<dyn Prepared>,
+    pub file_values: FileValues,
+}
+
 /// Runs a container whose run [is on record](record_run), and leaves its end in the status, unsaved.
 /// Returns why it was stopped, if it was.
-pub async fn run_to_end(
-    context: &Context,
-    name: &str,
-    prepared: Box<dyn Prepared>,
-) -> Option<StopCause> {
+pub async fn run_to_end(context: &Context, name: &str, ready: ReadyRun) -> Option<StopCause> {
     let pod = context.pod.borrow().clone();
     let spec = spec_of(&pod, name)?;
 
-    match start(context, &pod, spec, prepared).await {
-        Ok((started, log)) => follow(context, spec, started, log).await,
+    match start(context, &pod, spec, ready).await {
+        Ok((started, log)) => {
+            context.change(name, |status| show_settings(status, &pod, spec));
+            follow(context, spec, started, log).await
+        }
         Err(error) => {
             context.change(name, |status| {
                 status.terminate(128, "StartError", error.to_string())
@@ -96,6 +107,14 @@ fn mark_running(status: &mut ContainerStatus, spec: &Container, image_id: String
     if let Some(State::Running(running)) = &mut status.state {
         running.starting = spec.post_start.is_some() || spec.startup_probe.is_some();
         running.unready = spec.readiness_probe.is_some();
+    }
+}
+
+/// Shows what the run has started with.
+fn show_settings(status: &mut ContainerStatus, pod: &Pod, spec: &Container) {
+    status.resources = Some(resources_of(spec));
+    if let Ok(manifest) = PodSpec::of(pod) {
+        status.stop_signal = manifest.stop_signal_of(&spec.name).to_owned();
     }
 }
 
@@ -146,6 +165,7 @@ async fn follow(
     let message = run.termination_message(exit_code, &log);
     let reason = sandbox.termination_reason().unwrap_or_default();
     context.change(name, |status| status.terminate(exit_code, reason, message));
+    resize::run_ended(context, name);
     run.cause.get()
 }
 
@@ -153,12 +173,16 @@ async fn start(
     context: &Context,
     pod: &Pod,
     spec: &Container,
-    prepared: Box<dyn Prepared>,
+    ready: ReadyRun,
 ) -> io::Result<(Started, RunLog)> {
     let run = context.container(&spec.name).restart_count;
     let log = RunLog::create(&context.dir.logs(&spec.name), run)?;
-    let spec = service_links::add_to(spec, pod, &context.dir)?;
-    let started = prepared.start(pod, &spec).await?;
+    let spec = ready
+        .file_values
+        .fill_in(pod, spec)
+        .map_err(io::Error::other)?;
+    let spec = service_links::add_to(&spec, pod, &context.dir)?;
+    let started = ready.prepared.start(pod, &spec).await?;
     Ok((started, log))
 }
 
@@ -209,6 +233,7 @@ impl Run<'_> {
             code = exit.code() => code,
             () = &mut stop => return None,
             never = health.track_readiness() => never,
+            never = resize::follow(self.context, self.spec, self.sandbox) => never,
         };
         // A wrapper shell dies of SIGTERM at once, and what it started still gets the rest of the
         // grace period.
@@ -225,11 +250,15 @@ impl Run<'_> {
     /// it.
     async fn stop_when_due(&self, health: &RunHealth<'_>, signals: &mut dyn Signals) {
         let context = self.context;
+        let is_resized = |pod: &Pod| {
+            spec_of(pod, &self.spec.name).is_some_and(|new| needs_restart(self.spec, new))
+        };
         let (cause, grace) = tokio::select! {
             () = context.stopping() => (StopCause::PodStopping, None),
             () = context.new_image(self.spec) => {
                 (StopCause::NewImage, Some(context.grace_period()))
             }
+            () = context.revised(is_resized) => (StopCause::Resized, Some(context.grace_period())),
             grace = health.until_unhealthy() => (StopCause::Unhealthy, Some(grace)),
         };
         self.cause.set(Some(cause));

@@ -217,3 +217,64 @@ fn init_containers_refill_lost_volumes_only_in_a_pod_that_always_restarts() {
         assert_eq!(status.containers[1].terminated().unwrap().exit_code, 137);
     }
 }
+
+fn run_once(containers: Vec<Container>, ephemeral_containers: Vec<Container>) -> Pod {
+    Pod {
+        containers,
+        ephemeral_containers,
+        restart_policy: RestartPolicy::Never.into(),
+        ..Default::default()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ephemeral_container_joins_a_running_pod_and_a_bad_one_ends_alone() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = PodDir(root.path().into());
+    let runtime = FakeRuntime::default();
+    write_run_once_pod(&dir, "server");
+    let provider = async {
+        wait_for(&dir, |status| status.containers[0].running().is_some()).await;
+        let bad = Container {
+            working_dir: "..".into(),
+            ..container("bad", "never")
+        };
+        let added = vec![bad, container("debug", "shell")];
+        let pod = run_once(vec![container("main", "server")], added);
+        dir.write_pod(&pod, &Revision::default()).unwrap();
+        let status = wait_for(&dir, |status| {
+            let debug = status.containers.get(2);
+            debug.is_some_and(|debug| debug.running().is_some())
+        })
+        .await;
+        assert!(status.containers[0].running().is_some());
+        let refusal = status.containers[1].terminated().unwrap();
+        assert!(refusal.message.contains("workingDir"));
+        dir.write_stop(jiff::Timestamp::now()).unwrap();
+    };
+    assert!(supervise_with(&dir, &runtime, provider).await.stopped);
+    assert_eq!(*runtime.started_images.lock(), ["server", "shell"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_container_that_lacks_its_variables_waits_while_the_others_run() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = PodDir(root.path().into());
+    let runtime = FakeRuntime::default();
+    let write = |unresolved| {
+        let held = Container {
+            unresolved,
+            ..container("held", "quick")
+        };
+        let pod = run_once(vec![held, container("other", "quick")], Vec::new());
+        dir.write_pod(&pod, &Revision::default()).unwrap();
+    };
+    write(true);
+    let provider = async {
+        let status = wait_for(&dir, |status| status.containers[1].terminated().is_some()).await;
+        assert!(waits_with(&status, "CreateContainerConfigError") && !status.stopped);
+        write(false);
+    };
+    assert!(supervise_with(&dir, &runtime, provider).await.stopped);
+    assert_eq!(*runtime.started_images.lock(), ["quick", "quick"]);
+}

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use farnode_proto::provider::{ContainerStatus, Pod, RestartPolicy};
+use farnode_proto::provider::{ContainerStatus, Pod, RestartPolicy, RestartRule};
 
 use crate::{
     crash_loop::{CRASH_LOOP_REASON, CrashLoop, crash_loop_message, kubelet_backoff},
@@ -55,6 +55,8 @@ pub enum StopCause {
     PodStopping,
     /// A revision names another image.
     NewImage,
+    /// A revision changes a resource that the container takes only at its start.
+    Resized,
     /// A probe or the postStart hook failed.
     Unhealthy,
 }
@@ -83,6 +85,8 @@ struct TrackedContainer {
     name: String,
     role: ContainerRole,
     restart: RestartPolicy,
+    /// An exit code that one of these matches has it restart, whatever `restart` says.
+    restart_rules: Vec<RestartRule>,
     /// It no longer holds up the containers after it.
     unblocks_next: bool,
     /// We stopped its last run, so it runs again whatever its exit code was.
@@ -99,21 +103,40 @@ impl Lifecycle {
     /// The life cycle of a pod in which nothing has started. `backoff_base` is the first wait
     /// between restarts, and between pulls.
     pub fn new(pod: &Pod, backoff_base: Duration) -> Self {
-        let containers = ContainerRole::of_each(pod).map(|(spec, role)| TrackedContainer {
-            name: spec.name.clone(),
-            role,
-            restart: role.restart_rule(pod.restart_policy()),
-            unblocks_next: false,
-            is_owed_a_run: false,
-            crashes: CrashLoop::new(backoff_base),
-            failed_preparations: 0,
-            waits: Vec::new(),
-            outcome: None,
-        });
-        Self {
-            containers: containers.collect(),
+        let mut lifecycle = Self {
+            containers: Vec::new(),
             backoff_base,
+        };
+        lifecycle.add_new_containers(pod);
+        lifecycle
+    }
+
+    /// Takes on the containers that a revision adds, and returns their names.
+    pub fn add_new_containers(&mut self, pod: &Pod) -> Vec<String> {
+        let mut added = Vec::new();
+        for (spec, role) in ContainerRole::of_each(pod) {
+            if self.position(&spec.name).is_some() {
+                continue;
+            }
+            let policy = match spec.restart_policy() {
+                RestartPolicy::Unspecified => pod.restart_policy(),
+                own => own,
+            };
+            self.containers.push(TrackedContainer {
+                name: spec.name.clone(),
+                role,
+                restart: role.restart_rule(policy),
+                restart_rules: spec.restart_rules.clone(),
+                unblocks_next: false,
+                is_owed_a_run: false,
+                crashes: CrashLoop::new(self.backoff_base),
+                failed_preparations: 0,
+                waits: Vec::new(),
+                outcome: None,
+            });
+            added.push(spec.name.clone());
         }
+        added
     }
 
     /// The containers' names, in the order in which they start.
@@ -137,7 +160,8 @@ impl Lifecycle {
         };
         let container = &self.containers[position];
         let earlier = &self.containers[..position];
-        let has_turn = earlier.iter().all(|container| container.unblocks_next);
+        let has_turn = container.role == ContainerRole::Ephemeral
+            || earlier.iter().all(|container| container.unblocks_next);
         if !has_turn && !pod_is_stopping {
             return ContainerAction::WaitForTurn;
         }
@@ -183,7 +207,9 @@ impl Lifecycle {
             ],
             // These arise after a pull. The next attempt may pull again, and registries limit
             // how often, so they back off too.
-            PrepareError::Config(_) | PrepareError::Create(_) => vec![failure(back_off)],
+            PrepareError::Config(_)
+            | PrepareError::Create(_)
+            | PrepareError::TargetNotRunning(_) => vec![failure(back_off)],
             _ => vec![failure(base)],
         };
     }
@@ -194,7 +220,7 @@ impl Lifecycle {
             return;
         };
         let lets_next_start = match container.role {
-            ContainerRole::Init => false,
+            ContainerRole::Init | ContainerRole::Ephemeral => false,
             ContainerRole::Sidecar => milestone == Milestone::Started,
             ContainerRole::App => true,
         };
@@ -219,13 +245,13 @@ impl Lifecycle {
         }
         container.failed_preparations = 0;
         container.is_owed_a_run = match cause {
-            Some(StopCause::NewImage) => true,
+            Some(StopCause::NewImage | StopCause::Resized) => true,
             Some(StopCause::Unhealthy) => container.restart != RestartPolicy::Never,
             Some(StopCause::PodStopping) | None => false,
         };
 
         container.waits.clear();
-        if cause != Some(StopCause::NewImage) {
+        if !matches!(cause, Some(StopCause::NewImage | StopCause::Resized)) {
             let wait = container.crashes.after_run(length);
             container.waits.push(Wait {
                 until: now + wait,
@@ -257,7 +283,8 @@ impl Lifecycle {
         container.outcome = Some(outcome);
     }
 
-    /// Whether the pod has come to its end by itself, so that only its sidecars are left to stop.
+    /// Whether the pod has come to its end by itself, so that only its sidecars and ephemeral
+    /// containers are left to stop.
     pub fn is_over(&self) -> bool {
         let has_failed = self
             .containers
@@ -271,7 +298,7 @@ impl Lifecycle {
     }
 
     /// Whether a container of a stopping pod may be asked to end. A sidecar waits for all that
-    /// started after it.
+    /// started after it, but for ephemeral containers.
     pub fn may_stop(&self, name: &str) -> bool {
         let Some(position) = self.position(name) else {
             return true;
@@ -280,7 +307,9 @@ impl Lifecycle {
             return true;
         }
         let later = &self.containers[position + 1..];
-        later.iter().all(|container| container.outcome.is_some())
+        later.iter().all(|container| {
+            container.outcome.is_some() || container.role == ContainerRole::Ephemeral
+        })
     }
 
     fn position(&self, name: &str) -> Option<usize> {
@@ -297,10 +326,19 @@ impl Lifecycle {
 }
 
 impl TrackedContainer {
+    fn restarts_after(&self, exit_code: i32) -> bool {
+        // No rule has an init container that has succeeded run again.
+        if self.role == ContainerRole::Init && exit_code == 0 {
+            return false;
+        }
+        let mut rules = self.restart_rules.iter();
+        rules.any(|rule| rule.matches(exit_code)) || self.restart.restarts_after(exit_code)
+    }
+
     /// The outcome, if the container has exited and no restart is due.
     fn final_outcome(&self, status: &ContainerStatus) -> Option<ContainerOutcome> {
         let exit_code = status.terminated()?.exit_code;
-        if self.is_owed_a_run || self.restart.restarts_after(exit_code) {
+        if self.is_owed_a_run || self.restarts_after(exit_code) {
             None
         } else if self.role == ContainerRole::Init && exit_code != 0 {
             Some(ContainerOutcome::Fatal)

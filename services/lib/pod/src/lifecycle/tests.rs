@@ -133,6 +133,69 @@ fn sidecars_stop_last_and_in_reverse() {
     assert!(!life.is_over());
 }
 
+#[test]
+fn a_containers_own_policy_and_rules_come_before_its_pods() {
+    use RestartPolicy::*;
+    let is = |codes: &[i32]| RestartRule {
+        exit_codes: codes.to_vec(),
+        negated: false,
+    };
+    let is_not = |codes| RestartRule {
+        negated: true,
+        ..is(codes)
+    };
+    let done = ContainerAction::Finish(ContainerOutcome::Done);
+    let fatal = ContainerAction::Finish(ContainerOutcome::Fatal);
+    let start = ContainerAction::Start;
+    for (name, of_pod, own, rules, code, expected) in [
+        ("a", Always, Never, vec![], 1, &done),
+        ("a", Never, Always, vec![], 0, &start),
+        ("a", Always, OnFailure, vec![], 0, &done),
+        ("a", Never, Never, vec![is(&[1]), is(&[42])], 42, &start),
+        ("a", Never, Never, vec![is(&[42])], 1, &done),
+        ("a", Never, Never, vec![is_not(&[0, 3])], 3, &done),
+        ("a", Never, Never, vec![is_not(&[0, 3])], 4, &start),
+        ("init", Always, Never, vec![], 1, &fatal),
+        ("init", Never, Never, vec![is_not(&[3])], 1, &start),
+        ("init", Never, Never, vec![is_not(&[3])], 0, &done),
+    ] {
+        let mut pod = pod(&[name], of_pod);
+        for spec in pod.init_containers.iter_mut().chain(&mut pod.containers) {
+            spec.set_restart_policy(own);
+            spec.restart_rules = rules.clone();
+        }
+        let life = Lifecycle::new(&pod, BASE);
+        let action = life.next_action(&exited(name, code), false, Instant::now());
+        assert_eq!(action, *expected, "{name} {own:?} {rules:?} {code}");
+    }
+}
+
+#[test]
+fn an_ephemeral_container_starts_at_once_runs_once_and_holds_nothing_up() {
+    let mut pod = pod(&["side", "init", "a"], RestartPolicy::Always);
+    let mut life = Lifecycle::new(&pod, BASE);
+    pod.ephemeral_containers.push(Container {
+        name: "debug".into(),
+        ..Default::default()
+    });
+    assert_eq!(life.add_new_containers(&pod), ["debug"]);
+    assert!(life.add_new_containers(&pod).is_empty());
+
+    let action = |status| life.next_action(&status, false, Instant::now());
+    assert_eq!(
+        action(ContainerStatus::new("debug")),
+        ContainerAction::Start
+    );
+    assert_eq!(
+        action(exited("debug", 1)),
+        ContainerAction::Finish(ContainerOutcome::Done)
+    );
+
+    life.finished("init", ContainerOutcome::Done);
+    life.finished("a", ContainerOutcome::Done);
+    assert!(life.is_over() && life.may_stop("side"));
+}
+
 /// Pulls fail, runs end with any code, and the supervisor dies, all at random.
 #[test]
 fn whatever_happens_the_order_holds_and_a_run_once_pod_runs_once() {

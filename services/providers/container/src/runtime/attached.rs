@@ -25,10 +25,15 @@ use crate::error::ActionContext;
 const GROUP_FILE_MODE: u32 = 0o660;
 const GROUP_DIR_MODE: u32 = 0o2770;
 
-/// Those that the container mounts. They are opened for each run, since a path of the machine can
-/// be replaced.
-pub fn open(context: &RuncPodContext, pod: &Pod, spec: &Container) -> io::Result<AttachedVolumes> {
-    let mut attached = AttachedVolumes::new();
+/// Those that the container mounts, with its volumes of `images`. They are opened for each run,
+/// since a path of the machine can be replaced.
+pub fn open(
+    context: &RuncPodContext,
+    pod: &Pod,
+    spec: &Container,
+    images: AttachedVolumes,
+) -> io::Result<AttachedVolumes> {
+    let mut attached = images;
     for volume in &context.spec.volumes {
         let name = &volume.name;
         if !spec.mounts.iter().any(|mount| mount.volume == *name) {

@@ -1,6 +1,6 @@
 //! A container's configuration, in the OCI runtime specification's JSON.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, fs::File, os::fd::AsRawFd, path::PathBuf};
 
 use farnode_pod::{identity::Identity, manifest::SecurityContext};
 use serde_json::{Value, json};
@@ -44,6 +44,8 @@ pub struct OciConfig {
     pub working_dir: PathBuf,
     /// The supervisor's descriptor of the pod's network.
     pub network: i32,
+    /// The PID namespace that it joins, if it gets none of its own.
+    pub joined_processes: Option<File>,
     /// The bind mounts, in the order in which they are mounted.
     pub binds: Vec<BindMount>,
     /// The programs that the drivers of its devices have runc run.
@@ -110,6 +112,11 @@ impl OciConfig {
             }));
         }
 
+        let mut processes = json!({"type": "pid"});
+        if let Some(joined) = &self.joined_processes {
+            processes["path"] = format!("/proc/1/fd/{}", joined.as_raw_fd()).into();
+        }
+
         let capabilities = capabilities::of(&self.security.capabilities);
         let needs = SeccompNeeds {
             is_confined: self.is_confined(),
@@ -124,7 +131,7 @@ impl OciConfig {
             "linux": {
                 // The pod's shared namespaces are held by the supervisor, which runc sees as PID 1.
                 "namespaces": [
-                    {"type": "pid"},
+                    processes,
                     {"type": "mount"},
                     {"type": "cgroup"},
                     {"type": "ipc", "path": "/proc/1/ns/ipc"},

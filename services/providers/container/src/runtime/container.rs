@@ -3,91 +3,71 @@
 use std::{
     io,
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
 };
 
+use farnode_core::text::byte_size;
 use farnode_pod_runner::{
-    machine::{self, ProcessInfo, ProcessTree},
+    machine::{self, ProcessTree},
     runtime::{Process, Sandbox},
     stdio::Wiring,
 };
-use farnode_proto::provider::Usage;
+use farnode_proto::provider::{Container, Usage};
 use farnode_provider_kit::async_trait;
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{memory, reaper::Child, runc::Runc};
+use super::{context::RuncPodContext, memory, processes::ContainerProcesses, runc::Runc};
 
 /// One run of a container, from its start until it is closed.
 pub struct RunningContainer {
+    context: Arc<RuncPodContext>,
+    name: String,
     runc: Arc<Runc>,
     processes: Arc<ContainerProcesses>,
     termination_log: PathBuf,
-    _memory_watch: Option<AbortOnDropHandle<()>>,
-}
-
-/// The supervisor's children in a container. Every other process there descends from one of them.
-struct ContainerProcesses {
-    /// The container's PID 1. When it ends, the kernel kills all the others.
-    init: Child,
-    execs: Mutex<Vec<Child>>,
-    was_out_of_memory: AtomicBool,
+    /// Its limit, and the task that enforces that.
+    memory_watch: Mutex<Option<(u64, AbortOnDropHandle<()>)>>,
     /// The most CPU time that has been reported. The sum over live processes can fall below it,
     /// since an exec's time is no longer counted once it ends.
     reported_ticks: Mutex<u64>,
 }
 
-impl ContainerProcesses {
-    fn all<'a>(&self, tree: &'a ProcessTree) -> Vec<&'a ProcessInfo> {
-        let execs = self.execs.lock();
-        let living = execs
-            .iter()
-            .chain([&self.init])
-            .filter(|child| !child.has_exited());
-        living.flat_map(|child| tree.family(child.pid)).collect()
-    }
-
-    fn pids(&self) -> Vec<Pid> {
-        self.all(&ProcessTree::read())
-            .iter()
-            .map(|process| process.pid)
-            .collect()
-    }
-
-    /// Kills the container once its processes use more memory than `limit`.
-    async fn kill_above(self: Arc<Self>, limit: u64) {
-        memory::until_above(limit, || self.pids()).await;
-        if !self.init.has_exited() {
-            self.was_out_of_memory.store(true, Ordering::Relaxed);
-            self.init.signal(Signal::KILL);
-        }
-    }
-}
-
 impl RunningContainer {
     pub fn new(
+        context: Arc<RuncPodContext>,
+        spec: &Container,
         runc: Runc,
-        init: Child,
+        processes: ContainerProcesses,
         termination_log: PathBuf,
-        memory_limit: Option<u64>,
     ) -> Self {
-        let processes = Arc::new(ContainerProcesses {
-            init,
-            execs: Mutex::default(),
-            was_out_of_memory: AtomicBool::new(false),
-            reported_ticks: Mutex::new(0),
-        });
-        let watch = memory_limit.map(|limit| tokio::spawn(processes.clone().kill_above(limit)));
-        Self {
+        let processes = Arc::new(processes);
+        context.processes.add(&spec.name, processes.clone());
+        let running = Self {
+            context,
+            name: spec.name.clone(),
             runc: Arc::new(runc),
             processes,
             termination_log,
-            _memory_watch: watch.map(AbortOnDropHandle::new),
-        }
+            memory_watch: Mutex::default(),
+            reported_ticks: Mutex::new(0),
+        };
+        running.set_memory_limit(memory::limit(spec));
+        running
+    }
+
+    /// From now on, the container is killed once its processes use more memory than this.
+    fn set_memory_limit(&self, limit: Option<u64>) {
+        *self.memory_watch.lock() = limit.map(|limit| {
+            let context = self.context.clone();
+            let run = self.processes.clone();
+            let watch = tokio::spawn(async move {
+                memory::until_above(limit, || context.processes.pids_of(&run)).await;
+                run.kill_for_memory();
+            });
+            (limit, AbortOnDropHandle::new(watch))
+        });
     }
 }
 
@@ -109,10 +89,27 @@ impl Sandbox for RunningContainer {
     }
 
     async fn close(&self) {
-        self.processes.init.signal(Signal::KILL);
-        self.processes.init.wait().await;
+        self.context.processes.end(&self.name).await;
         self.runc.delete().await;
         self.runc.bundle.release();
+    }
+
+    /// As under a kubelet, a limit is not lowered to below what is in use, since that would kill
+    /// the container.
+    fn resize(&self, spec: &Container) -> Result<(), String> {
+        let limit = memory::limit(spec);
+        if limit == self.memory_watch.lock().as_ref().map(|(limit, _)| *limit) {
+            return Ok(());
+        }
+        let used = memory::used_by(&self.context.processes.pids_of(&self.processes));
+        if let Some(limit) = limit
+            && limit < used
+        {
+            let limit = byte_size(limit);
+            return Err(format!("it uses more memory than its new limit of {limit}"));
+        }
+        self.set_memory_limit(limit);
+        Ok(())
     }
 
     fn termination_log(&self) -> &Path {
@@ -130,19 +127,16 @@ impl Sandbox for RunningContainer {
 
     fn usage(&self) -> Option<Usage> {
         let tree = ProcessTree::read();
-        let processes = self.processes.all(&tree);
+        let processes = self.context.processes.members(&self.processes, &tree);
         let ticks: u64 = processes
             .iter()
             .map(|process| process.own_ticks + process.reaped_ticks)
             .sum();
-        let memory = processes
-            .iter()
-            .map(|process| memory::proportional(process.pid))
-            .sum();
+        let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
 
         // metrics-server discards a counter that falls.
-        let mut reported = self.processes.reported_ticks.lock();
+        let mut reported = self.reported_ticks.lock();
         *reported = ticks.max(*reported);
-        Some(machine::usage(*reported, memory))
+        Some(machine::usage(*reported, memory::used_by(&pids)))
     }
 }

@@ -3,17 +3,19 @@
 use farnode_pod::manifest::PodSpec;
 use farnode_pod_runner::{state::PodDir, volumes::Ownership};
 
-use super::{reaper::Reaper, settings::RuncSettings};
+use super::{processes::PodProcesses, reaper::Reaper, settings::RuncSettings};
 use crate::node::namespaces::Namespaces;
 
 /// What the runs of a pod's containers share.
 pub struct RuncPodContext {
     pub settings: RuncSettings,
     pub dir: PodDir,
-    /// The pod's spec when the supervisor started. No revision changes the parts that are used.
+    /// The pod's spec when the supervisor started. No revision changes the parts that are used, but
+    /// it lacks the ephemeral containers that came later.
     pub spec: PodSpec,
     pub node: Namespaces,
     pub reaper: Reaper,
+    pub processes: PodProcesses,
 }
 
 impl RuncPodContext {

@@ -1,4 +1,4 @@
-//! Gets a container's image by its pull policy, with a kubelet's Events.
+//! Gets an image by its pull policy, with a kubelet's Events.
 
 use std::{error::Error, time::Duration};
 
@@ -6,7 +6,7 @@ use farnode_core::{Backoff, duration, text::byte_size};
 use farnode_images::{Image, ImageId, ImageName, ImageStore, Keyring};
 use farnode_pod::{PrepareError, manifest::PullPolicy};
 use farnode_pod_runner::runtime::Events;
-use farnode_proto::provider::{Container, Pod};
+use farnode_proto::provider::Pod;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::unix::pipe,
@@ -22,33 +22,29 @@ use crate::{
 /// Why a pull failed. Only its text is used.
 type PullFailure = Box<dyn Error + Send + Sync>;
 
-/// The container's image, with a lease on it. It comes from the store or from its registry, as the
-/// pull policy says.
+/// An image, with a lease on it. It comes from the store or from its registry, as the pull policy
+/// says.
 pub async fn obtain(
     context: &RuncPodContext,
     pod: &Pod,
-    spec: &Container,
+    image: &str,
+    stated_policy: Option<PullPolicy>,
     events: &dyn Events,
 ) -> Result<Image, PrepareError> {
-    let image = &spec.image;
     let name = image
         .parse::<ImageName>()
         .map_err(|error| PrepareError::InvalidImageName {
-            image: image.clone(),
+            image: image.to_owned(),
             cause: error.to_string(),
         })?;
     let failed = |error: &dyn Error| PrepareError::Pull {
-        image: image.clone(),
+        image: image.to_owned(),
         cause: error.to_string(),
     };
     let store = open_store(&context.settings.layout, context.settings.highest_id)
         .map_err(|error| failed(&error))?;
 
-    let stated = context
-        .spec
-        .container(&spec.name)
-        .and_then(|container| container.image_pull_policy);
-    let policy = stated.unwrap_or_else(|| default_policy(&name));
+    let policy = stated_policy.unwrap_or_else(|| default_policy(&name));
     if policy != PullPolicy::Always {
         let keyring = Keyring::parse(docker_configs(pod));
         let found = store
@@ -62,7 +58,7 @@ pub async fn obtain(
     }
     if policy == PullPolicy::Never {
         return Err(PrepareError::NeverPull {
-            image: image.clone(),
+            image: image.to_owned(),
         });
     }
 

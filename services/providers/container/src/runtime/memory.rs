@@ -3,7 +3,7 @@
 //! What counts is what the kernel could not give back: anonymous, shared and swapped pages. A page
 //! that several processes map counts once.
 
-use std::{fs, time::Duration};
+use std::{collections::BTreeMap, fs, time::Duration};
 
 use farnode_core::quantity::Amount;
 use farnode_pod_runner::machine::size_field;
@@ -22,7 +22,12 @@ const CONFIRM_DELAY: Duration = Duration::from_millis(50);
 
 /// A container's limit, in bytes. A limit of zero counts as none.
 pub fn limit(spec: &Container) -> Option<u64> {
-    let bytes = spec.limits.get("memory")?.parse::<Amount>().ok()?.whole();
+    limit_in(&spec.limits)
+}
+
+/// The same, from any list of limits.
+pub fn limit_in(limits: &BTreeMap<String, String>) -> Option<u64> {
+    let bytes = limits.get("memory")?.parse::<Amount>().ok()?.whole();
     if bytes == 0 { None } else { Some(bytes) }
 }
 
@@ -50,7 +55,7 @@ pub async fn until_above(limit: u64, list: impl Fn() -> Vec<Pid>) {
         let began = Instant::now();
         let pids = list();
         let upper_bound: u64 = pids.iter().map(|pid| resident(*pid)).sum();
-        let is_above = || pids.iter().map(|pid| proportional(*pid)).sum::<u64>() > limit;
+        let is_above = || used_by(&pids) > limit;
         let seems_above = upper_bound > limit && is_above();
         let cost = began.elapsed();
         if seems_above {
@@ -74,9 +79,12 @@ fn resident(pid: Pid) -> u64 {
     sum_of(pid, "status", ["RssAnon:", "RssShmem:", "VmSwap:"])
 }
 
-/// A process's memory with its part of what it shares, for which the kernel walks its pages.
-pub fn proportional(pid: Pid) -> u64 {
-    sum_of(pid, "smaps_rollup", ["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
+/// The processes' memory with their part of what they share, for which the kernel walks their pages.
+pub fn used_by(pids: &[Pid]) -> u64 {
+    let labels = ["Pss_Anon:", "Pss_Shmem:", "SwapPss:"];
+    pids.iter()
+        .map(|pid| sum_of(*pid, "smaps_rollup", labels))
+        .sum()
 }
 
 /// The sum of three sizes in one of a process's files in /proc. It is 0 if the process has gone.

@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! once      pod_sandbox: devices ─▶ claims to their fsGroup ─▶ the network ─▶ host_ports
-//! prepare   attached volumes ─▶ image ─▶ bundle: the root file system ─▶ who it runs as
-//! start     volumes into the bundle ─▶ config ─▶ runc run ─▶ container: exec, memory, the end
+//! prepare   image_volumes, attached ─▶ image ─▶ pause ─▶ bundle: the root file system ─▶ its user
+//! start     volumes into the bundle ─▶ config ─▶ runc run ─▶ container: exec, processes, the end
 //! ```
 //!
 //! The supervisor is PID 1 of a PID and a mount namespace of its own, so its death leaves no
@@ -20,14 +20,16 @@ mod host_image;
 pub mod host_path;
 mod host_ports;
 mod image;
+mod image_volumes;
 mod memory;
+mod pause;
 mod pod_sandbox;
 mod prepared;
+mod processes;
 mod reaper;
 mod runc;
 mod seccomp;
 mod settings;
-mod signals;
 mod size_limits;
 pub mod support;
 mod sysctls;
@@ -57,7 +59,13 @@ use tokio::{
 
 pub use self::{bundle::try_mounts, settings::RuncSettings};
 use self::{
-    context::RuncPodContext, pod_sandbox::PodSandbox, prepared::PreparedRun, reaper::Reaper,
+    context::RuncPodContext,
+    image_volumes::ImageVolumes,
+    pause::Pause,
+    pod_sandbox::PodSandbox,
+    prepared::{PreparedRun, RunParts},
+    processes::PodProcesses,
+    reaper::Reaper,
 };
 use crate::{
     error::ActionContext,
@@ -75,6 +83,8 @@ struct RuncRuntime {
     sandbox: OnceCell<Arc<PodSandbox>>,
     /// Each container's last image, kept from collection for its restarts.
     images: Mutex<HashMap<String, Arc<Image>>>,
+    image_volumes: ImageVolumes,
+    pause: Pause,
 }
 
 /// Supervises one pod. The process must be new in its namespaces, and have the descriptor of the
@@ -106,17 +116,32 @@ pub async fn supervise(settings: RuncSettings, dir: PodDir) -> io::Result<()> {
         settings,
         node,
         reaper: Reaper::default(),
+        processes: PodProcesses::default(),
     });
     let runtime = Arc::new(RuncRuntime {
         context: context.clone(),
         sandbox: OnceCell::new(),
         images: Mutex::default(),
+        image_volumes: ImageVolumes::default(),
+        pause: Pause::default(),
     });
+    let life = async {
+        let result = supervisor::supervise(dir, runtime.clone(), sockets, backoff_base).await;
+        runtime.pause.stop().await;
+        result
+    };
+    let enforce_pod_limit = async {
+        match memory::limit_in(&context.spec.resources.limits) {
+            Some(limit) => context.processes.keep_below(limit).await,
+            None => std::future::pending().await,
+        }
+    };
     tokio::select! {
         biased;
         failure = context.reaper.run() => failure,
         never = context.node.share(sharing) => never,
-        result = supervisor::supervise(dir, runtime.clone(), sockets, backoff_base) => result,
+        never = enforce_pod_limit => never,
+        result = life => result,
     }
 }
 
@@ -129,7 +154,7 @@ impl RuncRuntime {
     ) -> Result<Arc<PodSandbox>, PrepareError> {
         let create = async || {
             let sandbox = PodSandbox::create(&self.context, pod, events).await?;
-            self.warn_of_shortfalls(pod, events);
+            self.warn_of_missing_ids(events);
             io::Result::Ok(Arc::new(sandbox))
         };
         match self.sandbox.get_or_try_init(create).await {
@@ -143,26 +168,42 @@ impl RuncRuntime {
         &self,
         pod: &Pod,
         spec: &Container,
+        manifest: &PodSpec,
         events: &dyn Events,
     ) -> Result<Option<Arc<Image>>, PrepareError> {
         if self.context.settings.host_image && spec.image == host_image::NAME {
             return Ok(None);
         }
-        let image = Arc::new(image::obtain(&self.context, pod, spec, events).await?);
+        let own = manifest.container(&spec.name);
+        let policy = own.and_then(|own| own.image_pull_policy);
+        let image = Arc::new(image::obtain(&self.context, pod, &spec.image, policy, events).await?);
         self.images.lock().insert(spec.name.clone(), image.clone());
         Ok(Some(image))
     }
 
-    /// Records an Event for what the pod asks for and this node does not do.
-    fn warn_of_shortfalls(&self, pod: &Pod, events: &dyn Events) {
-        let ignored = support::ignored(pod, &self.context.spec, &self.context.settings.resources);
-        if !ignored.is_empty() {
-            let message = format!(
-                "This node has no cgroups, quotas or shared mounts, and ignores {}",
-                ignored.join(", ")
-            );
-            events.record(true, "FieldsIgnored", &message);
+    /// The PID namespace that the container is to be in, unless that is one of its own.
+    async fn processes_to_join(
+        &self,
+        sandbox: &PodSandbox,
+        pod: &Pod,
+        spec: &Container,
+    ) -> Result<Option<File>, PrepareError> {
+        if self.context.spec.share_process_namespace {
+            let shared = self.pause.namespace(&self.context, sandbox, &pod.uid).await;
+            let failed = |error| PrepareError::Sandbox(format!("shareProcessNamespace: {error}"));
+            return shared.map(Some).map_err(failed);
         }
+        if spec.target.is_empty() {
+            return Ok(None);
+        }
+        let target = self.context.processes.get(&spec.target);
+        match target.map(|target| target.init.pid_namespace()) {
+            Some(Ok(namespace)) => Ok(Some(namespace)),
+            _ => Err(PrepareError::TargetNotRunning(spec.target.clone())),
+        }
+    }
+
+    fn warn_of_missing_ids(&self, events: &dyn Events) {
         if !self.context.has_id_range() {
             let message = "This node has no range of subordinate ids, so containers stay root: \
                 changes of user and owner are faked, and fsGroup and supplementalGroups are \
@@ -183,11 +224,30 @@ impl Runtime for RuncRuntime {
         events: &dyn Events,
     ) -> Result<Box<dyn Prepared>, PrepareError> {
         let sandbox = self.sandbox(pod, events).await?;
-        let volumes = attached::open(&self.context, pod, spec)
+        let context = &self.context;
+        let images = self
+            .image_volumes
+            .open(context, &sandbox, pod, spec, events);
+        let volumes = attached::open(context, pod, spec, images.await?)
             .map_err(|error| PrepareError::Mount(error.to_string()))?;
-        let image = self.image(pod, spec, events).await?;
-        let run = PreparedRun::new(self.context.clone(), sandbox, image, volumes, pod, spec)?;
-        Ok(Box::new(run))
+        let manifest = PodSpec::of(pod).map_err(PrepareError::Config)?;
+        let parts = RunParts {
+            image: self.image(pod, spec, &manifest, events).await?,
+            joined_processes: self.processes_to_join(&sandbox, pod, spec).await?,
+            manifest,
+            volumes,
+        };
+        Ok(Box::new(PreparedRun::new(
+            context.clone(),
+            sandbox,
+            parts,
+            pod,
+            spec,
+        )?))
+    }
+
+    fn admit_ephemeral(&self, pod: &Pod, spec: &Container) -> Result<(), String> {
+        support::check_ephemeral(pod, &spec.name)
     }
 
     fn ips(&self) -> Vec<String> {

@@ -10,12 +10,12 @@ use std::{
     sync::Arc,
 };
 
-use farnode_pod::resolver::{self, HostNames};
+use farnode_pod::resolver;
 use farnode_pod_runner::{
     files::{private_dir, remove_tree},
     runtime::Events,
 };
-use farnode_proto::provider::{Dns, Pod};
+use farnode_proto::provider::{Dns, HostNames, Pod};
 use rustix::{
     mount::{UnmountFlags, unmount},
     thread::UnshareFlags,
@@ -58,9 +58,9 @@ impl PodSandbox {
         pod: &Pod,
         events: &dyn Events,
     ) -> io::Result<Self> {
-        let names = HostNames::of(pod, &context.spec, &context.settings.cluster_domain)
-            .map_err(io::Error::other)?;
-        rustix::system::sethostname(names.hostname.as_bytes()).cannot("set the host name")?;
+        let names = resolver::host_names(pod, &context.spec, &context.settings.cluster_domain);
+        resolver::check_length(&names).map_err(io::Error::other)?;
+        rustix::system::sethostname(names.kernel.as_bytes()).cannot("set the host name")?;
         let devices = devices::obtain(context, pod, events).await?;
         if !pod.claims.is_empty() {
             let context = context.clone();
@@ -82,7 +82,7 @@ impl PodSandbox {
         Ok(Self {
             network,
             ip,
-            hostname: names.hostname,
+            hostname: names.kernel,
             dir,
             devices,
             _host_ports: host_ports::serve(context, ip, events).await?,
@@ -99,9 +99,9 @@ fn write_etc_files(
 ) -> io::Result<()> {
     // These are in the order of `ETC_FILES`.
     let contents = [
-        names.hosts_file(pod, &ip.to_string()),
+        resolver::hosts_file(pod, names, &ip.to_string()),
         resolver::resolv_conf(pod, &machine_resolver(), &gateway.to_string()),
-        format!("{}\n", names.hostname),
+        format!("{}\n", names.kernel),
     ];
     for (name, content) in ETC_FILES.iter().zip(contents) {
         fs::write(dir.join(name), content).cannot(format_args!("write /etc/{name}"))?;
@@ -163,7 +163,7 @@ fn machine_resolver() -> Dns {
 /// Mounts a tmpfs for each emptyDir in memory, no larger than its own limit or the pod's.
 fn mount_memory_volumes(context: &RuncPodContext, pod: &Pod) -> io::Result<()> {
     let ownership = context.ownership();
-    let pod_limit = memory::pod_limit(pod);
+    let pod_limit = memory::limit_in(&context.spec.resources.limits).or(memory::pod_limit(pod));
     for volume in &context.spec.volumes {
         // The name comes from the manifest's JSON. It is known to be safe in a path only if the
         // contract's own list of volumes has it too.

@@ -1,8 +1,9 @@
 //! Prepares one run of a container, and then starts it.
 
 use std::{
+    fs::File,
     io,
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -11,11 +12,13 @@ use farnode_images::{Image, ImageConfig};
 use farnode_pod::{
     PrepareError, command,
     identity::{Identity, ImageUsers},
+    manifest::{PodSpec, SecurityContext},
 };
 use farnode_pod_runner::{
     mounts::{AttachedVolumes, Mounts, absolute},
     runtime::{Prepared, Started},
     stdio::Wiring,
+    stop_signal,
 };
 use farnode_proto::provider::{Container, Pod};
 use farnode_provider_kit::async_trait;
@@ -27,12 +30,23 @@ use super::{
     config::{BindMount, OciConfig},
     container::RunningContainer,
     context::RuncPodContext,
-    devices, host_image, memory,
+    devices, host_image,
     pod_sandbox::{ETC_FILES, PodSandbox},
+    processes::ContainerProcesses,
     runc::Runc,
-    signals,
 };
 use crate::{devices::cdi::ContainerEdits, error::ActionContext};
+
+/// What is gathered for a run, before its root file system is made.
+pub struct RunParts {
+    /// The pod's spec in the revision that has the container.
+    pub manifest: PodSpec,
+    /// `None` for the host image.
+    pub image: Option<Arc<Image>>,
+    pub volumes: AttachedVolumes,
+    /// The PID namespace that it joins, if any.
+    pub joined_processes: Option<File>,
+}
 
 /// A run that has its image, its root file system and its user, and has yet to start.
 pub struct PreparedRun {
@@ -47,7 +61,9 @@ pub struct PreparedRun {
     id: String,
     bundle: Bundle,
     identity: Identity,
+    security: SecurityContext,
     stop_signal: Signal,
+    joined_processes: Option<File>,
 }
 
 impl PreparedRun {
@@ -56,11 +72,16 @@ impl PreparedRun {
     pub fn new(
         context: Arc<RuncPodContext>,
         sandbox: Arc<PodSandbox>,
-        image: Option<Arc<Image>>,
-        volumes: AttachedVolumes,
+        parts: RunParts,
         pod: &Pod,
         spec: &Container,
     ) -> Result<Self, PrepareError> {
+        let RunParts {
+            manifest,
+            image,
+            volumes,
+            joined_processes,
+        } = parts;
         let defaults = image
             .as_ref()
             .map(|image| image.config.clone())
@@ -70,7 +91,7 @@ impl PreparedRun {
                 "no command specified, by the container or by its image".to_owned(),
             ));
         }
-        let stop_signal = stop_signal(&context, spec, &defaults)?;
+        let stop_signal = choose_stop_signal(manifest.stop_signal_of(&spec.name), &defaults)?;
 
         let run = format!("{}-{:x}", spec.name, Timestamp::now().as_nanosecond());
         let layers = image.as_ref().map_or(&[][..], |image| &image.layers);
@@ -83,7 +104,8 @@ impl PreparedRun {
         } else {
             PathBuf::from("/")
         };
-        let identity = identify(&context, spec, &root, &defaults.user)?;
+        let security = manifest.security_of(&spec.name);
+        let identity = identify(&context, &security, &root, &defaults.user)?;
         let id = format!("{}-{run}", pod.uid);
         Ok(Self {
             context,
@@ -94,7 +116,9 @@ impl PreparedRun {
             id,
             bundle,
             identity,
+            security,
             stop_signal,
+            joined_processes,
         })
     }
 
@@ -191,25 +215,20 @@ impl PreparedRun {
 }
 
 /// The container's own stop signal, or else its image's, or else SIGTERM.
-fn stop_signal(
-    context: &RuncPodContext,
-    spec: &Container,
-    defaults: &ImageConfig,
-) -> Result<Signal, PrepareError> {
-    let name = context
-        .spec
-        .container(&spec.name)
-        .map(|container| &container.lifecycle.stop_signal)
-        .filter(|name| !name.is_empty())
-        .unwrap_or(&defaults.stop_signal);
-    signals::parse(name)
+fn choose_stop_signal(own: &str, defaults: &ImageConfig) -> Result<Signal, PrepareError> {
+    let name = if own.is_empty() {
+        &defaults.stop_signal
+    } else {
+        own
+    };
+    stop_signal::parse(name)
         .ok_or_else(|| PrepareError::Create(format!("the stop signal {name:?} is not a signal")))
 }
 
 /// Who the container runs as. It fails if the node lacks any of those ids.
 fn identify(
     context: &RuncPodContext,
-    spec: &Container,
+    security: &SecurityContext,
     root: &Path,
     image_user: &str,
 ) -> Result<Identity, PrepareError> {
@@ -218,7 +237,7 @@ fn identify(
         passwd: &read_in_root(root, "etc/passwd"),
         group: &read_in_root(root, "etc/group"),
     };
-    let mut identity = Identity::resolve(&context.spec.security_of(&spec.name), &users)?;
+    let mut identity = Identity::resolve(security, &users)?;
 
     let Identity { uid, gid, .. } = identity;
     if !context.has_id_range() {
@@ -252,8 +271,7 @@ impl Prepared for PreparedRun {
     }
 
     async fn start(self: Box<Self>, pod: &Pod, spec: &Container) -> io::Result<Started> {
-        let security = self.context.spec.security_of(&spec.name);
-        let mounts = self.mounts(pod, spec, !security.read_only_root_filesystem)?;
+        let mounts = self.mounts(pod, spec, !self.security.read_only_root_filesystem)?;
         let working_dir = match spec.working_dir.as_str() {
             "" => absolute(&self.defaults.working_dir),
             own => absolute(own),
@@ -279,31 +297,37 @@ impl Prepared for PreparedRun {
             .get(&spec.name)
             .cloned()
             .unwrap_or_default();
+        let has_joined = self.joined_processes.is_some();
+        let root_device = self.bundle.root().metadata()?.dev();
         let mut config = OciConfig {
             env: command::environment(pod, spec, &ips, default_env),
             binds: self.binds(&mounts, &edits, &working_dir)?,
             identity: self.identity,
             has_id_range: self.context.has_id_range(),
             network: self.sandbox.network.as_raw_fd(),
-            security,
+            joined_processes: self.joined_processes,
+            security: self.security,
             working_dir,
             hooks: Vec::new(),
         };
         config.add_devices(edits, self.context.settings.highest_id);
 
         let container_id = format!("runc://{}", self.id);
-        let runc = Runc::new(self.context, self.id, self.bundle, config);
+        let runc = Runc::new(self.context.clone(), self.id, self.bundle, config);
         let wiring = Wiring {
             stdin: spec.stdin,
             terminal: spec.tty,
         };
         let (init, streams) = runc.run(&words, wiring).await?;
-        let sandbox = RunningContainer::new(
-            runc,
-            init.clone(),
-            mounts.termination_log,
-            memory::limit(spec),
-        );
+        let processes = ContainerProcesses {
+            init: init.clone(),
+            execs: Default::default(),
+            root_device,
+            has_joined,
+            was_out_of_memory: false.into(),
+        };
+        let sandbox =
+            RunningContainer::new(self.context, spec, runc, processes, mounts.termination_log);
         Ok(Started {
             container_id,
             sandbox: Box::new(sandbox),

@@ -4,7 +4,7 @@
 //! waiting is done here, for any child. The supervisor has one thread that starts and reaps them,
 //! and so a process's ID is never used after it was reaped.
 
-use std::{collections::HashMap, io, process::Command};
+use std::{collections::HashMap, fs::File, io, process::Command};
 
 use farnode_pod_runner::{
     machine,
@@ -91,6 +91,14 @@ impl Child {
         if !self.has_exited() {
             let _ = kill_process(self.pid, signal);
         }
+    }
+
+    /// The PID namespace that the child is in. It fails once the child has ended.
+    pub fn pid_namespace(&self) -> io::Result<File> {
+        if self.has_exited() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        File::open(format!("/proc/{}/ns/pid", self.pid))
     }
 
     /// Ties the child's life to the result.

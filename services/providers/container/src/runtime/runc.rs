@@ -63,7 +63,7 @@ impl Runc {
         }
     }
 
-    /// Creates the container, and starts its command as its PID 1.
+    /// Creates the container, and starts its command.
     pub async fn run(&self, words: &[String], wiring: Wiring) -> io::Result<(Child, StreamEnds)> {
         let config = self.config.container(words, wiring.terminal);
         fs::write(self.bundle.path().join("config.json"), config.to_string())?;

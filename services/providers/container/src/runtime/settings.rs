@@ -22,8 +22,6 @@ pub struct RuncSettings {
     /// What the host image and hostPath volumes never show.
     pub hidden: Vec<PathBuf>,
     pub host_paths: Vec<ListedPath>,
-    /// The names of the extended resources on offer.
-    pub resources: Vec<String>,
     /// The machine's addresses at which host ports are open.
     pub published: Vec<IpAddr>,
     pub pod_range: PodRange,

@@ -1,7 +1,10 @@
-//! Which fields of a pod this provider refuses, and which it ignores.
+//! The values that this provider refuses, in fields that the table of fields has it honour.
 
 use farnode_core::text::one_line;
-use farnode_pod::manifest::{PodSpec, SecurityContext};
+use farnode_pod::{
+    fields::{FieldUsage, ShippedProvider},
+    manifest::{ContainerSpec, PodSpec, spec_json},
+};
 use farnode_proto::provider::Pod;
 
 use super::{
@@ -12,19 +15,20 @@ use super::{
 };
 use crate::node::network_settings::NodeAddresses;
 
-/// Fails if the pod has fields that cannot be honoured. The error names them all.
+/// Fails if the pod has values that cannot be honoured. The error names them all.
 pub fn check(pod: &Pod) -> Result<(), String> {
-    let mut spec = PodSpec::of(pod)?;
+    let spec = PodSpec::of(pod)?;
     let mut refused = refused_of_pod(&spec);
-    // These lists can be long, and would be copied for each container, whose check ignores them.
-    spec.security_context.sysctls.clear();
-    spec.security_context.supplemental_groups.clear();
-    for container in spec.all_containers() {
-        for field in refused_of_security(&spec.security_of(&container.name)) {
-            refused.push(format!("{field} (container {})", container.name));
-        }
-    }
+    refused.extend(spec.all_containers().flat_map(refused_capabilities));
     refuse(&refused)
+}
+
+/// Fails if the ephemeral container of that name has fields or values that cannot be honoured.
+pub fn check_ephemeral(pod: &Pod, name: &str) -> Result<(), String> {
+    FieldUsage::of_ephemeral(&spec_json(pod), name).admit_to(ShippedProvider::Container)?;
+    let spec = PodSpec::of(pod)?;
+    let container = spec.container(name).into_iter();
+    refuse(&Vec::from_iter(container.flat_map(refused_capabilities)))
 }
 
 fn refuse(refused: &[String]) -> Result<(), String> {
@@ -38,15 +42,7 @@ fn refuse(refused: &[String]) -> Result<(), String> {
 }
 
 fn refused_of_pod(spec: &PodSpec) -> Vec<String> {
-    let mut refused = those_set(&[
-        ("hostNetwork", spec.host_network),
-        ("hostPID", spec.host_pid),
-        ("hostIPC", spec.host_ipc),
-        ("hostUsers: false", spec.host_users == Some(false)),
-        ("shareProcessNamespace", spec.share_process_namespace),
-        ("runtimeClassName", !spec.runtime_class_name.is_empty()),
-        ("resourceClaims", !spec.resource_claims.is_empty()),
-    ]);
+    let mut refused = Vec::new();
     for sysctl in &spec.security_context.sysctls {
         if !sysctls::is_safe(&sysctl.name) {
             refused.push(format!("the unsafe sysctl {}", sysctl.name));
@@ -86,65 +82,11 @@ pub fn admit(pod: &Pod, node: NodeAddresses, host_paths: &[ListedPath]) -> Resul
     refuse(&refused)
 }
 
-fn refused_of_security(security: &SecurityContext) -> Vec<String> {
-    let has_local_seccomp = security
-        .seccomp_profile
-        .as_ref()
-        .is_some_and(|profile| profile.r#type == "Localhost");
-    let has_app_armor = security
-        .app_armor_profile
-        .as_ref()
-        .is_some_and(|profile| !profile.is_unconfined());
-    let has_se_linux = security
-        .se_linux_options
-        .as_ref()
-        .is_some_and(|options| !options.is_empty());
-    let mut refused = those_set(&[
-        ("privileged", security.privileged),
-        ("procMount Unmasked", security.proc_mount == "Unmasked"),
-        ("seccompProfile Localhost", has_local_seccomp),
-        ("appArmorProfile", has_app_armor),
-        ("seLinuxOptions", has_se_linux),
-    ]);
-    let unavailable = security
-        .capabilities
-        .add
-        .iter()
-        .filter(|name| !capabilities::can_grant(name));
-    refused.extend(unavailable.map(|name| format!("the capability {name}")));
-    refused
-}
-
-/// The limits and settings that the pod runs without. They are not refused, since it works without
-/// them. `offered` are the node's extended resources.
-pub fn ignored(pod: &Pod, spec: &PodSpec, offered: &[String]) -> Vec<String> {
-    let mut ignored = those_set(&[("pod-level resources", !spec.resources.is_empty())]);
-    for container in pod.all_containers() {
-        for resource in container.limits.keys() {
-            if resource != "memory" && !offered.contains(resource) {
-                ignored.push(format!("limits.{resource} (container {})", container.name));
-            }
-        }
-    }
-    for container in spec.all_containers() {
-        let mut modes = container
-            .volume_mounts
-            .iter()
-            .map(|mount| &*mount.mount_propagation);
-        if modes.any(|mode| !matches!(mode, "" | "None")) {
-            ignored.push(format!("mountPropagation (container {})", container.name));
-        }
-    }
-    ignored
-}
-
-/// The names of the fields that are set.
-fn those_set(fields: &[(&str, bool)]) -> Vec<String> {
-    fields
-        .iter()
-        .filter(|(_, is_set)| *is_set)
-        .map(|(name, _)| (*name).to_owned())
-        .collect()
+fn refused_capabilities(container: &ContainerSpec) -> impl Iterator<Item = String> {
+    let added = container.security_context.capabilities.add.iter();
+    added
+        .filter(|name| !capabilities::can_grant(name))
+        .map(|name| format!("the capability {name} (container {})", container.name))
 }
 
 #[cfg(test)]
@@ -159,23 +101,22 @@ mod tests {
             manifest_json: json!({"spec": spec}).to_string(),
             ..Default::default()
         };
+        FieldUsage::of_pod(&spec).admit_to(ShippedProvider::Container)?;
         check(&pod)?;
         admit(&pod, NetworkSettings::example().node_addresses(), &[])
     }
 
     #[test]
-    fn one_refusal_names_every_field() {
-        let security =
-            json!({"privileged": true, "capabilities": {"add": ["NET_ADMIN", "SYS_TIME", "TYPO"]}});
+    fn one_refusal_names_every_value() {
+        let security = json!({"capabilities": {"add": ["NET_ADMIN", "SYS_TIME", "TYPO"]}});
         let spec = json!({
-            "hostPID": true,
             "securityContext": {"sysctls": [{"name": "kernel.panic", "value": "1"}]},
             "initContainers": [{"name": "a", "securityContext": security}],
         });
         assert_eq!(
             check_spec(spec).unwrap_err(),
-            "the container provider does not support hostPID, the unsafe sysctl kernel.panic, \
-             privileged (container a), the capability SYS_TIME (container a), \
+            "the container provider does not support the unsafe sysctl kernel.panic, \
+             the capability SYS_TIME (container a), \
              the capability TYPO (container a)"
         );
 

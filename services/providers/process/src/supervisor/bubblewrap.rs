@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     ffi::OsStr,
+    fs::{self, File},
     io,
     os::fd::AsRawFd,
     path::{Path, PathBuf},
@@ -12,6 +13,7 @@ use farnode_pod_runner::mounts::Mounts;
 use rustix::io::{FdFlags, fcntl_setfd};
 use tokio::process::Command;
 
+use super::pid_namespace::JoinedNamespaces;
 use crate::settings::ProcessSettings;
 
 /// What a container sees of the machine, read-only.
@@ -25,21 +27,24 @@ const INIT: &str = "/.farnode/init";
 /// Where it sees its home directory.
 pub const HOME: &str = "/.farnode/home";
 
-/// The machine's paths of what a container has of its own, besides its volumes.
-pub struct OwnFiles {
+/// What a container has of its own, besides its volumes.
+pub struct SandboxParts<'a> {
+    pub hostname: &'a str,
+    /// Whose processes it is among, if not only its own.
+    pub joined: Option<&'a JoinedNamespaces>,
+    /// The machine's path of its home directory.
     pub home: PathBuf,
     /// The file that it sees as /etc/hosts.
     pub hosts: PathBuf,
 }
 
-/// A command that runs the container's init. Spawn it before anything else, and then drop `mounts`:
-/// their descriptors are left open for it to inherit.
+/// A command that runs the container's init. Spawn it before anything else, and then drop `mounts`
+/// and the joined namespaces: their descriptors are left open for it to inherit.
 pub fn command(
     program: &Path,
     settings: &ProcessSettings,
-    hostname: &str,
     mounts: &Mounts,
-    own: &OwnFiles,
+    own: &SandboxParts,
     working_dir: &Path,
 ) -> io::Result<Command> {
     let isolation = &settings.isolation;
@@ -50,14 +55,14 @@ pub fn command(
     let overlaid = sandbox.dirs_to_overlay(&targets, &working_dir);
 
     // bubblewrap carries out its options in order, so each of these steps mounts over the last.
-    sandbox.unshare(hostname);
+    sandbox.unshare(own.hostname, own.joined)?;
     if isolation.user.is_some() {
         sandbox.keep_only_inits_capabilities();
     }
     sandbox.make_private_dirs();
     sandbox.show_machine();
     for dir in &overlaid {
-        sandbox.add("--overlay-src", &[dir, &"--tmp-overlay", dir]);
+        sandbox.make_writable(dir)?;
     }
     sandbox.mount_resolver_files(&own.hosts);
     sandbox.hide(&isolation.hidden);
@@ -138,11 +143,39 @@ impl BubblewrapCommand {
         dirs
     }
 
-    /// Gives the container its own processes, IPC and host name.
-    fn unshare(&mut self, hostname: &str) {
-        self.add("--die-with-parent --as-pid-1", &[]);
-        self.add("--unshare-pid --unshare-ipc --unshare-uts", &[]);
+    /// Lets mount points be made in a directory of the machine's, without changing that.
+    fn make_writable(&mut self, dir: &Path) -> io::Result<()> {
+        if !has_mounts_below(dir) {
+            self.add("--overlay-src", &[&dir, &"--tmp-overlay", &dir]);
+            return Ok(());
+        }
+        // An overlay would hide those mounts, which the kernel allows only root. So the directory
+        // is made anew, entry by entry.
+        self.add("--perms 755 --tmpfs", &[&dir]);
+        for entry in fs::read_dir(dir)? {
+            let path = entry?.path();
+            match path.read_link() {
+                Ok(target) => self.add("--symlink", &[&target, &path]),
+                Err(_) => self.add("--ro-bind-try", &[&path, &path]),
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the container its own IPC and host name, and its own processes unless it joins others.
+    fn unshare(&mut self, hostname: &str, joined: Option<&JoinedNamespaces>) -> io::Result<()> {
+        self.add("--die-with-parent --unshare-ipc --unshare-uts", &[]);
         self.add("--hostname", &[&hostname]);
+        let Some(joined) = joined else {
+            self.add("--unshare-pid --as-pid-1", &[]);
+            return Ok(());
+        };
+        self.add("--pidns", &[&inherited(&joined.processes)?]);
+        if let Some(users) = &joined.users {
+            self.add("--userns", &[&inherited(&users.for_setup)?]);
+            self.add("--userns2", &[&inherited(&users.for_running)?]);
+        }
+        Ok(())
     }
 
     /// Keeps what the init needs to run processes as the pod's user, who gets none of it.
@@ -210,14 +243,12 @@ impl BubblewrapCommand {
             if mounts.enclosing(&bind.target).is_none() {
                 self.make_parent(target);
             }
-            // Without close-on-exec, bubblewrap inherits the descriptor.
-            fcntl_setfd(&bind.handle, FdFlags::empty())?;
             let option = if bind.writable {
                 "--bind-fd"
             } else {
                 "--ro-bind-fd"
             };
-            self.add(option, &[&bind.handle.as_raw_fd().to_string(), target]);
+            self.add(option, &[&inherited(&bind.handle)?, target]);
         }
         Ok(())
     }
@@ -234,6 +265,19 @@ impl BubblewrapCommand {
         self.add("--dir", &[&dir.parent().unwrap_or(dir)]);
         self.add("--perms 777 --dir", &[&dir]);
     }
+}
+
+/// Lets bubblewrap inherit the descriptor, and returns its number.
+fn inherited(file: &File) -> io::Result<String> {
+    fcntl_setfd(file, FdFlags::empty())?;
+    Ok(file.as_raw_fd().to_string())
+}
+
+fn has_mounts_below(dir: &Path) -> bool {
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    let table = String::from_utf8_lossy(&table);
+    let mut mount_points = table.lines().filter_map(|line| line.split(' ').nth(1));
+    mount_points.any(|point| is_below(point.as_ref(), dir))
 }
 
 /// Whether `path` lies inside `outer`, and is not `outer` itself.

@@ -2,6 +2,8 @@
 
 mod bubblewrap;
 mod links;
+mod pid_namespace;
+mod ports;
 mod runtime;
 mod sandbox;
 
@@ -13,6 +15,7 @@ use farnode_pod_runner::{
 };
 
 use self::runtime::HostRuntime;
+pub(crate) use self::runtime::check_command;
 use crate::settings::ProcessSettings;
 
 /// The hidden subcommand of the farnode binary that runs [`run`].
@@ -42,10 +45,7 @@ pub async fn run(args: ProcessSupervisorArgs) -> io::Result<()> {
 
     let sockets = Sockets::from_launcher(&dir)?;
     let backoff_base = settings.restart_backoff;
-    let runtime = HostRuntime {
-        dir: dir.clone(),
-        settings,
-    };
+    let runtime = HostRuntime::new(dir.clone(), settings);
     supervise(dir, Arc::new(runtime), sockets, backoff_base).await
 }
 

@@ -1,12 +1,22 @@
 //! Starts a container's command on this machine, under bubblewrap or bare.
 
 use std::{
+    collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use farnode_core::text::one_line;
-use farnode_pod::{PrepareError, command};
+use farnode_pod::{
+    PrepareError, command,
+    fields::FieldUsage,
+    manifest::{PodSpec, spec_json},
+    resolver,
+};
 use farnode_pod_runner::{
     Runtime,
     mounts::{AttachedVolumes, MissingParts, Mounts, absolute, open_below, through_var_run},
@@ -18,20 +28,54 @@ use farnode_pod_runner::{
 use farnode_proto::provider::{Container, ContainerStatus, Pod};
 use farnode_provider_kit::async_trait;
 use rustix::{fs::AtFlags, io::Errno};
-use tokio::process::Command;
+use tokio::{process::Command, sync::Mutex};
 
 use super::{
-    bubblewrap::{self, OwnFiles},
+    bubblewrap::{self, SandboxParts},
     links,
+    pid_namespace::JoinedNamespaces,
+    ports,
     sandbox::Init,
 };
 use crate::{container_id, init_protocol::Spawn, settings::ProcessSettings};
 
-/// The runtime of one pod. It also serves as each prepared run, since there is nothing to prepare.
+/// The runtime of one pod. Clones share its state.
 #[derive(Clone)]
 pub struct HostRuntime {
-    pub dir: PodDir,
-    pub settings: ProcessSettings,
+    dir: PodDir,
+    settings: ProcessSettings,
+    /// The container ID of each container's latest run.
+    runs: Arc<parking_lot::Mutex<HashMap<String, String>>>,
+    /// With `shareProcessNamespace`: a sandbox with no command, which holds the pod's processes.
+    pause: Arc<Mutex<Option<Init>>>,
+    has_checked_pod: Arc<AtomicBool>,
+}
+
+/// A run that has yet to start.
+struct PreparedProcess {
+    runtime: HostRuntime,
+    manifest: PodSpec,
+    joined: Option<JoinedNamespaces>,
+}
+
+/// The name under which the pause sandbox has its files. No container's name has an underscore.
+const PAUSE: &str = "_pause";
+
+/// Fails unless the container names a program. Arguments alone are run as they would be in an image
+/// with no entry point.
+pub fn check_command(spec: &Container) -> Result<(), String> {
+    let starts_with_program = spec
+        .args
+        .first()
+        .is_some_and(|first| !first.starts_with('-'));
+    if !spec.command.is_empty() || starts_with_program {
+        return Ok(());
+    }
+    Err(format!(
+        "container {} has no command: the process provider ignores images, so set `command` to a \
+         program on its machine",
+        spec.name
+    ))
 }
 
 /// How a container sees the machine.
@@ -46,14 +90,28 @@ struct MachineView {
 
 #[async_trait]
 impl Runtime for HostRuntime {
-    /// There are no images, and so nothing to prepare.
     async fn prepare(
         &self,
-        _pod: &Pod,
-        _spec: &Container,
-        _events: &dyn Events,
+        pod: &Pod,
+        spec: &Container,
+        events: &dyn Events,
     ) -> Result<Box<dyn Prepared>, PrepareError> {
-        Ok(Box::new(self.clone()))
+        let manifest = PodSpec::of(pod).unwrap_or_default();
+        // Later, the pod's own containers may be what listens.
+        if !self.has_checked_pod.swap(true, Ordering::Relaxed) {
+            warn_of_shortfalls(pod, &manifest, events);
+        }
+        Ok(Box::new(PreparedProcess {
+            joined: self.processes_to_join(pod, spec, &manifest).await?,
+            runtime: self.clone(),
+            manifest,
+        }))
+    }
+
+    fn admit_ephemeral(&self, pod: &Pod, spec: &Container) -> Result<(), String> {
+        let column = self.settings.isolation.field_decisions();
+        FieldUsage::of_ephemeral(&spec_json(pod), &spec.name).admit_to(column)?;
+        check_command(spec)
     }
 
     fn ips(&self) -> Vec<String> {
@@ -73,10 +131,11 @@ impl Runtime for HostRuntime {
 }
 
 #[async_trait]
-impl Prepared for HostRuntime {
+impl Prepared for PreparedProcess {
     async fn start(self: Box<Self>, pod: &Pod, spec: &Container) -> io::Result<Started> {
-        let init = self.start_init(pod, spec)?;
-        let words = command::command_line(pod, spec, &self.settings.ips, &[], &[]);
+        let runtime = self.runtime;
+        let init = runtime.start_init(pod, spec, &self.manifest, self.joined)?;
+        let words = command::command_line(pod, spec, &runtime.settings.ips, &[], &[]);
         let wiring = Wiring {
             stdin: spec.stdin,
             terminal: spec.tty,
@@ -91,12 +150,17 @@ impl Prepared for HostRuntime {
         };
 
         // Under bubblewrap the command's PID is one of the sandbox's own namespace.
-        let leader = match self.settings.isolation.bubblewrap {
+        let leader = match runtime.settings.isolation.bubblewrap {
             Some(_) => init.pid,
             None => pid,
         };
+        let container_id = container_id::of(leader);
+        runtime
+            .runs
+            .lock()
+            .insert(spec.name.clone(), container_id.clone());
         Ok(Started {
-            container_id: container_id::of(leader),
+            container_id,
             sandbox: Box::new(init),
             process,
         })
@@ -104,9 +168,74 @@ impl Prepared for HostRuntime {
 }
 
 impl HostRuntime {
+    pub fn new(dir: PodDir, settings: ProcessSettings) -> Self {
+        Self {
+            dir,
+            settings,
+            runs: Arc::default(),
+            pause: Arc::default(),
+            has_checked_pod: Arc::default(),
+        }
+    }
+
+    /// The sandbox whose processes the container is to be among. Without sandboxes, every container
+    /// sees all processes anyway.
+    async fn processes_to_join(
+        &self,
+        pod: &Pod,
+        spec: &Container,
+        manifest: &PodSpec,
+    ) -> Result<Option<JoinedNamespaces>, PrepareError> {
+        if self.settings.isolation.bubblewrap.is_none() {
+            return Ok(None);
+        }
+        if manifest.share_process_namespace {
+            let failed = |error| PrepareError::Sandbox(format!("shareProcessNamespace: {error}"));
+            return self
+                .shared_processes(pod, manifest)
+                .await
+                .map(Some)
+                .map_err(failed);
+        }
+        if spec.target.is_empty() {
+            return Ok(None);
+        }
+        let id = self.runs.lock().get(&spec.target).cloned();
+        let target = id.and_then(|id| container_id::living_process(&id));
+        match target.map(JoinedNamespaces::of) {
+            Some(Ok(joined)) => Ok(Some(joined)),
+            _ => Err(PrepareError::TargetNotRunning(spec.target.clone())),
+        }
+    }
+
+    /// The namespaces of the pause sandbox, which is started unless it runs.
+    async fn shared_processes(
+        &self,
+        pod: &Pod,
+        manifest: &PodSpec,
+    ) -> io::Result<JoinedNamespaces> {
+        let mut pause = self.pause.lock().await;
+        if let Some(Ok(joined)) = pause.as_ref().map(|init| JoinedNamespaces::of(init.pid)) {
+            return Ok(joined);
+        }
+        let spec = Container {
+            name: PAUSE.to_owned(),
+            ..Default::default()
+        };
+        let init = self.start_init(pod, &spec, manifest, None)?;
+        init.until_ready().await?;
+        JoinedNamespaces::of(pause.insert(init).pid)
+    }
+
     /// Sets up the run's files, and starts its init. It is not async, so that no other process can
     /// be spawned while the descriptors for bubblewrap are open to inheritance.
-    fn start_init(&self, pod: &Pod, spec: &Container) -> io::Result<Init> {
+    fn start_init(
+        &self,
+        pod: &Pod,
+        spec: &Container,
+        manifest: &PodSpec,
+        joined: Option<JoinedNamespaces>,
+    ) -> io::Result<Init> {
         let user = self.settings.isolation.user;
         let mut mounts = Mounts::prepare(
             &self.dir,
@@ -119,8 +248,17 @@ impl HostRuntime {
         let home = homes.join(&spec.name);
         make_traversable_dir(&homes, user)?;
         make_dir(&home, 0o700, user.into())?;
+        let hostname = hostname(pod, manifest);
         let view = match &self.settings.isolation.bubblewrap {
-            Some(program) => self.sandboxed_view(program, pod, spec, &mut mounts, home)?,
+            Some(program) => {
+                let own = SandboxParts {
+                    hostname: &hostname,
+                    joined: joined.as_ref(),
+                    home,
+                    hosts: self.dir.run(&spec.name).join("hosts"),
+                };
+                self.sandboxed_view(program, pod, spec, &mut mounts, &own)?
+            }
             None => self.bare_view(spec, &mounts, home)?,
         };
 
@@ -128,7 +266,7 @@ impl HostRuntime {
         let root = view.root.to_string_lossy();
         let defaults = [
             ("HOME", &*home),
-            ("HOSTNAME", hostname(pod)),
+            ("HOSTNAME", &*hostname),
             ("FARNODE_ROOT", &*root),
         ];
         let template = Spawn {
@@ -137,6 +275,7 @@ impl HostRuntime {
                 .collect(),
             directory: view.working_dir,
             user,
+            stop_signal: manifest.stop_signal_of(&spec.name).to_owned(),
             ..Default::default()
         };
         Init::start(view.farnode, template, mounts.termination_log.clone())
@@ -148,12 +287,8 @@ impl HostRuntime {
         pod: &Pod,
         spec: &Container,
         mounts: &mut Mounts,
-        home: PathBuf,
+        own: &SandboxParts,
     ) -> io::Result<MachineView> {
-        let own = OwnFiles {
-            home,
-            hosts: self.dir.run(&spec.name).join("hosts"),
-        };
         write_file(
             &own.hosts,
             self.hosts_file(pod).as_bytes(),
@@ -169,15 +304,7 @@ impl HostRuntime {
         };
         self.make_working_dir(mounts, &working_dir)?;
 
-        let hostname = hostname(pod);
-        let farnode = bubblewrap::command(
-            program,
-            &self.settings,
-            hostname,
-            mounts,
-            &own,
-            &working_dir,
-        )?;
+        let farnode = bubblewrap::command(program, &self.settings, mounts, own, &working_dir)?;
         Ok(MachineView {
             farnode,
             home: bubblewrap::HOME.into(),
@@ -241,19 +368,46 @@ impl HostRuntime {
             .first()
             .map_or("127.0.0.1", String::as_str);
         let machines = fs::read_to_string("/etc/hosts").unwrap_or_default();
+        let names = match &pod.host_names {
+            Some(names) => names.hosts_file.join(" "),
+            None => pod.hostname.clone(),
+        };
         let mut lines = vec![
             machines.trim_end().to_owned(),
-            one_line(&format!("{ip} {}", pod.hostname)),
+            one_line(&format!("{ip} {names}")),
         ];
         lines.extend(pod.host_aliases.iter().map(|alias| one_line(alias)));
         lines.join("\n") + "\n"
     }
 }
 
-fn hostname(pod: &Pod) -> &str {
-    if pod.hostname.is_empty() {
-        &pod.uid
-    } else {
-        &pod.hostname
+/// What `hostname` prints in the pod.
+fn hostname(pod: &Pod, manifest: &PodSpec) -> String {
+    if manifest.host_network {
+        return rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+    }
+    match &pod.host_names {
+        Some(names) if resolver::check_length(names).is_ok() => names.kernel.clone(),
+        _ if pod.hostname.is_empty() => pod.uid.clone(),
+        _ => pod.hostname.clone(),
+    }
+}
+
+/// Records an Event for each way in which the pod, as it starts, is not what it asks to be.
+fn warn_of_shortfalls(pod: &Pod, manifest: &PodSpec, events: &dyn Events) {
+    for port in ports::taken(pod, manifest) {
+        let message = format!(
+            "Port {port} is already in use. Pods of the process provider share their machine's \
+             network, so this pod cannot listen there, and another server will answer its probes"
+        );
+        events.record(true, "SharedPort", &message);
+    }
+    // A kubelet would never start such a pod, but this provider has always run it.
+    if let Some(Err(why)) = pod.host_names.as_ref().map(resolver::check_length) {
+        let message = format!("The pod keeps its short name, since {why}");
+        events.record(true, "HostnameTooLong", &message);
     }
 }

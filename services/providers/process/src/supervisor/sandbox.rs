@@ -129,6 +129,19 @@ impl Init {
         Ok((process, pid))
     }
 
+    /// Returns once the init runs, and so its sandbox is complete.
+    pub async fn until_ready(&self) -> io::Result<()> {
+        // Only the init can refuse an empty command.
+        let _ = self.spawn(Vec::new(), Wiring::default()).await;
+        if self.child.lock().await.try_wait()?.is_none() {
+            return Ok(());
+        }
+        let why = self.shut_down().await;
+        Err(io::Error::other(
+            why.unwrap_or("its sandbox ended".to_owned()),
+        ))
+    }
+
     fn hand_over(&self, socket: OwnedFd, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<()> {
         let all = [&socket, &stdin, &stdout, &stderr].map(AsFd::as_fd);
         descriptors::send(&self.socket, &all)

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use farnode_core::text::one_line;
 use farnode_proto::provider::{self as proto, Capability};
-use farnode_rules::pods::is_sidecar;
 use k8s_openapi::{
     api::core::v1::{Container, Probe, VolumeMount},
     apimachinery::pkg::api::resource::Quantity,
@@ -18,6 +18,13 @@ use super::{
     findings::{Findings, Gap},
     known::Known,
 };
+use crate::core::{
+    spec::{ContainerKind, own_policy, restart_rules},
+    status,
+};
+
+/// The reason of a container whose environment cannot be built.
+pub const CONFIG_ERROR: &str = "CreateContainerConfigError";
 
 /// The parts of a container that depend on its environment. They are sent all, or not at all.
 #[derive(Default)]
@@ -26,6 +33,7 @@ struct ExpandedParts {
     args: Vec<String>,
     mounts: Vec<proto::Mount>,
     env: Environment,
+    file_variables: Vec<proto::FileVariable>,
 }
 
 /// `volumes` names those that the pod is sent with. Mounts of any other are left out.
@@ -33,17 +41,18 @@ pub fn resolve(
     context: &PodContext,
     known: &Known,
     spec: &Container,
+    kind: ContainerKind,
     volumes: &BTreeSet<&str>,
     findings: &mut Findings,
 ) -> Result<proto::Container, OverBudget> {
     let expanded = expand_parts(context, known, spec, volumes, findings);
     let unresolved = expanded.is_err();
-    let parts = match expanded {
-        Ok(parts) => parts,
-        Err(gap) => {
-            findings.note_gap("CreateContainerConfigError", gap)?;
-            ExpandedParts::default()
-        }
+    let (parts, unresolved_message) = match expanded {
+        Ok(parts) => (parts, String::new()),
+        Err(gap) => (
+            ExpandedParts::default(),
+            hold(context, spec, gap, findings)?,
+        ),
     };
     let env = parts.env.into_iter();
 
@@ -67,7 +76,7 @@ pub fn resolve(
         working_dir: spec.working_dir.clone().unwrap_or_default(),
         requests: quantities(resources.and_then(|resources| resources.requests.as_ref())),
         limits: quantities(resources.and_then(|resources| resources.limits.as_ref())),
-        sidecar: is_sidecar(spec),
+        sidecar: kind == ContainerKind::Sidecar,
         startup_probe: probe(&spec.startup_probe)?,
         readiness_probe: probe(&spec.readiness_probe)?,
         liveness_probe: probe(&spec.liveness_probe)?,
@@ -78,8 +87,49 @@ pub fn resolve(
         stdin: spec.stdin == Some(true),
         stdin_once: spec.stdin_once == Some(true),
         tty: spec.tty == Some(true),
-        ..Default::default()
+        target: String::new(),
+        restart_policy: own_policy(spec, kind).into(),
+        restart_rules: match kind {
+            ContainerKind::Init | ContainerKind::App => restart_rules(spec).collect(),
+            ContainerKind::Sidecar | ContainerKind::Ephemeral => Vec::new(),
+        },
+        restart_on_resize: restart_on_resize(context, spec),
+        unresolved_message,
+        file_variables: parts.file_variables,
     })
+}
+
+/// Has the gap hold only this container if the provider can do that, and else the whole pod.
+/// Returns what the provider is to say of the container.
+fn hold(
+    context: &PodContext,
+    spec: &Container,
+    gap: Gap,
+    findings: &mut Findings,
+) -> Result<String, OverBudget> {
+    let can_hold = context.can(Capability::HeldContainers) && !findings.is_essentials_only;
+    match gap {
+        Gap::Missing(why) if can_hold => {
+            // One that has run keeps its old values, so its status will not show the gap.
+            let mut statuses = status::all_statuses(context.pod);
+            if statuses.any(|status| status.name == spec.name && status::has_run(status)) {
+                findings.warn(CONFIG_ERROR, &why);
+            }
+            Ok(one_line(&why))
+        }
+        gap => findings.note_gap(CONFIG_ERROR, gap).map(|()| String::new()),
+    }
+}
+
+fn restart_on_resize(context: &PodContext, spec: &Container) -> Vec<String> {
+    if !context.can(Capability::Resize) {
+        return Vec::new();
+    }
+    let policies = spec.resize_policy.iter().flatten();
+    policies
+        .filter(|policy| policy.restart_policy == "RestartContainer")
+        .map(|policy| policy.resource_name.clone())
+        .collect()
 }
 
 fn expand_parts(
@@ -90,8 +140,15 @@ fn expand_parts(
     findings: &mut Findings,
 ) -> Result<ExpandedParts, Gap> {
     // A provider that builds the environment itself gets every `$(NAME)` as it was written.
+    let mut file_variables = Vec::new();
     let env = if context.can(Capability::Environment) {
-        Some(env::resolve(context, known, spec, findings)?)
+        Some(env::resolve(
+            context,
+            known,
+            spec,
+            &mut file_variables,
+            findings,
+        )?)
     } else {
         None
     };
@@ -108,6 +165,7 @@ fn expand_parts(
         args: expand_words(spec.args.as_deref(), env.as_ref(), budget)?,
         mounts,
         env: env.unwrap_or_default(),
+        file_variables,
     })
 }
 

@@ -4,11 +4,11 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use farnode_core::names::ProviderName;
 use farnode_proto::provider::{Capability, GetInfoResponse, PodStatus};
-use farnode_rules::decode::decode;
+use farnode_rules::{decode::decode, references};
 use k8s_openapi::api::core::v1::{Pod, PodSpec};
 use serde_json::{Value, value::RawValue};
 
-use crate::core::node::NodeFacts;
+use crate::core::{node::NodeFacts, resize::ContainerSizes};
 
 /// Metadata that changes without the pod changing, and so must not cause a new revision.
 const VOLATILE_METADATA: &[&str] = &[
@@ -32,6 +32,22 @@ impl BoundPod {
             typed: decode(json)?,
             json: json.to_owned(),
         })
+    }
+
+    /// The same pod, with these requests and limits in the spec of the named containers.
+    pub fn with_sizes(&self, sizes: &ContainerSizes) -> serde_json::Result<Self> {
+        let mut pod: Value = serde_json::from_str(&self.json)?;
+        for container in references::containers(&mut pod["spec"]) {
+            let Some(size) = container["name"].as_str().and_then(|name| sizes.get(name)) else {
+                continue;
+            };
+            let mut resources = serde_json::to_value(size)?;
+            if let Some(claims) = container["resources"].get("claims") {
+                resources["claims"] = claims.clone();
+            }
+            container["resources"] = resources;
+        }
+        Self::parse(&pod.to_string())
     }
 
     /// The manifest that a provider is sent: all but the status and the volatile metadata.
@@ -81,6 +97,8 @@ pub struct PodContext<'a> {
     pub(super) settings: &'a InputSettings,
     /// Whether the provider could be left to add the service links.
     pub may_share_links: bool,
+    /// The provider's report, if it lists the pod.
+    pub(super) report: Option<&'a PodStatus>,
 }
 
 impl<'a> PodContext<'a> {
@@ -99,12 +117,14 @@ impl<'a> PodContext<'a> {
             info,
             settings,
             may_share_links: info.can(Capability::ServiceLinks),
+            report: None,
         })
     }
 
     /// The same, for a pod that its provider lists with this report. One that was started with its
     /// links in its environment keeps them there: what runs it may be older than its provider.
-    pub fn listed_as(mut self, report: &PodStatus) -> Self {
+    pub fn listed_as(mut self, report: &'a PodStatus) -> Self {
+        self.report = Some(report);
         let revision = report.revision.as_ref();
         self.may_share_links &= revision.is_some_and(|revision| revision.service_links);
         self

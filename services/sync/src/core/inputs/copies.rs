@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use farnode_core::names::is_dns_subdomain;
-use farnode_proto::object::{Key, Kind};
-use farnode_rules::references;
-use serde_json::Value;
+use farnode_proto::{
+    object::{Key, Kind},
+    provider::Capability,
+};
+use farnode_rules::references::{self, Reference};
+use serde_json::{Value, json};
 
 use super::{
+    container::CONFIG_ERROR,
     context::PodContext,
     findings::{Blocker, Findings, Gap},
     known::{Known, SourceRef},
@@ -15,10 +19,20 @@ use super::{
 };
 use crate::core::{claim::VolumeClaim, copy_plan::CopyProgress};
 
+/// The most that a source's absence holds up.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum SourceUse {
+    #[default]
+    Optional,
+    /// The containers whose variables it is behind.
+    Variable,
+    /// The whole pod.
+    Volume,
+}
+
 /// Those of a pod's ConfigMaps, Secrets and claims whose kind its provider takes.
 pub struct NamedObjects {
-    /// For each source, whether every reference to it is optional.
-    sources: BTreeMap<(Kind, String), bool>,
+    sources: BTreeMap<(Kind, String), SourceUse>,
     /// For each claim, whether it is an ephemeral volume's.
     claims: BTreeMap<String, bool>,
 }
@@ -37,9 +51,14 @@ impl NamedObjects {
         let ephemeral = references::name_ephemeral_claims(context.name(), &mut spec);
         let ephemeral = BTreeSet::from_iter(ephemeral);
 
+        if !context.can(Capability::EphemeralContainers) {
+            spec["ephemeralContainers"].take();
+        }
+        let mut only_volumes = json!({"volumes": spec["volumes"].take()});
+
         let mut sources = BTreeMap::new();
         let mut claims = BTreeMap::new();
-        references::visit(&mut spec, |reference| {
+        let mut note = |reference: Reference, used_for: SourceUse| {
             if !context.can(reference.kind.capability()) {
                 return;
             }
@@ -48,16 +67,23 @@ impl NamedObjects {
                 let is_ephemeral = ephemeral.contains(&name);
                 claims.insert(name, is_ephemeral);
             } else {
-                *sources.entry((reference.kind, name)).or_insert(true) &= reference.optional;
+                let most: &mut SourceUse = sources.entry((reference.kind, name)).or_default();
+                if !reference.optional {
+                    *most = used_for.max(*most);
+                }
             }
+        };
+        references::visit(&mut spec, |reference| note(reference, SourceUse::Variable));
+        references::visit(&mut only_volumes, |reference| {
+            note(reference, SourceUse::Volume)
         });
         Some(Self { sources, claims })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = SourceRef<'_>> {
-        self.sources
-            .iter()
-            .map(|((kind, name), optional)| SourceRef::new(*kind, name, Some(*optional)))
+        self.sources.iter().map(|((kind, name), used_for)| {
+            SourceRef::new(*kind, name, Some(*used_for == SourceUse::Optional))
+        })
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &str> {
@@ -72,9 +98,15 @@ impl NamedObjects {
         findings: &mut Findings,
     ) -> Result<Vec<Key>, Blocker> {
         let mut keys = Vec::new();
-        for source in self.sources() {
+        for (mut source, used_for) in self.sources().zip(self.sources.values()) {
+            let mut reason = "FailedMount";
+            if *used_for == SourceUse::Variable {
+                // The provider finds the copy missing, and holds the containers that need it.
+                source.optional = context.can(Capability::HeldContainers);
+                reason = CONFIG_ERROR;
+            }
             if let Err(gap) = known.source(source) {
-                note_gap(findings, "FailedMount", gap)?;
+                note_gap(findings, reason, gap)?;
             }
             // A missing source is listed too, so that its copy is made as soon as it appears.
             if is_dns_subdomain(source.name) {

@@ -3,8 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use farnode_proto::object::Kind;
-use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, EnvVarSource};
+use farnode_proto::{
+    object::Kind,
+    provider::{self as proto, Capability},
+};
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, EnvVarSource, FileKeySelector};
 
 use super::{
     budget::InputBudget,
@@ -26,10 +29,12 @@ pub fn sources(container: &Container) -> impl Iterator<Item = SourceRef<'_>> {
     whole.chain(keyed.map(|(source, _)| source))
 }
 
+/// A variable whose value is in one of the pod's files gets a placeholder, and an entry in `files`.
 pub fn resolve(
     context: &PodContext,
     known: &Known,
     container: &Container,
+    files: &mut Vec<proto::FileVariable>,
     findings: &mut Findings,
 ) -> Result<Environment, Gap> {
     if findings.is_essentials_only {
@@ -45,6 +50,16 @@ pub fn resolve(
     let budget = &mut findings.budget;
     for variable in container.env.iter().flatten() {
         let value = match value_source(variable) {
+            Some(EnvVarSource {
+                file_key_ref: Some(file),
+                ..
+            }) if context.can(Capability::FileVariables) => {
+                let placeholder = fields::placeholder(context, &format!("file{}", files.len()));
+                let earlier = env.get(&variable.name).or(links.get(&variable.name));
+                budget.spend_on_entry(2 * placeholder.len() + earlier.map_or(0, String::len))?;
+                files.push(file_variable(&variable.name, file, &placeholder, earlier));
+                Some(placeholder)
+            }
             Some(source) => value_from(context, known, source, container, budget)?,
             None => {
                 let literal = variable.value.as_deref().unwrap_or_default();
@@ -59,6 +74,26 @@ pub fn resolve(
 
     links.extend(env);
     Ok(links)
+}
+
+fn file_variable(
+    name: &str,
+    file: &FileKeySelector,
+    placeholder: &str,
+    earlier_value: Option<&String>,
+) -> proto::FileVariable {
+    proto::FileVariable {
+        placeholder: placeholder.to_owned(),
+        name: name.to_owned(),
+        volume: file.volume_name.clone(),
+        path: file.path.clone(),
+        key: file.key.clone(),
+        optional: file.optional == Some(true),
+        fallback: earlier_value.map(|value| proto::EnvVar {
+            name: name.to_owned(),
+            value: value.clone(),
+        }),
+    }
 }
 
 /// The source of an `envFrom`.

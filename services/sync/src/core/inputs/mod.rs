@@ -17,9 +17,11 @@ mod context;
 mod copies;
 mod dns;
 mod env;
+mod ephemeral;
 mod expansion;
 mod fields;
 mod findings;
+mod ignored;
 mod known;
 mod needs;
 mod pull_secrets;
@@ -28,9 +30,7 @@ mod support;
 mod volume_types;
 mod volumes;
 
-use std::collections::BTreeSet;
-
-use farnode_core::text::clip;
+use farnode_pod::{manifest, resolver};
 use farnode_proto::{
     object::Key,
     provider::{self as proto, Capability},
@@ -51,13 +51,14 @@ pub use self::{
 use self::{
     budget::{InputBudget, OverBudget},
     copies::NamedObjects,
+    ephemeral::DebugContainer,
     findings::Findings,
     volume_types::TypedVolume,
 };
 use super::{
     notice::Notice,
     source::SourceState,
-    spec::{all_containers, grace_period, restart_policy},
+    spec::{ContainerKind, all_containers, containers_with_kinds, grace_period, restart_policy},
 };
 
 /// A pod that is ready to be sent.
@@ -71,11 +72,14 @@ pub struct PodInputs {
     pub gaps: Vec<Notice>,
     /// What the pod's owner should know, although the pod can start.
     pub warnings: Vec<Notice>,
+    /// The fields that it runs without.
+    pub ignored: Option<Notice>,
 }
 
 /// What follows from a [`PodContext`] alone. Each method must be given that same context.
 pub struct Draft {
     manifest: Value,
+    ephemeral: Vec<DebugContainer>,
     /// `None` for a provider that takes no copies.
     objects: Option<NamedObjects>,
     needs: Needs,
@@ -87,11 +91,12 @@ impl Draft {
     /// Fails if the provider has not declared all that the pod requires, or if the pod has too many
     /// parts. Nothing has been fetched for it by then.
     pub fn new(context: &PodContext) -> Result<Self, Blocker> {
-        let manifest = context.bound.manifest();
+        let mut manifest = context.bound.manifest();
+        let ephemeral = ephemeral::to_send(context, &mut manifest);
         let volumes = volume_types::to_send(context, &manifest);
         support::check(context, &volumes)?;
         let objects = NamedObjects::of(context, &manifest, &volumes);
-        let needs = Needs::of(context, &volumes, objects.as_ref());
+        let needs = Needs::of(context, &volumes, &ephemeral, objects.as_ref());
 
         let mut budget = InputBudget::default();
         let parts = all_containers(context.spec).count() + volumes.len() + needs.sources.len();
@@ -101,6 +106,7 @@ impl Draft {
         }
         Ok(Self {
             manifest,
+            ephemeral,
             objects,
             needs,
             budget,
@@ -165,6 +171,7 @@ impl Draft {
         findings.links = self.needs.links;
         let typed_volumes = volume_types::to_send(context, &self.manifest);
         let mut pod = self.plain_fields(context);
+        pod.host_names = host_names(context, &pod);
         // The manifest counts twice: as it is, and for all that typed fields take from it
         // unchanged, such as labels, images and hooks.
         if findings.budget.spend(2 * pod.manifest_json.len()).is_err() {
@@ -177,10 +184,24 @@ impl Draft {
         }
 
         let volumes = pod.volumes.iter().map(|volume| &*volume.name).collect();
-        let inits = context.spec.init_containers.as_deref().unwrap_or_default();
-        pod.init_containers = resolve_containers(context, known, inits, &volumes, &mut findings)?;
-        let apps = &context.spec.containers;
-        pod.containers = resolve_containers(context, known, apps, &volumes, &mut findings)?;
+        let mut resolve = |spec: &Container, kind| {
+            container::resolve(context, known, spec, kind, &volumes, &mut findings).map_err(
+                |OverBudget| findings.over_budget_at(format_args!("the container {}", spec.name)),
+            )
+        };
+        for (spec, kind) in containers_with_kinds(context.pod) {
+            let list = match kind {
+                ContainerKind::App => &mut pod.containers,
+                _ => &mut pod.init_containers,
+            };
+            list.push(resolve(spec, kind)?);
+        }
+        for DebugContainer { spec, target } in self.ephemeral.iter().take(MAX_PARTS) {
+            pod.ephemeral_containers.push(proto::Container {
+                target: target.clone(),
+                ..resolve(spec, ContainerKind::Ephemeral)?
+            });
+        }
 
         pod.image_pull_secrets = pull_secrets::resolve(context, known, &mut findings)
             .map_err(|OverBudget| findings.over_budget_at("its image pull secrets"))?;
@@ -201,6 +222,7 @@ impl Draft {
             tokens: findings.tokens,
             gaps: findings.gaps,
             warnings: findings.warnings,
+            ignored: ignored::notice(context, &self.manifest),
         })
     }
 
@@ -219,7 +241,7 @@ impl Draft {
             restart_policy: restart_policy(pod).into(),
             termination_grace_period: Some(time::from_duration(grace_period(pod))),
             manifest_json: self.manifest.to_string(),
-            hostname: clip(hostname, 63).trim_end_matches(['-', '.']).to_owned(),
+            hostname: resolver::short_name(hostname).to_owned(),
             host_aliases: host_aliases.collect(),
             pod_ip_placeholder: fields::placeholder(context, "podIP"),
             pod_ips_placeholder: fields::placeholder(context, "podIPs"),
@@ -243,19 +265,21 @@ fn resolve_volumes(
     volumes.iter().map(resolve).collect()
 }
 
-fn resolve_containers(
-    context: &PodContext,
-    known: &Known,
-    specs: &[Container],
-    volumes: &BTreeSet<&str>,
-    findings: &mut Findings,
-) -> Result<Vec<proto::Container>, Blocker> {
-    let resolve = |spec: &Container| {
-        container::resolve(context, known, spec, volumes, findings).map_err(|OverBudget| {
-            findings.over_budget_at(format_args!("the container {}", spec.name))
-        })
+/// `None` for a pod whose plain host name is its only one, so that its digest is the same for a
+/// provider that has gained the capability.
+fn host_names(context: &PodContext, pod: &proto::Pod) -> Option<proto::HostNames> {
+    let spec = manifest::PodSpec {
+        subdomain: context.spec.subdomain.clone().unwrap_or_default(),
+        hostname_override: context.spec.hostname_override.clone().unwrap_or_default(),
+        set_hostname_as_fqdn: context.spec.set_hostname_as_fqdn == Some(true),
+        ..Default::default()
     };
-    specs.iter().map(resolve).collect()
+    let has_other_names = !spec.subdomain.is_empty() || !spec.hostname_override.is_empty();
+    if !has_other_names || !context.can(Capability::HostNames) {
+        return None;
+    }
+    let domain = &context.settings.cluster_domain;
+    Some(resolver::host_names(pod, &spec, domain))
 }
 
 /// The alias as a line of /etc/hosts.

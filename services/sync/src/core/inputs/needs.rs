@@ -6,8 +6,9 @@ use std::collections::BTreeSet;
 use farnode_proto::{object::Kind, provider::Capability};
 
 use super::{
-    api_server, context::PodContext, copies::NamedObjects, dns, env, known::SourceRef,
-    pull_secrets, service_links::LinkDelivery, volume_types::TypedVolume, volumes,
+    api_server, context::PodContext, copies::NamedObjects, dns, env, ephemeral::DebugContainer,
+    known::SourceRef, pull_secrets, service_links::LinkDelivery, volume_types::TypedVolume,
+    volumes,
 };
 use crate::core::spec::all_containers;
 
@@ -29,6 +30,7 @@ impl Needs {
     pub(super) fn of(
         context: &PodContext,
         volumes: &[TypedVolume],
+        ephemeral: &[DebugContainer],
         objects: Option<&NamedObjects>,
     ) -> Self {
         let mut needs = Self {
@@ -38,6 +40,7 @@ impl Needs {
         if context.can(Capability::Environment) {
             needs.services = true;
             needs.add_sources(all_containers(context.spec).flat_map(env::sources));
+            needs.add_sources(ephemeral.iter().flat_map(|debug| env::sources(&debug.spec)));
         }
         for volume in volumes {
             let sources = volumes::sources(context, volume);

@@ -61,12 +61,22 @@ const FEATURES: &[ContainerFeature] = &[
                 .any(|source| source.file_key_ref.is_some())
         },
         // sync cannot read a pod's files, so it can only leave this to the provider.
-        is_supported: |context| !context.can(Capability::Environment),
+        is_supported: |context| {
+            context.can(Capability::FileVariables) || !context.can(Capability::Environment)
+        },
     },
     ContainerFeature {
         name: "restart policies of single containers",
         is_used: |container, kind| {
             container.restart_policy.is_some() && kind != ContainerKind::Sidecar
+        },
+        is_supported: |context| context.can(Capability::ContainerRestartRules),
+    },
+    ContainerFeature {
+        name: "restartPolicyRules with any action but Restart",
+        is_used: |container, _| {
+            let mut rules = container.restart_policy_rules.iter().flatten();
+            rules.any(|rule| rule.action != "Restart")
         },
         is_supported: |_| false,
     },

@@ -15,7 +15,7 @@ use crate::core::{
     node::NodeFacts,
     notice::Notice,
     state::{PodState, Presence},
-    status::{self, Situation},
+    status::{self, Situation, SpecChanges},
 };
 
 /// How long a provider's watch gets to show the effect of a call, before sync acts without it.
@@ -38,6 +38,10 @@ pub struct PodFacts<'a> {
     pub disruption_timeout: Duration,
     /// Whether the provider takes a DaemonSet's pod that has not opted in.
     pub allows_daemon_sets: bool,
+    /// Whether the provider is known not to run ephemeral containers.
+    pub lacks_ephemeral: bool,
+    /// Why the pod's new resources are not sent, if they are not.
+    pub held_resize: Option<&'a Notice>,
 }
 
 #[derive(Clone, Copy)]
@@ -146,7 +150,21 @@ impl<'a> PodFacts<'a> {
     }
 
     pub(super) fn derive_status(&self, pod: &Pod, situation: Situation) -> PodStatus {
-        status::derive(pod, situation, self.node, self.time)
+        let changes = SpecChanges {
+            are_delivered: self.provider_has_wanted_pod(),
+            lacks_ephemeral: self.lacks_ephemeral,
+            held_resize: self.held_resize,
+        };
+        status::derive(pod, situation, changes, self.node, self.time)
+    }
+
+    fn provider_has_wanted_pod(&self) -> bool {
+        let (WantedPod::Complete { digest } | WantedPod::Incomplete { digest, .. }) = self.wanted
+        else {
+            return false;
+        };
+        let listed = self.report.and_then(|report| report.revision.as_ref());
+        listed.is_some_and(|listed| listed.digest == digest)
     }
 
     /// Writes the status, unless that would change nothing.

@@ -45,7 +45,7 @@ pub fn next_step(
     let waiting = |failure| facts.derive_status(pod, Situation::Waiting(failure));
     if !is_marked {
         let mut status = waiting(None);
-        status::mark_dispatched_behind(pod, &mut status, &report.gate_id, facts.time);
+        status::mark_dispatched_behind(&mut status, &report.gate_id, facts.time);
         return PodStep::Request(ClusterRequest::WriteStatus(status.into()));
     }
     match update::due_call(facts, report, provider) {

@@ -64,7 +64,7 @@ pub enum ClusterRequest {
 
 impl PodStep {
     /// This step if it does something, else the other. Of two waits, the shorter.
-    pub(super) fn or(self, other: impl FnOnce() -> Self) -> Self {
+    pub fn or(self, other: impl FnOnce() -> Self) -> Self {
         match self {
             Self::Rest => other(),
             Self::Wait(wait) => match other() {

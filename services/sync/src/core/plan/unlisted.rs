@@ -9,7 +9,7 @@
 //!    run-once pod fails, and is never sent again.
 //! 3. Both rest on a status that was read from the API server, not from the cache.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use farnode_proto::provider::RestartPolicy;
 use k8s_openapi::api::core::v1::Pod;
@@ -22,7 +22,7 @@ use super::{
 use crate::core::{
     inputs::Blocker,
     notice::Notice,
-    spec::restart_policy,
+    spec::{ContainerKind, containers_with_kinds, has_policy, may_restart, restart_policy},
     state::{Admission, Delivery, PodShutdown, StopReceipt},
     status::{self, Situation},
 };
@@ -49,7 +49,7 @@ pub fn next_step(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> Po
     let is_lost = is_lost(facts, pod, provider);
     let is_run_once = is_run_once(pod);
     // With OnFailure, only the newest status shows whether the pod has become run-once.
-    let may_be_run_once = restart_policy(pod) != RestartPolicy::Always;
+    let may_be_run_once = is_run_once || has_policy(pod, RestartPolicy::OnFailure);
     if (is_lost || may_be_run_once) && !facts.is_confirmed(provider) {
         return PodStep::Confirm;
     }
@@ -71,14 +71,17 @@ pub fn next_step(facts: &PodFacts, pod: &Pod, provider: ConnectedProvider) -> Po
 
 /// Whether running the pod again would repeat work that must be done only once.
 fn is_run_once(pod: &Pod) -> bool {
-    let policy = restart_policy(pod);
-    let has_finished_container = pod
-        .status
-        .iter()
-        .flat_map(|status| status.container_statuses.iter().flatten())
-        .filter_map(|container| container.state.as_ref()?.terminated.as_ref())
-        .any(|ended| !policy.restarts_after(ended.exit_code));
-    policy == RestartPolicy::Never || has_finished_container
+    if has_policy(pod, RestartPolicy::Never) {
+        return true;
+    }
+    let exit_codes: HashMap<&str, i32> = status::all_statuses(pod)
+        .filter_map(|container| Some((&*container.name, status::terminated(container)?.exit_code)))
+        .collect();
+    containers_with_kinds(pod).any(|(container, kind)| {
+        let exit_code = exit_codes.get(&*container.name);
+        kind == ContainerKind::App
+            && exit_code.is_some_and(|code| !may_restart(pod, container, kind, *code))
+    })
 }
 
 /// Whether the pod may have run, although its provider does not list it.
@@ -128,7 +131,7 @@ fn start(facts: &PodFacts, pod: &Pod, digest: &str, provider: ConnectedProvider)
     let needs_mark = is_unguarded && provider.run_once_guard == RunOnceGuard::MarkFirst;
     if needs_mark && matches!(apply, PodStep::Call(_)) {
         let mut status = waiting();
-        status::mark_dispatched(pod, &mut status, facts.time);
+        status::mark_dispatched(&mut status, facts.time);
         return PodStep::Request(ClusterRequest::MarkDispatched(status.into()));
     }
 
@@ -138,7 +141,7 @@ fn start(facts: &PodFacts, pod: &Pod, digest: &str, provider: ConnectedProvider)
         // If no attempt can have started the pod, a restarted sync need not take it for lost.
         let may_have_started = matches!(facts.state.delivery, Delivery::Uncertain { .. });
         if status::is_dispatched(pod) && !may_have_started {
-            status::mark_declined(pod, &mut status, facts.time);
+            status::mark_declined(&mut status, facts.time);
         }
         facts.write(pod, status)
     })
@@ -147,6 +150,7 @@ fn start(facts: &PodFacts, pod: &Pod, digest: &str, provider: ConnectedProvider)
 /// How often each container has run so far. Its restart count goes on from there.
 fn earlier_runs(pod: &Pod) -> BTreeMap<String, u32> {
     status::all_statuses(pod)
+        .chain(status::ephemeral_statuses(pod))
         .filter(|container| status::has_run(container))
         .map(|container| {
             let runs = container.restart_count.unsigned_abs() + 1;

@@ -21,7 +21,7 @@ const DISRUPTION: &str = "DisruptionTarget";
 type Truth = Result<(), Notice>;
 
 /// The condition of this type, if it is true.
-fn find_true<'a>(status: Option<&'a PodStatus>, kind: &str) -> Option<&'a PodCondition> {
+pub fn find_true<'a>(status: Option<&'a PodStatus>, kind: &str) -> Option<&'a PodCondition> {
     let mut conditions = status?.conditions.iter().flatten();
     conditions.find(|condition| condition.type_ == kind && condition.status == "True")
 }
@@ -41,8 +41,12 @@ pub fn is_scheduled(pod: &Pod) -> bool {
 }
 
 pub fn unmark_scheduled(status: &mut PodStatus) {
+    remove(status, SCHEDULED);
+}
+
+pub fn remove(status: &mut PodStatus, kind: &str) {
     if let Some(conditions) = &mut status.conditions {
-        conditions.retain(|condition| condition.type_ != SCHEDULED);
+        conditions.retain(|condition| condition.type_ != kind);
     }
 }
 
@@ -51,8 +55,8 @@ pub fn is_dispatched(pod: &Pod) -> bool {
     is_true(pod.status.as_ref(), keys::DISPATCHED)
 }
 
-pub fn mark_dispatched(pod: &Pod, status: &mut PodStatus, now: Timestamp) {
-    set(pod, status, keys::DISPATCHED, Ok(()), now);
+pub fn mark_dispatched(status: &mut PodStatus, now: Timestamp) {
+    set(status, keys::DISPATCHED, Ok(()), now);
 }
 
 /// Whether the pod is marked as one that may have passed this gate.
@@ -61,16 +65,16 @@ pub fn is_dispatched_behind(pod: &Pod, gate_id: &str) -> bool {
     mark.is_some_and(|mark| mark.message == Some(one_line(gate_id)))
 }
 
-pub fn mark_dispatched_behind(pod: &Pod, status: &mut PodStatus, gate_id: &str, now: Timestamp) {
-    let mark = set(pod, status, keys::DISPATCHED, Ok(()), now);
+pub fn mark_dispatched_behind(status: &mut PodStatus, gate_id: &str, now: Timestamp) {
+    let mark = set(status, keys::DISPATCHED, Ok(()), now);
     mark.reason = Some("Gate".to_owned());
     mark.message = Some(one_line(gate_id));
 }
 
 /// Takes back the mark of [`mark_dispatched`].
-pub fn mark_declined(pod: &Pod, status: &mut PodStatus, now: Timestamp) {
+pub fn mark_declined(status: &mut PodStatus, now: Timestamp) {
     let why = Notice::new("Declined", "the provider did not take the pod");
-    set(pod, status, keys::DISPATCHED, Err(why), now);
+    set(status, keys::DISPATCHED, Err(why), now);
 }
 
 /// When the pod became the target of a disruption.
@@ -80,11 +84,11 @@ pub fn disrupted_since(pod: &Pod) -> Option<Timestamp> {
 }
 
 /// If an eviction in the cluster came first, its reason and message stay.
-pub fn mark_disrupted(pod: &Pod, status: &mut PodStatus, why: Notice, now: Timestamp) {
+pub fn mark_disrupted(status: &mut PodStatus, why: Notice, now: Timestamp) {
     if is_true(Some(status), DISRUPTION) {
         return;
     }
-    let condition = set(pod, status, DISRUPTION, Ok(()), now);
+    let condition = set(status, DISRUPTION, Ok(()), now);
     condition.reason = non_empty(why.reason);
     condition.message = non_empty(why.message);
 }
@@ -93,9 +97,9 @@ pub fn node_not_ready() -> Notice {
     Notice::new("NodeNotReady", "the pod's node is not ready")
 }
 
-pub fn mark_node_not_ready(pod: &Pod, status: &mut PodStatus, now: Timestamp) {
+pub fn mark_node_not_ready(status: &mut PodStatus, now: Timestamp) {
     if is_true(Some(status), "Ready") {
-        set(pod, status, "Ready", Err(node_not_ready()), now);
+        set(status, "Ready", Err(node_not_ready()), now);
     }
 }
 
@@ -126,11 +130,11 @@ pub fn derive(
         .and_then(|()| all_gates_open(pod, status))
         .and(obstacle.map_or(Ok(()), Err));
 
-    set(pod, status, SANDBOX, sandbox, now);
-    set(pod, status, "Initialized", initialized(containers), now);
-    set(pod, status, "Ready", ready, now);
-    set(pod, status, "ContainersReady", containers_ready, now);
-    set(pod, status, SCHEDULED, Ok(()), now);
+    set(status, SANDBOX, sandbox, now);
+    set(status, "Initialized", initialized(containers), now);
+    set(status, "Ready", ready, now);
+    set(status, "ContainersReady", containers_ready, now);
+    set(status, SCHEDULED, Ok(()), now);
 }
 
 fn initialized(containers: &[KindedStatus]) -> Truth {
@@ -143,7 +147,7 @@ fn initialized(containers: &[KindedStatus]) -> Truth {
     let incomplete = containers.iter().filter(|container| match container.kind {
         ContainerKind::Init => !has_succeeded(&container.status),
         ContainerKind::Sidecar => container.status.started != Some(true),
-        ContainerKind::App => false,
+        ContainerKind::App | ContainerKind::Ephemeral => false,
     });
     true_if_none(incomplete, "ContainersNotInitialized", "incomplete")
 }
@@ -151,7 +155,8 @@ fn initialized(containers: &[KindedStatus]) -> Truth {
 fn all_ready(containers: &[KindedStatus]) -> Truth {
     let unready = containers
         .iter()
-        .filter(|container| container.kind != ContainerKind::Init && !container.status.ready);
+        .filter(|container| matches!(container.kind, ContainerKind::Sidecar | ContainerKind::App))
+        .filter(|container| !container.status.ready);
     true_if_none(unready, "ContainersNotReady", "unready")
 }
 
@@ -192,8 +197,7 @@ fn all_gates_open(pod: &Pod, status: &PodStatus) -> Truth {
 }
 
 /// Sets one condition, and returns it. Its transition time moves only when it flips.
-fn set<'a>(
-    pod: &Pod,
+pub fn set<'a>(
     status: &'a mut PodStatus,
     kind: &str,
     truth: Truth,
@@ -203,7 +207,7 @@ fn set<'a>(
         type_: kind.to_owned(),
         status: "True".to_owned(),
         last_transition_time: Some(api_time(now)),
-        observed_generation: pod.metadata.generation,
+        observed_generation: status.observed_generation,
         ..Default::default()
     };
     if let Err(why) = truth {

@@ -14,6 +14,11 @@ pub fn all_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
     })
 }
 
+pub fn ephemeral_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod.status.iter();
+    lists.flat_map(|status| status.ephemeral_container_statuses.iter().flatten())
+}
+
 pub fn running(status: &ContainerStatus) -> Option<&ContainerStateRunning> {
     status.state.as_ref()?.running.as_ref()
 }

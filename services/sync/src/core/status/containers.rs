@@ -21,16 +21,19 @@ use k8s_openapi::{
 };
 
 use super::container_state::{
-    all_statuses, has_run, has_succeeded, last_terminated, running, running_state, terminated,
-    terminated_state, waiting_state,
+    all_statuses, ephemeral_statuses, has_run, has_succeeded, last_terminated, running,
+    running_state, terminated, terminated_state, waiting_state,
 };
 use crate::core::{
     inputs::MAX_PARTS,
     notice::Notice,
-    spec::{ContainerKind, containers_with_kinds, restart_policy},
+    spec::{ContainerKind, containers_with_kinds, may_restart},
 };
 
 const MAX_TERMINATION_MESSAGE: usize = 4096;
+
+/// Why an ephemeral container has ended that was never sent.
+const REFUSED: &str = "ProviderUnsupported";
 
 /// A container's status, with the part that the container plays.
 pub struct KindedStatus {
@@ -48,6 +51,7 @@ pub fn derive(
 ) -> Vec<KindedStatus> {
     let why_waiting = why_waiting(pod, notice);
     let previous_by_name: HashMap<&str, _> = all_statuses(pod)
+        .chain(ephemeral_statuses(pod))
         .map(|status| (&*status.name, status))
         .collect();
     let reported_by_name = report.map(reported_by_name).unwrap_or_default();
@@ -55,7 +59,8 @@ pub fn derive(
 
     let mut earlier_inits_succeeded = true;
     let mut statuses = Vec::new();
-    for (spec, kind) in containers_to_show(pod) {
+    let ephemeral = ephemeral_containers(pod);
+    for (spec, kind) in containers_to_show(pod, &ephemeral) {
         let blank = ContainerStatus {
             name: spec.name.clone(),
             ..Default::default()
@@ -66,13 +71,17 @@ pub fn derive(
         let mut status = match report {
             // The API server refuses a status in which a container that may not restart has done
             // so.
-            _ if has_ended_for_good(pod, previous, kind) => previous.clone(),
+            _ if has_ended_for_good(pod, spec, previous, kind) => previous.clone(),
             Some(report) => from_report(pod, spec, previous, report, reported, &why_waiting, now),
             None => without_report(spec, previous, &why_waiting),
         };
         // As with a kubelet, a container whose turn never came goes on waiting in an ended pod.
         if pod_ended && (earlier_inits_succeeded || has_run(&status)) {
             mark_ended(&mut status, notice);
+        }
+        if kind == ContainerKind::Ephemeral {
+            end_if_lost(&mut status, previous);
+            status.ready = false;
         }
         if kind == ContainerKind::Init {
             status.ready = has_succeeded(&status);
@@ -86,13 +95,39 @@ pub fn derive(
 
 /// A pod with more containers than any budget allows shows only its first app. A status for each
 /// could pass the API server's limit on an object, and then the pod's refusal could not be written.
-fn containers_to_show(pod: &Pod) -> Vec<(&Container, ContainerKind)> {
+fn containers_to_show<'a>(
+    pod: &'a Pod,
+    ephemeral: &'a [Container],
+) -> Vec<(&'a Container, ContainerKind)> {
     let mut containers: Vec<_> = containers_with_kinds(pod).collect();
     if containers.len() > MAX_PARTS {
         containers.retain(|(_, kind)| *kind == ContainerKind::App);
         containers.truncate(1);
     }
+    let ephemeral = ephemeral.iter().take(MAX_PARTS);
+    containers.extend(ephemeral.map(|spec| (spec, ContainerKind::Ephemeral)));
     containers
+}
+
+/// The pod's ephemeral containers, with as much of each as its status shows.
+fn ephemeral_containers(pod: &Pod) -> Vec<Container> {
+    let specs = pod.spec.iter();
+    specs
+        .flat_map(|spec| spec.ephemeral_containers.iter().flatten())
+        .map(|spec| Container {
+            name: spec.name.clone(),
+            image: spec.image.clone(),
+            ..Default::default()
+        })
+        .collect()
+}
+
+/// An ephemeral container never starts again, so one that ran and now waits has ended unseen.
+fn end_if_lost(status: &mut ContainerStatus, previous: &ContainerStatus) {
+    if running(previous).is_some() && running(status).is_none() && terminated(status).is_none() {
+        *status = previous.clone();
+        mark_ended(status, None);
+    }
 }
 
 pub fn reported_by_name(report: &proto::PodStatus) -> HashMap<&str, &proto::ContainerStatus> {
@@ -103,27 +138,25 @@ pub fn reported_by_name(report: &proto::PodStatus) -> HashMap<&str, &proto::Cont
         .collect()
 }
 
-/// Ephemeral containers end at once, so that `kubectl debug` does not wait for them for ever.
-pub fn refuse_ephemeral(pod: &Pod, provider: &str) -> Vec<ContainerStatus> {
-    let refusal = || ContainerStateTerminated {
-        exit_code: 128,
-        reason: Some("ProviderUnsupported".to_owned()),
-        message: Some(format!(
-            "provider {provider} does not support ephemeral containers"
-        )),
-        ..Default::default()
-    };
-    pod.spec
-        .iter()
-        .flat_map(|spec| spec.ephemeral_containers.iter().flatten())
-        .map(|spec| ContainerStatus {
-            name: spec.name.clone(),
-            image: spec.image.clone().unwrap_or_default(),
-            state: Some(terminated_state(refusal())),
-            last_state: Some(ContainerState::default()),
-            ..Default::default()
-        })
-        .collect()
+/// Ends the ephemeral containers that have yet to run, or `kubectl debug` would wait for ever.
+pub fn refuse_ephemeral(containers: &mut [KindedStatus], provider: &str) {
+    for KindedStatus { status, kind } in containers {
+        if *kind == ContainerKind::Ephemeral && !has_run(status) {
+            status.state = Some(terminated_state(ContainerStateTerminated {
+                exit_code: 128,
+                reason: Some(REFUSED.to_owned()),
+                message: Some(format!(
+                    "provider {provider} does not support ephemeral containers"
+                )),
+                ..Default::default()
+            }));
+        }
+    }
+}
+
+/// Whether [`refuse_ephemeral`] has ended this container.
+pub fn was_refused(status: &ContainerStatus) -> bool {
+    terminated(status).is_some_and(|ended| ended.reason.as_deref() == Some(REFUSED))
 }
 
 /// The reason for a waiting container for which the provider gives none.
@@ -142,11 +175,13 @@ fn why_waiting(pod: &Pod, notice: Option<&Notice>) -> Notice {
     }
 }
 
-fn has_ended_for_good(pod: &Pod, status: &ContainerStatus, kind: ContainerKind) -> bool {
-    let Some(ended) = terminated(status) else {
-        return false;
-    };
-    kind != ContainerKind::Sidecar && !restart_policy(pod).restarts_after(ended.exit_code)
+fn has_ended_for_good(
+    pod: &Pod,
+    spec: &Container,
+    status: &ContainerStatus,
+    kind: ContainerKind,
+) -> bool {
+    terminated(status).is_some_and(|ended| !may_restart(pod, spec, kind, ended.exit_code))
 }
 
 fn from_report(
@@ -201,6 +236,7 @@ fn from_report(
         restart_count,
         state: Some(state),
         last_state,
+        stop_signal: non_empty(one_line(&reported.stop_signal)),
         ..Default::default()
     };
     if has_run(&status) {

@@ -3,25 +3,28 @@
 mod conditions;
 mod container_state;
 mod containers;
+mod resources;
 
 use farnode_core::non_empty;
 use farnode_proto::provider as proto;
 use farnode_rules::{meta::api_time, pods::is_terminal};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, HostIP, Pod, PodIP, PodStatus};
+use k8s_openapi::api::core::v1::{Container, ContainerStatus, HostIP, Pod, PodIP, PodStatus};
 
-use self::containers::KindedStatus;
 pub use self::{
     conditions::{
         disrupted_since, is_dispatched, is_dispatched_behind, is_scheduled, mark_declined,
         mark_dispatched, mark_dispatched_behind, was_taken,
     },
-    container_state::{all_statuses, has_run, running},
+    container_state::{all_statuses, ephemeral_statuses, has_run, running, terminated},
+    containers::was_refused,
+    resources::{RESIZE_IN_PROGRESS, RESIZE_PENDING, pending_resize},
 };
+use self::{containers::KindedStatus, resources::ResizeState};
 use super::{
     node::{NodeFacts, one_of_each_family},
     notice::Notice,
-    spec::{ContainerKind, containers_with_kinds, restart_policy},
+    spec::{ContainerKind, containers_with_kinds, may_restart},
 };
 
 /// Where a pod is. In each case, a notice says what sync knows to be wrong with it.
@@ -33,6 +36,17 @@ pub enum Situation<'a> {
     Waiting(Option<&'a Notice>),
     /// Nothing of it runs, and nothing will.
     Ended(Option<&'a Notice>),
+}
+
+/// What has become of the changes to a pod's spec.
+#[derive(Clone, Copy, Default)]
+pub struct SpecChanges<'a> {
+    /// The provider lists the newest revision that sync has for it.
+    pub are_delivered: bool,
+    /// The provider is known not to run ephemeral containers.
+    pub lacks_ephemeral: bool,
+    /// Why the pod's new resources are not in that revision.
+    pub held_resize: Option<&'a Notice>,
 }
 
 /// Whether the pod's phase is Succeeded or Failed.
@@ -50,16 +64,15 @@ pub fn has_ended(pod: &Pod, report: &proto::PodStatus) -> bool {
         return false;
     }
 
-    let policy = restart_policy(pod);
     let by_name = containers::reported_by_name(report);
-    let final_exit_code = |name: &str| {
-        let code = by_name.get(name)?.terminated()?.exit_code;
-        (!policy.restarts_after(code)).then_some(code)
+    let final_exit_code = |container: &Container, kind| {
+        let code = by_name.get(&*container.name)?.terminated()?.exit_code;
+        (!may_restart(pod, container, kind, code)).then_some(code)
     };
     let final_exit_codes = |wanted: ContainerKind| {
         containers_with_kinds(pod)
             .filter(move |(_, kind)| *kind == wanted)
-            .map(|(container, _)| final_exit_code(&container.name))
+            .map(|(container, kind)| final_exit_code(container, kind))
     };
     let an_init_has_failed = final_exit_codes(ContainerKind::Init)
         .flatten()
@@ -69,7 +82,13 @@ pub fn has_ended(pod: &Pod, report: &proto::PodStatus) -> bool {
 }
 
 /// The pod's whole new status. The same situation gives the same status at a later time.
-pub fn derive(pod: &Pod, situation: Situation, node: &NodeFacts, now: Timestamp) -> PodStatus {
+pub fn derive(
+    pod: &Pod,
+    situation: Situation,
+    changes: SpecChanges,
+    node: &NodeFacts,
+    now: Timestamp,
+) -> PodStatus {
     let (report, ended, own_notice) = match situation {
         Situation::Listed(report, notice) => (Some(report), has_ended(pod, report), notice),
         Situation::Waiting(notice) => (None, false, notice),
@@ -80,14 +99,29 @@ pub fn derive(pod: &Pod, situation: Situation, node: &NodeFacts, now: Timestamp)
         .or(disruption.as_ref())
         .cloned()
         .or_else(|| providers_notice(report?, ended));
-    let containers = containers::derive(pod, report, ended, notice.as_ref(), now);
+    let mut containers = containers::derive(pod, report, ended, notice.as_ref(), now);
+    if changes.lacks_ephemeral {
+        containers::refuse_ephemeral(&mut containers, &node.provider);
+    }
+    let resize = resources::derive(
+        pod,
+        report,
+        changes.are_delivered,
+        changes.held_resize,
+        &mut containers,
+    );
 
     let mut status = pod.status.clone().unwrap_or_default();
     status.phase = Some(phase(&status, &containers, ended, notice.as_ref()).to_owned());
     status.reason = notice.as_ref().map(|notice| notice.reason.clone());
     status.message = notice.and_then(|notice| non_empty(notice.message));
     status.start_time.get_or_insert(api_time(now));
-    status.observed_generation = pod.metadata.generation;
+    if ended || (changes.are_delivered && !resize.is_pending()) {
+        status.observed_generation = pod.metadata.generation;
+    } else if pod.metadata.generation.is_some() {
+        // The first generation is the pod as it was made, which is no change.
+        status.observed_generation.get_or_insert(1);
+    }
     set_addresses(&mut status, node, report);
 
     let obstacle = match &disruption {
@@ -98,19 +132,25 @@ pub fn derive(pod: &Pod, situation: Situation, node: &NodeFacts, now: Timestamp)
     let is_listed = report.is_some();
     conditions::derive(pod, &mut status, &containers, is_listed, obstacle, now);
     if let Some(disruption) = disruption {
-        conditions::mark_disrupted(pod, &mut status, disruption, now);
+        conditions::mark_disrupted(&mut status, disruption, now);
     }
+    let resize = if ended { ResizeState::Done } else { resize };
+    resize.set_conditions(pod, &mut status, now);
 
     set_containers(&mut status, containers);
-    status.ephemeral_container_statuses =
-        non_empty(containers::refuse_ephemeral(pod, &node.provider));
     status
 }
 
 /// The status of a pod that waits for an unreachable provider. It does not mark the pod as
 /// scheduled, since that would spare it admission.
 pub fn awaiting_provider(pod: &Pod, why: &Notice, node: &NodeFacts, now: Timestamp) -> PodStatus {
-    let mut status = derive(pod, Situation::Waiting(Some(why)), node, now);
+    let mut status = derive(
+        pod,
+        Situation::Waiting(Some(why)),
+        SpecChanges::default(),
+        node,
+        now,
+    );
     if !is_scheduled(pod) {
         conditions::unmark_scheduled(&mut status);
     }
@@ -120,7 +160,7 @@ pub fn awaiting_provider(pod: &Pod, why: &Notice, node: &NodeFacts, now: Timesta
 /// The status as it is, but unready because its node is.
 pub fn on_unready_node(pod: &Pod, now: Timestamp) -> PodStatus {
     let mut status = pod.status.clone().unwrap_or_default();
-    conditions::mark_node_not_ready(pod, &mut status, now);
+    conditions::mark_node_not_ready(&mut status, now);
     status
 }
 
@@ -185,13 +225,17 @@ fn set_addresses(status: &mut PodStatus, node: &NodeFacts, report: Option<&proto
 fn set_containers(status: &mut PodStatus, containers: Vec<KindedStatus>) {
     let mut inits: Vec<ContainerStatus> = Vec::new();
     let mut apps: Vec<ContainerStatus> = Vec::new();
+    let mut ephemeral: Vec<ContainerStatus> = Vec::new();
     for container in containers {
         match container.kind {
             ContainerKind::Init | ContainerKind::Sidecar => inits.push(container.status),
             ContainerKind::App => apps.push(container.status),
+            ContainerKind::Ephemeral => ephemeral.push(container.status),
         }
     }
     apps.sort_by(|a, b| a.name.cmp(&b.name));
+    ephemeral.sort_by(|a, b| a.name.cmp(&b.name));
+    status.ephemeral_container_statuses = non_empty(ephemeral);
     status.init_container_statuses = non_empty(inits);
     status.container_statuses = non_empty(apps);
 }

@@ -47,10 +47,17 @@ fn reported(states: &str) -> proto::PodStatus {
     }
 }
 
+const DELIVERED: SpecChanges = SpecChanges {
+    are_delivered: true,
+    lacks_ephemeral: false,
+    held_resize: None,
+};
+
 fn advance(pod: &mut Pod, report: Situation, second: i64) -> Value {
     pod.status = Some(derive(
         pod,
         report,
+        DELIVERED,
         &node(true),
         Timestamp::from_second(second).unwrap(),
     ));
@@ -185,6 +192,7 @@ fn other_writers_conditions_survive_and_gate_readiness() {
     let status = json!(derive(
         &pod,
         Situation::Listed(&running, None),
+        DELIVERED,
         &node(false),
         Timestamp::UNIX_EPOCH
     ));
@@ -243,9 +251,120 @@ fn a_pod_with_sixty_thousand_containers_gets_a_status_that_can_be_written() {
     let status = derive(
         &pod,
         situation,
+        DELIVERED,
         &NodeFacts::example(),
         Timestamp::UNIX_EPOCH,
     );
     assert_eq!(status.phase.as_deref(), Some("Failed"));
     assert!(serde_json::to_string(&status).unwrap().len() < 4096);
+}
+
+/// A running pod whose container has a memory limit of 1Gi, and whose spec then asks for 2Gi.
+fn resized() -> Pod {
+    let spec = |amount| {
+        let resources = json!({"requests": {"memory": amount}, "limits": {"memory": amount}});
+        json!({"containers": [{"name": "a", "resources": resources}]})
+    };
+    let mut pod = pod(spec("1Gi"));
+    advance(&mut pod, Situation::Listed(&reported("a=run"), None), 1);
+    pod.spec = serde_json::from_value(spec("2Gi")).unwrap();
+    pod.metadata.generation = Some(2);
+    pod
+}
+
+/// The observed generation, the request that is allocated, the limit in force, and any condition.
+fn resize_summary(report: &proto::PodStatus, changes: SpecChanges) -> String {
+    let situation = Situation::Listed(report, None);
+    let status = derive(
+        &resized(),
+        situation,
+        changes,
+        &node(true),
+        Timestamp::UNIX_EPOCH,
+    );
+    let status = json!(status);
+    let container = &status["containerStatuses"][0];
+    let mut words = vec![
+        &status["observedGeneration"],
+        &container["allocatedResources"]["memory"],
+        &container["resources"]["limits"]["memory"],
+    ];
+    for condition in status["conditions"].as_array().unwrap() {
+        if condition["type"].as_str().unwrap().starts_with("PodResize") {
+            assert_eq!(condition["observedGeneration"], 2);
+            words.extend([&condition["type"], &condition["reason"]]);
+        }
+    }
+    let words: Vec<_> = words.iter().map(ToString::to_string).collect();
+    words.join(" ").replace('"', "")
+}
+
+#[test]
+fn the_observed_generation_and_the_resources_move_only_with_the_provider() {
+    let plain = reported("a=run");
+    assert_eq!(
+        resize_summary(&plain, SpecChanges::default()),
+        "1 2Gi 1Gi PodResizeInProgress null"
+    );
+    assert_eq!(resize_summary(&plain, DELIVERED), "2 2Gi 2Gi");
+
+    let deferred = Notice::new("Deferred", "no room");
+    let held = SpecChanges {
+        held_resize: Some(&deferred),
+        ..DELIVERED
+    };
+    assert_eq!(
+        resize_summary(&plain, held),
+        "1 1Gi 1Gi PodResizePending Deferred"
+    );
+
+    let mut failing = plain;
+    let old = [("memory".to_owned(), "1073741824".to_owned())];
+    failing.containers[0].resources = Some(proto::ContainerResources {
+        requests: old.clone().into(),
+        limits: old.into(),
+    });
+    for (reason, expected) in [
+        ("Error", "2 2Gi 1Gi PodResizeInProgress Error"),
+        ("Infeasible", "1 1Gi 1Gi PodResizePending Infeasible"),
+    ] {
+        failing.resize_problem = Some(proto::ResizeProblem {
+            reason: reason.to_owned(),
+            message: String::new(),
+        });
+        assert_eq!(resize_summary(&failing, DELIVERED), expected);
+    }
+}
+
+#[test]
+fn a_containers_own_policy_decides_whether_its_pod_has_ended() {
+    let on_42 = json!([{"action": "Restart", "exitCodes": {"operator": "In", "values": [42]}}]);
+    for (of_pod, own, state, phase) in [
+        ("Always", "Never", "a=0", "Succeeded"),
+        ("Always", "Never", "a=1", "Failed"),
+        ("Never", "Never", "a=42", "Running"),
+        ("Never", "Always", "a=0", "Running"),
+    ] {
+        let container = json!({"name": "a", "restartPolicy": own, "restartPolicyRules": on_42});
+        let mut pod = pod(json!({"restartPolicy": of_pod, "containers": [container]}));
+        let status = advance(&mut pod, Situation::Listed(&reported(state), None), 1);
+        assert_eq!(status["phase"], phase, "{of_pod} {own} {state}");
+    }
+}
+
+#[test]
+fn an_ephemeral_container_counts_for_nothing_and_ends_if_its_pod_is_lost() {
+    let spec = json!({"containers": [{"name": "a"}], "ephemeralContainers": [{"name": "debug"}]});
+    let mut pod = pod(spec);
+    let status = advance(&mut pod, Situation::Listed(&reported("a=run"), None), 1);
+    assert_eq!(condition(&status, "Ready")["status"], "True");
+
+    let both = reported("a=run debug=run");
+    let status = advance(&mut pod, Situation::Listed(&both, None), 2);
+    assert!(status["ephemeralContainerStatuses"][0]["state"]["running"].is_object());
+
+    advance(&mut pod, Situation::Waiting(None), 3);
+    let status = advance(&mut pod, Situation::Listed(&reported("a=run"), None), 4);
+    let end = &status["ephemeralContainerStatuses"][0]["state"]["terminated"];
+    assert_eq!(end["reason"], "ContainerStatusUnknown");
 }

@@ -1,3 +1,4 @@
+mod features;
 mod hostile;
 
 use std::{collections::BTreeMap, sync::Arc};

@@ -260,6 +260,8 @@ impl Model {
             time: Timestamp::UNIX_EPOCH,
             disruption_timeout: Duration::ZERO,
             allows_daemon_sets: false,
+            lacks_ephemeral: false,
+            held_resize: None,
         })
     }
 
