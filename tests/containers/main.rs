@@ -24,6 +24,7 @@ mod layers;
 mod lifecycle;
 mod limits;
 mod network;
+mod pod_features;
 mod pulls;
 mod security;
 mod services;
