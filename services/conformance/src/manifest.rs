@@ -1,6 +1,8 @@
 //! Writes a test pod as a Kubernetes manifest. A provider may read either the typed fields or the
-//! manifest, so both must say the same. Only what the checks use is written.
+//! manifest, so both must say the same. Only what the checks use is written, and not what
+//! only a provider with CAPABILITY_ENVIRONMENT is asked for.
 
+use farnode_core::non_empty;
 use farnode_proto::{
     provider::{Action, Container, EnvVar, Mount, Pod, Probe, RestartPolicy, Volume, action::Kind},
     time::to_duration,
@@ -20,7 +22,7 @@ pub fn of_pod(pod: &Pod) -> Value {
         RestartPolicy::OnFailure => "OnFailure",
         _ => "Always",
     };
-    let spec = json!({
+    let mut spec = json!({
         "nodeName": pod.node_name,
         "restartPolicy": restart_policy,
         "terminationGracePeriodSeconds": to_duration(pod.termination_grace_period).as_secs(),
@@ -28,6 +30,9 @@ pub fn of_pod(pod: &Pod) -> Value {
         "containers": Value::from_iter(pod.containers.iter().map(container)),
         "volumes": Value::from_iter(pod.volumes.iter().map(volume)),
     });
+    if !pod.ephemeral_containers.is_empty() {
+        spec["ephemeralContainers"] = pod.ephemeral_containers.iter().map(container).collect();
+    }
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 }
 
@@ -55,6 +60,7 @@ fn container(container: &Container) -> Value {
         "readinessProbe": container.readiness_probe.as_ref().and_then(probe),
         "livenessProbe": container.liveness_probe.as_ref().and_then(probe),
         "lifecycle": lifecycle(container),
+        "resources": non_empty(container.requests.clone()).map(|list| json!({"requests": list})),
     });
     if let Some(fields) = fields.as_object_mut() {
         fields.retain(|_, value| !value.is_null());

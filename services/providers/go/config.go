@@ -25,6 +25,9 @@ type Config struct {
 	Without []providerv1.Capability
 	// VolumeTypes lists the volumes that the provider sets up, such as "emptyDir". Nil means all.
 	VolumeTypes []string
+	// IgnoredFields lists the fields that the provider runs pods without, such as "containers.image".
+	// A pod that sets any gets an Event that lists them.
+	IgnoredFields []string
 	// KeepsPods promises that the provider lists every pod that it may have started until DeletePod,
 	// even one that has ended, and across its own restarts. A run-once pod whose CreatePod was cut
 	// off by the death of this process, and that is not listed, is then created instead of failed.

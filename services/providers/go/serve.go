@@ -61,14 +61,15 @@ func Serve[P node.PodLifecycleHandler](
 	defer srv.Close()
 
 	bridge, err := adapter.Start(ctx, dir, adapter.Options{
-		Name:         config.Name,
-		Version:      config.Version,
-		Node:         config.Node,
-		PollInterval: config.PollInterval,
-		ListingLag:   config.ListingLag,
-		Without:      config.Without,
-		VolumeTypes:  config.VolumeTypes,
-		KeepsPods:    config.KeepsPods,
+		Name:          config.Name,
+		Version:       config.Version,
+		Node:          config.Node,
+		PollInterval:  config.PollInterval,
+		ListingLag:    config.ListingLag,
+		Without:       config.Without,
+		VolumeTypes:   config.VolumeTypes,
+		IgnoredFields: config.IgnoredFields,
+		KeepsPods:     config.KeepsPods,
 	}, func(given nodeutil.ProviderConfig) (node.PodLifecycleHandler, node.NodeProvider, error) {
 		return newProvider(given)
 	})

@@ -310,6 +310,38 @@ fn pod_features() -> Vec<BrokenRule> {
             pod(|pod| pod.init_containers.clear()),
         ),
         rule(
+            "ephemeral-containers",
+            "no exit code 3 of debug",
+            pod(|pod| {
+                for debug in &mut pod.ephemeral_containers {
+                    debug.command = vec!["true".into()];
+                }
+            }),
+        ),
+        rule(
+            "resize",
+            "restarted it",
+            main(|main| main.restart_on_resize = vec!["cpu".into()]),
+        ),
+        rule(
+            "container-restart-rules",
+            "instead of restarting",
+            main(|main| main.restart_rules.clear()),
+        ),
+        rule(
+            "held-containers",
+            "did not wait",
+            pod(|pod| {
+                pod.containers[0].unresolved = false;
+                pod.containers[0].command = pod.containers[1].command.clone();
+            }),
+        ),
+        rule(
+            "file-variables",
+            "no exit code 0",
+            main(|main| main.file_variables.clear()),
+        ),
+        rule(
             "probe-readiness",
             "held back",
             main(|main| main.readiness_probe = None),

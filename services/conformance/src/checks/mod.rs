@@ -1,6 +1,7 @@
 //! Every check, in a file for each part of the contract, and the choice among them by `--only`.
 
 mod apply;
+mod changes;
 mod features;
 mod logs;
 mod nodes;
@@ -18,6 +19,7 @@ const GROUPS: &[&[Check]] = &[
     apply::ALL,
     stop::ALL,
     features::ALL,
+    changes::ALL,
     logs::ALL,
     stats::ALL,
     sessions::ALL,

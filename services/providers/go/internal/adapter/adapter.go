@@ -32,6 +32,7 @@ type Options struct {
 	PollInterval, ListingLag time.Duration
 	Without                  []pb.Capability
 	VolumeTypes              []string
+	IgnoredFields            []string
 	KeepsPods                bool
 }
 

@@ -60,10 +60,11 @@ func (a *Adapter) GetInfo(_ context.Context, request *pb.GetInfoRequest) (*pb.Ge
 		return nil, err
 	}
 	return &pb.GetInfoResponse{
-		Name:         a.options.Name,
-		Version:      a.options.Version,
-		Capabilities: a.capabilities,
-		VolumeTypes:  a.options.VolumeTypes,
+		Name:          a.options.Name,
+		Version:       a.options.Version,
+		Capabilities:  a.capabilities,
+		VolumeTypes:   a.options.VolumeTypes,
+		IgnoredFields: a.options.IgnoredFields,
 	}, nil
 }
 

@@ -37,6 +37,8 @@ class Provider:
     """What it can do. `main` refuses a class that declares a capability and lacks its methods."""
     volume_types: Collection[str] = ()
     """The volumes that it sets up, such as `emptyDir`."""
+    ignored_fields: Collection[str] = ()
+    """The fields that it runs pods without, such as `containers.image`. An Event lists them."""
 
     def __init__(self, options: Namespace) -> None:
         self.options = options

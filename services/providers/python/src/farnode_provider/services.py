@@ -62,6 +62,7 @@ class Services:
             version=provider.version,
             capabilities=sorted(set(provider.capabilities)),
             volume_types=provider.volume_types,
+            ignored_fields=provider.ignored_fields,
         )
 
     def _serve_one_cluster(self, caller: str) -> None:
