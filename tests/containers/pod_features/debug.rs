@@ -41,6 +41,8 @@ pub async fn a_shell_joins_a_running_pod(rig: &Rig) {
         rig.kubectl("exec debugged -c shell -- echo in").await.ok(),
         "in\n"
     );
+    let count_left = COUNT_SLEEPERS.replace("]0", "]1");
+    rig.prints("debugged", &count_left, "1").await;
     terminal.type_in("exit 3\r");
     terminal.exit_code().await;
 
@@ -51,9 +53,7 @@ pub async fn a_shell_joins_a_running_pod(rig: &Rig) {
         assert_eq!(status_of(&pod, name)["restartCount"], 0);
     }
     // What the shell left in the background has ended with it.
-    let left = rig
-        .exec("debugged", &COUNT_SLEEPERS.replace("]0", "]1"))
-        .await;
+    let left = rig.exec("debugged", &count_left).await;
     assert_eq!(left.stdout, "0\n");
 }
 

@@ -1,4 +1,4 @@
-//! Host names and image volumes.
+//! Host names, image volumes and ports.
 
 use super::*;
 
@@ -49,4 +49,12 @@ pub async fn an_image_is_a_volume(rig: &Rig) {
         &rig.waiting("no-model", "ImagePullBackOff").await,
         "absent:1",
     );
+}
+
+pub async fn no_other_pod_answers_a_probe(rig: &Rig) {
+    rig.launch_ready(Pod::nginx("old-server")).await;
+    let probe = json!({"readinessProbe": {"tcpSocket": {"port": 80}, "periodSeconds": 1}});
+    rig.launch(Pod::idle("rolled").container(probe)).await;
+    rig.event_saying("rolled", "Unhealthy", "refused").await;
+    assert!(!is_ready(&rig.get("pods", "rolled").await));
 }

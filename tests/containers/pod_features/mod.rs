@@ -74,6 +74,8 @@ async fn on_the_container_provider() {
     let rig = rig_on(&dev, "near").await;
     what_every_provider_does(&rig).await;
     what_providers_with_images_do(&rig).await;
+    fields::no_other_pod_answers_a_probe(&rig).await;
+    resize::one_before_the_start_is_judged_too(&rig).await;
     resize::one_that_does_not_fit_waits_for_room(&rig).await;
     dev.interrupt().await;
 }

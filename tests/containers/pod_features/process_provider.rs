@@ -18,6 +18,7 @@ async fn on_the_process_provider() {
     what_every_provider_does(&rig).await;
     one_event_names_what_is_ignored(&rig).await;
     an_event_warns_of_a_shared_port(&rig).await;
+    a_held_container_that_turns_out_unusable_says_why(&rig).await;
     a_claim_is_told_that_there_is_no_storage(&rig).await;
     dev.interrupt().await;
 }
@@ -60,6 +61,19 @@ async fn an_event_warns_of_a_shared_port(rig: &Rig) {
         &format!("Port {port} is already in use"),
     )
     .await;
+}
+
+async fn a_held_container_that_turns_out_unusable_says_why(rig: &Rig) {
+    let from = json!({"envFrom": [{"configMapRef": {"name": "awaited"}}]});
+    rig.launch(Pod::of("commandless", "none").container(from))
+        .await;
+    rig.waiting("commandless", "CreateContainerConfigError")
+        .await;
+    rig.kubectl("create configmap awaited").await.ok();
+    let pod = rig.wait("pods", "commandless", |pod| {
+        text(&main_status(pod)["state"]["waiting"]["message"]).contains("has no command")
+    });
+    assert!(pod.await["status"]["reason"].is_null());
 }
 
 async fn a_claim_is_told_that_there_is_no_storage(rig: &Rig) {
@@ -119,4 +133,24 @@ async fn as_an_ordinary_user_on_a_machine_with_a_mount_in_etc() {
 
     debug::a_shell_joins_a_running_pod(&node).await;
     processes::containers_share_them_and_still_end_alone(&node).await;
+    a_container_that_kills_its_init_leaves_nothing(&node).await;
+}
+
+async fn a_container_that_kills_its_init_leaves_nothing(rig: &Rig) {
+    let script =
+        "setsid sleep 603 & kill -HUP $PPID; sleep 0.5; echo spared; kill -KILL $PPID; wait";
+    let pod = Pod::shell("rash", script)
+        .data_volume(json!({"emptyDir": {}}))
+        .beside(Pod::companion("other", "exec sleep 600"))
+        .spec(json!({"shareProcessNamespace": true}));
+    rig.launch(pod).await;
+    rig.wait("pods", "rash", |pod| {
+        main_status(pod)["state"]["terminated"].is_object()
+            && status_of(pod, "other")["state"]["running"].is_object()
+    })
+    .await;
+    assert_eq!(rig.logs("rash").await, "spared\n");
+    let mut exec = rig.kubectl_command("exec rash -c other -- sh -c");
+    let seen = run(exec.arg("cat /proc/[0-9]*/cmdline")).await.stdout;
+    assert!(seen.contains("600") && !seen.contains("603"), "{seen}");
 }

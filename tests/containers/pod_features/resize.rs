@@ -143,3 +143,19 @@ pub async fn one_that_does_not_fit_waits_for_room(rig: &Rig) {
     rig.remove("blocker").await;
     resized(rig, "grower", &pod["metadata"]["generation"]).await;
 }
+
+pub async fn one_before_the_start_is_judged_too(rig: &Rig) {
+    let pod = Pod::idle("early")
+        .data_volume(json!({"configMap": {"name": "gate"}}))
+        .container(sized("10m", "32Mi"));
+    rig.launch(pod).await;
+    rig.wait("pods", "early", |pod| {
+        pod["status"]["reason"] == "FailedMount"
+    })
+    .await;
+    resize(rig, "early", sized("1000", "32Mi")).await;
+    held_as(rig, "early", "PodResizePending", "Infeasible").await;
+    rig.kubectl("create configmap gate").await.ok();
+    let pod = rig.wait("pods", "early", is_ready).await;
+    assert_eq!(main_status(&pod)["resources"]["requests"]["cpu"], "10m");
+}

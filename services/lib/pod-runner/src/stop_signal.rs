@@ -17,7 +17,12 @@ const REAL_TIME_MAX: i32 = 64;
 #[allow(unsafe_code)]
 pub fn parse(text: &str) -> Option<Signal> {
     let text = text.trim().to_ascii_uppercase();
-    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let name = match text.strip_prefix("SIG").unwrap_or(&text) {
+        "IOT" => "ABRT",
+        "CLD" => "CHLD",
+        "POLL" => "IO",
+        name => name,
+    };
     let offset = |rest: &str| {
         if rest.is_empty() {
             Some(0)
@@ -57,6 +62,7 @@ mod tests {
             ("SIGQUIT", 3),
             ("winch", 28),
             ("2", 2),
+            ("SIGPOLL", 29),
             ("SIGRTMIN+3", 37),
             ("RTMAX-1", 63),
         ] {

@@ -50,6 +50,7 @@ pub async fn run() -> io::Result<()> {
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let supervisor = async_socket(io::stdin().as_fd().try_clone_to_owned()?)?;
     let mut child_ended = unix::signal(SignalKind::child())?;
+    let _caught = catch_stray_signals()?;
     let exits = Exits::default();
 
     let mut processes = FuturesUnordered::new();
@@ -70,6 +71,25 @@ pub async fn run() -> io::Result<()> {
 
     kill_descendants(&exits, &mut child_ended).await;
     Ok(())
+}
+
+/// Among another sandbox's processes the init is not PID 1, which would be spared the signals that
+/// a pod sends to all that it sees. Children do not inherit a handler.
+fn catch_stray_signals() -> io::Result<Vec<unix::Signal>> {
+    let is_in_sandbox = rustix::process::getppid().is_none();
+    if !is_in_sandbox || rustix::process::getpid().is_init() {
+        return Ok(Vec::new());
+    }
+    let signals = [
+        Signal::HUP,
+        Signal::INT,
+        Signal::QUIT,
+        Signal::TERM,
+        Signal::USR1,
+        Signal::USR2,
+    ];
+    let catch = |signal: Signal| unix::signal(SignalKind::from_raw(signal.as_raw()));
+    signals.into_iter().map(catch).collect()
 }
 
 /// Kills children until none is left. Orphans become the init's children, so this also gets the

@@ -8,7 +8,7 @@ use farnode_pod_runner::{
     provider::{Launcher, Usages},
     state::PodDir,
 };
-use farnode_proto::provider::{Pod, PodStatus};
+use farnode_proto::provider::{Container, PodStatus};
 use farnode_provider_kit::{
     Status, async_trait,
     streams::{Incoming, Outgoing},
@@ -33,9 +33,8 @@ impl Launcher for ProcessLauncher {
         self.settings.isolation.field_decisions()
     }
 
-    fn check(&self, pod: &Pod) -> Result<(), String> {
-        let mut resolved = pod.all_containers().filter(|spec| !spec.unresolved);
-        resolved.try_for_each(supervisor::check_command)
+    fn check_resolved(&self, spec: &Container) -> Result<(), String> {
+        supervisor::check_command(spec)
     }
 
     fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {

@@ -80,6 +80,8 @@ fn host_port(port: &ContainerPort) -> Option<(HostPort, HostAddress)> {
 pub struct NodeAllocation {
     pods: HashMap<PodUid, PodDemand>,
     total: Amounts,
+    /// For each pod whose resize is deferred, the totals at that time of what it wants more of.
+    deferred: HashMap<PodUid, Amounts>,
 }
 
 impl NodeAllocation {
@@ -98,6 +100,7 @@ impl NodeAllocation {
     }
 
     pub fn remove(&mut self, uid: &str) {
+        self.deferred.remove(uid);
         let Some(demand) = self.pods.remove(uid) else {
             return;
         };
@@ -152,7 +155,22 @@ impl NodeAllocation {
             return Ok(());
         };
         self.add(uid, current);
+        if obstacle.reason == "Deferred" {
+            let total = |resource: &String| Some((resource.clone(), *self.total.get(resource)?));
+            let totals = growing.keys().filter_map(total).collect();
+            self.deferred.insert(uid.clone(), totals);
+        }
         Err(obstacle)
+    }
+
+    /// The pods whose resize was deferred when the node had less room than now.
+    pub fn take_due_resizes(&mut self) -> Vec<PodUid> {
+        let has_fallen =
+            |(resource, then): (&String, &Amount)| self.total.get(resource) < Some(then);
+        let due = self
+            .deferred
+            .extract_if(|_, totals| totals.iter().any(has_fallen));
+        due.map(|(uid, _)| uid).collect()
     }
 
     /// What the node lacks for these requests, with a kubelet's reason.
@@ -329,6 +347,12 @@ mod tests {
                 verdict
             );
             assert_eq!(allocation.total["cpu"].millis(), total);
+
+            allocation.add(&"other".into(), PodDemand::of(&spec(other)));
+            assert!(allocation.take_due_resizes().is_empty());
+            allocation.remove("other");
+            let due = allocation.take_due_resizes();
+            assert_eq!(due.len(), usize::from(verdict == "Deferred"));
         }
     }
 

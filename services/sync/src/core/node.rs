@@ -31,7 +31,8 @@ pub struct NodeFacts {
 pub enum AffectedPods {
     /// Labels and taints count only at admission, which each pod awaits in the queue anyway.
     None,
-    /// Those whose downward API may show the node's resources, in place of limits of their own.
+    /// Those whose downward API may show the node's resources, in place of limits of their own,
+    /// and those whose resize waits for more.
     ReadersOfResources,
     All,
 }
@@ -41,7 +42,9 @@ impl AffectedPods {
         match self {
             Self::None => false,
             // A search costs far less than parsing, and a pod too many does no harm.
-            Self::ReadersOfResources => pod_json.contains("\"resourceFieldRef\""),
+            Self::ReadersOfResources => ["\"resourceFieldRef\"", "\"PodResizePending\""]
+                .iter()
+                .any(|word| pod_json.contains(word)),
             Self::All => true,
         }
     }

@@ -2,7 +2,10 @@
 //!
 //! The record of what a container has is its status, so a restarted sync needs nothing else.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 
 use farnode_rules::resources::amounts;
 use k8s_openapi::api::core::v1::{Pod, ResourceRequirements};
@@ -22,6 +25,9 @@ pub struct HeldResize {
     /// What the provider is sent in its place. It is fixed when the hold begins: were it to follow
     /// the provider's reports, an earlier resize that is still under way would go back and forth.
     pub sizes: ContainerSizes,
+    /// Set if the verdict may be an earlier sync's: when to judge it. Any other stands until the
+    /// pod, its node or the room there changes.
+    pub judged_in: Option<Duration>,
 }
 
 /// The resources in force, of the containers whose spec asks for others.

@@ -77,6 +77,12 @@ pub fn restart_rules(container: &Container) -> impl Iterator<Item = RestartRule>
     })
 }
 
+/// Whether any of the container's rules does something else than restart it.
+pub fn has_unknown_rule(container: &Container) -> bool {
+    let mut rules = container.restart_policy_rules.iter().flatten();
+    rules.any(|rule| rule.action != "Restart")
+}
+
 /// Whether a container that exited with this code may start again.
 pub fn may_restart(pod: &Pod, container: &Container, kind: ContainerKind, exit_code: i32) -> bool {
     let policy = match (kind, own_policy(container, kind)) {

@@ -55,6 +55,14 @@ impl AllocationIndex {
         allocation.resize(uid, current, wanted, node)
     }
 
+    /// The node's pods whose deferred resize may fit by now. Each is returned once.
+    pub fn take_due_resizes(&self, node: &str) -> Vec<PodUid> {
+        match self.by_node.lock().get_mut(node) {
+            Some(allocation) => allocation.take_due_resizes(),
+            None => Vec::new(),
+        }
+    }
+
     pub fn release(&self, node: &str, uid: &str) {
         let mut by_node = self.by_node.lock();
         if let Some(allocation) = by_node.get_mut(node) {

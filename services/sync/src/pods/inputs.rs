@@ -176,7 +176,7 @@ impl InputFetcher {
 
 impl InputMemo {
     /// Our own write has taken the pod from one version to the next. It changed only the status,
-    /// which the inputs do not depend on.
+    /// and that changes no input: what those read of it stays as it is within a turn.
     pub fn note_status_written(&mut self, old_version: &str, new_version: String) {
         if let Some(memo) = &mut self.0
             && memo.resource_version.as_deref() == Some(old_version)

@@ -17,8 +17,14 @@ use crate::{
     index::allocations::AllocationIndex,
 };
 
-/// How often a resize that is held is judged again.
-pub const RETRY: Duration = Duration::from_secs(3);
+/// A sync that has just started has yet to count the node's other pods. So for this long, it lets
+/// an earlier one's verdict stand.
+const WARM_UP: Duration = Duration::from_secs(3);
+
+/// How long until the pod's held resize is judged for the first time, if it has not been.
+pub fn wait_before_judging(record: &PodRecord) -> Option<Duration> {
+    record.held_resize.as_ref()?.judged_in
+}
 
 /// Where a pod that is past admission runs.
 pub struct ResizeJudge<'a> {
@@ -43,8 +49,15 @@ impl ResizeJudge<'_> {
         }
 
         let current = pod.with_sizes(&sizes).ok()?;
-        let why = self.judge(uid, &current, pod, record).err()?;
-        record.held_resize = Some(Box::new(HeldResize { why, sizes }));
+        let judged_in = WARM_UP.checked_sub(record.first_seen.elapsed());
+        let why = self
+            .judge(uid, &current, pod, record, judged_in.is_some())
+            .err()?;
+        record.held_resize = Some(Box::new(HeldResize {
+            why,
+            sizes,
+            judged_in,
+        }));
         Some(current)
     }
 
@@ -54,12 +67,14 @@ impl ResizeJudge<'_> {
         current: &BoundPod,
         wanted: &BoundPod,
         record: &PodRecord,
+        is_warming_up: bool,
     ) -> Result<(), Notice> {
         let provider = &self.node.provider;
-        if self
+        let has_started = record.state.delivery.was_taken() || status::was_taken(&wanted.typed);
+        let lacks_resize = self
             .provider
-            .is_some_and(|info| !info.can(Capability::Resize))
-        {
+            .is_some_and(|info| !info.can(Capability::Resize));
+        if has_started && lacks_resize {
             self.allocations.count(uid, &current.typed);
             return Err(resize::unsupported(provider));
         }
@@ -67,11 +82,7 @@ impl ResizeJudge<'_> {
             self.allocations.count(uid, &wanted.typed);
             return Ok(());
         }
-        // A sync that has just started has yet to count the node's other pods, so it lets an
-        // earlier one's verdict stand for a moment.
-        if record.first_seen.elapsed() < RETRY
-            && let Some(verdict) = status::pending_resize(&wanted.typed)
-        {
+        if is_warming_up && let Some(verdict) = status::pending_resize(&wanted.typed) {
             self.allocations.count(uid, &current.typed);
             return Err(verdict);
         }

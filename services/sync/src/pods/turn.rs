@@ -162,9 +162,10 @@ impl<'a> PodTurn<'a> {
         }
 
         let mut step = self.plan(&view, node, pod, wanted(built.as_ref()));
-        if self.record.held_resize.is_some() {
-            step = step.or(|| PodStep::Wait(resize::RETRY));
+        if let Some(wait) = resize::wait_before_judging(&self.record) {
+            step = step.or(|| PodStep::Wait(wait));
         }
+        self.wake_deferred_resizes();
         self.perform(step, &view, node, pod, inputs).await
     }
 
@@ -381,6 +382,17 @@ impl<'a> PodTurn<'a> {
             self.input_memo = InputMemo::default();
         }
         unresized
+    }
+
+    /// Wakes the node's pods that wait to grow, if this pod has left them more room.
+    fn wake_deferred_resizes(&self) {
+        let Some(location) = &self.record.location else {
+            return;
+        };
+        let index = &self.tools.index;
+        for uid in index.allocations.take_due_resizes(&location.node) {
+            index.pods.queue(&self.tools.provider).wake(uid);
+        }
     }
 
     /// Gives up all that was kept for the pod while it was live.

@@ -11,6 +11,7 @@ use farnode_core::error::if_present;
 use farnode_pod::{
     fields::{FieldDecision, FieldUsage, paths_with},
     manifest::spec_json,
+    paths,
 };
 use farnode_proto::{
     object::Key,
@@ -151,8 +152,34 @@ impl SupervisedPods {
                 self.node
             )));
         }
-        farnode_pod::paths::check(pod).map_err(Status::invalid_argument)?;
-        self.launcher.check(pod).map_err(Status::invalid_argument)
+        paths::check(pod).map_err(Status::invalid_argument)?;
+        let mut resolved = pod.all_containers().filter(|spec| !spec.unresolved);
+        resolved
+            .try_for_each(|spec| self.launcher.check_resolved(spec))
+            .and_then(|()| self.launcher.check(pod))
+            .map_err(Status::invalid_argument)
+    }
+
+    /// A container that was held, and turns out to be unusable, goes on waiting and says why. To
+    /// refuse the revision would keep its tokens and files from the containers that run.
+    fn keep_holding_unusable(&self, pod: &mut Pod, earlier: &Pod) {
+        for held in earlier.all_containers().filter(|spec| spec.unresolved) {
+            let Some(spec) = pod.all_containers().find(|spec| spec.name == held.name) else {
+                continue;
+            };
+            if spec.unresolved {
+                continue;
+            }
+            let verdict = paths::check_one(pod, spec).and(self.launcher.check_resolved(spec));
+            let Err(why) = verdict else {
+                continue;
+            };
+            let specs = pod.init_containers.iter_mut().chain(&mut pod.containers);
+            for spec in specs.filter(|spec| spec.name == held.name) {
+                spec.clone_from(held);
+                spec.unresolved_message.clone_from(&why);
+            }
+        }
     }
 }
 
@@ -266,6 +293,7 @@ impl Backend for SupervisedPods {
         let dir = monitor.dir.clone();
         let (earlier, _) = on_disk(move || dir.read_pod()).await?;
         pod.inherit(&earlier);
+        self.keep_holding_unusable(&mut pod, &earlier);
         self.check(&pod)?;
 
         let dir = monitor.dir.clone();

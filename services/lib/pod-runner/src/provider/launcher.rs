@@ -6,7 +6,7 @@ use farnode_pod::fields::ShippedProvider;
 use farnode_proto::{
     object::Key,
     provider::{
-        ApplyObjectRequest, Capability, Pod, PodStatus, UpdateServicesRequest,
+        ApplyObjectRequest, Capability, Container, Pod, PodStatus, UpdateServicesRequest,
         UpdateServicesResponse, Usage,
     },
 };
@@ -59,7 +59,14 @@ pub trait Launcher: Send + Sync + 'static {
     }
 
     /// Says why a pod is refused, if it is. Its names and paths are already checked.
-    fn check(&self, pod: &Pod) -> Result<(), String>;
+    fn check(&self, _pod: &Pod) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// The same for what is known of a container only once it is resolved, such as its command.
+    fn check_resolved(&self, _spec: &Container) -> Result<(), String> {
+        Ok(())
+    }
 
     /// Says why a new pod is refused besides that, by the provider's flags. A pod that runs is not
     /// judged by them again, since it must go on getting its tokens.

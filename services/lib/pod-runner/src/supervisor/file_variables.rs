@@ -34,9 +34,7 @@ impl FileValues {
     /// The container with the values filled in. It fails if they spoil a `subPathExpr`.
     pub fn fill_in(&self, pod: &Pod, spec: &Container) -> Result<Container, String> {
         let filled = env_file::fill_in(spec, &self.0)?;
-        if !self.0.is_empty() {
-            paths::check_one(pod, &filled)?;
-        }
+        paths::check_one(pod, &filled)?;
         Ok(filled)
     }
 }

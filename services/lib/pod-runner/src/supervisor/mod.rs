@@ -108,6 +108,7 @@ pub async fn supervise(
         () = run_and_drain(life, sessions, FLUSH) => Ok(()),
         never = orders::follow(&context, sockets.orders) => never,
         never = eviction::watch(&context) => never,
+        never = resize::refuse_for_pod(&context) => never,
         never = halt_on_signal => never,
     }
 }

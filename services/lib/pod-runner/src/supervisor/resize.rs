@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use farnode_pod::resize::{needs_restart, resources_of};
-use farnode_proto::provider::{Container, ResizeProblem};
+use farnode_pod::{
+    manifest::PodSpec,
+    resize::{needs_restart, resources_of},
+};
+use farnode_proto::provider::{Container, Pod, ResizeProblem};
 
 use super::context::{Context, spec_of};
 use crate::runtime::Sandbox;
@@ -47,17 +50,43 @@ pub fn run_ended(context: &Context, name: &str) {
     note_result(context, name, Ok(()));
 }
 
-/// Sets or clears the pod's problem, and returns whether that changed it. A pod shows one at a
-/// time, and its message begins with its container.
+/// Says so whenever a revision has other limits for the pod as a whole than it started with. No
+/// runtime changes those. Never returns.
+pub async fn refuse_for_pod<T>(context: &Context) -> T {
+    let limits_of = |pod: &Pod| PodSpec::of(pod).unwrap_or_default().resources.limits;
+    let mut revisions = context.pod.subscribe();
+    let at_start = limits_of(&revisions.borrow_and_update());
+    while revisions.changed().await.is_ok() {
+        let mut why = None;
+        if limits_of(&revisions.borrow_and_update()) != at_start {
+            why = Some("its own limits cannot be resized".to_owned());
+        }
+        if note_problem(context, "the pod: ", "Infeasible", why) {
+            context.save().await;
+        }
+    }
+    std::future::pending().await
+}
+
 fn note_result(context: &Context, name: &str, result: Result<(), String>) -> bool {
-    let subject = format!("container {name}: ");
-    let problem = result.err().map(|why| ResizeProblem {
-        reason: "Error".to_owned(),
+    note_problem(
+        context,
+        &format!("container {name}: "),
+        "Error",
+        result.err(),
+    )
+}
+
+/// Sets or clears the pod's problem, and returns whether that changed it. A pod shows one at a
+/// time, and its message begins with its subject.
+fn note_problem(context: &Context, subject: &str, reason: &str, why: Option<String>) -> bool {
+    let problem = why.map(|why| ResizeProblem {
+        reason: reason.to_owned(),
         message: format!("{subject}{why}"),
     });
     context.status.send_if_modified(|status| {
         let shown = status.resize_problem.as_ref();
-        let is_anothers = shown.is_some_and(|shown| !shown.message.starts_with(&subject));
+        let is_anothers = shown.is_some_and(|shown| !shown.message.starts_with(subject));
         if is_anothers || status.resize_problem == problem {
             return false;
         }

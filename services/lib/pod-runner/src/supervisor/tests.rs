@@ -278,3 +278,31 @@ async fn a_container_that_lacks_its_variables_waits_while_the_others_run() {
     assert!(supervise_with(&dir, &runtime, provider).await.stopped);
     assert_eq!(*runtime.started_images.lock(), ["quick", "quick"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn new_limits_end_a_back_off_and_those_of_the_pod_itself_are_infeasible() {
+    let root = tempfile::tempdir().unwrap();
+    let dir = PodDir(root.path().into());
+    let runtime = FakeRuntime::default();
+    let mut pod = Pod {
+        containers: vec![container("main", "quick")],
+        ..Default::default()
+    };
+    dir.write_pod(&pod, &Revision::default()).unwrap();
+    let provider = async {
+        // By now it waits for 40 s.
+        let restarts = |status: &PodStatus| status.containers[0].restart_count;
+        wait_for(&dir, |status| restarts(status) == 3).await;
+        let resized_at = tokio::time::Instant::now();
+        pod.containers[0].limits = [("memory".into(), "1Gi".into())].into();
+        pod.manifest_json = r#"{"spec": {"resources": {"limits": {"memory": "1Gi"}}}}"#.into();
+        dir.write_pod(&pod, &Revision::default()).unwrap();
+        wait_for(&dir, |status| restarts(status) > 3).await;
+        assert!(resized_at.elapsed() < Duration::from_secs(20));
+
+        let status = wait_for(&dir, |status| status.resize_problem.is_some()).await;
+        assert_eq!(status.resize_problem.unwrap().reason, "Infeasible");
+        dir.write_stop(jiff::Timestamp::now()).unwrap();
+    };
+    supervise_with(&dir, &runtime, provider).await;
+}

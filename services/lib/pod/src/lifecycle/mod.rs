@@ -207,9 +207,7 @@ impl Lifecycle {
             ],
             // These arise after a pull. The next attempt may pull again, and registries limit
             // how often, so they back off too.
-            PrepareError::Config(_)
-            | PrepareError::Create(_)
-            | PrepareError::TargetNotRunning(_) => vec![failure(back_off)],
+            PrepareError::Config(_) | PrepareError::Create(_) => vec![failure(back_off)],
             _ => vec![failure(base)],
         };
     }

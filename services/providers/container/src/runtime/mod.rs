@@ -224,6 +224,8 @@ impl Runtime for RuncRuntime {
         events: &dyn Events,
     ) -> Result<Box<dyn Prepared>, PrepareError> {
         let sandbox = self.sandbox(pod, events).await?;
+        // This is tried before any pull too, since it is tried again at a steady pace.
+        self.processes_to_join(&sandbox, pod, spec).await?;
         let context = &self.context;
         let images = self
             .image_volumes

@@ -145,7 +145,7 @@ impl BubblewrapCommand {
 
     /// Lets mount points be made in a directory of the machine's, without changing that.
     fn make_writable(&mut self, dir: &Path) -> io::Result<()> {
-        if !has_mounts_below(dir) {
+        if rustix::process::geteuid().is_root() || !has_mounts_below(dir) {
             self.add("--overlay-src", &[&dir, &"--tmp-overlay", &dir]);
             return Ok(());
         }

@@ -134,7 +134,11 @@ impl Runtime for HostRuntime {
 impl Prepared for PreparedProcess {
     async fn start(self: Box<Self>, pod: &Pod, spec: &Container) -> io::Result<Started> {
         let runtime = self.runtime;
-        let init = runtime.start_init(pod, spec, &self.manifest, self.joined)?;
+        let has_joined = self.joined.is_some();
+        let mut init = runtime.start_init(pod, spec, &self.manifest, self.joined)?;
+        if has_joined {
+            init.track_members().await?;
+        }
         let words = command::command_line(pod, spec, &runtime.settings.ips, &[], &[]);
         let wiring = Wiring {
             stdin: spec.stdin,

@@ -30,6 +30,7 @@ use tokio::{
     sync::Mutex,
 };
 
+use super::pid_namespace::SandboxMembers;
 use crate::{
     init,
     init_protocol::{KILL, Reply, Spawn, TERM, async_socket},
@@ -47,6 +48,8 @@ pub struct Init {
     /// What every process of the run is started with, but for its command and its terminal.
     template: Spawn,
     termination_log: PathBuf,
+    /// Set for a sandbox that is among another's processes.
+    members: Option<SandboxMembers>,
 }
 
 /// Has the init signal one process.
@@ -81,6 +84,7 @@ impl Init {
             socket,
             template,
             termination_log,
+            members: None,
         })
     }
 
@@ -142,6 +146,14 @@ impl Init {
         ))
     }
 
+    /// For a sandbox that is among another's processes: sees to it that its own end with the run,
+    /// even if the init is killed.
+    pub async fn track_members(&mut self) -> io::Result<()> {
+        self.until_ready().await?;
+        self.members = Some(SandboxMembers::of(self.pid)?);
+        Ok(())
+    }
+
     fn hand_over(&self, socket: OwnedFd, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<()> {
         let all = [&socket, &stdin, &stdout, &stderr].map(AsFd::as_fd);
         descriptors::send(&self.socket, &all)
@@ -165,6 +177,9 @@ impl Init {
                 .await;
         }
         let _ = child.wait().await;
+        if let Some(members) = &self.members {
+            let _ = members.kill().await;
+        }
 
         let line = one_line(&output);
         if line.is_empty() { None } else { Some(line) }

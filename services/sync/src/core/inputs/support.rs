@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Container;
 use super::{context::PodContext, findings::Blocker, volume_types::TypedVolume};
 use crate::core::{
     notice::Notice,
-    spec::{ContainerKind, containers_with_kinds},
+    spec::{ContainerKind, containers_with_kinds, has_unknown_rule},
 };
 
 /// Something that a container can use, and that not every provider can run.
@@ -74,10 +74,8 @@ const FEATURES: &[ContainerFeature] = &[
     },
     ContainerFeature {
         name: "restartPolicyRules with any action but Restart",
-        is_used: |container, _| {
-            let mut rules = container.restart_policy_rules.iter().flatten();
-            rules.any(|rule| rule.action != "Restart")
-        },
+        // A sidecar's rules have always been let through.
+        is_used: |container, kind| kind != ContainerKind::Sidecar && has_unknown_rule(container),
         is_supported: |_| false,
     },
 ];

@@ -150,12 +150,15 @@ impl<'a> PodFacts<'a> {
     }
 
     pub(super) fn derive_status(&self, pod: &Pod, situation: Situation) -> PodStatus {
-        let changes = SpecChanges {
+        status::derive(pod, situation, self.spec_changes(), self.node, self.time)
+    }
+
+    pub(super) fn spec_changes(&self) -> SpecChanges<'a> {
+        SpecChanges {
             are_delivered: self.provider_has_wanted_pod(),
             lacks_ephemeral: self.lacks_ephemeral,
             held_resize: self.held_resize,
-        };
-        status::derive(pod, situation, changes, self.node, self.time)
+        }
     }
 
     fn provider_has_wanted_pod(&self) -> bool {

@@ -31,7 +31,13 @@ pub fn next_step(facts: &PodFacts, pod: &Pod, outage: ProviderOutage) -> PodStep
                 facts.node.provider, outage.error
             );
             let notice = Notice::new("ProviderUnavailable", message);
-            let status = status::awaiting_provider(pod, &notice, facts.node, facts.time);
+            let status = status::awaiting_provider(
+                pod,
+                &notice,
+                facts.spec_changes(),
+                facts.node,
+                facts.time,
+            );
             facts.write(pod, status)
         });
     }

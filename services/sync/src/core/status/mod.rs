@@ -143,14 +143,14 @@ pub fn derive(
 
 /// The status of a pod that waits for an unreachable provider. It does not mark the pod as
 /// scheduled, since that would spare it admission.
-pub fn awaiting_provider(pod: &Pod, why: &Notice, node: &NodeFacts, now: Timestamp) -> PodStatus {
-    let mut status = derive(
-        pod,
-        Situation::Waiting(Some(why)),
-        SpecChanges::default(),
-        node,
-        now,
-    );
+pub fn awaiting_provider(
+    pod: &Pod,
+    why: &Notice,
+    changes: SpecChanges,
+    node: &NodeFacts,
+    now: Timestamp,
+) -> PodStatus {
+    let mut status = derive(pod, Situation::Waiting(Some(why)), changes, node, now);
     if !is_scheduled(pod) {
         conditions::unmark_scheduled(&mut status);
     }

@@ -39,7 +39,7 @@ pub fn pending_resize(pod: &Pod) -> Option<Notice> {
     Some(Notice::new(condition.reason.as_deref()?, message))
 }
 
-/// Fills in the containers' resources. A pod that no provider has had shows none.
+/// Fills in the containers' resources, which are also the record that a resize is judged against.
 ///
 /// `is_delivered` says that the report is about sync's newest revision, and `held` why that lacks
 /// the spec's resources, if it does.
@@ -61,14 +61,14 @@ pub fn derive(
     };
     let pending = held.cloned().or(pending);
 
-    let mut has_differences = false;
-    if let Some(report) = report {
-        let progress = ResizeProgress {
-            is_delivered,
-            is_accepted: pending.is_none(),
-        };
-        has_differences = progress.fill_in(pod, report, containers);
-    }
+    let progress = ResizeProgress {
+        // A pod that has yet to start will do so with whatever it has been granted.
+        is_delivered: is_delivered || (report.is_none() && !conditions::was_taken(pod)),
+        is_accepted: pending.is_none(),
+    };
+    // An API server that counts no generations knows no resizes, and would drop these fields.
+    let has_differences =
+        pod.metadata.generation.is_some() && progress.fill_in(pod, report, containers);
     match (pending, error) {
         (Some(why), _) => ResizeState::Pending(why),
         (None, Some(error)) => ResizeState::InProgress(error),
@@ -88,7 +88,7 @@ impl ResizeProgress {
     fn fill_in(
         &self,
         pod: &Pod,
-        report: &proto::PodStatus,
+        report: Option<&proto::PodStatus>,
         containers: &mut [KindedStatus],
     ) -> bool {
         let specs: HashMap<&str, _> = containers_with_kinds(pod)
@@ -97,7 +97,7 @@ impl ResizeProgress {
         let earlier: HashMap<&str, &ContainerStatus> = all_statuses(pod)
             .map(|status| (&*status.name, status))
             .collect();
-        let reported = reported_by_name(report);
+        let reported = report.map(reported_by_name).unwrap_or_default();
 
         let mut has_differences = false;
         for KindedStatus { status, .. } in containers {

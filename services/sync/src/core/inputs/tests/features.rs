@@ -101,7 +101,7 @@ fn one_notice_lists_what_is_ignored_and_what_is_not_declared() {
         ..provider(&[])
     };
     let spec = json!({
-        "containers": [{"name": "c", "tty": true}],
+        "containers": [{"name": "c", "tty": true, "resources": {"limits": {"a.test/gpu": "1"}}}],
         "hostIPC": true,
         "shareProcessNamespace": true,
     });
@@ -109,7 +109,7 @@ fn one_notice_lists_what_is_ignored_and_what_is_not_declared() {
     assert_eq!(
         inputs.ignored.unwrap().message,
         "provider p ignores containers.tty, hostIPC, and has not declared that it honours \
-         shareProcessNamespace"
+         shareProcessNamespace, and offers no a.test/gpu on this node"
     );
     assert_eq!(build_for(&info, |_| ()).unwrap().0.ignored, None);
 }
