@@ -55,6 +55,8 @@ tls:
 # Logs, exec, port-forward and metrics of the nodes.
 kubelet:
   port: 10250
+  # A range such as "10300-10399" gives each node a port of its own too, which Prometheus needs to tell nodes apart.
+  nodePorts: ""
   # Ask the cluster for a serving certificate. Without it, it is self-signed.
   csr: false
   signer: kubernetes.io/kubelet-serving

@@ -41,9 +41,9 @@ rules:
   - apiGroups: [metrics.k8s.io]
     resources: [pods]
     verbs: [list]
-  # Only for a remote that has no metrics API.
+  # The first is only for a remote that has no metrics API, and the second only for the counts of probes.
   - apiGroups: [""]
-    resources: [nodes/stats]
+    resources: [nodes/stats, nodes/metrics]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -8,6 +8,7 @@
 mod access;
 mod chart;
 mod claims;
+mod clients;
 mod commands;
 mod conformance;
 mod dev;

@@ -18,6 +18,10 @@ async fn bad_values_are_named(release: &Release) {
     let sim = json!({"name": "a", "builtin": "sim"});
     for (values, words) in [
         (json!({"replica": 2}), "replica"),
+        (
+            json!({"kubelet": {"nodePorts": "9000-8000"}}),
+            "lower first",
+        ),
         (json!({"providers": [{"name": "a"}]}), "providers/0"),
         (
             json!({"providers": [{"name": "A b", "builtin": "sim"}]}),

@@ -125,6 +125,8 @@ async fn it_is_closed_to_all_but_those_allowed_on_the_pods_own_node() {
         "/portForward/closed/mine",
         "/nodes/closed-0/stats/summary",
         "/nodes/closed-1/pods",
+        "/nodes/closed-0/metrics/probes",
+        "/nodes/closed-1/runningpods/",
     ] {
         assert_eq!(code(&client, path).await, 403, "{path}");
     }
@@ -134,6 +136,8 @@ async fn it_is_closed_to_all_but_those_allowed_on_the_pods_own_node() {
         ("/healthz", 200),
         ("/nodes/closed-1/stats/summary", 200),
         ("/metrics/resource", 404),
+        ("/metrics/cadvisor", 200),
+        ("/runningpods/", 404),
         (&logs("nobody"), 404),
         ("/nodes/other/pods", 404),
     ] {

@@ -31,6 +31,7 @@ mod process;
 mod remote_nodes;
 mod remote_objects;
 mod remote_pods;
+mod remote_probes;
 mod restarts;
 mod run_once;
 mod sandbox;

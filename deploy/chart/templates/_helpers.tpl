@@ -50,6 +50,12 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 {{- $home := empty .Values.homeApiServer | ternary list (list (printf "--home-api-server=%s" .Values.homeApiServer)) }}
 {{- $kubelet := list (printf "--kubelet-listen=%s:%d" .Values.bindAddress (int .Values.kubelet.port)) "--advertise-address=$(POD_IP)" }}
 {{- if or .Values.kubelet.csr .Values.kubelet.approve }}{{ $kubelet = append $kubelet (printf "--csr-signer=%s" .Values.kubelet.signer) }}{{ end }}
+{{- with .Values.kubelet.nodePorts }}
+{{- $first := splitList "-" . | first | int }}
+{{- $last := splitList "-" . | last | int }}
+{{- if or (lt $first 1024) (gt $first $last) (gt $last 65535) }}{{ fail "kubelet.nodePorts must be two ports from 1024 to 65535, the lower first" }}{{ end }}
+{{- $kubelet = append $kubelet (printf "--kubelet-node-ports=%s" .) }}
+{{- end }}
 {{- if .Values.kubelet.approve }}{{ $kubelet = append $kubelet "--approve-csr" }}{{ end }}
 - name: informer-cache
   port: 7440

@@ -31,6 +31,9 @@ spec:
     {{- if eq .name "node-controller" }}
     # No selector can name the API server. Every request here is authenticated and authorised.
     - ports: [{port: {{ int $.Values.kubelet.port }}}]
+    {{- with $.Values.kubelet.nodePorts }}
+    - ports: [{port: {{ splitList "-" . | first }}, endPort: {{ splitList "-" . | last }}}]
+    {{- end }}
     {{- end }}
 {{- end }}
 {{- end }}

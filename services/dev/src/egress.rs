@@ -99,7 +99,7 @@ impl EgressProxy {
             return TcpStream::connect((host.trim_matches(['[', ']']), port)).await;
         };
         // Logs and exec, of every node, then work whatever becomes of this node's network.
-        if ip == network.node_address() && Some(port) == network.kubelet_port {
+        if ip == network.node_address() && network.kubelet_ports().any(|own| own == port) {
             return TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
         }
         connect_in_node(&network.state_dir, SocketAddrV4::new(ip, port)).await

@@ -3,10 +3,12 @@
 use std::{
     env, fs,
     net::Ipv4Addr,
+    ops::RangeInclusive,
     path::{Path, PathBuf},
 };
 
 use farnode_core::error::if_present;
+use farnode_server::flags;
 use ipnet::Ipv4Net;
 
 use crate::{
@@ -30,6 +32,8 @@ pub struct ClusterNetwork {
     pub state_dir: PathBuf,
     /// Where node-controller serves the kubelet API on loopback, unless the user has chosen where.
     pub kubelet_port: Option<u16>,
+    /// Where it serves single nodes there too, if the user has asked for that.
+    node_ports: Option<RangeInclusive<u16>>,
 }
 
 impl ClusterNetwork {
@@ -42,11 +46,14 @@ impl ClusterNetwork {
             Some(_) => None,
             None => Some(free_port()?),
         };
+        // node-controller says what is wrong with this one.
+        let node_ports = env::var("FARNODE_KUBELET_NODE_PORTS").ok();
         Ok(Self {
             pods: pods.unwrap_or(HOME_PODS).trunc(),
             services: HOME_SERVICES,
             state_dir: root.join(LocalProvider::Container.state_dir()),
             kubelet_port,
+            node_ports: node_ports.and_then(|text| flags::port_range(&text).ok()),
         })
     }
 
@@ -65,12 +72,24 @@ impl ClusterNetwork {
             services,
             state_dir: root.join(LocalProvider::Container.state_dir()),
             kubelet_port: Some(free_port()?),
+            node_ports: None,
         })
     }
 
     /// The address by which pods know their node.
     pub fn node_address(&self) -> Ipv4Addr {
         nth(self.pods, 1)
+    }
+
+    /// The ports of the node's address that lead to the kubelet API on loopback, the shared one
+    /// first.
+    pub fn kubelet_ports(&self) -> impl Iterator<Item = u16> {
+        self.kubelet_port.into_iter().flat_map(|shared| {
+            let own = self.node_ports.clone().into_iter().flatten();
+            [shared]
+                .into_iter()
+                .chain(own.filter(move |port| *port != shared))
+        })
     }
 
     pub fn contains(&self, ip: Ipv4Addr) -> bool {

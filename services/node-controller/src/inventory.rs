@@ -134,6 +134,27 @@ impl NodeInventory {
         })
     }
 
+    /// Whether one of our providers has a Node of this name, had one that somebody deleted, or
+    /// offers one that does not exist yet.
+    pub fn is_or_will_be_ours(&self, name: &NodeName) -> bool {
+        let state = self.state.lock();
+        if let Some(node) = state.live.get(name).or(state.deleted.get(name)) {
+            return self.our_provider_of(node).is_some();
+        }
+        let mut providers = self.queues.keys();
+        providers.any(|provider| matches!(state.report(provider, name), NodeReport::Offered(_)))
+    }
+
+    /// The kubelet port in the status of each of our Nodes.
+    pub fn published_ports(&self) -> Vec<(NodeName, u16)> {
+        let state = self.state.lock();
+        let nodes = state.live.iter().chain(&state.deleted);
+        nodes
+            .filter(|(_, node)| self.our_provider_of(node).is_some())
+            .filter_map(|(name, node)| Some((name.clone(), kubelet_port(node)?)))
+            .collect()
+    }
+
     /// Replaces what a provider has said with the snapshot of a new connection.
     pub fn apply_snapshot(&self, provider: &ProviderName, reports: Vec<(NodeName, NodeReport)>) {
         let mut state = self.state.lock();
@@ -258,6 +279,13 @@ impl NodeInventory {
         });
         self.set_owned(&name, owned);
         state.deleted.remove(&name);
+        // If the Node has changed hands, its former provider has things to let go of.
+        if let Some(previous) = state.live.get(&name)
+            && owner(previous) != owner(&node)
+            && let Some(provider) = self.our_provider_of(previous)
+        {
+            self.queue(provider).add(name.clone());
+        }
         state.live.insert(name.clone(), node.into());
         self.queue_node(state, &name);
     }
@@ -324,6 +352,11 @@ impl ServedNodes for NodeInventory {
         }
         owned.keys().next().map(ToString::to_string)
     }
+}
+
+fn kubelet_port(node: &Node) -> Option<u16> {
+    let endpoints = node.status.as_ref()?.daemon_endpoints.as_ref()?;
+    endpoints.kubelet_endpoint.as_ref()?.port.try_into().ok()
 }
 
 fn name_of(node: &Node) -> NodeName {

@@ -14,6 +14,7 @@
 //! - `plan` and `render` are pure. The first decides whether a Node is created, updated or deleted,
 //!   and the second how it looks.
 //! - `heartbeat` renews a Lease for each of our Nodes.
+//! - `own_ports` gives each of them a port of its own on the kubelet API, if the flags ask for it.
 //!
 //! What must outlive a restart is kept in the Nodes' annotations.
 
@@ -25,6 +26,7 @@ mod heartbeat;
 mod inventory;
 mod listener;
 mod offer;
+mod own_ports;
 mod plan;
 mod reconcile;
 mod render;
@@ -178,6 +180,7 @@ impl NodeController<'_> {
             inventory.clone(),
             recorders,
             self.policy,
+            self.kubelet_api.as_ref().and_then(KubeletApi::node_ports),
             api_version,
         ));
 

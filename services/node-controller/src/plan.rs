@@ -325,6 +325,7 @@ mod tests {
             policy,
             kubelet_version: "v",
             certificate: None,
+            own_port: None,
             now: Timestamp::from_second(second).unwrap(),
         };
         next_step("n", report, in_cluster, &renderer)

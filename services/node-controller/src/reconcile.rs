@@ -9,7 +9,7 @@ use farnode_kube::{
     patch,
     queue::Next,
 };
-use farnode_kubelet_api::CertificateProblem;
+use farnode_kubelet_api::{CertificateProblem, NodePorts};
 use farnode_proto::provider::ConditionStatus;
 use farnode_rules::pods;
 use farnode_server::VERSION;
@@ -26,6 +26,7 @@ use crate::{
     api_version,
     inventory::{DeletedBy, InventoryEntry, NodeInventory},
     offer::{Condition, Offer},
+    own_ports::OwnPortKeeper,
     plan::{self, NodeInCluster, NodeReport, NodeStep},
     render::{NodePolicy, NodeRenderer},
 };
@@ -33,6 +34,9 @@ use crate::{
 /// How often a clash with a Node that lacks the provider label is checked. The watch does not show
 /// such a Node, so nothing else would notice that it has gone.
 const CLASH_RECHECK: Duration = Duration::from_secs(10);
+
+/// How often a node that found no port of its own looks again.
+const PORT_RECHECK: Duration = Duration::from_secs(10);
 
 const VERSION_RECHECK: Duration = Duration::from_secs(300);
 
@@ -43,6 +47,7 @@ pub struct NodeReconciler {
     /// Each provider has its own, so that a flood of its Events drops nobody else's.
     recorders: HashMap<ProviderName, Recorder>,
     policy: NodePolicy,
+    own_ports: OwnPortKeeper,
     api_version: Mutex<String>,
     /// The condition that every Node shows while the kubelet API's certificate has a problem.
     certificate: Mutex<Option<Condition>>,
@@ -62,11 +67,13 @@ impl NodeReconciler {
         inventory: Arc<NodeInventory>,
         recorders: HashMap<ProviderName, Recorder>,
         policy: NodePolicy,
+        node_ports: Option<Arc<NodePorts>>,
         api_version: String,
     ) -> Self {
         Self {
             nodes: Api::all(client.clone()),
             client,
+            own_ports: OwnPortKeeper::new(node_ports, inventory.clone()),
             inventory,
             recorders,
             policy,
@@ -107,8 +114,13 @@ impl NodeReconciler {
         let Some(entry) = self.inventory.entry(&provider, &name) else {
             return Next::Rest;
         };
-        let step = self.plan(&provider, &name, &entry).await;
-        let outcome = match self.perform(step, &provider, &name, &entry).await {
+        let own_port = self.own_ports.port_of(&name);
+        let published_port = *own_port.as_ref().unwrap_or(&None);
+        let step = self.plan(&provider, &name, &entry, published_port).await;
+        let performed = self.perform(step, &provider, &name, &entry).await;
+        self.own_ports.release_if_unused(&name);
+
+        let mut outcome = match performed {
             Ok(outcome) => outcome,
             // Somebody else changed or deleted the Node, and the watch will soon show how.
             Err(error) if error.is(409) || error.is(404) => return Next::Retry,
@@ -117,6 +129,15 @@ impl NodeReconciler {
                 problem: Some(format!("cannot write the Node: {error}")),
             },
         };
+        // A new Node hears of it at its next step, when there is a Node for the Event to be about.
+        if let Err(no_port) = own_port
+            && entry.live.is_some()
+        {
+            outcome.problem.get_or_insert(no_port.to_string());
+            if matches!(outcome.next, Next::Rest) {
+                outcome.next = Next::After(PORT_RECHECK);
+            }
+        }
         self.report_problem(&provider, &name, &entry, outcome.problem);
         outcome.next
     }
@@ -126,6 +147,7 @@ impl NodeReconciler {
         provider: &ProviderName,
         name: &NodeName,
         entry: &InventoryEntry,
+        own_port: Option<u16>,
     ) -> NodeStep {
         let in_cluster = if let Some(live) = &entry.live {
             if plan::is_withdrawn(&entry.report, live) && self.is_drained(name).await {
@@ -145,6 +167,7 @@ impl NodeReconciler {
             policy: &self.policy,
             kubelet_version: &kubelet_version,
             certificate: self.certificate.lock().clone(),
+            own_port,
             now: Timestamp::now(),
         };
         plan::next_step(name, &entry.report, in_cluster, &renderer)
@@ -176,6 +199,7 @@ impl NodeReconciler {
             }
             NodeStep::Create(node) => {
                 if let Some(other) = self.create(provider, name, entry, &node).await? {
+                    self.own_ports.release(name);
                     return Ok(NodeStepOutcome {
                         next: Next::After(CLASH_RECHECK),
                         problem: Some(plan::clash_message(&other, provider)),

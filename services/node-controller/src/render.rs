@@ -80,6 +80,8 @@ pub struct NodeRenderer<'a> {
     pub kubelet_version: &'a str,
     /// Set while something is wrong with the kubelet API's certificate.
     pub certificate: Option<Condition>,
+    /// The port that serves the kubelet API for this node alone, if there is one.
+    pub own_port: Option<u16>,
     pub now: Timestamp,
 }
 
@@ -150,7 +152,7 @@ impl NodeRenderer<'_> {
                     type_: "InternalIP".to_owned(),
                     address: kubelet_api.ip().to_string(),
                 }]);
-                kubelet_api.port()
+                self.own_port.unwrap_or(kubelet_api.port())
             }
             None => {
                 status.addresses = non_empty(offer.addresses.clone());
@@ -343,6 +345,7 @@ mod tests {
             policy,
             kubelet_version: "v1",
             certificate: None,
+            own_port: None,
             now: Timestamp::from_second(second).unwrap(),
         };
         renderer.apply(&offer, node);

@@ -34,6 +34,7 @@ pub const ALL: &[Check] = &[
 async fn read_stats(caller: &CheckCaller) -> Result<StatsResponse, Status> {
     let request = StatsRequest {
         node_name: caller.provider.node.clone(),
+        ..Default::default()
     };
     let stats = async |request| caller.streams().stats(request).await;
     caller.call(format!("{request:?}"), request, stats).await

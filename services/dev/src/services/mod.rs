@@ -31,6 +31,9 @@ use crate::{
     programs::Programs,
 };
 
+/// How many of the nodes' own kubelet ports pods can reach. Each takes a listener in the node.
+const FORWARDED_NODE_PORTS: usize = 64;
+
 /// The start of the names of the second cluster's processes, and of its services' logs and sockets.
 pub const REMOTE_PREFIX: &str = "remote-";
 
@@ -179,6 +182,8 @@ impl<'a> ClusterServices<'a> {
         // Two providers would each give the same device to a pod.
         if self.cluster == DevCluster::Remote {
             command.env_remove("FARNODE_RESOURCE");
+            // Nor can two node-controllers share a range of ports. This one has only one node.
+            command.env_remove("FARNODE_KUBELET_NODE_PORTS");
         }
 
         LoggedProcess::start(
@@ -272,13 +277,11 @@ impl<'a> ClusterServices<'a> {
                 }
             }
         }
-        if let Some(port) = self.network.kubelet_port
-            && self.is_whole()
-        {
-            forwards.push(format!(
-                "{}:{port}=127.0.0.1:{port}",
-                self.network.node_address()
-            ));
+        if self.is_whole() {
+            let address = self.network.node_address();
+            for port in self.network.kubelet_ports().take(1 + FORWARDED_NODE_PORTS) {
+                forwards.push(format!("{address}:{port}=127.0.0.1:{port}"));
+            }
         }
         forwards
     }

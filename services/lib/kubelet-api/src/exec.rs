@@ -1,6 +1,6 @@
 //! Serves `/exec` and `/attach`.
 //!
-//! The client opens one stream for each of stdin, stdout, stderr and the terminal's size that it
+//! The client has one stream for each of stdin, stdout, stderr and the terminal's size that it
 //! asked for, and an `error` stream, on which it is told how the process ended.
 
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use farnode_proto::provider::{
     AttachRequest, Capability, ExecRequest, ProcessOutput, ProcessStart, TerminalSize,
     process_input::Kind as Input, process_output::Kind as Output,
 };
-use farnode_spdy::{SpdyReader, SpdyStream, SpdyWriter};
+use farnode_spdy::{SpdyReader, SpdyStream, SpdyWriter, StallEnds};
 use futures::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
@@ -24,18 +24,37 @@ use tonic::Status;
 use crate::{
     query::Query,
     response::ErrorResponse,
-    upgrade::{STREAM_CREATION_TIMEOUT, Upgrade},
+    upgrade::{Framing, STREAM_CREATION_TIMEOUT, StreamProtocol, Upgrade},
     upstream::{Upstream, UpstreamPod},
+    websocket::channels::{ChannelEncoding, ChannelSpec},
 };
 
 // The versions of the stream protocol, whose names sort by age.
+const V1: &str = "channel.k8s.io";
 const V2: &str = "v2.channel.k8s.io";
-/// Adds the stream for the terminal's size.
+/// Adds the stream for the terminal's size, which a WebSocket has in every version.
 const V3: &str = "v3.channel.k8s.io";
 /// Sends the result as JSON, rather than as a message.
 const V4: &str = "v4.channel.k8s.io";
-/// Is the same as version 4 over SPDY.
+/// Lets a WebSocket client close stdin. Over SPDY it is the same as version 4.
 const V5: &str = "v5.channel.k8s.io";
+
+const PROTOCOLS: [StreamProtocol; 11] = [
+    StreamProtocol::new(V5, Framing::Spdy),
+    StreamProtocol::new(V4, Framing::Spdy),
+    StreamProtocol::new(V3, Framing::Spdy),
+    StreamProtocol::new(V2, Framing::Spdy),
+    StreamProtocol::new(V1, Framing::Spdy),
+    StreamProtocol::new(V5, Framing::Channels(ChannelEncoding::BinaryWithClose)),
+    StreamProtocol::new(V4, Framing::BINARY),
+    StreamProtocol::new("v4.base64.channel.k8s.io", Framing::BASE64),
+    StreamProtocol::new(V1, Framing::BINARY),
+    StreamProtocol::new("base64.channel.k8s.io", Framing::BASE64),
+    StreamProtocol::new("", Framing::BINARY),
+];
+
+/// The `streamtype` of each WebSocket channel, by its number.
+const CHANNELS: [&str; 5] = ["stdin", "stdout", "stderr", "error", "resize"];
 
 /// The most that is kept of an unfinished message about the terminal's size.
 const MAX_RESIZE_BYTES: usize = 1024;
@@ -71,8 +90,10 @@ pub async fn serve(
     };
     let upstream = Upstream::open(pod.provider, capability).await?;
 
-    upgrade.accept(&[V5, V4, V3, V2], move |protocol, opened| async move {
-        let expected = stdio.stream_types(protocol);
+    let protocol = upgrade.negotiate(&PROTOCOLS)?;
+    let expected = stdio.stream_types(protocol);
+    let channels = channels_of(&expected);
+    let handler = move |opened| async move {
         let gathering = ClientStdio::gather(opened, &expected);
         let Ok(Some(client)) = timeout(STREAM_CREATION_TIMEOUT, gathering).await else {
             return;
@@ -82,8 +103,28 @@ pub async fn serve(
         let result = relay(&upstream, call, inputs, &client.writers)
             .await
             .map_err(|status| upstream.error_response(&status).message);
-        finish(&client.writers, result_text(result, protocol)).await;
-    })
+        finish(&client.writers, result_text(result, protocol.name)).await;
+    };
+    Ok(upgrade.accept(protocol, channels, StallEnds::Connection, handler))
+}
+
+/// The WebSocket channels for these types of stream.
+fn channels_of(stream_types: &[&str]) -> Vec<ChannelSpec> {
+    // An empty message on the first channel that we write tells the client that it is connected.
+    let mut outputs = ["stdout", "stderr", "error"].into_iter();
+    let first_output = outputs.find(|output| stream_types.contains(output));
+
+    let mut channels = Vec::new();
+    for (number, stream_type) in (0..).zip(CHANNELS) {
+        if stream_types.contains(&stream_type) {
+            channels.push(ChannelSpec {
+                number,
+                headers: vec![("streamtype".to_owned(), stream_type.to_owned())],
+                greeting: (first_output == Some(stream_type)).then(Vec::new),
+            });
+        }
+    }
+    channels
 }
 
 /// What the query asks to be connected.
@@ -111,7 +152,7 @@ impl RequestedStdio {
     }
 
     /// The `streamtype` of each stream that the client will open.
-    fn stream_types(&self, protocol: &str) -> Vec<&'static str> {
+    fn stream_types(&self, protocol: StreamProtocol) -> Vec<&'static str> {
         let mut types = vec!["error"];
         if self.stdin {
             types.push("stdin");
@@ -123,7 +164,8 @@ impl RequestedStdio {
         if self.stderr && !self.tty {
             types.push("stderr");
         }
-        if self.tty && protocol >= V3 {
+        let can_resize = protocol.framing != Framing::Spdy || protocol.name >= V3;
+        if self.tty && can_resize {
             types.push("resize");
         }
         types
@@ -278,7 +320,7 @@ async fn finish(writers: &Writers, result: String) {
 /// What goes on the `error` stream, for an exit code or for the message of a failure.
 fn result_text(result: Result<i32, String>, protocol: &str) -> String {
     let status = result_status(result);
-    if protocol >= V4 {
+    if protocol.starts_with("v4.") || protocol == V5 {
         status.to_string()
     } else {
         status["message"].as_str().unwrap_or_default().to_owned()

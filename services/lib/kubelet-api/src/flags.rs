@@ -1,6 +1,6 @@
 //! The flags of the kubelet API.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
 use farnode_server::{Address, flags};
 
@@ -14,7 +14,17 @@ pub struct KubeletApiArgs {
     #[arg(long, value_name = "HOST:PORT")]
     pub(crate) kubelet_listen: Option<Address>,
 
-    /// The address that the API server reaches that port at [default: the one listened on]
+    /// Also give each node a port of its own from this range, which serves that node alone
+    /// [default: off]
+    #[arg(
+        long,
+        value_name = "FIRST-LAST",
+        value_parser = flags::port_range,
+        requires = "kubelet_listen"
+    )]
+    pub(crate) kubelet_node_ports: Option<RangeInclusive<u16>>,
+
+    /// The address that the API server reaches those ports at [default: the one listened on]
     #[arg(long, value_name = "IP")]
     pub(crate) advertise_address: Option<IpAddr>,
 
@@ -46,7 +56,7 @@ pub struct KubeletApiArgs {
     #[arg(long, value_name = "DURATION", default_value = "4h", value_parser = flags::period)]
     pub(crate) stream_idle_timeout: Duration,
 
-    /// Close one whose pod has taken none of its waiting input for this long
+    /// Close an exec, attach or forwarded connection whose pod takes no input for this long
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = flags::period)]
     pub(crate) stream_stall_timeout: Duration,
 }

@@ -1,5 +1,5 @@
-//! The kubelet's HTTPS API for all of a node-controller's nodes, on one port. Each request is
-//! relayed to the provider of its node.
+//! The kubelet's HTTPS API for all of a node-controller's nodes, on one port, and with
+//! `node_ports` also on one port for each node. Each request is relayed to its node's provider.
 //!
 //! ```text
 //! connection ─▶ serve, tls ─▶ routes ─▶ logs, exec, port_forward, metrics ─▶ upstream ─▶ provider
@@ -9,8 +9,8 @@
 //!                               └─▶ a node's provider                         (ServedNodes)
 //! ```
 //!
-//! Exec, attach and port-forward first `upgrade` their connection to SPDY. Every request opens its
-//! own connection to the provider, and fails with a `response::ErrorResponse`.
+//! Exec, attach and port-forward first `upgrade` their connection to SPDY or a `websocket`. Every
+//! request opens its own connection to the provider, and fails with a `response::ErrorResponse`.
 //!
 //! Little is held between requests:
 //!
@@ -23,12 +23,14 @@
 
 mod auth;
 mod authorities;
+mod bound_pods;
 mod certificate;
 mod error;
 mod exec;
 mod flags;
 mod logs;
 mod metrics;
+mod node_ports;
 mod nodes;
 mod peer;
 mod pem;
@@ -40,21 +42,28 @@ mod serve;
 mod tls;
 mod upgrade;
 mod upstream;
+mod websocket;
 
 use std::{net::SocketAddr, sync::Arc};
 
 use farnode_server::Address;
 use farnode_spdy::SpdyTimeouts;
 use kube::Client;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::{
+    net::TcpListener,
+    sync::{SetOnce, watch},
+};
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
     auth::AccessControl, authorities::ClientAuthorities, certificate::ServingCertificate,
-    metrics::LastSamples, routes::Routes,
+    routes::Routes, serve::PortServer,
 };
 pub use crate::{
-    certificate::CertificateProblem, error::KubeletApiError, flags::KubeletApiArgs,
+    certificate::CertificateProblem,
+    error::KubeletApiError,
+    flags::KubeletApiArgs,
+    node_ports::{NoFreeNodePort, NodePorts},
     nodes::ServedNodes,
 };
 
@@ -67,6 +76,9 @@ pub struct KubeletApi {
     certificate: ServingCertificate,
     authorities: ClientAuthorities,
     timeouts: SpdyTimeouts,
+    node_ports: Option<Arc<NodePorts>>,
+    /// How `node_ports` learns, once this runs, what to serve its ports with.
+    server: Arc<SetOnce<PortServer>>,
 }
 
 impl KubeletApi {
@@ -92,6 +104,9 @@ impl KubeletApi {
 
         let certificate = ServingCertificate::new(args, ip)?;
         let authorities = ClientAuthorities::new(args.client_ca_file.clone())?;
+        let server = Arc::new(SetOnce::new());
+        let range = args.kubelet_node_ports.clone();
+        let node_ports = range.map(|range| NodePorts::new(bound.ip(), range, server.clone()));
         Ok(Some(Self {
             address: SocketAddr::new(ip, bound.port()),
             listener,
@@ -102,6 +117,8 @@ impl KubeletApi {
                 idle: args.stream_idle_timeout,
                 stall: args.stream_stall_timeout,
             },
+            node_ports: node_ports.map(Arc::new),
+            server,
         }))
     }
 
@@ -111,6 +128,11 @@ impl KubeletApi {
         self.certificate.problem()
     }
 
+    /// The nodes' own ports, if the flags ask for them. The caller says which nodes get one.
+    pub fn node_ports(&self) -> Option<Arc<NodePorts>> {
+        self.node_ports.clone()
+    }
+
     /// Serves until dropped. An error ends only its own request or connection.
     ///
     /// Anybody who can connect causes requests through `client`, so it should share its rate limit
@@ -118,15 +140,17 @@ impl KubeletApi {
     pub async fn run(self, client: Client, nodes: Arc<dyn ServedNodes>) {
         tracing::info!(address = %self.address, "serving the kubelet API");
         let authorities = Arc::new(self.authorities);
-        let routes = Arc::new(Routes {
+        let routes = Routes {
             client: client.clone(),
             nodes,
-            access: AccessControl::new(client.clone(), authorities.clone()),
+            access: AccessControl::new(client.clone(), authorities.clone()).into(),
             timeouts: self.timeouts,
-            last_samples: LastSamples::default(),
-        });
+            last_samples: Arc::default(),
+        };
+        let server = PortServer::new(self.tls, routes);
+        let _ = self.server.set(server.clone());
         tokio::join!(
-            serve::accept(self.listener, self.tls, routes),
+            serve::accept(self.listener, server),
             self.certificate.keep_current(&client),
             authorities.keep_current(&client),
         );

@@ -1,5 +1,7 @@
 //! How the server learns which nodes it serves.
 
+use std::sync::Arc;
+
 use farnode_clients::provider::ProviderClient;
 
 /// The nodes that are served. It is asked anew for each request, and must not block.
@@ -9,4 +11,23 @@ pub trait ServedNodes: Send + Sync + 'static {
 
     /// The name of the one node, if exactly one is served. Requests then need not name it.
     fn only(&self) -> Option<String>;
+}
+
+/// What is served on a node's own port: that node, for as long as it is among `all`.
+pub(crate) struct OneServedNode {
+    pub name: String,
+    pub all: Arc<dyn ServedNodes>,
+}
+
+impl ServedNodes for OneServedNode {
+    fn provider_of(&self, node: &str) -> Option<ProviderClient> {
+        if node != self.name {
+            return None;
+        }
+        self.all.provider_of(node)
+    }
+
+    fn only(&self) -> Option<String> {
+        Some(self.name.clone())
+    }
 }

@@ -1,15 +1,16 @@
 //! The answer to a request that fails.
 
-use axum::response::{IntoResponse, Response};
+use axum::response::{AppendHeaders, IntoResponse, Response};
 use farnode_kube::ApiError;
 use farnode_server::text::one_line;
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
 
 /// A status code, and a message that is sent as one line of plain text.
 #[derive(Debug)]
 pub struct ErrorResponse {
     code: StatusCode,
     pub message: String,
+    header: Option<(HeaderName, String)>,
 }
 
 impl ErrorResponse {
@@ -17,6 +18,14 @@ impl ErrorResponse {
         Self {
             code,
             message: message.into(),
+            header: None,
+        }
+    }
+
+    pub fn with_header(self, name: HeaderName, value: impl Into<String>) -> Self {
+        Self {
+            header: Some((name, value.into())),
+            ..self
         }
     }
 
@@ -41,6 +50,7 @@ impl From<ApiError> for ErrorResponse {
 
 impl IntoResponse for ErrorResponse {
     fn into_response(self) -> Response {
-        (self.code, one_line(&self.message)).into_response()
+        let headers = AppendHeaders(self.header);
+        (self.code, headers, one_line(&self.message)).into_response()
     }
 }

@@ -10,10 +10,12 @@ use axum::response::{IntoResponse, Response};
 use farnode_clients::provider::ProviderClient;
 use farnode_core::names::is_dns_subdomain;
 use farnode_kube::{ApiError, answers};
+use farnode_proto::provider::StatsRequest;
 use farnode_server::text::one_line;
 use farnode_spdy::SpdyTimeouts;
 use http::{Method, Request, StatusCode, header::CONTENT_TYPE};
 use hyper::body::Incoming;
+use jiff::Timestamp;
 use k8s_openapi::api::{
     authentication::v1::UserInfo,
     core::v1::{Pod, PodSpec},
@@ -22,10 +24,11 @@ use kube::{Api, Client, api::ListParams};
 
 use crate::{
     auth::AccessControl,
+    bound_pods,
     exec::{self, ExecOrAttach},
     logs,
-    metrics::{self, LastSamples},
-    nodes::ServedNodes,
+    metrics::{self, LastSamples, kubelet_job},
+    nodes::{OneServedNode, ServedNodes},
     peer::Peer,
     port_forward,
     query::Query,
@@ -37,19 +40,22 @@ use crate::{
 const JSON: &str = "application/json";
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-/// What all requests share.
+/// What the requests to one port share.
+#[derive(Clone)]
 pub struct Routes {
     pub client: Client,
     pub nodes: Arc<dyn ServedNodes>,
-    pub access: AccessControl,
+    pub access: Arc<AccessControl>,
     pub timeouts: SpdyTimeouts,
-    pub last_samples: LastSamples,
+    pub last_samples: Arc<LastSamples>,
 }
 
 /// The pod, and perhaps the container, that a request's path names.
 struct PodPath<'a> {
     namespace: &'a str,
     name: &'a str,
+    /// If it is given, a pod of that name with another UID does not count.
+    uid: Option<&'a str>,
     container: Option<&'a str>,
 }
 
@@ -58,8 +64,13 @@ impl<'a> PodPath<'a> {
         Self {
             namespace,
             name,
+            uid: None,
             container,
         }
+    }
+
+    fn with_uid(self, uid: Option<&'a str>) -> Self {
+        Self { uid, ..self }
     }
 }
 
@@ -71,6 +82,15 @@ struct PodOnServedNode {
 }
 
 impl Routes {
+    /// The routes of a node's own port, to which no other node exists.
+    pub fn of_one_node(&self, name: String) -> Self {
+        let all = self.nodes.clone();
+        Self {
+            nodes: Arc::new(OneServedNode { name, all }),
+            ..self.clone()
+        }
+    }
+
     pub async fn answer(&self, request: Request<Incoming>, peer: Peer) -> Response {
         // The query stays out of the log, because it holds exec's command.
         let path = one_line(request.uri().path());
@@ -100,8 +120,15 @@ impl Routes {
                 let pod = self.authorize_pod(&user, "get", &path).await?;
                 logs::serve(pod, container, &query).await
             }
-            [route @ ("exec" | "attach"), namespace, name, container] => {
+            [
+                route @ ("exec" | "attach"),
+                namespace,
+                name,
+                ref uid @ ..,
+                container,
+            ] if uid.len() <= 1 => {
                 let path = PodPath::new(namespace, name, Some(container));
+                let path = path.with_uid(uid.first().copied());
                 let pod = self.authorize_streams(&user, route, &path).await?;
                 let call = match route {
                     "exec" => ExecOrAttach::Exec,
@@ -110,11 +137,11 @@ impl Routes {
                 let upgrade = Upgrade::new(request, peer, self.timeouts);
                 exec::serve(upgrade, call, pod, container, &query).await
             }
-            ["portForward", namespace, name] => {
-                let path = PodPath::new(namespace, name, None);
+            ["portForward", namespace, name, ref uid @ ..] if uid.len() <= 1 => {
+                let path = PodPath::new(namespace, name, None).with_uid(uid.first().copied());
                 let pod = self.authorize_streams(&user, "port-forward", &path).await?;
                 let upgrade = Upgrade::new(request, peer, self.timeouts);
-                port_forward::serve(upgrade, pod).await
+                port_forward::serve(upgrade, pod, &query).await
             }
             ["nodes", node, ref rest @ ..] => self.route_node(&user, Some(node), rest).await,
             _ => {
@@ -152,7 +179,9 @@ impl Routes {
         path: &PodPath<'_>,
     ) -> Result<UpstreamPod, ErrorResponse> {
         let pod = self.get_pod(path).await?;
-        let pod = pod.and_then(|pod| self.on_served_node(pod));
+        let pod = pod
+            .and_then(|pod| self.on_served_node(pod))
+            .filter(|pod| path.uid.is_none_or(|uid| uid == pod.upstream.uid));
 
         let node = match &pod {
             Some(pod) => Some(pod.node.clone()),
@@ -220,6 +249,16 @@ impl Routes {
                 let pods = self.list_pods_as_json(name).await?;
                 Ok(([(CONTENT_TYPE, JSON)], pods).into_response())
             }
+            ["runningpods"] => {
+                let (name, _) = self.served_node(node)?;
+                let pods = bound_pods::list(&self.client, name).await?;
+                let running = bound_pods::running_pods(&pods).to_string();
+                Ok(([(CONTENT_TYPE, JSON)], running).into_response())
+            }
+            ["metrics"] | ["metrics", "cadvisor" | "probes"] => {
+                let text = self.kubelet_job_page(node, segments).await?;
+                Ok(([(CONTENT_TYPE, PROMETHEUS_TEXT)], text).into_response())
+            }
             ["stats", "summary"] => {
                 let (name, provider) = self.served_node(node)?;
                 let reading = metrics::read(&self.client, provider, name).await?;
@@ -233,6 +272,38 @@ impl Routes {
                 Ok(([(CONTENT_TYPE, PROMETHEUS_TEXT)], text).into_response())
             }
             _ => Err(ErrorResponse::not_found("there is no such path")),
+        }
+    }
+
+    async fn kubelet_job_page(
+        &self,
+        node: Option<&str>,
+        segments: &[&str],
+    ) -> Result<String, ErrorResponse> {
+        if node.is_none() {
+            return Ok(kubelet_job::page_without_node());
+        }
+        let (name, provider) = self.served_node(node)?;
+        let pods = bound_pods::list(&self.client, name).await?;
+        if segments == ["metrics"] {
+            return Ok(kubelet_job::kubelet_page(name, &pods));
+        }
+
+        let probes_only = segments == ["metrics", "probes"];
+        let request = StatsRequest {
+            node_name: name.to_owned(),
+            probes_only,
+        };
+        let stats = metrics::scrape(provider, request).await;
+        if probes_only {
+            Ok(kubelet_job::probes_page(stats, &pods))
+        } else {
+            Ok(kubelet_job::cadvisor_page(
+                name,
+                stats,
+                &pods,
+                Timestamp::now(),
+            ))
         }
     }
 
@@ -291,7 +362,7 @@ fn subresources_of(segments: &[&str]) -> &'static [&'static str] {
     match segments {
         ["stats", ..] => &["stats"],
         ["metrics", ..] => &["metrics"],
-        ["pods"] => &["pods", "proxy"],
+        ["pods" | "runningpods"] => &["pods", "proxy"],
         ["healthz"] => &["healthz", "proxy"],
         _ => &["proxy"],
     }

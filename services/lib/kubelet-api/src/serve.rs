@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::{peer::Peer, routes::Routes};
 
-/// The most open connections. Further ones wait to be accepted.
+/// The most open connections, on all ports together. Further ones wait.
 const MAX_CONNECTIONS: usize = 4096;
 
 /// How long a client has for the TLS handshake, and for each request's headers.
@@ -23,11 +23,35 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after a connection could not be accepted, as when the process is out of files.
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
+/// What serves a port. Its clones share one limit on connections.
+#[derive(Clone)]
+pub struct PortServer {
+    tls: TlsAcceptor,
+    routes: Routes,
+    limit: Arc<Semaphore>,
+}
+
+impl PortServer {
+    pub fn new(tls: TlsAcceptor, routes: Routes) -> Self {
+        let limit = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        Self { tls, routes, limit }
+    }
+
+    /// The server of a node's own port.
+    pub fn of_one_node(&self, name: String) -> Self {
+        Self {
+            routes: self.routes.of_one_node(name),
+            ..self.clone()
+        }
+    }
+}
+
 /// Serves until dropped.
-pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>) {
-    let limit = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+pub async fn accept(listener: TcpListener, server: PortServer) {
+    let PortServer { tls, routes, limit } = server;
+    let routes = Arc::new(routes);
     let mut connections = JoinSet::new();
-    while let Ok(permit) = limit.clone().acquire_owned().await {
+    loop {
         let socket = match listener.accept().await {
             Ok((socket, _)) => socket,
             Err(error) => {
@@ -35,6 +59,10 @@ pub async fn accept(listener: TcpListener, tls: TlsAcceptor, routes: Arc<Routes>
                 sleep(ACCEPT_RETRY).await;
                 continue;
             }
+        };
+        // The permit is taken only now, so that a quiet port holds none.
+        let Ok(permit) = limit.clone().acquire_owned().await else {
+            return;
         };
 
         // Free the tasks that have ended. A panic ends only its connection, and has been printed.

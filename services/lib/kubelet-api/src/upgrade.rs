@@ -1,25 +1,75 @@
-//! Turns a request into a SPDY connection.
+//! Turns a request into a connection with streams, over SPDY or a WebSocket.
 
 use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
-use farnode_spdy::{SpdyError, SpdyStream, SpdyTimeouts};
+use farnode_spdy::{
+    ConnectionRules, SpdyError, SpdyStream, SpdyTimeouts, StallEnds, read_frames, serve_frames,
+    write_frames,
+};
+use futures::StreamExt;
 use http::{
     HeaderName, Request, StatusCode,
-    header::{CONNECTION, UPGRADE},
+    header::{
+        CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL,
+        SEC_WEBSOCKET_VERSION, UPGRADE,
+    },
 };
-use hyper::body::Incoming;
+use hyper::{body::Incoming, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
 use tokio::sync::mpsc;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 
-use crate::{peer::Peer, response::ErrorResponse};
+use crate::{
+    peer::Peer,
+    response::ErrorResponse,
+    websocket::{
+        channels::{self, ChannelEncoding, ChannelSpec},
+        socket::{FrameInput, FrameOutput, MessageSocket},
+        tunnel,
+    },
+};
 
 /// How long a client has to open the streams that belong together.
 pub const STREAM_CREATION_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How long the pod gets to take what a client of channels sent before it left. Most such clients
+/// can end their input only by leaving.
+const CHANNELS_GRACE: Duration = Duration::from_secs(30);
+
 const SPDY: &str = "SPDY/3.1";
-const PROTOCOL: HeaderName = HeaderName::from_static("x-stream-protocol-version");
+const WEBSOCKET: &str = "websocket";
+const WEBSOCKET_VERSION: &str = "13";
+const SPDY_PROTOCOL: HeaderName = HeaderName::from_static("x-stream-protocol-version");
 const ACCEPTED: HeaderName = HeaderName::from_static("x-accepted-stream-protocol-versions");
+
+/// A protocol that a route takes.
+#[derive(Clone, Copy)]
+pub struct StreamProtocol {
+    /// The empty name is for a WebSocket client that names none.
+    pub name: &'static str,
+    pub framing: Framing,
+}
+
+impl StreamProtocol {
+    pub const fn new(name: &'static str, framing: Framing) -> Self {
+        Self { name, framing }
+    }
+}
+
+/// How a protocol keeps its streams apart.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    Spdy,
+    SpdyInWebSocket,
+    /// A WebSocket with numbered channels.
+    Channels(ChannelEncoding),
+}
+
+impl Framing {
+    pub const BINARY: Self = Self::Channels(ChannelEncoding::Binary);
+    pub const BASE64: Self = Self::Channels(ChannelEncoding::Base64);
+}
 
 /// An authorised request for streams, which has not been answered yet.
 pub struct Upgrade {
@@ -37,26 +87,54 @@ impl Upgrade {
         }
     }
 
-    /// Agrees on the first of the client's stream protocols that is `supported`, and returns the
-    /// response. Once that is sent, `handler` is given the protocol and the client's streams.
+    /// The first of the client's protocols that is `supported`.
+    pub fn negotiate(&self, supported: &[StreamProtocol]) -> Result<StreamProtocol, ErrorResponse> {
+        let is_websocket = self.asks_for(WEBSOCKET);
+        let offered = if is_websocket {
+            self.websocket_protocols()?
+        } else if self.asks_for(SPDY) {
+            self.header_items(SPDY_PROTOCOL).collect()
+        } else {
+            return Err(ErrorResponse::bad_request(
+                "this path needs an upgrade to SPDY/3.1 or to a WebSocket",
+            ));
+        };
+
+        let mut ours = supported.to_vec();
+        ours.retain(|protocol| (protocol.framing != Framing::Spdy) == is_websocket);
+        for name in offered {
+            if let Some(common) = ours.iter().find(|protocol| protocol.name == name) {
+                return Ok(*common);
+            }
+        }
+
+        ours.retain(|protocol| !protocol.name.is_empty());
+        let names: Vec<_> = ours.iter().map(|protocol| protocol.name).collect();
+        let names = names.join(", ");
+        let message = format!("no stream protocol in common; this path takes {names}");
+        Err(ErrorResponse::new(StatusCode::FORBIDDEN, message).with_header(ACCEPTED, names))
+    }
+
+    /// Returns the response that agrees on the negotiated protocol. Once that is sent, `handler` is
+    /// given the client's streams. If the protocol has channels, those are `channels`.
     pub fn accept<F>(
         self,
-        supported: &[&'static str],
-        handler: impl FnOnce(&'static str, mpsc::Receiver<SpdyStream>) -> F + Send + 'static,
-    ) -> Result<Response, ErrorResponse>
+        protocol: StreamProtocol,
+        channels: Vec<ChannelSpec>,
+        stall_ends: StallEnds,
+        handler: impl FnOnce(mpsc::Receiver<SpdyStream>) -> F + Send + 'static,
+    ) -> Response
     where
         F: Future<Output = ()> + Send,
     {
-        if !self.offers_spdy() {
-            return Err(ErrorResponse::bad_request(
-                "this node takes only SPDY/3.1, which the API server speaks for kubectl and for \
-                 WebSocket clients of v5.channel.k8s.io",
-            ));
-        }
-        let Some(protocol) = self.common_protocol(supported) else {
-            let headers = [(ACCEPTED, supported.join(", "))];
-            let message = "no stream protocol in common";
-            return Ok((StatusCode::FORBIDDEN, headers, message).into_response());
+        let response = self.agreement(protocol);
+        let rules = ConnectionRules {
+            timeouts: self.timeouts,
+            stall_ends,
+            grace: match protocol.framing {
+                Framing::Channels(_) => CHANNELS_GRACE,
+                Framing::Spdy | Framing::SpdyInWebSocket => Duration::ZERO,
+            },
         };
 
         // The task ends with its connection, which hyper hands over once the response is sent.
@@ -66,29 +144,67 @@ impl Upgrade {
             let Ok(connection) = hyper::upgrade::on(self.request).await else {
                 return;
             };
-            let handler = |streams| handler(protocol, streams);
-            match farnode_spdy::serve(TokioIo::new(connection), self.timeouts, handler).await {
+            let (input, output) = frames_of(connection, protocol.framing, channels).await;
+            match serve_frames(input, output, rules, handler).await {
                 Ok(()) | Err(SpdyError::Io(_)) => {}
                 Err(error) => tracing::warn!("closed a connection: {error}"),
             }
         });
+        response
+    }
 
+    fn agreement(&self, protocol: StreamProtocol) -> Response {
+        let status = StatusCode::SWITCHING_PROTOCOLS;
+        if protocol.framing == Framing::Spdy {
+            let headers = [
+                (CONNECTION, "Upgrade"),
+                (UPGRADE, SPDY),
+                (SPDY_PROTOCOL, protocol.name),
+            ];
+            return (status, headers).into_response();
+        }
+
+        let proof = derive_accept_key(self.websocket_key().as_bytes());
         let headers = [
             (CONNECTION, "Upgrade"),
-            (UPGRADE, SPDY),
-            (PROTOCOL, protocol),
+            (UPGRADE, WEBSOCKET),
+            (SEC_WEBSOCKET_ACCEPT, &proof),
         ];
-        Ok((StatusCode::SWITCHING_PROTOCOLS, headers).into_response())
+        if protocol.name.is_empty() {
+            return (status, headers).into_response();
+        }
+        (
+            status,
+            headers,
+            [(SEC_WEBSOCKET_PROTOCOL, protocol.name)],
+            (),
+        )
+            .into_response()
     }
 
-    fn offers_spdy(&self) -> bool {
+    /// Checks a WebSocket's handshake, and returns the protocols that it offers.
+    fn websocket_protocols(&self) -> Result<Vec<&str>, ErrorResponse> {
+        let version = self.header_items(SEC_WEBSOCKET_VERSION).next();
+        if version != Some(WEBSOCKET_VERSION) || self.websocket_key().is_empty() {
+            let message = "a WebSocket needs a Sec-WebSocket-Key, and Sec-WebSocket-Version 13";
+            let refusal = ErrorResponse::bad_request(message);
+            return Err(refusal.with_header(SEC_WEBSOCKET_VERSION, WEBSOCKET_VERSION));
+        }
+        let mut offered: Vec<_> = self.header_items(SEC_WEBSOCKET_PROTOCOL).collect();
+        if offered.is_empty() {
+            offered.push("");
+        }
+        Ok(offered)
+    }
+
+    fn websocket_key(&self) -> &str {
+        let mut keys = self.header_items(SEC_WEBSOCKET_KEY);
+        keys.next().unwrap_or_default()
+    }
+
+    fn asks_for(&self, upgrade: &str) -> bool {
         self.header_items(UPGRADE)
-            .any(|offered| offered.eq_ignore_ascii_case(SPDY))
-    }
-
-    fn common_protocol(&self, supported: &[&'static str]) -> Option<&'static str> {
-        self.header_items(PROTOCOL)
-            .find_map(|offered| supported.iter().copied().find(|ours| *ours == offered))
+            .any(|offered| offered.eq_ignore_ascii_case(upgrade))
     }
 
     /// The comma-separated items of every header of this name.
@@ -98,5 +214,23 @@ impl Upgrade {
             .filter_map(|value| value.to_str().ok())
             .flat_map(|value| value.split(','))
             .map(str::trim)
+    }
+}
+
+async fn frames_of(
+    connection: Upgraded,
+    framing: Framing,
+    channels: Vec<ChannelSpec>,
+) -> (FrameInput, FrameOutput) {
+    let connection = TokioIo::new(connection);
+    match framing {
+        Framing::Spdy => {
+            let (input, output) = tokio::io::split(connection);
+            (read_frames(input).boxed(), Box::pin(write_frames(output)))
+        }
+        Framing::SpdyInWebSocket => tunnel::frames(MessageSocket::new(connection).await),
+        Framing::Channels(encoding) => {
+            channels::frames(MessageSocket::new(connection).await, encoding, channels)
+        }
     }
 }

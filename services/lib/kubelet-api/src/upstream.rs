@@ -25,13 +25,19 @@ impl Upstream {
         provider: ProviderClient,
         capability: Capability,
     ) -> Result<Self, ErrorResponse> {
+        let upstream = Self::connect(provider).await?;
+        if !upstream.session.info.can(capability) {
+            return Err(unsupported(&upstream.provider, &capability.label()));
+        }
+        Ok(upstream)
+    }
+
+    /// Connects, whatever the provider can do.
+    pub async fn connect(provider: ProviderClient) -> Result<Self, ErrorResponse> {
         let no_cluster_id = "";
         let session = ProviderSession::open(&provider.address, &provider.identity(), no_cluster_id)
             .await
             .map_err(|status| error_response(&provider, &status))?;
-        if !session.info.can(capability) {
-            return Err(unsupported(&provider, &capability.label()));
-        }
         Ok(Self { provider, session })
     }
 

@@ -63,6 +63,12 @@ pub trait Streams: Send + Sync + 'static {
     async fn stats(&self, _node: &str) -> Result<StatsResponse, Status> {
         unsupported("stats")
     }
+
+    /// How often the probes of a node's pods have passed and failed. It is asked only of a provider
+    /// with stats, and by default there are no counts.
+    async fn probe_counts(&self, _node: &str) -> Result<Vec<ProbeCount>, Status> {
+        Ok(Vec::new())
+    }
 }
 
 fn unsupported<T>(feature: &str) -> Result<T, Status> {
@@ -137,8 +143,14 @@ impl StreamProvider for StreamsAdapter {
     }
 
     async fn stats(&self, request: Request<StatsRequest>) -> GrpcResult<StatsResponse> {
-        let stats = self.streams.stats(&request.get_ref().node_name).await?;
-        Ok(Response::new(stats))
+        let request = request.into_inner();
+        if !request.probes_only {
+            return Ok(Response::new(self.streams.stats(&request.node_name).await?));
+        }
+        Ok(Response::new(StatsResponse {
+            probes: self.streams.probe_counts(&request.node_name).await?,
+            ..Default::default()
+        }))
     }
 }
 

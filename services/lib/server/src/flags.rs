@@ -1,5 +1,7 @@
 //! Flags that every server takes, and parsers for flag values.
 
+use std::ops::RangeInclusive;
+
 pub use farnode_core::duration::{LONGEST, duration, period, show, show_exactly};
 use jiff::Timestamp;
 
@@ -50,6 +52,19 @@ fn identity(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// Parses `FIRST-LAST`, a range of ports that includes both.
+pub fn port_range(text: &str) -> Result<RangeInclusive<u16>, &'static str> {
+    if let Some((first, last)) = text.split_once('-')
+        && let Ok(first) = first.trim().parse()
+        && let Ok(last) = last.trim().parse()
+        && 0 < first
+        && first <= last
+    {
+        return Ok(first..=last);
+    }
+    Err("write two ports from 1 to 65535, the lower first, such as 10300-10399")
+}
+
 /// Parses an RFC 3339 time, or a duration that counts from `now`. The error shows both forms.
 pub fn moment(text: &str, now: Timestamp) -> Result<Timestamp, String> {
     if let Ok(time) = text.trim().parse() {
@@ -61,4 +76,18 @@ pub fn moment(text: &str, now: Timestamp) -> Result<Timestamp, String> {
         return Ok(time);
     }
     Err("write a duration such as 2m, or a time such as 2030-01-02T15:04:05Z".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_of_ports_has_both_ends_in_order() {
+        assert_eq!(port_range(" 7 - 7 "), Ok(7..=7));
+        assert_eq!(port_range("1-65535"), Ok(1..=65535));
+        for invalid in ["", "7", "7-", "0-7", "8-7", "1-65536", "1-2-3"] {
+            assert!(port_range(invalid).is_err(), "{invalid}");
+        }
+    }
 }

@@ -1,34 +1,29 @@
 //! The server's side of a connection, which it splits into streams.
 
-use std::{collections::HashMap, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashMap, io, pin::pin, sync::Arc, time::Duration};
 
-use bytes::{Bytes, BytesMut};
+use futures::{Sink, SinkExt, Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite},
     sync::{Semaphore, mpsc},
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use crate::{
-    codec::{CodecError, Decoder, Encoder, Frame, Headers},
-    stream::{SpdyReader, SpdyStream, SpdyWriter, UnreadData},
+    codec::{Frame, Headers},
+    error::{MAX_STREAMS, SpdyError},
+    inbox::{self, InboxSender, NoRoomIn},
+    socket::{read_frames, write_frames},
+    stream::{SpdyReader, SpdyStream, SpdyWriter},
 };
 
-/// The most open streams on one connection. A forwarded TCP connection takes two.
-pub(crate) const MAX_STREAMS: usize = 1024;
-
-/// The most received data that waits to be read, in all streams of a connection.
-pub(crate) const INBOUND_BYTES: usize = 4 << 20;
-
-/// The least that a frame counts against `INBOUND_BYTES`, which so bounds the number of frames too.
-const MIN_FRAME_COST: usize = 4 << 10;
-
-/// The free space that each read of the socket is given.
-const READ_BYTES: usize = 64 << 10;
-
-/// The most frames that wait to be sent.
+/// The most frames of data that wait to be sent.
 const OUTBOUND_FRAMES: usize = 16;
+
+/// The most answers to the client's pings and new streams that wait to be sent. They have a queue
+/// of their own, so that a client which is slow to read is still read from.
+const OUTBOUND_ANSWERS: usize = MAX_STREAMS;
 
 /// How long the server is silent before it sends a ping. While it does not read the socket, only a
 /// write can show that the client has gone.
@@ -41,29 +36,6 @@ const SERVER_PING_ID: u32 = 2;
 /// resets it, which would lose the server's last frames.
 const LINGER: Duration = Duration::from_secs(5);
 
-/// Why the server closed a connection. In the messages, "it" is the connection.
-#[derive(Debug, thiserror::Error)]
-pub enum SpdyError {
-    /// The client sent a frame that is invalid or too large.
-    #[error(transparent)]
-    Codec(#[from] CodecError),
-    /// Reading or writing the socket failed.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    /// The client opened a stream beyond the limit.
-    #[error("it has more than {MAX_STREAMS} streams")]
-    TooManyStreams,
-    /// The client opened a stream with an ID that SPDY does not allow it.
-    #[error("a stream's ID is even, or not above the last one")]
-    StreamId,
-    /// [`SpdyTimeouts::idle`] has passed.
-    #[error("it has been idle for too long")]
-    Idle,
-    /// [`SpdyTimeouts::stall`] has passed.
-    #[error("what it sent has not been taken for too long")]
-    Stalled,
-}
-
 /// How long a connection may go without progress.
 #[derive(Clone, Copy)]
 pub struct SpdyTimeouts {
@@ -72,6 +44,27 @@ pub struct SpdyTimeouts {
     /// The longest wait for the handler to make room for received data. The socket is not read
     /// meanwhile, so a client that has left could otherwise go unnoticed.
     pub stall: Duration,
+}
+
+/// What is ended when [`SpdyTimeouts::stall`] passes for one stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StallEnds {
+    /// The whole connection, whose streams are of no use without each other.
+    Connection,
+    /// Only that stream, which is reset. The others then go on.
+    Stream,
+}
+
+/// How [`serve_frames`] treats a connection.
+#[derive(Clone, Copy)]
+pub struct ConnectionRules {
+    /// How long it may go without progress.
+    pub timeouts: SpdyTimeouts,
+    /// What a stream that is not read costs it.
+    pub stall_ends: StallEnds,
+    /// How long the handler runs on after the client has left. It can read what was received
+    /// before, and what it writes is dropped.
+    pub grace: Duration,
 }
 
 /// Serves a connection, and gives `handler` the streams that the client opens.
@@ -87,35 +80,69 @@ pub async fn serve<F>(
 where
     F: Future<Output = ()>,
 {
-    let (mut input, output) = tokio::io::split(io);
-    let (outbound, frames_to_send) = mpsc::channel(OUTBOUND_FRAMES);
+    let (input, output) = tokio::io::split(io);
+    let rules = ConnectionRules {
+        timeouts,
+        stall_ends: StallEnds::Connection,
+        grace: Duration::ZERO,
+    };
+    serve_frames(read_frames(input), write_frames(output), rules, handler).await
+}
+
+/// Like [`serve`], for frames however they are carried. The end of `input` is the client's leaving.
+pub async fn serve_frames<F>(
+    input: impl Stream<Item = Result<Frame, SpdyError>>,
+    output: impl Sink<Frame, Error = io::Error>,
+    rules: ConnectionRules,
+    handler: impl FnOnce(mpsc::Receiver<SpdyStream>) -> F,
+) -> Result<(), SpdyError>
+where
+    F: Future<Output = ()>,
+{
+    let (outbound, data_to_send) = mpsc::channel(OUTBOUND_FRAMES);
+    let (answers, answers_to_send) = mpsc::channel(OUTBOUND_ANSWERS);
     let (opened, streams) = mpsc::channel(1);
-    let idle_timer = IdleTimer::new(timeouts.idle);
+    let idle_timer = IdleTimer::new(rules.timeouts.idle);
     let demultiplexer = Demultiplexer {
         streams: HashMap::new(),
         last_id: 0,
-        budget: Arc::new(Semaphore::new(INBOUND_BYTES)),
+        room: Arc::new(Semaphore::new(inbox::CONNECTION_BYTES)),
         outbound,
+        answers,
         opened,
         idle_timer: &idle_timer,
-        stall_timeout: timeouts.stall,
+        rules,
     };
 
-    let mut sending = pin!(send_frames(output, frames_to_send, &idle_timer));
+    let mut input = Box::pin(input.fuse());
+    let mut handling = Box::pin(handler(streams));
+    let sending = send_frames(output, answers_to_send, data_to_send, &idle_timer);
+    let mut sending = Box::pin(sending);
     let mut idle = pin!(idle_timer.expired());
-    tokio::select! {
-        result = demultiplexer.run(&mut input) => return result,
-        result = &mut sending => return result,
+    let connection_end = tokio::select! {
+        result = demultiplexer.run(&mut input) => Some(result),
+        result = &mut sending => Some(result),
         () = &mut idle => return Err(SpdyError::Idle),
-        () = handler(streams) => {}
+        () = &mut handling => None,
+    };
+
+    if let Some(result) = connection_end {
+        let client_has_left = matches!(result, Ok(()) | Err(SpdyError::Io(_)));
+        if client_has_left && !rules.grace.is_zero() {
+            // The two halves of the socket are in these.
+            drop(input);
+            drop(sending);
+            let _ = timeout(rules.grace, handling).await;
+        }
+        return result;
     }
 
-    // The demultiplexer and the handler are gone, so `sending` ends once their frames are sent.
-    let mut sink = tokio::io::sink();
-    let mut discarding = pin!(tokio::io::copy(&mut input, &mut sink));
+    // With the demultiplexer and the handler gone, `sending` ends once their frames are sent.
+    drop(handling);
+    let mut discarding = pin!(async { while let Some(Ok(_)) = input.next().await {} });
     tokio::select! {
         result = sending => result?,
-        _ = &mut discarding => return Ok(()),
+        () = &mut discarding => return Ok(()),
         () = idle => return Err(SpdyError::Idle),
     }
     let _ = timeout(LINGER, discarding).await;
@@ -155,19 +182,20 @@ impl IdleTimer {
 struct Demultiplexer<'a> {
     streams: HashMap<u32, OpenStream>,
     last_id: u32,
-    /// What is left of `INBOUND_BYTES`. It bounds the streams' otherwise unbounded queues.
-    budget: Arc<Semaphore>,
+    /// What is left of the limit on all the streams' inboxes together.
+    room: Arc<Semaphore>,
     outbound: mpsc::Sender<Frame>,
+    answers: mpsc::Sender<Frame>,
     /// Takes new streams to the handler.
     opened: mpsc::Sender<SpdyStream>,
     idle_timer: &'a IdleTimer,
-    stall_timeout: Duration,
+    rules: ConnectionRules,
 }
 
 /// The demultiplexer's end of a stream.
 struct OpenStream {
-    /// `None` once the client has closed or reset the stream.
-    queue: Option<mpsc::UnboundedSender<UnreadData>>,
+    /// `None` once the stream has been closed or reset.
+    inbox: Option<InboxSender>,
     /// Shared with the stream's writer, and with nothing else.
     reset: Arc<Semaphore>,
 }
@@ -180,18 +208,14 @@ impl OpenStream {
 
 impl Demultiplexer<'_> {
     /// Returns `Ok` when the client closes the connection.
-    async fn run(mut self, mut input: impl AsyncRead + Unpin) -> Result<(), SpdyError> {
-        let mut decoder = Decoder::default();
-        let mut buffer = BytesMut::new();
-        loop {
-            while let Some(frame) = decoder.decode(&mut buffer)? {
-                self.handle(frame).await?;
-            }
-            buffer.reserve(READ_BYTES);
-            if input.read_buf(&mut buffer).await? == 0 {
-                return Ok(());
-            }
+    async fn run(
+        mut self,
+        mut input: impl Stream<Item = Result<Frame, SpdyError>> + Unpin,
+    ) -> Result<(), SpdyError> {
+        while let Some(frame) = input.try_next().await? {
+            self.handle(frame).await?;
         }
+        Ok(())
     }
 
     async fn handle(&mut self, frame: Frame) -> Result<(), SpdyError> {
@@ -212,15 +236,10 @@ impl Demultiplexer<'_> {
                     self.end_input(stream);
                 }
             }
-            Frame::Reset { stream, .. } => {
-                self.end_input(stream);
-                if let Some(open) = self.streams.get(&stream) {
-                    open.reset.close();
-                }
-            }
+            Frame::Reset { stream, .. } => self.reset(stream),
             // The other pings are the client's answers to ours.
             Frame::Ping(id) if is_client_id(id) => {
-                let _ = self.outbound.send(Frame::Ping(id)).await;
+                let _ = self.answers.send(Frame::Ping(id)).await;
             }
             Frame::Ping(_) | Frame::Reply { .. } | Frame::GoAway => {}
         }
@@ -236,10 +255,10 @@ impl Demultiplexer<'_> {
             return Err(SpdyError::TooManyStreams);
         }
 
-        let (queue, unread) = mpsc::unbounded_channel();
+        let (inbox, unread) = inbox::new(self.room.clone());
         let reset = Arc::new(Semaphore::new(0));
         let open = OpenStream {
-            queue: Some(queue),
+            inbox: Some(inbox),
             reset: reset.clone(),
         };
         self.streams.insert(id, open);
@@ -256,38 +275,38 @@ impl Demultiplexer<'_> {
                 reset,
             },
         };
-        let _ = self.outbound.send(Frame::Reply { stream: id }).await;
+        let _ = self.answers.send(Frame::Reply { stream: id }).await;
         let _ = self.opened.send(stream).await;
         Ok(())
     }
 
     /// Queues data for a stream's reader. Data for an unknown or closed stream is dropped.
-    async fn deliver(&self, id: u32, data: &[u8]) -> Result<(), SpdyError> {
+    async fn deliver(&mut self, id: u32, data: &[u8]) -> Result<(), SpdyError> {
         self.idle_timer.restart();
-        let Some(queue) = self.streams.get(&id).and_then(|open| open.queue.as_ref()) else {
+        let Some(inbox) = self.streams.get(&id).and_then(|open| open.inbox.as_ref()) else {
             return Ok(());
         };
-        if data.is_empty() {
-            return Ok(());
+        match inbox.put(data, self.rules.timeouts.stall).await {
+            Ok(()) => Ok(()),
+            Err(NoRoomIn::Stream) if self.rules.stall_ends == StallEnds::Stream => {
+                tracing::warn!("closed a stream: {}", SpdyError::Stalled);
+                self.reset(id);
+                Ok(())
+            }
+            Err(_) => Err(SpdyError::Stalled),
         }
+    }
 
-        let cost = data.len().max(MIN_FRAME_COST) as u32;
-        let acquire = self.budget.clone().acquire_many_owned(cost);
-        // The semaphore is never closed, so only the timeout can fail.
-        let Ok(Ok(budget)) = timeout(self.stall_timeout, acquire).await else {
-            return Err(SpdyError::Stalled);
-        };
-        let _ = queue.send(UnreadData {
-            // Without a copy, a small frame would keep the whole read buffer alive.
-            data: Bytes::copy_from_slice(data),
-            _budget: budget,
-        });
-        Ok(())
+    fn reset(&mut self, id: u32) {
+        if let Some(open) = self.streams.get(&id) {
+            open.reset.close();
+        }
+        self.end_input(id);
     }
 
     fn end_input(&mut self, id: u32) {
         if let Some(open) = self.streams.get_mut(&id) {
-            open.queue = None;
+            open.inbox = None;
         }
     }
 }
@@ -297,33 +316,31 @@ fn is_client_id(id: u32) -> bool {
     id % 2 == 1
 }
 
-/// Sends queued frames until the queue has no senders left, then shuts the socket down.
+/// Sends queued frames until the queue of data has no senders left, then closes the output.
 async fn send_frames(
-    mut output: impl AsyncWrite + Unpin,
-    mut frames: mpsc::Receiver<Frame>,
+    output: impl Sink<Frame, Error = io::Error>,
+    mut answers: mpsc::Receiver<Frame>,
+    mut data: mpsc::Receiver<Frame>,
     idle_timer: &IdleTimer,
 ) -> Result<(), SpdyError> {
-    let mut encoder = Encoder::default();
+    let mut output = pin!(output);
     let mut batch = Vec::new();
-    let mut buffer = Vec::new();
     loop {
-        match timeout(PING_INTERVAL, frames.recv_many(&mut batch, OUTBOUND_FRAMES)).await {
-            Ok(0) => return Ok(output.shutdown().await?),
-            Ok(_) => {}
-            Err(_) => batch.push(Frame::Ping(SERVER_PING_ID)),
+        tokio::select! {
+            // Answers go first, since a client drops a stream's data until it has been accepted.
+            biased;
+            Some(answer) = answers.recv() => output.send(answer).await?,
+            count = data.recv_many(&mut batch, OUTBOUND_FRAMES) => {
+                if count == 0 {
+                    return Ok(output.close().await?);
+                }
+                for frame in batch.drain(..) {
+                    output.feed(frame).await?;
+                }
+                output.flush().await?;
+                idle_timer.restart();
+            }
+            () = sleep(PING_INTERVAL) => output.send(Frame::Ping(SERVER_PING_ID)).await?,
         }
-
-        for frame in &batch {
-            encoder.encode(frame, &mut buffer);
-        }
-        output.write_all(&buffer).await?;
-        output.flush().await?;
-
-        let is_data = |frame: &Frame| matches!(frame, Frame::Data { .. });
-        if batch.iter().any(is_data) {
-            idle_timer.restart();
-        }
-        batch.clear();
-        buffer.clear();
     }
 }

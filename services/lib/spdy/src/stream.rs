@@ -3,19 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc};
 
-use crate::codec::{Frame, Headers};
+use crate::{
+    codec::{Frame, Headers},
+    inbox::InboxReceiver,
+};
 
 /// The most data that is sent in one frame.
 const OUTBOUND_FRAME_BYTES: usize = 32 << 10;
-
-/// Data that has been received and not yet read.
-pub(crate) struct UnreadData {
-    pub data: Bytes,
-    /// The data's share of the connection's limit, which reading it gives back.
-    pub _budget: OwnedSemaphorePermit,
-}
 
 /// A stream that the client has opened. It counts against the connection's limit of streams until
 /// its writer is dropped.
@@ -38,14 +34,13 @@ impl SpdyStream {
 }
 
 /// The receiving half of a stream. Dropping it discards whatever the client still sends.
-pub struct SpdyReader(pub(crate) mpsc::UnboundedReceiver<UnreadData>);
+pub struct SpdyReader(pub(crate) InboxReceiver);
 
 impl SpdyReader {
     /// The next data, which is never empty. `None` once the client has closed or reset the stream,
     /// and all earlier data has been read. Safe to cancel.
     pub async fn read(&mut self) -> Option<Bytes> {
-        let unread = self.0.recv().await?;
-        Some(unread.data)
+        self.0.take().await
     }
 
     /// The results of [`read`](Self::read), up to the first `None`.
@@ -64,7 +59,7 @@ impl SpdyReader {
 pub struct SpdyWriter {
     pub(crate) id: u32,
     pub(crate) outbound: mpsc::Sender<Frame>,
-    /// Has no permits, and is closed when the client resets the stream.
+    /// Has no permits, and is closed when the stream is reset.
     pub(crate) reset: Arc<Semaphore>,
 }
 
@@ -92,7 +87,8 @@ impl SpdyWriter {
         let _ = self.outbound.send(frame).await;
     }
 
-    /// Resolves once the client has reset the stream.
+    /// Resolves once the client has reset the stream, or the server has, under
+    /// [`StallEnds::Stream`](crate::StallEnds::Stream).
     pub async fn reset(&self) {
         let _ = self.reset.acquire().await;
     }

@@ -1,16 +1,29 @@
 //! Tests of the codec's round trip, and of the server's limits.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use bytes::BytesMut;
+use futures::{SinkExt, StreamExt, sink, stream};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
-use tokio::{io::AsyncWriteExt, sync::mpsc};
+use tokio::{io::AsyncWriteExt, sync::mpsc, time::Instant};
 
 use crate::{
-    SpdyStream, SpdyTimeouts,
+    ConnectionRules, SpdyError, SpdyStream, SpdyTimeouts, StallEnds,
     codec::{CodecError, Decoder, Encoder, Frame, MAX_FRAME_BYTES},
-    serve,
-    server::{INBOUND_BYTES, MAX_STREAMS},
+    error::MAX_STREAMS,
+    inbox::{CONNECTION_BYTES, STREAM_BYTES},
+    serve, serve_frames,
+};
+
+const TIMEOUTS: SpdyTimeouts = SpdyTimeouts {
+    idle: Duration::from_secs(3600),
+    stall: Duration::from_secs(300),
+};
+
+const FORWARDING: ConnectionRules = ConnectionRules {
+    timeouts: TIMEOUTS,
+    stall_ends: StallEnds::Stream,
+    grace: Duration::from_secs(30),
 };
 
 fn encoded(frames: impl IntoIterator<Item = Frame>) -> Vec<u8> {
@@ -95,8 +108,12 @@ fn open(stream: u32) -> Frame {
 }
 
 fn zeros(bytes: usize) -> Frame {
+    zeros_on(1, bytes)
+}
+
+fn zeros_on(stream: u32, bytes: usize) -> Frame {
     Frame::Data {
-        stream: 1,
+        stream,
         data: vec![0; bytes].into(),
         fin: false,
     }
@@ -111,10 +128,6 @@ struct ClosedConnection {
 async fn serve_unread(input: Vec<u8>) -> ClosedConnection {
     let (client, server) = tokio::io::duplex(1 << 16);
     let (mut answers, mut requests) = tokio::io::split(client);
-    let timeouts = SpdyTimeouts {
-        idle: Duration::from_secs(3600),
-        stall: Duration::from_secs(300),
-    };
     let keep_all = async |mut streams: mpsc::Receiver<SpdyStream>| {
         let mut kept = Vec::new();
         while streams.recv_many(&mut kept, 1).await > 0 {}
@@ -122,7 +135,7 @@ async fn serve_unread(input: Vec<u8>) -> ClosedConnection {
 
     let mut sink = tokio::io::sink();
     let (served, sent, _) = tokio::join!(
-        serve(server, timeouts, keep_all),
+        serve(server, TIMEOUTS, keep_all),
         requests.write_all(&input),
         tokio::io::copy(&mut answers, &mut sink)
     );
@@ -164,10 +177,85 @@ async fn a_stream_that_is_not_read_stops_the_connection_from_being_read() {
         encoded([open(1)].into_iter().chain(data))
     };
 
-    let at_the_limit = serve_unread(stream_of(INBOUND_BYTES)).await;
+    let at_the_limit = serve_unread(stream_of(STREAM_BYTES)).await;
     assert!(at_the_limit.took_all_input);
 
-    let beyond = serve_unread(stream_of(INBOUND_BYTES + (1 << 20))).await;
+    let beyond = serve_unread(stream_of(STREAM_BYTES + (1 << 20))).await;
     assert!(!beyond.took_all_input);
     assert!(beyond.error.contains("not been taken"), "{}", beyond.error);
+}
+
+/// Sends the frames, of which the last is a byte for the last of `streams`. The handler reads only
+/// that stream, and the client reads nothing. Returns how long the byte took.
+async fn time_to_last_stream(streams: u32, frames: Vec<Frame>) -> Result<Duration, SpdyError> {
+    let last_id = streams * 2 - 1;
+    let opens = (1..=last_id).step_by(2).map(open);
+    let frames = opens.chain(frames).chain([zeros_on(last_id, 1)]);
+    let input = stream::iter(frames).map(Ok).chain(stream::pending());
+    let unread_output = sink::unfold((), |(), _: Frame| std::future::pending::<io::Result<()>>());
+
+    let began = Instant::now();
+    let mut took = None;
+    let handler = async |mut opened: mpsc::Receiver<SpdyStream>| {
+        let mut kept = Vec::new();
+        while kept.len() < streams as usize {
+            kept.extend(opened.recv().await);
+        }
+        let mut last = kept.pop().unwrap();
+        tokio::select! {
+            biased;
+            () = kept[0].writer.write(vec![0; 8 << 20]) => panic!("nobody reads this"),
+            _ = last.reader.read() => took = Some(began.elapsed()),
+        }
+    };
+    let served = serve_frames(input, unread_output, FORWARDING, handler).await;
+    took.ok_or_else(|| served.unwrap_err())
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_stall_in_both_directions_hold_up_no_other_within_their_limit() {
+    let mut frames = vec![zeros_on(1, STREAM_BYTES)];
+    frames.extend(std::iter::repeat_n(zeros_on(3, 128), STREAM_BYTES / 128));
+    frames.extend(std::iter::repeat_n(Frame::Ping(1), 100));
+    assert_eq!(
+        time_to_last_stream(3, frames).await.unwrap(),
+        Duration::ZERO
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_beyond_its_limit_is_reset_and_the_others_go_on() {
+    let frames = vec![zeros(STREAM_BYTES + 1), zeros(STREAM_BYTES)];
+    assert_eq!(
+        time_to_last_stream(2, frames).await.unwrap(),
+        TIMEOUTS.stall
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn all_streams_together_have_a_limit_too() {
+    let full = (CONNECTION_BYTES / STREAM_BYTES) as u32;
+    let frames = (0..full).map(|index| zeros_on(index * 2 + 1, STREAM_BYTES));
+    let result = time_to_last_stream(full + 1, frames.collect()).await;
+    assert!(matches!(result, Err(SpdyError::Stalled)), "{result:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_its_grace_a_handler_reads_what_a_client_sent_before_it_left() {
+    let input = stream::iter([open(1), zeros(5)]).map(Ok);
+    let output = sink::drain().sink_map_err(|never| match never {});
+    let mut received = Vec::new();
+    let handler = async |mut opened: mpsc::Receiver<SpdyStream>| {
+        let stream = opened.recv().await.unwrap();
+        tokio::time::sleep(FORWARDING.grace / 2).await;
+        stream.writer.write(vec![0; 8 << 20]).await;
+        received = stream.reader.into_stream().collect().await;
+        std::future::pending().await
+    };
+    let began = Instant::now();
+    serve_frames(input, output, FORWARDING, handler)
+        .await
+        .unwrap();
+    assert_eq!(received.concat(), [0; 5]);
+    assert_eq!(began.elapsed(), FORWARDING.grace);
 }

@@ -9,8 +9,9 @@ use std::{
 use farnode_proto::{
     object::Key,
     provider::{
-        ApplyObjectRequest, Capability, GetInfoResponse, LogsRequest, Pod, ProcessStart, Revision,
-        StatsResponse, process_input::Kind as Input, process_output::Kind as Output,
+        ApplyObjectRequest, Capability, GetInfoResponse, LogsRequest, Pod, ProbeCount,
+        ProcessStart, Revision, StatsResponse, process_input::Kind as Input,
+        process_output::Kind as Output,
     },
 };
 use farnode_provider_kit::{
@@ -20,6 +21,7 @@ use farnode_provider_kit::{
 use tokio::{sync::Notify, time::timeout};
 
 use crate::{
+    act::probe_counts,
     flags::{self, ClusterProviderArgs},
     home::ServedHome,
     remote::{api::RemoteApi, health::RemoteApiHealth, subresource::ProcessSubresource},
@@ -260,5 +262,9 @@ impl Streams for ClusterBackend {
 
     async fn stats(&self, node: &str) -> Result<StatsResponse, Status> {
         self.home()?.stats.read(node).await
+    }
+
+    async fn probe_counts(&self, node: &str) -> Result<Vec<ProbeCount>, Status> {
+        probe_counts::read(&self.home()?.stats, node).await
     }
 }

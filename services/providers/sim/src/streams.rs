@@ -162,6 +162,7 @@ impl Streams for Sim {
         Ok(StatsResponse {
             node: Some(node),
             containers,
+            ..Default::default()
         })
     }
 }

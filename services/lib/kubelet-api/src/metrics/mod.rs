@@ -1,5 +1,7 @@
-//! Asks a provider what a node uses, for `/metrics/resource` and `/stats/summary`.
+//! Asks a provider what a node uses, for `/stats/summary` and the pages under `/metrics`.
 
+mod exposition;
+pub mod kubelet_job;
 mod prometheus;
 mod reading;
 mod summary;
@@ -8,12 +10,17 @@ use std::time::Duration;
 
 use farnode_clients::{call_with_deadline, provider::ProviderClient};
 use farnode_kube::{ApiError, answers};
-use farnode_proto::provider::{Capability, StatsRequest};
+use farnode_proto::provider::{Capability, StatsRequest, StatsResponse};
+use farnode_server::text::one_line;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, api::ListParams};
+use tokio::time::timeout;
 
-use self::reading::{PodRef, Reading};
+use self::{
+    kubelet_job::ScrapedStats,
+    reading::{PodRef, Reading},
+};
 pub use self::{
     prometheus::prometheus,
     summary::{LastSamples, summary},
@@ -22,42 +29,58 @@ use crate::{response::ErrorResponse, upstream::Upstream};
 
 const STATS_DEADLINE: Duration = Duration::from_secs(10);
 
+/// It leaves time to answer within the 10 s for which Prometheus waits by default.
+const SCRAPE_DEADLINE: Duration = Duration::from_secs(7);
+
 pub async fn read(
     client: &Client,
     provider: ProviderClient,
     node: &str,
 ) -> Result<Reading, ErrorResponse> {
     let upstream = Upstream::open(provider, Capability::Stats).await?;
-    let mut streams = upstream.session.streams();
     let request = StatsRequest {
         node_name: node.to_owned(),
+        probes_only: false,
     };
-    let stats = call_with_deadline(STATS_DEADLINE, request, |request| streams.stats(request))
-        .await
-        .map_err(|status| upstream.error_response(&status))?;
-
+    let stats = ask(&upstream, request).await?;
     let pods = pods_on(client, node).await?;
     Ok(Reading::new(node, stats, &pods, Timestamp::now()))
+}
+
+/// A provider's stats for Prometheus. They are empty if it does not have the capability.
+pub async fn scrape(provider: ProviderClient, request: StatsRequest) -> ScrapedStats {
+    let too_slow = format!("provider {} did not answer in time", provider.name);
+    let asking = async {
+        let upstream = Upstream::connect(provider).await?;
+        if !upstream.session.info.can(Capability::Stats) {
+            return Ok(StatsResponse::default());
+        }
+        ask(&upstream, request).await
+    };
+    match timeout(SCRAPE_DEADLINE, asking).await {
+        Ok(answer) => answer.map_err(|error| one_line(&error.message)),
+        Err(_) => Err(too_slow),
+    }
+}
+
+async fn ask(upstream: &Upstream, request: StatsRequest) -> Result<StatsResponse, ErrorResponse> {
+    let mut streams = upstream.session.streams();
+    call_with_deadline(STATS_DEADLINE, request, |request| streams.stats(request))
+        .await
+        .map_err(|status| upstream.error_response(&status))
 }
 
 async fn pods_on(client: &Client, node: &str) -> Result<Vec<PodRef>, ApiError> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
     let api = Api::<Pod>::all(client.clone());
     let listed = answers::list_metadata(&api, &on_node).await?;
-    let pods = listed.into_iter().filter_map(|pod| {
-        Some(PodRef {
-            namespace: pod.namespace?,
-            name: pod.name?,
-            uid: pod.uid?,
-        })
-    });
-    Ok(pods.collect())
+    Ok(listed.iter().filter_map(PodRef::of).collect())
 }
 
 #[cfg(test)]
 mod tests {
     use farnode_proto::{
-        provider::{ContainerStats, StatsResponse, Usage},
+        provider::{ContainerStats, Usage},
         time::from_timestamp,
     };
 
@@ -89,6 +112,7 @@ mod tests {
         let stats = StatsResponse {
             node: None,
             containers,
+            ..Default::default()
         };
         Reading::new("n", stats, &[bound], at(second))
     }

@@ -8,6 +8,7 @@ use farnode_proto::{
     time::to_timestamp,
 };
 use jiff::Timestamp;
+use kube::api::ObjectMeta;
 
 /// What a node, its pods and their containers use at one time.
 pub struct Reading {
@@ -39,6 +40,16 @@ pub struct Sample {
     /// All the CPU time that has been used up to `time`.
     pub cpu_nanoseconds: u64,
     pub memory_bytes: u64,
+}
+
+impl PodRef {
+    pub fn of(pod: &ObjectMeta) -> Option<Self> {
+        Some(Self {
+            namespace: pod.namespace.clone()?,
+            name: pod.name.clone()?,
+            uid: pod.uid.clone()?,
+        })
+    }
 }
 
 impl Reading {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use farnode_clients::{Hangup, Requests};
 use farnode_proto::provider::{
-    AttachRequest, ExecRequest, PodStatus, PortForwardRequest, ProcessStart, StatsRequest,
-    StatsResponse, process_input::Kind as Input, process_output::Kind as Output,
+    AttachRequest, ExecRequest, PodStatus, PortForwardRequest, ProbeCount, ProcessStart,
+    StatsRequest, StatsResponse, process_input::Kind as Input, process_output::Kind as Output,
     stream_provider_client::StreamProviderClient,
 };
 use farnode_provider_kit::{
@@ -101,7 +101,11 @@ pub async fn port_forward(
 /// Asks each pod's supervisor what its containers use. A pod whose supervisor does not answer is
 /// left out.
 pub async fn usages(pods: Vec<(PodDir, PodStatus)>) -> Usages {
-    let answers = future::join_all(pods.iter().map(|(dir, _)| stats(dir))).await;
+    let answers = future::join_all(
+        pods.iter()
+            .map(|(dir, _)| stats(dir, StatsRequest::default())),
+    )
+    .await;
 
     let mut usages = Usages::new();
     for ((_, pod), answer) in pods.iter().zip(answers) {
@@ -117,9 +121,22 @@ pub async fn usages(pods: Vec<(PodDir, PodStatus)>) -> Usages {
     usages
 }
 
-async fn stats(dir: &PodDir) -> Option<StatsResponse> {
+/// Asks a pod's supervisor for the counts of its probes. There are none if it does not answer.
+pub(super) async fn probe_counts(dir: PodDir, uid: String) -> Vec<ProbeCount> {
+    let request = StatsRequest {
+        probes_only: true,
+        ..Default::default()
+    };
+    let mut counts = stats(&dir, request).await.unwrap_or_default().probes;
+    for count in &mut counts {
+        count.uid.clone_from(&uid);
+    }
+    counts
+}
+
+async fn stats(dir: &PodDir, request: StatsRequest) -> Option<StatsResponse> {
     let (mut client, _hangup) = connect(dir).await.ok()?;
-    let call = client.stats(StatsRequest::default());
+    let call = client.stats(request);
     let in_time = tokio::time::timeout(STATS_TIMEOUT, call).await.ok()?;
     Some(in_time.ok()?.into_inner())
 }

@@ -1,8 +1,8 @@
 //! Answers the calls for logs, exec, attach, port-forward and stats.
 
 use farnode_proto::provider::{
-    ContainerStats, LogsRequest, ProcessStart, StatsResponse, process_input::Kind as Input,
-    process_output::Kind as Output,
+    ContainerStats, LogsRequest, ProbeCount, ProcessStart, StatsResponse,
+    process_input::Kind as Input, process_output::Kind as Output,
 };
 use farnode_provider_kit::{
     Status, async_trait,
@@ -56,6 +56,18 @@ impl Streams for SupervisedPods {
             .await
     }
 
+    async fn probe_counts(&self, node: &str) -> Result<Vec<ProbeCount>, Status> {
+        let mut asking = Vec::new();
+        for pod in self.ledger.pods_on(node) {
+            if !pod.stopped
+                && let Ok(dir) = self.dir(&pod.uid)
+            {
+                asking.push(relay::probe_counts(dir, pod.uid));
+            }
+        }
+        Ok(futures::future::join_all(asking).await.concat())
+    }
+
     async fn stats(&self, node: &str) -> Result<StatsResponse, Status> {
         let mut pods = self.ledger.pods_on(node);
         pods.retain(|pod| !pod.stopped);
@@ -83,6 +95,7 @@ impl Streams for SupervisedPods {
         Ok(StatsResponse {
             node: machine::own_usage(),
             containers,
+            ..Default::default()
         })
     }
 }

@@ -128,7 +128,7 @@ impl RunHealth<'_> {
 /// Runs one probe's checks, each at its time.
 struct Prober<'a> {
     health: &'a RunHealth<'a>,
-    /// `Startup`, `Liveness` or `Readiness`, for Events.
+    /// `Startup`, `Liveness` or `Readiness`, for Events and counts.
     kind: &'static str,
     probe: &'a Probe,
     ticks: Interval,
@@ -160,7 +160,10 @@ impl Prober<'_> {
         self.ticks.tick().await;
         let timeout = to_duration(self.probe.timeout).max(SHORTEST_TIMEOUT);
         let action = self.probe.action.as_ref();
-        let Err(why) = self.health.perform(action, timeout).await else {
+        let result = self.health.perform(action, timeout).await;
+        let counter = &self.health.context.sessions.probes;
+        counter.count(&self.health.spec.name, self.kind, result.is_ok());
+        let Err(why) = result else {
             return true;
         };
         let message = format!("{} probe failed: {why}", self.kind);

@@ -18,6 +18,7 @@ mod exec;
 mod file_variables;
 mod health;
 mod orders;
+mod probe_counts;
 mod resize;
 mod run;
 mod sessions;

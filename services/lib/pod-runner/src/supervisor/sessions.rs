@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_core::text::one_line;
 use farnode_proto::provider::{
-    ContainerStats, ProcessStart, StatsResponse, process_input::Kind as Input,
+    ContainerStats, ProbeCount, ProcessStart, StatsResponse, process_input::Kind as Input,
     process_output::Kind as Output,
 };
 use farnode_provider_kit::{
@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{actions, attach::AttachableRun, exec};
+use super::{actions, attach::AttachableRun, exec, probe_counts::ProbeCounter};
 use crate::{port_forward, runtime::Runtime, stdio::Wiring, tasks::with_background_task};
 
 /// How many chunks of output wait for one reader.
@@ -28,6 +28,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Sessions {
     runtime: Arc<dyn Runtime>,
     running: Mutex<HashMap<String, Arc<AttachableRun>>>,
+    pub probes: ProbeCounter,
 }
 
 impl Sessions {
@@ -35,6 +36,7 @@ impl Sessions {
         Self {
             runtime,
             running: Mutex::default(),
+            probes: ProbeCounter::default(),
         }
     }
 
@@ -100,6 +102,10 @@ impl streams::Streams for Sessions {
         port_forward::relay(port, connection, input)
     }
 
+    async fn probe_counts(&self, _node: &str) -> Result<Vec<ProbeCount>, Status> {
+        Ok(self.probes.all())
+    }
+
     /// Only the containers' names and usage are filled in.
     async fn stats(&self, _node: &str) -> Result<StatsResponse, Status> {
         let running = self.running.lock();
@@ -111,6 +117,7 @@ impl streams::Streams for Sessions {
         Ok(StatsResponse {
             node: None,
             containers: containers.collect(),
+            ..Default::default()
         })
     }
 }

@@ -3,6 +3,7 @@
 // What the contract's calls do.
 pub mod change;
 pub mod copies;
+pub mod probe_counts;
 pub mod start;
 pub mod stats;
 pub mod streams;

@@ -24,8 +24,8 @@ use crate::{
     },
 };
 
-const KUBELETS_AT_ONCE: usize = 32;
-const KUBELET_TIMEOUT: Duration = Duration::from_secs(3);
+pub const KUBELETS_AT_ONCE: usize = 32;
+pub const KUBELET_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct RemoteStatsReader {
     pub api: Arc<RemoteApi>,
@@ -63,6 +63,7 @@ impl RemoteStatsReader {
         Ok(StatsResponse {
             node: None,
             containers,
+            ..Default::default()
         })
     }
 
@@ -106,7 +107,25 @@ impl RemoteStatsReader {
     }
 
     async fn ask_kubelet(&self, node: String) -> Result<UsageByContainer, ApiError> {
-        let facts = self.pool.node(&node).unwrap_or_default();
+        let path = self.kubelet_path(&node, "/stats/summary?only_cpu_and_memory=true");
+        let json = self.get_from_kubelet(&node, &path).await?;
+        Ok(usage::from_summary(&serde_json::from_str(&json)?))
+    }
+
+    /// A path of a remote node's kubelet API. One of farnode's nodes may share its port with other
+    /// nodes, so its paths have its name in them.
+    pub fn kubelet_path(&self, node: &str, path: &str) -> String {
+        let facts = self.pool.node(node).unwrap_or_default();
+        if facts.labels.contains_key(keys::PROVIDER) {
+            format!("/nodes/{node}{path}")
+        } else {
+            path.to_owned()
+        }
+    }
+
+    /// Asks a remote node's kubelet, at its own address.
+    pub async fn get_from_kubelet(&self, node: &str, path: &str) -> Result<String, ApiError> {
+        let facts = self.pool.node(node).unwrap_or_default();
         let url = facts
             .kubelet
             .and_then(|address| format!("https://{address}").parse().ok());
@@ -119,20 +138,13 @@ impl RemoteStatsReader {
             .client(Bucket::per_second(1, 1))
             .map_err(|error| ApiError::other(&error))?;
 
-        // If the remote's node is one of farnode's too, it shares its port with other nodes.
-        let prefix = if facts.labels.contains_key(keys::PROVIDER) {
-            format!("/nodes/{node}")
-        } else {
-            String::new()
-        };
-        let request =
-            http::Request::get(format!("{prefix}/stats/summary?only_cpu_and_memory=true"))
-                .body(Vec::new())
-                .map_err(|error| ApiError::other(&error))?;
-        let answer = timeout(KUBELET_TIMEOUT, client.request(request))
+        let request = http::Request::get(path)
+            .body(Vec::new())
+            .map_err(|error| ApiError::other(&error))?;
+        let answer = timeout(KUBELET_TIMEOUT, client.request_text(request))
             .await
             .map_err(|elapsed| ApiError::other(&elapsed))?;
-        Ok(usage::from_summary(&answer?))
+        Ok(answer?)
     }
 }
 

@@ -18,6 +18,7 @@ pub mod gate;
 pub mod hand_back;
 pub mod offer;
 pub mod pool;
+pub mod probe_counts;
 pub mod status;
 pub mod usage;
 

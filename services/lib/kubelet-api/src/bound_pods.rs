@@ -1,0 +1,57 @@
+//! The pods that are bound to a node, and which of their containers run.
+//!
+//! This comes from the API server, where sync has written what the provider reports.
+
+use farnode_kube::{ApiError, answers};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use kube::{Api, Client, api::ListParams};
+use serde_json::{Value, json};
+
+pub async fn list(client: &Client, node: &str) -> Result<Vec<Pod>, ApiError> {
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    answers::list(&Api::all(client.clone()), &on_node).await
+}
+
+/// The statuses of a pod's containers, of every kind.
+pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod.status.iter().flat_map(|status| {
+        [
+            &status.init_container_statuses,
+            &status.container_statuses,
+            &status.ephemeral_container_statuses,
+        ]
+    });
+    lists.flatten().flatten()
+}
+
+pub fn is_running(container: &ContainerStatus) -> bool {
+    let state = container.state.as_ref();
+    state.is_some_and(|state| state.running.is_some())
+}
+
+pub fn has_exited(container: &ContainerStatus) -> bool {
+    let state = container.state.as_ref();
+    state.is_some_and(|state| state.terminated.is_some())
+}
+
+/// The answer to `/runningpods/`. As from a kubelet, a pod has only its names, and the names and
+/// images of the containers that run.
+pub fn running_pods(pods: &[Pod]) -> Value {
+    let mut items = Vec::new();
+    for pod in pods {
+        let containers: Vec<_> = statuses(pod)
+            .filter(|container| is_running(container))
+            .map(|container| json!({"name": container.name, "image": container.image}))
+            .collect();
+        if containers.is_empty() {
+            continue;
+        }
+        let names = &pod.metadata;
+        items.push(json!({
+            "metadata": {"name": names.name, "namespace": names.namespace, "uid": names.uid},
+            "spec": {"containers": containers},
+            "status": {},
+        }));
+    }
+    json!({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items})
+}
