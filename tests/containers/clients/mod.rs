@@ -16,14 +16,14 @@ use crate::fixtures::*;
 const NODES: [&str; 2] = ["local", "remote"];
 
 /// Port 80 echoes. Port 81 reads nothing until somebody writes to `/tmp/gate`, and then counts
-/// 4 MiB. Port 82 never reads. Port 83 sends 8 MiB, and port 84 keeps what it gets. The command
-/// itself answers each line of its input.
+/// 4 MiB. Port 82 never reads. Port 83 sends without end, and port 84 keeps what it gets. The
+/// command itself answers each line of its input.
 const SERVERS: &str = r#"
     mkfifo /tmp/gate
     nc -ll -p 80 -e cat &
     nc -ll -p 81 -e sh -c 'cat /tmp/gate > /dev/null; head -c 4194304 | wc -c' &
     nc -ll -p 82 -e sleep 600 &
-    nc -ll -p 83 -e sh -c 'head -c 8388608 /dev/zero; touch /tmp/sent; cat' &
+    nc -ll -p 83 -e cat /dev/zero &
     nc -ll -p 84 -e sh -c 'cat > /tmp/kept' &
     while read -r line; do echo "heard $line"; done"#;
 

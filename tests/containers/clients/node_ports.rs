@@ -71,8 +71,7 @@ fn start_replica(rig: &Rig, name: &str, first: u16) -> u16 {
     let kubelet = kubelet_flags().replace("127.0.0.1:0", &format!("127.0.0.1:{shared}"));
     let line = format!(
         "node-controller {} {kubelet} --kubelet-node-ports {first}-{} --node-retention 0s \
-         --leader-elect --leader-elect-namespace {PROVIDER} \
-         --leader-elect-lease-duration 10s",
+         --leader-elect --leader-elect-namespace {PROVIDER}",
         rig.provider_flags(&[PROVIDER]),
         first + 3,
     );

@@ -35,7 +35,7 @@ pub fn install() {
     );
 }
 
-/// Runs the checks against the node's pod. Each group has a process, and so a time limit, to itself.
+/// Runs the checks against the node's pod. Each group has a time limit of its own.
 pub async fn check(rig: &Rig, node: &str) {
     for group in ["official", "protocols", "stalls"] {
         let mut python = tokio::process::Command::new(venv().join("bin/python"));

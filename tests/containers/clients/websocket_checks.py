@@ -289,11 +289,17 @@ def an_upload_that_stalls_holds_up_no_other():
 
 
 def a_download_that_stalls_holds_up_no_other():
-    forwarded = forward(FLOOD, ECHO)
-    shell("until [ -e /tmp/sent ]; do sleep 0.1; done")
-    check_echo(forwarded.socket(ECHO))
-    same(read_exactly(forwarded.socket(FLOOD), 8 * MIB), bytes(8 * MIB))
-    forwarded.close()
+    session = Channels(f"{POD_URL}/portforward", {"ports": f"{FLOOD},{KEEPER},{ECHO}"}, V4)
+    session.expect(4, struct.pack("<H", ECHO))
+    # While the client reads nothing, the other connections still take what it sends.
+    for _ in range(3):
+        session.send(2, bytes(MIB))
+    shell(f"until [ $(wc -c < /tmp/kept) = {3 * MIB} ]; do sleep 0.1; done")
+
+    # Once it reads again, the endless download does not crowd them out.
+    session.send(4, b"between")
+    session.expect(4, b"between")
+    session.socket.shutdown()
 
 
 GROUPS = {

@@ -63,7 +63,8 @@ pub struct ConnectionRules {
     /// What a stream that is not read costs it.
     pub stall_ends: StallEnds,
     /// How long the handler runs on after the client has left. It can read what was received
-    /// before, and what it writes is dropped.
+    /// before. What it writes goes nowhere, and blocks once the queue is full, so that an endless
+    /// output costs nothing.
     pub grace: Duration,
 }
 
@@ -99,7 +100,7 @@ pub async fn serve_frames<F>(
 where
     F: Future<Output = ()>,
 {
-    let (outbound, data_to_send) = mpsc::channel(OUTBOUND_FRAMES);
+    let (outbound, mut data_to_send) = mpsc::channel(OUTBOUND_FRAMES);
     let (answers, answers_to_send) = mpsc::channel(OUTBOUND_ANSWERS);
     let (opened, streams) = mpsc::channel(1);
     let idle_timer = IdleTimer::new(rules.timeouts.idle);
@@ -116,7 +117,7 @@ where
 
     let mut input = Box::pin(input.fuse());
     let mut handling = Box::pin(handler(streams));
-    let sending = send_frames(output, answers_to_send, data_to_send, &idle_timer);
+    let sending = send_frames(output, answers_to_send, &mut data_to_send, &idle_timer);
     let mut sending = Box::pin(sending);
     let mut idle = pin!(idle_timer.expired());
     let connection_end = tokio::select! {
@@ -320,7 +321,7 @@ fn is_client_id(id: u32) -> bool {
 async fn send_frames(
     output: impl Sink<Frame, Error = io::Error>,
     mut answers: mpsc::Receiver<Frame>,
-    mut data: mpsc::Receiver<Frame>,
+    data: &mut mpsc::Receiver<Frame>,
     idle_timer: &IdleTimer,
 ) -> Result<(), SpdyError> {
     let mut output = pin!(output);

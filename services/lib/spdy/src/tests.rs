@@ -248,9 +248,9 @@ async fn in_its_grace_a_handler_reads_what_a_client_sent_before_it_left() {
     let handler = async |mut opened: mpsc::Receiver<SpdyStream>| {
         let stream = opened.recv().await.unwrap();
         tokio::time::sleep(FORWARDING.grace / 2).await;
-        stream.writer.write(vec![0; 8 << 20]).await;
         received = stream.reader.into_stream().collect().await;
-        std::future::pending().await
+        stream.writer.write(vec![0; 8 << 20]).await;
+        panic!("output was taken with nobody to send it to");
     };
     let began = Instant::now();
     serve_frames(input, output, FORWARDING, handler)
