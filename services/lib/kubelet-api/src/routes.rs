@@ -10,6 +10,7 @@ use axum::response::{IntoResponse, Response};
 use farnode_clients::provider::ProviderClient;
 use farnode_core::names::is_dns_subdomain;
 use farnode_kube::{ApiError, answers};
+use farnode_proto::provider::Capability;
 use farnode_proto::provider::StatsRequest;
 use farnode_server::text::one_line;
 use farnode_spdy::SpdyTimeouts;
@@ -34,7 +35,7 @@ use crate::{
     query::Query,
     response::ErrorResponse,
     upgrade::Upgrade,
-    upstream::UpstreamPod,
+    upstream::{Upstream, UpstreamPod},
 };
 
 const JSON: &str = "application/json";
@@ -199,7 +200,7 @@ impl Routes {
             return Err(ErrorResponse::not_found(message));
         };
         if let Some(container) = path.container {
-            check_container(&pod, container)?;
+            check_container(&pod, container).await?;
         }
         Ok(pod.upstream)
     }
@@ -341,10 +342,15 @@ fn check_method(method: &Method, segments: &[&str]) -> Result<(), ErrorResponse>
     ))
 }
 
-fn check_container(pod: &PodOnServedNode, name: &str) -> Result<(), ErrorResponse> {
+async fn check_container(pod: &PodOnServedNode, name: &str) -> Result<(), ErrorResponse> {
     let spec = &pod.spec;
     let mut ephemeral = spec.ephemeral_containers.iter().flatten();
     if ephemeral.any(|container| container.name == name) {
+        Upstream::open(
+            pod.upstream.provider.clone(),
+            Capability::EphemeralContainers,
+        )
+        .await?;
         return Ok(());
     }
 

@@ -20,6 +20,7 @@ pub mod copy_plan;
 pub mod events;
 pub mod handover;
 pub mod inputs;
+pub mod limits;
 pub mod node;
 pub mod notice;
 pub mod original;

@@ -7,20 +7,13 @@
 
 use std::fmt::Display;
 
-use crate::core::notice::Notice;
-
-/// A quarter of the largest message that a provider takes.
-pub const MAX_INPUT_BYTES: usize = farnode_proto::MAX_REQUEST_BYTES / 4;
+use crate::core::{
+    limits::{MAX_INPUT_BYTES, PART_BYTES},
+    notice::Notice,
+};
 
 /// What a variable, word or file costs besides its text, so that empty ones are not free.
 const ENTRY_BYTES: usize = 32;
-
-/// What a container, volume, token or source costs besides its content. Each of those is a process,
-/// a mount, a request or a watch.
-const PART_BYTES: usize = 8 << 10;
-
-/// No pod that is sent has more containers than this.
-pub const MAX_PARTS: usize = MAX_INPUT_BYTES / PART_BYTES;
 
 /// The pod has used up its budget. Every later payment fails too.
 #[derive(Debug, PartialEq)]

@@ -46,7 +46,7 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::core::inputs::budget::MAX_INPUT_BYTES;
+    use crate::core::limits::MAX_INPUT_BYTES;
 
     type Values = BTreeMap<String, String>;
 

@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use farnode_proto::object::{Key, Kind};
 
-use super::{budget::MAX_INPUT_BYTES, findings::Gap};
+use super::findings::Gap;
 use crate::core::{
     claim::VolumeClaim,
     copy_plan::CopyProgress,
+    limits::MAX_INPUT_BYTES,
     service::ServiceDirectory,
     source::{SourceContent, SourceState},
 };

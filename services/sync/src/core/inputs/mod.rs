@@ -40,14 +40,6 @@ use k8s_openapi::api::core::v1::{Container, HostAlias};
 use prost::Message;
 use serde_json::Value;
 
-pub use self::{
-    budget::MAX_PARTS,
-    context::{BoundPod, InputSettings, PodContext},
-    findings::{Blocker, TokenSlot, TokenSpec},
-    known::Known,
-    needs::Needs,
-    service_links::{LinkDelivery, shared_links},
-};
 use self::{
     budget::{InputBudget, OverBudget},
     copies::NamedObjects,
@@ -55,7 +47,15 @@ use self::{
     findings::Findings,
     volume_types::TypedVolume,
 };
+pub use self::{
+    context::{BoundPod, InputSettings, PodContext},
+    findings::{Blocker, TokenSlot, TokenSpec},
+    known::Known,
+    needs::Needs,
+    service_links::{LinkDelivery, shared_links},
+};
 use super::{
+    limits::MAX_PARTS,
     notice::Notice,
     source::SourceState,
     spec::{ContainerKind, all_containers, containers_with_kinds, grace_period, restart_policy},

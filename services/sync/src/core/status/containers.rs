@@ -25,7 +25,7 @@ use super::container_state::{
     running_state, terminated, terminated_state, waiting_state,
 };
 use crate::core::{
-    inputs::MAX_PARTS,
+    limits::MAX_PARTS,
     notice::Notice,
     spec::{ContainerKind, containers_with_kinds, may_restart},
 };

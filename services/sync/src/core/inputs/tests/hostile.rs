@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
-use crate::core::inputs::budget::MAX_INPUT_BYTES;
+use crate::core::limits::MAX_INPUT_BYTES;
 
 /// The size of what each [`Amplifier`] repeats.
 const UNIT: usize = 256 << 10;
