@@ -22,6 +22,10 @@ async fn bad_values_are_named(release: &Release) {
             json!({"kubelet": {"nodePorts": "9000-8000"}}),
             "lower first",
         ),
+        (
+            json!({"kubelet": {"nodePorts": "7000-8000"}}),
+            "own port 7441",
+        ),
         (json!({"providers": [{"name": "a"}]}), "providers/0"),
         (
             json!({"providers": [{"name": "A b", "builtin": "sim"}]}),

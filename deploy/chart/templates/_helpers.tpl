@@ -54,6 +54,9 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 {{- $first := splitList "-" . | first | int }}
 {{- $last := splitList "-" . | last | int }}
 {{- if or (lt $first 1024) (gt $first $last) (gt $last 65535) }}{{ fail "kubelet.nodePorts must be two ports from 1024 to 65535, the lower first" }}{{ end }}
+{{- range $own := list 7441 9090 }}
+{{- if and (le $first $own) (ge $last $own) }}{{ fail (printf "kubelet.nodePorts must leave out node-controller's own port %d" $own) }}{{ end }}
+{{- end }}
 {{- $kubelet = append $kubelet (printf "--kubelet-node-ports=%s" .) }}
 {{- end }}
 {{- if .Values.kubelet.approve }}{{ $kubelet = append $kubelet "--approve-csr" }}{{ end }}

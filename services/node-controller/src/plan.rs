@@ -185,6 +185,12 @@ fn maintain(report: &NodeReport, live: &Node, renderer: &NodeRenderer) -> NodeSt
     {
         annotations.remove(keys::UNINSTALL);
     }
+    // Even without an offer, since the port that it has published may pass to another node.
+    if let Some(port) = renderer.own_port {
+        let status = node.status.get_or_insert_default();
+        let endpoints = status.daemon_endpoints.get_or_insert_default();
+        endpoints.kubelet_endpoint.get_or_insert_default().port = port.into();
+    }
     match report {
         NodeReport::Awaited => return NodeStep::Rest,
         NodeReport::Offered(offer) => renderer.apply(offer, &mut node),

@@ -285,9 +285,9 @@ impl Routes {
             return Ok(kubelet_job::page_without_node());
         }
         let (name, provider) = self.served_node(node)?;
-        let pods = bound_pods::list(&self.client, name).await?;
+        let pods = bound_pods::list(&self.client, name);
         if segments == ["metrics"] {
-            return Ok(kubelet_job::kubelet_page(name, &pods));
+            return Ok(kubelet_job::kubelet_page(name, &pods.await?));
         }
 
         let probes_only = segments == ["metrics", "probes"];
@@ -295,7 +295,8 @@ impl Routes {
             node_name: name.to_owned(),
             probes_only,
         };
-        let stats = metrics::scrape(provider, request).await;
+        let (stats, pods) = tokio::join!(metrics::scrape(provider, request), pods);
+        let pods = pods?;
         if probes_only {
             Ok(kubelet_job::probes_page(stats, &pods))
         } else {

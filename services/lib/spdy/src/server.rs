@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, io, pin::pin, sync::Arc, time::Duration};
 
-use futures::{Sink, SinkExt, Stream, StreamExt, TryStreamExt};
+use futures::{FutureExt, Sink, SinkExt, Stream, StreamExt, TryStreamExt, future::FusedFuture};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -24,6 +24,9 @@ const OUTBOUND_FRAMES: usize = 16;
 /// The most answers to the client's pings and new streams that wait to be sent. They have a queue
 /// of their own, so that a client which is slow to read is still read from.
 const OUTBOUND_ANSWERS: usize = MAX_STREAMS;
+
+/// How much a handler can write in its grace. A command that echoes its input can then read it all.
+const DISCARDED_BYTES: usize = 64 << 20;
 
 /// How long the server is silent before it sends a ping. While it does not read the socket, only a
 /// write can show that the client has gone.
@@ -63,8 +66,8 @@ pub struct ConnectionRules {
     /// What a stream that is not read costs it.
     pub stall_ends: StallEnds,
     /// How long the handler runs on after the client has left. It can read what was received
-    /// before. What it writes goes nowhere, and blocks once the queue is full, so that an endless
-    /// output costs nothing.
+    /// before. What it writes goes nowhere, and blocks after 64 MiB, so that an endless output
+    /// costs little.
     pub grace: Duration,
 }
 
@@ -120,8 +123,9 @@ where
     let sending = send_frames(output, answers_to_send, &mut data_to_send, &idle_timer);
     let mut sending = Box::pin(sending);
     let mut idle = pin!(idle_timer.expired());
+    let mut receiving = Box::pin(demultiplexer.run(&mut input).fuse());
     let connection_end = tokio::select! {
-        result = demultiplexer.run(&mut input) => Some(result),
+        result = &mut receiving => Some(result),
         result = &mut sending => Some(result),
         () = &mut idle => return Err(SpdyError::Idle),
         () = &mut handling => None,
@@ -129,16 +133,27 @@ where
 
     if let Some(result) = connection_end {
         let client_has_left = matches!(result, Ok(()) | Err(SpdyError::Io(_)));
-        if client_has_left && !rules.grace.is_zero() {
-            // The two halves of the socket are in these.
-            drop(input);
-            drop(sending);
-            let _ = timeout(rules.grace, handling).await;
+        if !client_has_left || rules.grace.is_zero() {
+            return result;
         }
+        drop(sending);
+        let mut grace = pin!(timeout(rules.grace, run_unheard(handling, data_to_send)));
+        // A write has failed, and what the client sent before it left may still be on its way.
+        if !receiving.is_terminated() {
+            tokio::select! {
+                _ = &mut grace => return result,
+                _ = &mut receiving => {}
+            }
+        }
+        // With its other half gone, the socket closes.
+        drop(receiving);
+        drop(input);
+        let _ = grace.await;
         return result;
     }
 
     // With the demultiplexer and the handler gone, `sending` ends once their frames are sent.
+    drop(receiving);
     drop(handling);
     let mut discarding = pin!(async { while let Some(Ok(_)) = input.next().await {} });
     tokio::select! {
@@ -148,6 +163,25 @@ where
     }
     let _ = timeout(LINGER, discarding).await;
     Ok(())
+}
+
+/// Runs a handler whose client has left, and discards what it writes, up to a limit.
+async fn run_unheard(handling: impl Future<Output = ()>, mut output: mpsc::Receiver<Frame>) {
+    let discarding = async {
+        let mut discarded = 0;
+        while discarded < DISCARDED_BYTES
+            && let Some(frame) = output.recv().await
+        {
+            if let Frame::Data { data, .. } = frame {
+                discarded += data.len();
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = handling => {}
+        () = discarding => {}
+    }
 }
 
 /// A timeout that both directions of a connection restart.

@@ -249,8 +249,8 @@ async fn in_its_grace_a_handler_reads_what_a_client_sent_before_it_left() {
         let stream = opened.recv().await.unwrap();
         tokio::time::sleep(FORWARDING.grace / 2).await;
         received = stream.reader.into_stream().collect().await;
-        stream.writer.write(vec![0; 8 << 20]).await;
-        panic!("output was taken with nobody to send it to");
+        stream.writer.write(vec![0; 80 << 20]).await;
+        panic!("endless output was taken with nobody to send it to");
     };
     let began = Instant::now();
     serve_frames(input, output, FORWARDING, handler)
@@ -258,4 +258,26 @@ async fn in_its_grace_a_handler_reads_what_a_client_sent_before_it_left() {
         .unwrap();
     assert_eq!(received.concat(), [0; 5]);
     assert_eq!(began.elapsed(), FORWARDING.grace);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_write_loses_nothing_that_the_client_has_sent() {
+    let sent = 3 * STREAM_BYTES;
+    let input = stream::iter([open(1), zeros(sent)]).map(Ok);
+    let broken = sink::unfold((), |(), _: Frame| async {
+        Err(io::ErrorKind::BrokenPipe.into())
+    });
+    let mut received = 0;
+    let echo = async |mut opened: mpsc::Receiver<SpdyStream>| {
+        let mut stream = opened.recv().await.unwrap();
+        tokio::time::sleep(FORWARDING.grace / 2).await;
+        while let Some(data) = stream.reader.read().await {
+            received += data.len();
+            stream.writer.write(data).await;
+        }
+    };
+    serve_frames(input, broken, FORWARDING, echo)
+        .await
+        .unwrap_err();
+    assert_eq!(received, sent);
 }

@@ -26,6 +26,9 @@ use tokio_tungstenite::{
 /// The largest message, as in a kubelet. Clients send a whole file as one.
 const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
+/// Without a limit, the answers to the pings of a client that does not read would pile up.
+const MAX_UNSENT_BYTES: usize = 4 << 20;
+
 /// The frames that a client sends.
 pub type FrameInput = BoxStream<'static, Result<Frame, SpdyError>>;
 
@@ -44,7 +47,8 @@ impl MessageSocket {
     pub async fn new(connection: TokioIo<Upgraded>) -> Self {
         let config = WebSocketConfig::default()
             .max_message_size(Some(MAX_MESSAGE_BYTES))
-            .max_frame_size(Some(MAX_MESSAGE_BYTES));
+            .max_frame_size(Some(MAX_MESSAGE_BYTES))
+            .max_write_buffer_size(MAX_UNSENT_BYTES);
         let socket = WebSocketStream::from_raw_socket(connection, Role::Server, Some(config)).await;
         let (sink, messages) = socket.split();
         let input = messages.filter_map(|message| future::ready(content(message)));

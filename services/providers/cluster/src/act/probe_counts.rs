@@ -39,7 +39,10 @@ pub async fn read(reader: &RemoteStatsReader, node: &str) -> Result<Vec<ProbeCou
                 any_answered = true;
                 counts.extend(from_prometheus(&text, &home_uids));
             }
-            Err(error) => last_error = Some(error),
+            Err(error) => {
+                tracing::debug!(%error, "cannot read the probe counts of a remote node");
+                last_error = Some(error);
+            }
         }
     }
 
@@ -60,7 +63,7 @@ async fn ask_kubelet(reader: &RemoteStatsReader, node: String) -> Result<String,
         .await
         .map_err(|elapsed| ApiError::other(&elapsed))?;
     match answer {
-        Err(error) if error.is(403) => reader.get_from_kubelet(&node, &path).await,
-        answer => answer,
+        Ok(text) => Ok(text),
+        Err(_) => reader.get_from_kubelet(&node, &path).await,
     }
 }
