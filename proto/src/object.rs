@@ -17,10 +17,14 @@ pub enum Kind {
     EndpointSlice,
     /// A claim whose storage the provider supplies.
     PersistentVolumeClaim,
+    /// A NetworkPolicy that selects a pod.
+    NetworkPolicy,
+    /// A disruption budget that selects a pod.
+    PodDisruptionBudget,
 }
 
 impl Kind {
-    /// Every kind.
+    /// The kinds that pods use. [`Kind::every`] adds those that select pods.
     pub const ALL: [Self; 5] = [
         Self::ConfigMap,
         Self::Secret,
@@ -29,6 +33,19 @@ impl Kind {
         Self::PersistentVolumeClaim,
     ];
 
+    /// The *policies*: the kinds that select pods, and restrict what may be done to them.
+    pub const POLICIES: [Self; 2] = [Self::NetworkPolicy, Self::PodDisruptionBudget];
+
+    /// Every kind.
+    pub fn every() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().chain(Self::POLICIES)
+    }
+
+    /// Whether it is among [`Kind::POLICIES`].
+    pub fn is_policy(self) -> bool {
+        Self::POLICIES.contains(&self)
+    }
+
     /// The capability that a provider must have to be sent this kind.
     pub fn capability(self) -> Capability {
         match self {
@@ -36,15 +53,18 @@ impl Kind {
             Self::Secret => Capability::Secrets,
             Self::Service | Self::EndpointSlice => Capability::Services,
             Self::PersistentVolumeClaim => Capability::Claims,
+            Self::NetworkPolicy => Capability::NetworkPolicies,
+            Self::PodDisruptionBudget => Capability::DisruptionBudgets,
         }
     }
 
     /// The `apiVersion` in the JSON of such an object.
     pub fn api_version(self) -> &'static str {
-        if self == Self::EndpointSlice {
-            "discovery.k8s.io/v1"
-        } else {
-            "v1"
+        match self {
+            Self::ConfigMap | Self::Secret | Self::Service | Self::PersistentVolumeClaim => "v1",
+            Self::EndpointSlice => "discovery.k8s.io/v1",
+            Self::NetworkPolicy => "networking.k8s.io/v1",
+            Self::PodDisruptionBudget => "policy/v1",
         }
     }
 
@@ -57,6 +77,8 @@ impl Kind {
             Self::Service => ("api", "services"),
             Self::EndpointSlice => ("apis", "endpointslices"),
             Self::PersistentVolumeClaim => ("api", "persistentvolumeclaims"),
+            Self::NetworkPolicy => ("apis", "networkpolicies"),
+            Self::PodDisruptionBudget => ("apis", "poddisruptionbudgets"),
         };
         let version = self.api_version();
         match namespace {
@@ -128,8 +150,7 @@ impl FromStr for Key {
         if !parts.iter().all(|part| is_safe_in_path(part)) {
             return Err(SYNTAX);
         }
-        let kind = Kind::ALL
-            .into_iter()
+        let kind = Kind::every()
             .find(|kind| parts[0] == kind.to_string())
             .ok_or(SYNTAX)?;
         let is_claim = kind == Kind::PersistentVolumeClaim;

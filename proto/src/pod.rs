@@ -23,6 +23,8 @@ impl GetInfoResponse {
             Capability::Secrets,
             Capability::Services,
             Capability::Claims,
+            Capability::NetworkPolicies,
+            Capability::DisruptionBudgets,
         ]
         .into_iter()
         .any(|kind| self.can(kind))

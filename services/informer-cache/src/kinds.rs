@@ -6,6 +6,7 @@ use k8s_openapi::{
         apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet},
         core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod, Service},
         discovery::v1::EndpointSlice,
+        networking::v1::NetworkPolicy,
         policy::v1::PodDisruptionBudget,
         storage::v1::StorageClass,
     },
@@ -25,6 +26,7 @@ pub const ALL: &[CachedKind] = &[
     CachedKind::namespaced::<ReplicaSet>(),
     CachedKind::namespaced::<StatefulSet>(),
     CachedKind::namespaced::<PodDisruptionBudget>(),
+    CachedKind::namespaced::<NetworkPolicy>(),
 ];
 
 pub struct CachedKind {

@@ -13,10 +13,15 @@ use farnode_core::{
     text::one_line,
 };
 use farnode_kube::{KubeArgs, election::ElectionArgs};
+use farnode_proto::object::Kind;
 use farnode_server::{Address, ServerArgs, flags};
 use http::Uri;
 
-use crate::{core::inputs::InputSettings, objects::table::CopySettings, pods::PodWorkSettings};
+use crate::{
+    core::{inputs::InputSettings, policy},
+    objects::table::CopySettings,
+    pods::PodWorkSettings,
+};
 
 const CLAIM_CONTROLLER: &str = "PVControllers";
 const SERVICE_CONTROLLER: &str = "ServiceControllers";
@@ -98,7 +103,7 @@ pub struct SyncArgs {
     pub(crate) cluster_domain: String,
 
     /// What is kept in step with providers that take objects, besides ConfigMaps and Secrets.
-    /// Separate by commas
+    /// Separate by commas. NetworkPolicyControllers and PDBControllers can be added
     #[arg(
         long,
         value_name = "NAMES",
@@ -160,7 +165,10 @@ impl SyncArgs {
     }
 
     pub(crate) fn copy_settings(&self) -> CopySettings {
+        let mut policy_kinds = Kind::POLICIES.to_vec();
+        policy_kinds.retain(|kind| self.enables(policy::controller_name(*kind)));
         CopySettings {
+            policy_kinds,
             cache: self.cache.clone(),
             bind_claims: self.enables(CLAIM_CONTROLLER),
             copy_services: self.enables(SERVICE_CONTROLLER),
@@ -170,14 +178,14 @@ impl SyncArgs {
 
     /// Logs each name in the flags that has no effect, since it is probably misspelt.
     pub(crate) fn warn_of_unknown_names(&self) {
+        let mut known = vec![CLAIM_CONTROLLER, SERVICE_CONTROLLER];
+        known.extend(Kind::POLICIES.map(policy::controller_name));
         for name in self.controller_names() {
-            let is_known = name.eq_ignore_ascii_case(CLAIM_CONTROLLER)
-                || name.eq_ignore_ascii_case(SERVICE_CONTROLLER);
-            if !is_known {
+            if !known.iter().any(|one| name.eq_ignore_ascii_case(one)) {
                 tracing::warn!(
                     name = one_line(name),
-                    "--enable-controllers has an unknown name; the known ones are \
-                     {CLAIM_CONTROLLER} and {SERVICE_CONTROLLER}"
+                    "--enable-controllers has an unknown name; the known ones are {}",
+                    known.join(", ")
                 );
             }
         }

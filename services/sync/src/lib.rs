@@ -14,7 +14,7 @@
 //! | --------- | ------------------------------------------------------------------------ |
 //! | `session` | stays connected to one provider, and takes in what it lists              |
 //! | `pods`    | one provider's workers, and a record of each pod between its turns       |
-//! | `objects` | one provider's copies of ConfigMaps, Secrets and Services; binds claims  |
+//! | `objects` | one provider's copies of the objects that its pods need; binds claims    |
 //! | `calls`   | gives each call to a provider its deadline and fencing token             |
 //! | `index`   | all that is known of the cluster and of providers' pods; the pod queues  |
 //! | `core`    | every decision, as pure functions                                        |
@@ -174,7 +174,7 @@ impl SyncLeader<'_> {
 
         let binder = ClaimBinder {
             index: index.clone(),
-            tables,
+            tables: tables.clone(),
             client: self.client.clone(),
             events: self.spawn_recorder(&mut tasks),
         };
@@ -183,6 +183,7 @@ impl SyncLeader<'_> {
             index.services.follow(&args.cache, &index.pods),
             index.cluster_services.follow(&args.cache),
             binder.run(&args.cache),
+            objects::policies::follow(&args.cache, &index, &tables),
         );
     }
 

@@ -17,6 +17,11 @@ use crate::{
 /// The second cluster's node ports and host ports are here, so that they clash with none of home's.
 const REMOTE_PUBLISH_ADDRESS: &str = "127.0.0.2";
 
+/// All of sync's controllers. The cluster provider is the second cluster's administrator, so it
+/// needs no further role for them.
+const REMOTE_CONTROLLERS: &str =
+    "PVControllers,ServiceControllers,NetworkPolicyControllers,PDBControllers";
+
 impl ClusterServices<'_> {
     /// What every server gets: its socket, and the TLS settings of `dev` itself.
     pub(super) fn server_flags(&self, name: &str) -> Vec<String> {
@@ -93,6 +98,10 @@ impl ClusterServices<'_> {
             if self.dev.args.remote && self.cluster != DevCluster::Remote {
                 flags.push(flag("routed-provider", REMOTE));
             }
+        }
+        let has_remote = self.dev.args.remote && self.cluster != DevCluster::Remote;
+        if has_remote && env::var_os("FARNODE_ENABLE_CONTROLLERS").is_none() {
+            flags.push(flag("enable-controllers", REMOTE_CONTROLLERS));
         }
         if self.is_whole() {
             flags.extend(with_variable("grant-services", [self.node.to_owned()]));

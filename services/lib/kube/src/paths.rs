@@ -6,6 +6,8 @@ use k8s_openapi::{
     api::{
         core::v1::{ConfigMap, PersistentVolumeClaim, Secret, Service},
         discovery::v1::EndpointSlice,
+        networking::v1::NetworkPolicy,
+        policy::v1::PodDisruptionBudget,
     },
 };
 use kube::Resource;
@@ -18,6 +20,8 @@ pub fn collection(kind: Kind, namespace: Option<&str>) -> String {
         Kind::Service => collection_of::<Service>(namespace),
         Kind::EndpointSlice => collection_of::<EndpointSlice>(namespace),
         Kind::PersistentVolumeClaim => collection_of::<PersistentVolumeClaim>(namespace),
+        Kind::NetworkPolicy => collection_of::<NetworkPolicy>(namespace),
+        Kind::PodDisruptionBudget => collection_of::<PodDisruptionBudget>(namespace),
     }
 }
 
@@ -35,7 +39,7 @@ mod tests {
 
     #[test]
     fn the_released_method_gives_the_same_paths() {
-        for kind in Kind::ALL {
+        for kind in Kind::every() {
             for namespace in [None, Some("a")] {
                 assert_eq!(collection(kind, namespace), kind.path(namespace));
             }

@@ -33,7 +33,7 @@ const LOAD_WAIT: Duration = Duration::from_secs(5);
 
 /// `Durable` is not among them: a remote pod is its own only record, and others can delete it.
 /// Start gates make up for that.
-const CAPABILITIES: [Capability; 17] = [
+const CAPABILITIES: [Capability; 26] = [
     Capability::Pods,
     Capability::OwnEnvironment,
     Capability::Tokens,
@@ -51,6 +51,15 @@ const CAPABILITIES: [Capability; 17] = [
     Capability::Services,
     Capability::Claims,
     Capability::StartGates,
+    Capability::EphemeralContainers,
+    Capability::Resize,
+    Capability::ContainerRestartRules,
+    Capability::HeldContainers,
+    Capability::SharedProcesses,
+    Capability::StopSignals,
+    Capability::PodResources,
+    Capability::NetworkPolicies,
+    Capability::DisruptionBudgets,
 ];
 
 pub struct ClusterBackend {

@@ -7,6 +7,7 @@ use farnode_provider_kit::Ledger;
 
 use crate::{
     act::{
+        amend::RemotePodAmender,
         change::RemotePodChanger,
         copies::RemoteObjectCopier,
         events::RemoteEventForwarder,
@@ -110,9 +111,7 @@ impl ServedHome {
         Self {
             starter: RemotePodStarter {
                 api: api.clone(),
-                origin: origin.clone(),
                 pods: pods.clone(),
-                objects: objects.clone(),
                 foreign_services: foreign_services.clone(),
                 pool: pool.clone(),
                 work_queue: work_queue.clone(),
@@ -126,12 +125,17 @@ impl ServedHome {
                 pool: pool.clone(),
                 work_queue: work_queue.clone(),
                 writer: writer.clone(),
+                amender: RemotePodAmender {
+                    api: api.clone(),
+                    writer: writer.clone(),
+                },
                 settler: settler.clone(),
             },
             copier: RemoteObjectCopier {
                 api: api.clone(),
                 origin: origin.clone(),
                 storage_classes: args.storage_class.iter().cloned().collect(),
+                ignored_labels: args.ignore_labels.clone(),
                 objects: objects.clone(),
                 writer: writer.clone(),
             },
@@ -146,6 +150,7 @@ impl ServedHome {
                 pods: pods.clone(),
                 pool: pool.clone(),
                 totals: Default::default(),
+                counters: Default::default(),
             },
             offerer: PoolOfferer::new(settings, ledger.clone(), pods.clone(), pool.clone()),
             events: RemoteEventForwarder::new(pods.clone()),

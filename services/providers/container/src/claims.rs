@@ -162,6 +162,7 @@ impl ClaimStore {
             key: record.key.clone(),
             digest: record.digest,
             state: "Bound".to_owned(),
+            ..Default::default()
         });
         record.key
     }

@@ -187,6 +187,7 @@ mod tests {
             key: String::new(),
             digest: digest.into(),
             state: state.into(),
+            ..Default::default()
         }
     }
 

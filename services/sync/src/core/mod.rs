@@ -10,6 +10,7 @@
 //! | [`admission`] | whether a pod that bypassed the scheduler fits its node        |
 //! | [`resize`]    | whether a pod is being resized, and what it has meanwhile      |
 //! | [`copy_plan`] | the next step for a provider's copy of an object               |
+//! | [`policy`]    | which NetworkPolicies and budgets hold for a pod, and how      |
 //!
 //! The other modules are the values that those work on.
 
@@ -26,6 +27,7 @@ pub mod notice;
 pub mod original;
 pub mod plan;
 pub mod resize;
+pub mod policy;
 pub mod service;
 pub mod source;
 pub mod spec;

@@ -27,7 +27,7 @@ pub struct Original {
 }
 
 impl Original {
-    fn new(uid: &str, manifest: Value) -> Self {
+    pub(super) fn new(uid: &str, manifest: Value) -> Self {
         Self {
             uid: uid.to_owned(),
             digest: farnode_core::digest(format!("{uid}{manifest}")),

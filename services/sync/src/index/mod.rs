@@ -10,6 +10,7 @@ pub mod cluster_services;
 pub mod follow;
 mod node_groups;
 pub mod pods;
+pub mod policies;
 mod queue;
 pub mod services;
 pub mod sources;
@@ -21,7 +22,7 @@ use kube::Client;
 
 use self::{
     allocations::AllocationIndex, claims::ClaimIndex, cluster_services::ClusterServiceIndex,
-    pods::PodIndex, services::ServiceIndex, sources::SourceIndex,
+    pods::PodIndex, policies::PolicyIndex, services::ServiceIndex, sources::SourceIndex,
 };
 
 /// Each part has a lock of its own, which is never held across an `await`.
@@ -31,6 +32,7 @@ pub struct Index {
     pub services: ServiceIndex,
     pub cluster_services: ClusterServiceIndex,
     pub claims: ClaimIndex,
+    pub policies: PolicyIndex,
     pub allocations: Arc<AllocationIndex>,
 }
 
@@ -44,6 +46,7 @@ impl Index {
             services: ServiceIndex::new(providers),
             cluster_services: ClusterServiceIndex::default(),
             claims: ClaimIndex::default(),
+            policies: PolicyIndex::default(),
             allocations: Arc::default(),
         }
     }

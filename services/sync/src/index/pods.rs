@@ -229,14 +229,22 @@ impl PodIndex {
         namespace: &str,
         is_known: impl Fn(&PodUid) -> bool,
     ) -> bool {
+        self.session(provider).is_none() || self.count_other_pods(provider, namespace, is_known) > 0
+    }
+
+    /// How many unfinished pods the provider lists in the namespace, besides the known ones.
+    pub fn count_other_pods(
+        &self,
+        provider: &ProviderName,
+        namespace: &str,
+        is_known: impl Fn(&PodUid) -> bool,
+    ) -> usize {
         let listing = &self.tables.lock().providers[provider];
-        if listing.connection.session().is_none() {
-            return true;
-        }
-        let mut reports = listing.reports.all().iter();
-        reports.any(|(uid, report)| {
-            report.namespace == namespace && !is_known(uid) && !is_finished(report)
-        })
+        let reports = listing.reports.all().iter();
+        reports
+            .filter(|(uid, report)| report.namespace == namespace && !is_known(uid))
+            .filter(|(_, report)| !is_finished(report))
+            .count()
     }
 
     pub fn wake_pods(&self, is_affected: impl Fn(&Object) -> bool) {

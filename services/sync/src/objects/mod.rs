@@ -2,13 +2,14 @@
 //!
 //! Pods tell a provider's [`table`] which objects they need, and [`watch`] tells it which the
 //! provider has. The table queues each key on which the two may differ, and a [`worker`] acts on
-//! it.
+//! it. [`policies`] tells every table of the NetworkPolicies and budgets that select its pods.
 //!
 //! [`cluster_services`] stands apart: it sends all Services, whatever pods there are.
 
 pub mod bind;
 mod claim_api;
 pub mod cluster_services;
+pub mod policies;
 mod services;
 pub mod table;
 pub mod watch;

@@ -32,6 +32,7 @@ use crate::{
         claim::VolumeClaim,
         copy_plan::{CopyAction, LOST, WantedCopy},
         original::Original,
+        policy::verdict::tightened,
     },
 };
 
@@ -72,6 +73,7 @@ impl CopyWorker {
     }
 
     async fn reconcile(self: Arc<Self>, key: Key) -> Next {
+        self.pass_on_warning(&key);
         let job = match self.table.begin_job(&key) {
             Ok(job) => job,
             Err(next) => return next,
@@ -92,6 +94,17 @@ impl CopyWorker {
         }
         self.table.end_job(&key, error);
         Next::After(Duration::ZERO)
+    }
+
+    /// Records what the provider has newly said of its copy of a policy.
+    fn pass_on_warning(&self, key: &Key) {
+        if let Some(warning) = self.table.take_new_warning(key)
+            && let Some(policy) = self.table.index.policies.get(key)
+        {
+            let notice = tightened(key.kind, &policy.name, &warning);
+            let about = reference(key, Some(&policy.original(0)));
+            self.events.warning(about, &notice.reason, &notice.message);
+        }
     }
 
     /// If the original has gone since the job began, this does nothing, and the next job deals with

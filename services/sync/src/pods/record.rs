@@ -6,7 +6,7 @@ use farnode_core::names::is_dns_subdomain;
 
 use super::tokens::IssuedToken;
 use crate::{
-    core::{events::Announced, handover::Handover, resize::HeldResize, state::PodState},
+    core::{events::Announced, handover::Handover, notice::Notice, resize::HeldResize, state::PodState},
     index::pods::{NodeOwnership, PodView},
 };
 
@@ -20,6 +20,8 @@ pub struct PodRecord {
     pub announced: Announced,
     /// Set while the pod's new resources are not granted.
     pub held_resize: Option<Box<HeldResize>>,
+    /// What the pod has last been told of its NetworkPolicies and budgets.
+    pub policy_warnings: Vec<Notice>,
     /// For a pod whose node belongs to another provider.
     pub handover: Handover,
 }
@@ -40,6 +42,7 @@ impl Default for PodRecord {
             tokens: Vec::new(),
             announced: Announced::default(),
             held_resize: None,
+            policy_warnings: Vec::new(),
             handover: Handover::None,
         }
     }

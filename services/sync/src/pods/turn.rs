@@ -149,7 +149,8 @@ impl<'a> PodTurn<'a> {
         let built = match &bound {
             Some(bound) if self.is_live(&bound.typed) => {
                 let unresized = self.count_against_node(bound, node, &view);
-                self.build_inputs(unresized.as_ref().unwrap_or(bound), node, &view)
+                let built = self.build_inputs(unresized.as_ref().unwrap_or(bound), node, &view);
+                self.apply_policies(&bound.typed, &view, built)
             }
             _ => {
                 self.release();
@@ -433,6 +434,37 @@ impl<'a> PodTurn<'a> {
         let report = view.report.as_deref();
         let memo = &mut self.input_memo;
         Some(fetcher.build(memo, self.uid, bound, node, session, report))
+    }
+
+    /// Has the pod's policies copied, and tells it of those that do not hold. Returns its inputs,
+    /// or in their place the NetworkPolicy that a new pod waits for.
+    fn apply_policies(
+        &mut self,
+        pod: &Pod,
+        view: &PodView,
+        built: Option<BuiltInputs>,
+    ) -> Option<BuiltInputs> {
+        let is_held = view.report.is_some();
+        let may_be_sent = built.as_ref().is_some_and(|built| built.is_ok());
+        let Some(session) = view.connection.session() else {
+            return built;
+        };
+        if !is_held && !may_be_sent {
+            return built;
+        }
+
+        let copies = &self.tools.inputs.copies;
+        let verdict = copies.need_policies(self.uid, pod, &session.info);
+        if !is_held && let Some(blocker) = verdict.blocker {
+            return Some(Arc::new(Err(blocker)));
+        }
+        for warning in &verdict.warnings {
+            if !self.record.policy_warnings.contains(warning) {
+                self.tools.events.warn(pod, warning);
+            }
+        }
+        self.record.policy_warnings = verdict.warnings;
+        built
     }
 
     /// Records Events for what the provider has newly said, and for what is wrong with the inputs.

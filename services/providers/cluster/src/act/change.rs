@@ -8,7 +8,11 @@ use farnode_rules::raw::RawObject;
 use jiff::Timestamp;
 use tonic::Code;
 
-use super::{settle::UncertainPodSettler, writer::RemoteObjectWriter};
+use super::{
+    amend::{PodAmendment, RemotePodAmender},
+    settle::UncertainPodSettler,
+    writer::RemoteObjectWriter,
+};
 use crate::{
     index::{
         pods::RemotePodIndex,
@@ -19,9 +23,11 @@ use crate::{
     translate::{
         gate,
         origin::RemoteName,
-        pod::{PodTranslator, update_patch},
+        pod::{PodCopy, PodTranslator, update_patch},
+        record::OriginRecord,
         seal::SealedObject,
         status::{DeletionIntent, typed_pod},
+        unapplied::ResendSchedule,
     },
 };
 
@@ -32,12 +38,13 @@ pub struct RemotePodChanger {
     pub pool: Arc<RemotePoolIndex>,
     pub work_queue: Arc<RemoteWorkQueue>,
     pub writer: RemoteObjectWriter,
+    pub amender: RemotePodAmender,
     pub settler: UncertainPodSettler,
 }
 
 impl RemotePodChanger {
-    /// Writes the pod's new tokens, labels, annotations and images, and opens its gate, unless it
-    /// has ended.
+    /// Writes the pod's new tokens, labels, annotations, images, resources and ephemeral containers,
+    /// and opens its gate, unless it has ended.
     pub async fn update(&self, pod: &Pod, revision: &Revision) -> Result<(), Status> {
         let Some(existing) = self.pods.live_copy_of(&pod.uid) else {
             return Ok(());
@@ -97,9 +104,12 @@ impl RemotePodChanger {
         // A patch holds no node selector, so the group does not matter.
         let mut copy = self.translator.translate(pod, revision, None)?;
         copy.name = RemoteName::of(existing);
-        self.writer.put_tokens(&copy).await?;
+        self.writer.put_secrets(&copy).await?;
 
-        let mut patch = update_patch(&copy.manifest, &SealedObject::of(existing).record);
+        // The record is written last, so that it never claims a change that the copy lacks.
+        let earlier = SealedObject::of(existing).record;
+        self.amend(&pod.uid, existing, &earlier, &mut copy).await?;
+        let mut patch = update_patch(&copy.manifest, &earlier);
         if gate::id(&typed_pod(existing)).is_some()
             && let Some(tracked) = self.pods.table().get_mut(&pod.uid)
             && tracked.intent == DeletionIntent::None
@@ -112,6 +122,47 @@ impl RemotePodChanger {
             // The watch will report that it has gone.
             Err(error) if error.is(404) => {}
             Err(error) => return Err(mutation_status(error)),
+        }
+        Ok(())
+    }
+
+    /// Resizes the copy and adds its ephemeral containers. What the remote refuses is taken out of
+    /// the new record, and is scheduled to be tried again.
+    async fn amend(
+        &self,
+        uid: &str,
+        existing: &RawObject,
+        earlier: &OriginRecord,
+        wanted: &mut PodCopy,
+    ) -> Result<(), Status> {
+        let Some(reporter) = self.pods.table().get(uid).map(|pod| pod.reporter.clone()) else {
+            return Ok(());
+        };
+        let amendment = PodAmendment {
+            existing,
+            wanted,
+            reporter: &reporter,
+        };
+        let unapplied = self.amender.amend(amendment).await?;
+
+        if !unapplied.is_empty() {
+            wanted.edit_record(|record| {
+                record.digest.clear();
+                if let Some(pod) = &mut record.pod
+                    && unapplied.resize.is_some()
+                {
+                    pod.resources = earlier.pod.clone().unwrap_or_default().resources;
+                }
+            });
+        }
+        if let Some(tracked) = self.pods.table().get_mut(uid) {
+            let next = ResendSchedule::after(tracked.resend, Timestamp::now());
+            tracked.resend = if unapplied.is_empty() {
+                None
+            } else {
+                Some(next)
+            };
+            tracked.unapplied = unapplied;
         }
         Ok(())
     }

@@ -26,6 +26,8 @@ pub struct RemoteObjectCopier {
     pub api: Arc<RemoteApi>,
     pub origin: Arc<CopyOrigin>,
     pub storage_classes: StorageClassMap,
+    /// The keys of the labels that our pods lack.
+    pub ignored_labels: Vec<String>,
     pub objects: Arc<RemoteObjectIndex>,
     pub writer: RemoteObjectWriter,
 }
@@ -33,7 +35,13 @@ pub struct RemoteObjectCopier {
 impl RemoteObjectCopier {
     pub async fn apply(&self, key: &Key, request: &ApplyObjectRequest) -> Result<(), Status> {
         let namespace = self.origin.namespace(&key.namespace)?;
-        let mut copy = object::copy(&self.origin, &self.storage_classes, key, request)?;
+        let mut copy = object::copy(
+            &self.origin,
+            &self.storage_classes,
+            &self.ignored_labels,
+            key,
+            request,
+        )?;
         if key.kind == Kind::EndpointSlice {
             self.give_to_service(&key.namespace, &mut copy)?;
         }

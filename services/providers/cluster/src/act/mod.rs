@@ -15,5 +15,6 @@ pub mod review;
 pub mod sweep;
 
 // What those share.
+pub mod amend;
 pub mod settle;
 pub mod writer;

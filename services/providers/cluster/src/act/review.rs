@@ -1,5 +1,5 @@
-//! Looks at a pod after each change to it: finds out why it has vanished, has its tokens sent
-//! again, hands it back if it finds no place, and ends what outlasts it.
+//! Looks at a pod after each change to it: finds out why it has vanished, has it sent again if its
+//! copy lacks something, hands it back if it finds no place, and ends what outlasts it.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -37,6 +37,9 @@ use crate::{
 /// How often a pod without a place is compared with the remote's nodes.
 const UNPLACED_RECHECK: Duration = Duration::from_secs(2);
 
+/// How soon sync is asked again for a pod that it has not sent.
+const RESEND_RECHECK: Duration = Duration::from_secs(5);
+
 pub struct RemotePodReviewer {
     pub api: Arc<RemoteApi>,
     pub origin: Arc<CopyOrigin>,
@@ -73,13 +76,18 @@ impl RemotePodReviewer {
         let may_run = self.pods.table().may_run(uid);
         if may_run && let Some((raw, pod)) = &unfinished {
             let record = OriginRecord::of(pod);
-            self.check_tokens(uid, &name.namespace, &record);
+            self.check_secrets(uid, &name.namespace, &record);
             // A gated pod waits for sync, however long that takes, and not for a place.
             if gate::id(pod).is_some() {
                 return Ok(Next::Rest);
             }
             self.end_leftovers(raw, pod, &record).await?;
-            return self.hand_back_if_due(uid, raw, pod, &record).await;
+            let next = self.hand_back_if_due(uid, raw, pod, &record).await?;
+            return Ok(match (next, self.resend_if_due(uid)) {
+                (Next::After(wait), Some(until_resend)) => Next::After(wait.min(until_resend)),
+                (Next::Rest, Some(until_resend)) => Next::After(until_resend),
+                (next, _) => next,
+            });
         }
 
         self.set_credit(uid, None);
@@ -138,21 +146,39 @@ impl RemotePodReviewer {
         Ok(())
     }
 
-    /// We keep no tokens, so if their Secret is missing or changed, only sync can restore it.
-    /// Reporting no digest has sync send the pod again.
-    fn check_tokens(&self, uid: &str, namespace: &str, record: &OriginRecord) {
-        let has_tokens = record.pod.as_ref().is_some_and(|pod| pod.has_tokens);
-        if !has_tokens {
-            return;
+    /// We keep no tokens, so if a Secret of the pod's is missing or changed, only sync can restore
+    /// it.
+    fn check_secrets(&self, uid: &str, namespace: &str, record: &OriginRecord) {
+        let Some(pod) = &record.pod else { return };
+        let is_intact = |name: String| {
+            let secret = self
+                .objects
+                .get(RemoteKind::SECRET, &RemoteName::new(namespace, name));
+            secret.is_some_and(|secret| SealedObject::of(&secret).is_intact())
+        };
+        let lacks_tokens = pod.has_tokens && !is_intact(self.origin.token_secret_name(uid));
+        let lacks_variables =
+            pod.has_variables && !is_intact(self.origin.variable_secret_name(uid));
+        if lacks_tokens || lacks_variables {
+            self.ask_for_resend(uid);
         }
+    }
+
+    /// For a copy that lacks a part of its revision: returns when to look at it again.
+    fn resend_if_due(&self, uid: &str) -> Option<Duration> {
+        let due = self.pods.table().get(uid)?.resend?.due;
+        if let Ok(wait) = Timestamp::now().duration_until(due).try_into() {
+            return Some(wait);
+        }
+        self.ask_for_resend(uid);
+        Some(RESEND_RECHECK)
+    }
+
+    /// Reporting no digest has sync send the pod again.
+    fn ask_for_resend(&self, uid: &str) {
         let Some(reporter) = self.ledger.pod(uid) else {
             return;
         };
-        let name = RemoteName::new(namespace, self.origin.token_secret_name(uid));
-        let secret = self.objects.get(RemoteKind::SECRET, &name);
-        if secret.is_some_and(|secret| SealedObject::of(&secret).is_intact()) {
-            return;
-        }
         reporter.report(|status| {
             if let Some(revision) = &mut status.revision {
                 revision.digest.clear();

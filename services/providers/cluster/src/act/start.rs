@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use farnode_core::names::is_dns_subdomain;
 use farnode_proto::provider::Pod;
 use farnode_provider_kit::{Reporter, Status};
-use farnode_rules::resources;
+use farnode_rules::{raw::RawObject, resources};
 use jiff::Timestamp;
 use serde_json::json;
 use tonic::Code;
 
-use super::{sweep::SweepLocks, writer::RemoteObjectWriter};
+use super::{amend::list_ephemeral_containers, sweep::SweepLocks, writer::RemoteObjectWriter};
 use crate::{
     index::{
         foreign_services::ForeignServiceIndex,
-        objects::RemoteObjectIndex,
         pod_table::QuotaRefusal,
         pods::RemotePodIndex,
         pool::RemotePoolIndex,
@@ -26,20 +24,14 @@ use crate::{
         kind::RemoteKind,
     },
     translate::{
-        hand_back::UnplacedPod,
-        neighbours::check_host_access,
-        origin::{CopyOrigin, RemoteName},
-        pod::{NeededCopy, PodCopy},
-        pool::GroupKey,
-        status,
+        alterations, hand_back::UnplacedPod, json::parse_manifest, neighbours::check_host_access,
+        pod::PodCopy, pool::GroupKey, status, unapplied::ResendSchedule,
     },
 };
 
 pub struct RemotePodStarter {
     pub api: Arc<RemoteApi>,
-    pub origin: Arc<CopyOrigin>,
     pub pods: Arc<RemotePodIndex>,
-    pub objects: Arc<RemoteObjectIndex>,
     pub foreign_services: Arc<ForeignServiceIndex>,
     pub pool: Arc<RemotePoolIndex>,
     pub work_queue: Arc<RemoteWorkQueue>,
@@ -61,14 +53,17 @@ impl RemotePodStarter {
         let _no_sweep = lock.read().await;
 
         self.warn_of_foreign_services(&copy, &reporter).await;
+        warn_of_overridden_keys(&copy, &reporter);
         self.pods
             .table()
             .track(&pod.uid, reporter.clone(), copy.name.clone(), group);
+        self.put_off_ephemeral_containers(&pod.uid, &mut copy);
         let mut result = self.create_with_support(&pod.uid, &mut copy).await;
 
         // The watch may have seen the pod, whatever the answer was.
         if let Some(seen) = self.pods.get(&copy.name) {
             self.pods.observe(&seen);
+            warn_of_alterations(&copy, &seen, &reporter);
             result = Ok(());
         }
         if let Err(refusal) = &result
@@ -82,6 +77,18 @@ impl RemotePodStarter {
             result = Ok(());
         }
         self.finish(&pod.uid, copy.name.namespace, result)
+    }
+
+    /// A pod cannot be created with ephemeral containers, so they come with its next revision.
+    fn put_off_ephemeral_containers(&self, uid: &str, copy: &mut PodCopy) {
+        if copy.ephemeral_containers.is_empty() {
+            return;
+        }
+        copy.edit_record(|record| record.digest.clear());
+        if let Some(tracked) = self.pods.table().get_mut(uid) {
+            list_ephemeral_containers(&tracked.reporter, copy);
+            tracked.resend = Some(ResendSchedule::after(None, Timestamp::now()));
+        }
     }
 
     async fn warn_of_foreign_services(&self, copy: &PodCopy, reporter: &Reporter) {
@@ -115,30 +122,10 @@ impl RemotePodStarter {
             "controller": true,
         }]);
 
-        for needed in &copy.needs {
-            self.check_needed_copy(namespace, needed).await?;
-        }
+        self.writer.check_needs(copy).await?;
         self.writer.ensure_account(namespace).await?;
-        self.writer.put_tokens(copy).await?;
+        self.writer.put_secrets(copy).await?;
         self.create(uid, copy).await
-    }
-
-    /// Fails if the pod would use somebody else's object, or lacks one that it requires.
-    async fn check_needed_copy(&self, namespace: &str, needed: &NeededCopy) -> Result<(), Status> {
-        let kind = RemoteKind::Object(needed.kind);
-        let name = RemoteName::new(namespace, &needed.name);
-        // No object can have an invalid name, and such a name is not safe in a path.
-        if self.objects.get(kind, &name).is_some() || !is_dns_subdomain(&needed.name) {
-            return Ok(());
-        }
-        match self.api.get(kind, &name).await.map_err(mutation_status)? {
-            Some(found) if !self.origin.owns(&found.labels) => Err(name_clash(kind, &name)),
-            None if !needed.optional => Err(Status::failed_precondition(format!(
-                "the {kind} {} has not arrived",
-                needed.name
-            ))),
-            _ => Ok(()),
-        }
     }
 
     /// The pod is uncertain from before the request until an answer settles whether it exists.
@@ -244,5 +231,20 @@ impl RemotePodStarter {
             }
             result => result,
         }
+    }
+}
+
+fn warn_of_overridden_keys(copy: &PodCopy, reporter: &Reporter) {
+    if !copy.overridden_keys.is_empty() {
+        let keys = copy.overridden_keys.join(", ");
+        let message = format!("the copy has the provider's own values for {keys}");
+        reporter.report(|status| status.add_event(true, "ReservedKeys", message));
+    }
+}
+
+fn warn_of_alterations(sent: &PodCopy, stored: &RawObject, reporter: &Reporter) {
+    let stored = parse_manifest(&stored.json).unwrap_or_default();
+    if let Some(message) = alterations::describe_new_pod(&sent.manifest["spec"], &stored["spec"]) {
+        reporter.report(|status| status.add_event(true, alterations::REASON, message));
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     remote::{api::RemoteApi, errors::stream_status},
     translate::{
         origin::{CopyOrigin, RemoteName},
-        usage::{self, UsageByContainer},
+        usage::{self, NodeUsageCounter, UsageByContainer},
     },
 };
 
@@ -35,10 +35,12 @@ pub struct RemoteStatsReader {
     pub pool: Arc<RemotePoolIndex>,
     /// The totals so far of the metrics API's rates, for each of our nodes.
     pub totals: Mutex<HashMap<String, UsageByContainer>>,
+    /// By the name of our node.
+    pub counters: Mutex<HashMap<String, NodeUsageCounter>>,
 }
 
 impl RemoteStatsReader {
-    /// The usage of the running containers on one of our nodes.
+    /// The usage of one of our nodes, and of the running containers on it.
     pub async fn read(&self, node: &str) -> Result<StatsResponse, Status> {
         let live_pods: Vec<_> = self
             .ledger
@@ -56,12 +58,16 @@ impl RemoteStatsReader {
             }
             Err(error) => return Err(stream_status(error)),
         };
-        let containers = live_pods
+        let containers: Vec<_> = live_pods
             .iter()
             .flat_map(|(copy, status)| container_stats(copy, status, &usage))
             .collect();
+
+        let uids = live_pods.iter().map(|(_, pod)| pod.uid.as_str()).collect();
+        let mut counters = self.counters.lock();
+        let counter = counters.entry(node.to_owned()).or_default();
         Ok(StatsResponse {
-            node: None,
+            node: Some(counter.add(&containers, &uids)),
             containers,
             ..Default::default()
         })

@@ -39,13 +39,13 @@ pub struct NamespaceSweeper {
 }
 
 impl NamespaceSweeper {
-    /// Deletes the tokens of pods that have ended, and our ServiceAccount once no pod is left.
+    /// Deletes the Secrets of pods that have ended, and our ServiceAccount once no pod is left.
     pub async fn sweep(&self, namespace: &str) -> Result<(), ApiError> {
         let lock = self.locks.for_namespace(namespace);
         let _no_starts = lock.write().await;
 
         for secret in self.objects.in_namespace(RemoteKind::SECRET, namespace) {
-            if self.holds_unneeded_tokens(&secret) {
+            if self.is_of_ended_pod(&secret) {
                 self.writer.delete(RemoteKind::SECRET, &secret).await?;
             }
         }
@@ -62,11 +62,15 @@ impl NamespaceSweeper {
             .await
     }
 
-    fn holds_unneeded_tokens(&self, secret: &RawObject) -> bool {
+    fn is_of_ended_pod(&self, secret: &RawObject) -> bool {
         let Some(uid) = secret.labels.get(UID_LABEL) else {
             return false;
         };
-        if secret.name != self.origin.token_secret_name(uid) || self.pods.table().may_run(uid) {
+        let own_names = [
+            self.origin.token_secret_name(uid),
+            self.origin.variable_secret_name(uid),
+        ];
+        if !own_names.contains(&secret.name) || self.pods.table().may_run(uid) {
             return false;
         }
         // A Secret with a key is a copy that sync asked for, whatever its name.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farnode_core::names::is_dns_subdomain;
 use farnode_kube::ApiError;
 use farnode_proto::object::Kind;
 use farnode_provider_kit::Status;
@@ -19,7 +20,7 @@ use crate::{
         json::text,
         neighbours::POD_SECURITY_LABEL,
         origin::{CopyOrigin, RECORD_ANNOTATION, RemoteName},
-        pod::PodCopy,
+        pod::{NeededCopy, PodCopy},
         record::OriginRecord,
         seal::{SealedObject, seal},
     },
@@ -82,18 +83,39 @@ impl RemoteObjectWriter {
         .await
     }
 
-    /// Writes the Secret with the pod's tokens, if it has any.
-    pub async fn put_tokens(&self, pod: &PodCopy) -> Result<(), Status> {
-        let Some(secret) = pod.token_secret.clone() else {
+    /// Writes the Secrets with the pod's tokens and variables, if it has any.
+    pub async fn put_secrets(&self, pod: &PodCopy) -> Result<(), Status> {
+        for secret in pod.secrets.iter().cloned() {
+            let namespace = &pod.name.namespace;
+            self.put(RemoteKind::SECRET, namespace, secret, IfCopyMissing::Create)
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Fails if the pod would use somebody else's object, or lacks one that it requires.
+    pub async fn check_needs(&self, pod: &PodCopy) -> Result<(), Status> {
+        for needed in &pod.needs {
+            self.check_needed_copy(&pod.name.namespace, needed).await?;
+        }
+        Ok(())
+    }
+
+    async fn check_needed_copy(&self, namespace: &str, needed: &NeededCopy) -> Result<(), Status> {
+        let kind = RemoteKind::Object(needed.kind);
+        let name = RemoteName::new(namespace, &needed.name);
+        // No object can have an invalid name, and such a name is not safe in a path.
+        if self.objects.get(kind, &name).is_some() || !is_dns_subdomain(&needed.name) {
             return Ok(());
-        };
-        self.put(
-            RemoteKind::SECRET,
-            &pod.name.namespace,
-            secret,
-            IfCopyMissing::Create,
-        )
-        .await
+        }
+        match self.api.get(kind, &name).await.map_err(mutation_status)? {
+            Some(found) if !self.origin.owns(&found.labels) => Err(name_clash(kind, &name)),
+            None if !needed.optional => Err(Status::failed_precondition(format!(
+                "the {kind} {} has not arrived",
+                needed.name
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Makes the sealed object, or brings ours of that name in line with it. Fails, and changes

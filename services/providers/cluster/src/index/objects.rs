@@ -1,5 +1,5 @@
 //! Our remote objects other than pods: the copies that sync asked for, which are shown in the
-//! ledger, and the ServiceAccounts and token Secrets that support our pods.
+//! ledger, and the ServiceAccounts and Secrets that support our pods.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use farnode_rules::raw::RawObject;
 use futures::future::join_all;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 
 use super::{
     store::{RemoteKindStore, RemoteStoreListener},
@@ -38,13 +38,15 @@ pub struct RemoteObjectIndex {
     /// The key of each copy's original. With it, a copy whose record somebody has damaged is still
     /// known as that copy, and so gets restored.
     keys: Mutex<HashMap<(RemoteKind, RemoteName), String>>,
+    /// Signalled at each write of an optional kind, which shows that we have been given its role.
+    optional_kind_written: Notify,
 }
 
 /// What an object with our labels is to us.
 enum RemoteObjectRole {
     /// It is the copy of the original with this key.
     Copy(String),
-    /// It is our ServiceAccount, or the Secret with a pod's tokens.
+    /// It is our ServiceAccount, or a Secret with a pod's tokens or variables.
     PodSupport,
     /// It has a key, but not the name for it. It is somebody's duplicate of our copy, or a copy
     /// from before `--namespace-template` changed.
@@ -58,7 +60,7 @@ impl RemoteObjectIndex {
         work_queue: Arc<RemoteWorkQueue>,
         relist_interval: Duration,
     ) -> Self {
-        let copied_kinds = Kind::ALL.into_iter().map(RemoteKind::Object);
+        let copied_kinds = Kind::every().map(RemoteKind::Object);
         let kinds = copied_kinds.chain([RemoteKind::ServiceAccount]);
         Self {
             origin,
@@ -69,6 +71,7 @@ impl RemoteObjectIndex {
                 .map(|kind| (kind, RemoteKindStore::new(kind)))
                 .collect(),
             keys: Mutex::default(),
+            optional_kind_written: Notify::new(),
         }
     }
 
@@ -83,6 +86,9 @@ impl RemoteObjectIndex {
     /// Takes in the answer to one of our own writes.
     pub fn put(&self, kind: RemoteKind, object: RawObject) {
         self.stores[&kind].put(object, self);
+        if kind.is_optional() {
+            self.optional_kind_written.notify_waiters();
+        }
     }
 
     /// Takes out an object that we have deleted.
@@ -104,8 +110,15 @@ impl RemoteObjectIndex {
                     store.wait_until_listed().await;
                     sleep(self.relist_interval).await;
                 };
+                let follow_while_allowed = async {
+                    let written = self.optional_kind_written.notified();
+                    store
+                        .follow(client, health, self.origin.selector(), self)
+                        .await;
+                    written.await;
+                };
                 tokio::select! {
-                    () = store.follow(client, health, self.origin.selector(), self) => {}
+                    () = follow_while_allowed => {}
                     () = relist_is_due => {}
                 }
             }
@@ -185,5 +198,10 @@ fn object_status(key: String, copy: SealedObject) -> ObjectStatus {
     } else {
         String::new()
     };
-    ObjectStatus { key, digest, state }
+    ObjectStatus {
+        key,
+        digest,
+        state,
+        warning: copy.record.warning,
+    }
 }

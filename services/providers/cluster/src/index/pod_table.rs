@@ -15,6 +15,7 @@ use crate::{
         origin::RemoteName,
         pool::GroupKey,
         status::{self, CopyPresence, DeletionIntent},
+        unapplied::{ResendSchedule, UnappliedChanges},
     },
 };
 
@@ -48,13 +49,18 @@ pub struct TrackedPodCopy {
     pub credit: Option<Amounts>,
     /// These are recorded from the moment that the pod is stopped.
     pub log_tails: Option<PodLogTails>,
+    pub unapplied: UnappliedChanges,
+    /// This is set while the copy lacks a part of its revision.
+    pub resend: Option<ResendSchedule>,
 }
 
 impl TrackedPodCopy {
     /// Reports the remote pod's state to home.
     pub fn report(&self, pod: &Pod, presence: CopyPresence) {
-        self.reporter
-            .report(|status| status::update(status, pod, &self.intent, presence));
+        self.reporter.report(|status| {
+            status::update(status, pod, &self.intent, presence);
+            self.unapplied.show(status);
+        });
     }
 }
 
@@ -99,6 +105,8 @@ impl PodCopyTable {
             vanished: None,
             credit: None,
             log_tails: None,
+            unapplied: UnappliedChanges::default(),
+            resend: None,
         };
         self.tracked.insert(uid.to_owned(), pod);
     }

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     remote::{health::RemoteApiHealth, kind::RemoteKind},
     translate::{
+        copy_state::{ephemeral_names, init_and_app_containers},
         origin::{self, CopyOrigin, RemoteName, UID_LABEL},
         pool::GroupKey,
         record::OriginRecord,
@@ -197,18 +198,12 @@ fn home_pod(uid: &str, copy: &Pod, record: &OriginRecord) -> proto::Pod {
             .as_ref()
             .is_none_or(|pod| pod.images.contains_key(name))
     };
-    let containers = copy
-        .spec
-        .iter()
-        .flat_map(|spec| {
-            spec.init_containers
-                .iter()
-                .flatten()
-                .chain(&spec.containers)
-        })
-        .filter(|container| is_from_home(&container.name))
-        .map(|container| proto::Container {
-            name: container.name.clone(),
+    let containers = init_and_app_containers(copy)
+        .map(|container| &container.name)
+        .chain(ephemeral_names(copy))
+        .filter(|name| is_from_home(name))
+        .map(|name| proto::Container {
+            name: name.clone(),
             ..Default::default()
         });
     let namespace = copy.labels().get(origin::NAMESPACE_LABEL);

@@ -2,13 +2,16 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use farnode_kube::{
     ApiError,
     reflector::{self, Reflector, Via},
-    watch::{self, OutageLog, WatchTarget},
+    watch::{self, Event, OutageLog, WatchTarget},
 };
 use farnode_rules::{meta::is_older, raw::RawObject};
 use kube::Client;
@@ -96,6 +99,9 @@ impl RemoteKindStore {
     }
 
     /// Lists the objects that the label selector matches, then watches them, until dropped.
+    ///
+    /// It returns only if the kind is optional and the remote does not let us read it. The kind then
+    /// counts as listed, so that nothing waits for it.
     pub async fn follow(
         &self,
         client: &Client,
@@ -115,7 +121,18 @@ impl RemoteKindStore {
         };
         let mut outage = OutageLog::default();
         let mut reflector = Reflector::default();
-        watch::follow_json(client, &target, |event| {
+        let is_denied = AtomicBool::new(false);
+        let is_wanted = || !is_denied.load(Ordering::Relaxed);
+        watch::follow_json_while(client, &target, is_wanted, |event| {
+            if let Event::Failed(error) = &event
+                && self.kind.is_optional()
+                && (error.is(403) || error.is(404))
+            {
+                tracing::debug!(kind = %self.kind, %error, "doing without this kind");
+                is_denied.store(true, Ordering::Relaxed);
+                self.listed.send_replace(true);
+                return;
+            }
             outage.note(&target, &event);
             if let Ok(event) = event.try_map(|json| self.kind.parse(json)) {
                 reflector.handle(&mut watched, event);

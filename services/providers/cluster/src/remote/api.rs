@@ -74,6 +74,20 @@ impl RemoteApi {
         self.write(Method::PATCH, kind, known, patch).await
     }
 
+    /// Applies a strategic merge patch to a subresource of a pod. Returns the whole pod.
+    pub async fn patch_pod_subresource(
+        &self,
+        known: &RawObject,
+        subresource: &str,
+        mut patch: Value,
+    ) -> Result<RawObject, ApiError> {
+        patch["metadata"]["uid"] = json!(known.uid);
+        let pod_path = RemoteKind::Pod.object_path(&RemoteName::of(known));
+        let path = format!("{pod_path}/{subresource}");
+        let json = self.send(Method::PATCH, &path, Some(&patch)).await?;
+        Ok(RemoteKind::Pod.parse(&json)?)
+    }
+
     /// Replaces the object. Fails with 409 if it has changed since it was read.
     pub async fn replace(
         &self,

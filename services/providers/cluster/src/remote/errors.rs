@@ -1,6 +1,7 @@
 //! The remote's errors, in the terms of the provider contract.
 
 use farnode_kube::ApiError;
+use farnode_proto::provider::ResizeProblem;
 use farnode_provider_kit::Status;
 
 use super::kind::RemoteKind;
@@ -11,9 +12,45 @@ pub fn is_refusal(error: &ApiError) -> bool {
     matches!(error.code, Some(400 | 401 | 403 | 404 | 413 | 422))
 }
 
+/// Whether the provider's role in the remote does not allow the request.
+fn lacks_right(error: &ApiError) -> bool {
+    error.is(403) && error.message.contains(" cannot ") && error.message.contains(" resource ")
+}
+
+/// The error for people, with the file that grants a right which the provider lacks.
+fn explain(error: &ApiError) -> String {
+    if !lacks_right(error) {
+        return format!("the remote cluster: {error}");
+    }
+    let is_about_policy = ["\"networkpolicies\"", "\"poddisruptionbudgets\""]
+        .iter()
+        .any(|resource| error.message.contains(resource));
+    let file = if is_about_policy { "policies" } else { "rbac" };
+    format!("the remote cluster: {error}. Apply this version's deploy/remote/{file}.yaml there")
+}
+
+/// What home is told of a resize that the remote has refused.
+pub fn resize_problem(refusal: &ApiError) -> ResizeProblem {
+    let reason = if lacks_right(refusal) {
+        "Error"
+    } else if refusal.message.contains("exceeded quota") {
+        "Deferred"
+    } else {
+        "Infeasible"
+    };
+    let mut message = explain(refusal);
+    if refusal.is(404) {
+        message.push_str(". Resizing needs Kubernetes 1.33 or newer there");
+    }
+    ResizeProblem {
+        reason: reason.to_owned(),
+        message,
+    }
+}
+
 /// The answer to a call that changes a pod or an object.
 pub fn mutation_status(error: ApiError) -> Status {
-    let message = format!("the remote cluster: {error}");
+    let message = explain(&error);
     let mentions = |words| error.message.contains(words);
     match error.code {
         Some(403) if mentions("exceeded quota") => Status::resource_exhausted(message),

@@ -20,6 +20,11 @@ pub enum RemoteKind {
 impl RemoteKind {
     pub const SECRET: Self = Self::Object(Kind::Secret);
 
+    /// Whether the provider works without the right to list this kind.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::Object(kind) if kind.is_policy())
+    }
+
     /// The path of the kind's collection, in one namespace or in all.
     pub fn collection_path(self, namespace: Option<&str>) -> String {
         match self {

@@ -8,23 +8,22 @@ use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
+use super::{copy_state::app_containers, ending::restarts_after};
+
 /// It is on a copy that we have given a deadline for this reason.
 pub const FINISHED_ANNOTATION: &str = "farnode.dev/origin-finished";
 
 /// Whether the containers from home have ended for good, while an added one has not.
 /// `home_images` has an entry for each container from home.
 pub fn keep_running(copy: &Pod, home_images: &BTreeMap<String, String>) -> bool {
-    let policy = copy
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.restart_policy.as_deref());
-    let has_ended = |container: &&ContainerStatus| {
-        let state = container.state.as_ref();
-        match (policy, state.and_then(|state| state.terminated.as_ref())) {
-            (Some("Never"), Some(_)) => true,
-            (Some("OnFailure"), Some(end)) => end.exit_code == 0,
-            _ => false,
-        }
+    let has_ended = |status: &&ContainerStatus| {
+        let end = status
+            .state
+            .as_ref()
+            .and_then(|state| state.terminated.as_ref());
+        let container = app_containers(copy).find(|one| one.name == status.name);
+        end.zip(container)
+            .is_some_and(|(end, container)| !restarts_after(copy, container, end.exit_code))
     };
     let containers = copy
         .status
@@ -72,8 +71,9 @@ mod tests {
             ("OnFailure", Some(1), None, false),
             ("Always", Some(0), None, false),
         ] {
+            let containers = json!([{"name": "own"}, {"name": "added"}]);
             let copy = json!({
-                "spec": {"restartPolicy": policy, "containers": []},
+                "spec": {"restartPolicy": policy, "containers": containers},
                 "status": {"containerStatuses": [status("own", own), status("added", added)]},
             });
             let pod = serde_json::from_value(copy.clone()).unwrap();

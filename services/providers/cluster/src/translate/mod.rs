@@ -11,15 +11,23 @@ pub mod leftovers;
 pub mod neighbours;
 pub mod object;
 pub mod pod;
+pub mod policy;
+pub mod resize;
+pub mod selector;
 
 // From the remote to home.
+pub mod alterations;
+pub mod ending;
 pub mod events;
 pub mod gate;
 pub mod hand_back;
 pub mod offer;
 pub mod pool;
 pub mod probe_counts;
+pub mod readiness;
 pub mod status;
+pub mod unapplied;
 pub mod usage;
 
+pub mod copy_state;
 pub mod json;

@@ -1,4 +1,4 @@
-//! The remote copies of ConfigMaps, Secrets, Services, EndpointSlices and claims.
+//! The remote copies of the objects that sync sends.
 
 use std::collections::BTreeMap;
 
@@ -13,8 +13,10 @@ use serde_json::{Value, json};
 use super::{
     json::{parse_manifest, remove_fields, string_map},
     origin::{CopyOrigin, NAMESPACE_LABEL},
+    policy::PolicyTranslation,
     record::OriginRecord,
     seal::seal,
+    selector::SelectorTranslator,
 };
 
 /// Annotation of a claim: its storage class in the remote, whatever `--storage-class` says.
@@ -53,6 +55,7 @@ pub type StorageClassMap = BTreeMap<String, String>;
 pub fn copy(
     origin: &CopyOrigin,
     classes: &StorageClassMap,
+    ignored_labels: &[String],
     key: &Key,
     request: &ApplyObjectRequest,
 ) -> Result<Value, Status> {
@@ -60,6 +63,7 @@ pub fn copy(
     let mut labels = string_map(&home["metadata"]["labels"]);
     let annotations = string_map(&home["metadata"]["annotations"]);
 
+    let mut warning = String::new();
     let mut copy = match key.kind {
         Kind::ConfigMap => {
             json!({"data": home["data"].take(), "binaryData": home["binaryData"].take()})
@@ -73,6 +77,20 @@ pub fn copy(
             endpoint_slice(home)
         }
         Kind::PersistentVolumeClaim => claim(home["spec"].take(), &annotations, classes),
+        Kind::NetworkPolicy | Kind::PodDisruptionBudget => {
+            let selectors = SelectorTranslator {
+                origin,
+                ignored_labels,
+            };
+            let translation = PolicyTranslation::new(selectors, &key.namespace);
+            let policy = if key.kind == Kind::NetworkPolicy {
+                translation.network_policy(&home["spec"])?
+            } else {
+                translation.budget(&home["spec"])?
+            };
+            warning = policy.warning;
+            json!({"spec": policy.spec})
+        }
     };
 
     labels.extend(origin.labels_for(&key.namespace, &request.uid));
@@ -83,6 +101,7 @@ pub fn copy(
     });
     let record = OriginRecord {
         key: key.to_string(),
+        warning,
         ..OriginRecord::new(&request.digest)
     };
     Ok(seal(copy, record))
@@ -165,7 +184,7 @@ mod tests {
             ..Default::default()
         };
         let classes = StorageClassMap::from([("fast".into(), "ssd".into())]);
-        copy(&example("c"), &classes, &key, &request).unwrap()
+        copy(&example("c"), &classes, &[], &key, &request).unwrap()
     }
 
     fn copied_service(spec: Value) -> Value {

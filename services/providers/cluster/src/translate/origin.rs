@@ -137,6 +137,11 @@ impl CopyOrigin {
         self.unique_name("farnode-token", home_uid)
     }
 
+    /// The name of the Secret with the variables that lead a pod to home's API server.
+    pub fn variable_secret_name(&self, home_uid: &str) -> String {
+        self.unique_name("farnode-env", home_uid)
+    }
+
     /// The name of the ServiceAccount, with no rights and no token, that our pods run as.
     pub fn account_name(&self) -> String {
         self.unique_name("farnode", "")

@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 #[serde(default, rename_all = "camelCase")]
 pub struct OriginRecord {
     pub version: u32,
-    /// sync's digest of the original.
+    /// sync's digest of the original. It is empty on a pod that lacks a part of its revision.
     pub digest: String,
     /// The original's key, if sync asked for this object. It is empty for a pod, for the Secret
     /// with a pod's tokens, and for our ServiceAccount.
@@ -29,6 +29,9 @@ pub struct OriginRecord {
     /// A digest of the content as we wrote it, to tell whether somebody has changed it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub fingerprint: String,
+    /// For a NetworkPolicy or a budget: how the copy is stricter than its original.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub warning: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pod: Option<PodOrigin>,
 }
@@ -43,6 +46,9 @@ pub struct PodOrigin {
     pub tokens_renew_at: Option<Timestamp>,
     /// Whether the pod needs a Secret with its tokens.
     pub has_tokens: bool,
+    /// Whether it needs one with the variables that lead to home's API server.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_variables: bool,
     /// The UID of the pod's controller at home.
     pub controller: Option<String>,
     /// The keys of the labels that we copied, as against those that the remote has added.
@@ -51,6 +57,23 @@ pub struct PodOrigin {
     pub annotations: Vec<String>,
     /// Each container's image as we sent it, before any webhook of the remote rewrote it.
     pub images: BTreeMap<String, String>,
+    /// Likewise the resources that the copy was last given, by container, or under [`WHOLE_POD`].
+    /// The records of an earlier release lack them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub resources: BTreeMap<String, RecordedResources>,
+}
+
+/// What stands in place of a container's name for the resources of the pod as a whole.
+pub const WHOLE_POD: &str = "";
+
+/// Quantities by the resource's name.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RecordedResources {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub requests: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub limits: BTreeMap<String, String>,
 }
 
 impl OriginRecord {

@@ -76,6 +76,12 @@ fn fingerprint(object: &Value) -> String {
     }
     parts.push(&object["metadata"]["labels"][SERVICE_NAME_LABEL]);
 
+    // All of a NetworkPolicy's or a budget's spec is kept in step.
+    let spec = &object["spec"];
+    if !spec["policyTypes"].is_null() || !spec["minAvailable"].is_null() {
+        parts.push(spec);
+    }
+
     // The API server drops empty maps and lists.
     for part in &mut parts {
         if **part == json!({}) || **part == json!([]) {

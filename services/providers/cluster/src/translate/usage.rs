@@ -1,9 +1,12 @@
 //! What containers use, read from the remote's metrics API or from a kubelet's summary.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use farnode_core::quantity::Amount;
-use farnode_proto::{provider::Usage, time::from_timestamp};
+use farnode_proto::{
+    provider::{ContainerStats, Usage},
+    time::from_timestamp,
+};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -44,6 +47,43 @@ pub fn from_summary(summary: &Value) -> UsageByContainer {
         }
     }
     totals
+}
+
+/// Adds up what the containers on one of our nodes use. The CPU time of a container that has ended
+/// stays in the total, since metrics-server rejects a node whose counter falls.
+#[derive(Default)]
+pub struct NodeUsageCounter {
+    cpu_nanoseconds: u64,
+    /// Each container's CPU time as last read, by its pod's UID and its name.
+    counted: HashMap<(String, String), u64>,
+}
+
+impl NodeUsageCounter {
+    /// Takes in a reading, and returns the node's usage. A container of one of the `live_pods` is
+    /// remembered even if this reading lacks it, or it would be counted again.
+    pub fn add(&mut self, containers: &[ContainerStats], live_pods: &HashSet<&str>) -> Usage {
+        self.counted
+            .retain(|(uid, _), _| live_pods.contains(uid.as_str()));
+        let mut memory_bytes = 0_u64;
+        for container in containers {
+            let usage = container.usage.unwrap_or_default();
+            let key = (container.uid.clone(), container.name.clone());
+            let earlier = self.counted.insert(key, usage.cpu_nanoseconds).unwrap_or(0);
+            // The counter of a container that has restarted begins again at zero.
+            let used = usage
+                .cpu_nanoseconds
+                .checked_sub(earlier)
+                .unwrap_or(usage.cpu_nanoseconds);
+            self.cpu_nanoseconds = self.cpu_nanoseconds.saturating_add(used);
+            memory_bytes = memory_bytes.saturating_add(usage.memory_bytes);
+        }
+        // metrics-server discards a reading with a zero in it, as that of an empty node would be.
+        Usage {
+            time: None,
+            cpu_nanoseconds: self.cpu_nanoseconds.max(1),
+            memory_bytes: memory_bytes.max(1),
+        }
+    }
 }
 
 fn container_key(pod_ref: &Value, container: &Value) -> (RemoteName, String) {
@@ -96,6 +136,31 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_nodes_counter_keeps_what_ended_or_restarted_containers_have_used() {
+        let mut counter = NodeUsageCounter::default();
+        let mut total_after = |live: &[&str], readings: &[(&str, u64)]| {
+            let stats = readings
+                .iter()
+                .map(|&(uid, cpu_nanoseconds)| ContainerStats {
+                    uid: uid.to_owned(),
+                    usage: Some(Usage {
+                        cpu_nanoseconds,
+                        ..Default::default()
+                    }),
+                    ..Default::default()
+                });
+            let live = live.iter().copied().collect();
+            counter.add(&Vec::from_iter(stats), &live).cpu_nanoseconds
+        };
+        assert_eq!(total_after(&["a", "b"], &[("a", 100), ("b", 50)]), 150);
+        assert_eq!(total_after(&["b"], &[("b", 60)]), 160);
+        // Its kubelet does not answer once, and later it restarts.
+        assert_eq!(total_after(&["b"], &[]), 160);
+        assert_eq!(total_after(&["b"], &[("b", 70)]), 170);
+        assert_eq!(total_after(&["b"], &[("b", 5)]), 175);
+    }
 
     #[test]
     fn rates_add_up_to_a_total_that_never_falls() {

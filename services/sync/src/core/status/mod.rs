@@ -207,10 +207,12 @@ fn phase(
 
 /// An address that is no longer known stays as it was.
 fn set_addresses(status: &mut PodStatus, node: &NodeFacts, report: Option<&proto::PodStatus>) {
-    if let Some(first) = node.ips.first() {
+    let reported = report.iter().flat_map(|report| &report.host_ips);
+    let host_ips = non_empty(one_of_each_family(reported.map(String::as_str)));
+    let host_ips = host_ips.unwrap_or_else(|| node.ips.clone());
+    if let Some(first) = host_ips.first() {
         status.host_ip = Some(first.clone());
-        let host_ips = node.ips.iter().map(|ip| HostIP { ip: ip.clone() });
-        status.host_ips = Some(host_ips.collect());
+        status.host_ips = Some(host_ips.into_iter().map(|ip| HostIP { ip }).collect());
     }
 
     let reported = report.iter().flat_map(|report| &report.ips);

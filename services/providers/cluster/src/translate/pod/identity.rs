@@ -22,25 +22,16 @@ pub fn replace_account(spec: &mut Value, origin: &CopyOrigin) -> String {
     home_account
 }
 
-/// Has the pod see its home host name, its home downward API, and its home API server.
+/// Has the pod see its home host name and its home downward API.
 pub fn point_home(spec: &mut Value, pod: &Pod, ignored_labels: &BTreeMap<String, String>) {
     if !pod.hostname.is_empty() && spec["hostname"].is_null() {
-        spec["hostname"] = pod.hostname.replace('.', "-").into();
+        keep_hostname(spec, &pod.hostname);
     }
-
-    let api_variables = api_server_variables(&pod.api_server);
     for container in containers(spec) {
-        let mut own: Vec<_> = each(container.get_mut("env")).map(Value::take).collect();
-        for variable in &mut own {
+        for variable in each(container.get_mut("env")) {
             redirect_variable(variable, ignored_labels);
         }
-        // Ours come first, so that the container's own can refer to them.
-        let added = api_variables
-            .iter()
-            .filter(|added| own.iter().all(|variable| variable["name"] != added["name"]));
-        container["env"] = added.chain(&own).cloned().collect();
     }
-
     for volume in each(spec.get_mut("volumes")) {
         redirect_files(volume);
         for source in each(volume.pointer_mut("/projected/sources")) {
@@ -49,18 +40,17 @@ pub fn point_home(spec: &mut Value, pod: &Pod, ignored_labels: &BTreeMap<String,
     }
 }
 
-/// The variables by which clients in a pod find the API server at `HOST:PORT`.
-fn api_server_variables(address: &str) -> Vec<Value> {
-    let Some((host, port)) = address.rsplit_once(':') else {
-        return Vec::new();
-    };
-    let variable = |name: &str, value: &str| json!({"name": name, "value": value});
-    vec![
-        variable("KUBERNETES_SERVICE_HOST", host.trim_matches(['[', ']'])),
-        variable("KUBERNETES_SERVICE_PORT", port),
-        variable("KUBERNETES_SERVICE_PORT_HTTPS", port),
-        variable("KUBERNETES_PORT", &format!("tcp://{address}")),
-    ]
+/// A kubelet would take the host name from the copy's name. A pod's name may have dots, which
+/// `hostname` may not. `hostnameOverride` may, but does not go with every other field.
+fn keep_hostname(spec: &mut Value, hostname: &str) {
+    spec["hostname"] = hostname.replace('.', "-").into();
+    let may_override = spec["hostnameOverride"].is_null()
+        && spec["subdomain"].is_null()
+        && spec["setHostnameAsFQDN"] != true
+        && spec["hostNetwork"] != true;
+    if hostname.contains('.') && may_override {
+        spec["hostnameOverride"] = hostname.into();
+    }
 }
 
 /// The copy lacks the ignored labels, so a variable that reads one gets its value as a literal.

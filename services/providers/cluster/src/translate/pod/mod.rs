@@ -1,6 +1,8 @@
 //! The remote copy of a pod. Every field is copied, except those that these modules name.
 
+mod api_server;
 mod identity;
+mod neighbourhood;
 mod patch;
 mod placement;
 mod volumes;
@@ -10,7 +12,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use farnode_core::keys;
 use farnode_proto::provider::{Pod, Revision};
 use farnode_provider_kit::Status;
-use farnode_rules::{decode::decode, pods, references::containers};
+use farnode_rules::{
+    decode::decode,
+    pods,
+    references::{containers, each},
+};
 use k8s_openapi::api::core::v1 as k8s;
 use serde_json::{Value, json};
 
@@ -21,6 +27,8 @@ use super::{
     origin::{self, CopyOrigin, RemoteName},
     pool::PoolSettings,
     record::{OriginRecord, PodOrigin},
+    resize,
+    selector::SelectorTranslator,
 };
 
 /// Fields of a spec that name something at home, or that home's admission and scheduling have set.
@@ -34,7 +42,10 @@ const HOME_ONLY_FIELDS: &[&str] = &[
     "overhead",
     "readinessGates",
     "serviceAccount",
-    "ephemeralContainers",
+    "evictionResponders",
+    "schedulingGroup",
+    // This is what Kubernetes 1.35 calls the scheduling group.
+    "workloadRef",
 ];
 
 /// A pod as it is to be made in the remote, with what it needs there.
@@ -43,9 +54,23 @@ pub struct PodCopy {
     pub manifest: Value,
     /// The record that the manifest carries.
     pub record: OriginRecord,
-    /// The Secret with the pod's home tokens, if sync has sent any.
-    pub token_secret: Option<Value>,
+    /// These are not in the manifest, since they can only be added to a pod that exists.
+    pub ephemeral_containers: Vec<Value>,
+    /// The Secrets with the pod's home tokens and with the address of home's API server, as far as
+    /// it needs them.
+    pub secrets: Vec<Value>,
     pub needs: Vec<NeededCopy>,
+    /// The keys of the author's labels and annotations that our own marks take the place of.
+    pub overridden_keys: Vec<String>,
+}
+
+impl PodCopy {
+    /// Changes the record, also in the manifest.
+    pub fn edit_record(&mut self, edit: impl FnOnce(&mut OriginRecord)) {
+        edit(&mut self.record);
+        let annotations = &mut self.manifest["metadata"]["annotations"];
+        annotations[origin::RECORD_ANNOTATION] = self.record.to_json().into();
+    }
 }
 
 pub struct PodTranslator {
@@ -83,12 +108,19 @@ impl PodTranslator {
             name: origin.pod_name(&pod.name, &pod.uid),
         };
 
+        let selectors = SelectorTranslator {
+            origin,
+            ignored_labels: &self.ignored_labels,
+        };
+        neighbourhood::confine(&mut spec, &labels, &pod.namespace, selectors);
         let ignored_labels: BTreeMap<_, _> = labels
             .extract_if(.., |key, _| self.ignored_labels.contains(key))
             .collect();
         annotations.retain(|key, _| !is_home_only_annotation(key));
 
         remove_fields(&mut spec, HOME_ONLY_FIELDS);
+        let resources = resize::resources_in(&spec);
+        let app_count = merge_ephemeral_containers(&mut spec);
         let home_account = identity::replace_account(&mut spec, origin);
         volumes::remove_unsent(&mut spec, pod);
         let needs = volumes::refer_to_copies(&mut spec, pod, origin)?;
@@ -100,11 +132,14 @@ impl PodTranslator {
             token_secret = None;
         }
         identity::point_home(&mut spec, pod, &ignored_labels);
+        let variable_secret = api_server::add_variables(&mut spec, pod, origin);
         placement::confine_to_pool(&mut spec, pod, &self.pool, group);
 
         // The record lists what was copied, so it is made before our marks are added.
         let copied = PodOrigin {
             has_tokens,
+            has_variables: variable_secret.is_some(),
+            resources,
             controller: pods::controller(&typed.metadata).map(|owner| owner.uid.clone()),
             labels: labels.keys().cloned().collect(),
             annotations: annotations.keys().cloned().collect(),
@@ -113,13 +148,20 @@ impl PodTranslator {
         };
         let record = OriginRecord::for_pod(revision, copied);
 
-        labels.extend(origin.labels_for(&pod.namespace, &pod.uid));
-        annotations.extend([
+        let ephemeral_containers = match &mut spec["containers"] {
+            Value::Array(containers) => containers.split_off(app_count),
+            _ => Vec::new(),
+        };
+
+        let our_labels = origin.labels_for(&pod.namespace, &pod.uid);
+        let our_annotations = BTreeMap::from([
             (origin::NAME_ANNOTATION.to_owned(), pod.name.clone()),
             (origin::NODE_ANNOTATION.to_owned(), pod.node_name.clone()),
             (origin::ACCOUNT_ANNOTATION.to_owned(), home_account),
             (origin::RECORD_ANNOTATION.to_owned(), record.to_json()),
         ]);
+        let mut overridden_keys = add_marks(&mut labels, our_labels);
+        overridden_keys.extend(add_marks(&mut annotations, our_annotations));
         let manifest = json!({
             "apiVersion": "v1",
             "kind": "Pod",
@@ -130,10 +172,35 @@ impl PodTranslator {
             name,
             manifest,
             record,
-            token_secret,
+            ephemeral_containers,
+            secrets: token_secret.into_iter().chain(variable_secret).collect(),
             needs,
+            overridden_keys,
         })
     }
+}
+
+/// Moves the ephemeral containers to the end of `containers`, where they are translated as any other
+/// is. Returns how many containers were there before.
+fn merge_ephemeral_containers(spec: &mut Value) -> usize {
+    let ephemeral: Vec<_> = each(spec.get_mut("ephemeralContainers"))
+        .map(Value::take)
+        .collect();
+    remove_fields(spec, &["ephemeralContainers"]);
+    let Value::Array(containers) = &mut spec["containers"] else {
+        return 0;
+    };
+    let count = containers.len();
+    containers.extend(ephemeral);
+    count
+}
+
+/// Returns the keys that the author had set. Ours must win, since they say whose the copy is.
+fn add_marks(own: &mut BTreeMap<String, String>, marks: BTreeMap<String, String>) -> Vec<String> {
+    let overridden = marks.keys().filter(|key| own.contains_key(*key));
+    let overridden = overridden.cloned().collect();
+    own.extend(marks);
+    overridden
 }
 
 /// Once this has succeeded, the manifest's known fields have their proper types.

@@ -13,32 +13,70 @@ use crate::translate::{
     pool::{ARCH_LABEL, OS_LABEL, PoolSettings},
 };
 
+const FAILED_NODE_TAINTS: [&str; 2] = [
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+];
+
 /// `group` is the value of `--split-by` that the pod's node stands for.
 pub fn confine_to_pool(spec: &mut Value, pod: &Pod, pool: &PoolSettings, group: Option<&str>) {
     let pool_selector = LabelSelector::from(pool.node_selector.clone());
 
-    let mut node_selector = string_map(&spec["nodeSelector"]);
-    node_selector.retain(|key, _| is_platform_label(key));
-    node_selector.extend(pool_selector.match_labels.unwrap_or_default());
+    let mut node_selector = pool_selector.match_labels.unwrap_or_default();
     if let Some(label) = &pool.split_by
         && let Some(group) = group
     {
         node_selector.insert(label.clone(), group.to_owned());
+    }
+    // Where the pod and the pool name different platforms, both hold, and the pod is handed back.
+    let mut added_rules = Vec::new();
+    for (key, value) in string_map(&spec["nodeSelector"]) {
+        if !is_platform_label(&key) {
+            continue;
+        }
+        if *node_selector
+            .entry(key.clone())
+            .or_insert_with(|| value.clone())
+            != value
+        {
+            added_rules.push(json!({"key": key, "operator": "In", "values": [value]}));
+        }
     }
     spec["nodeSelector"] = json!(node_selector);
 
     // A copy stays off other cluster providers' nodes, so that two clusters can point at each
     // other.
     let expressions = pool_selector.match_expressions.unwrap_or_default();
-    let mut pool_rules: Vec<_> = expressions.iter().map(|rule| json!(rule)).collect();
-    pool_rules.push(json!({"key": keys::CLUSTER_NODE, "operator": "DoesNotExist"}));
-    replace_required_affinity(spec, &pool_rules);
+    added_rules.extend(expressions.iter().map(|rule| json!(rule)));
+    added_rules.push(json!({"key": keys::CLUSTER_NODE, "operator": "DoesNotExist"}));
+    replace_required_affinity(spec, &added_rules);
 
-    let kept = each(spec.get_mut("tolerations"))
-        .map(Value::take)
-        .filter(|toleration| !is_for_virtual_node(toleration, pod));
-    let added = pool.tolerations.iter().map(|toleration| json!(toleration));
-    spec["tolerations"] = kept.chain(added).collect();
+    let mut tolerations = Vec::new();
+    for toleration in each(spec.get_mut("tolerations")).map(Value::take) {
+        if text(&toleration["key"]).is_empty() {
+            tolerations.extend(for_failed_nodes(&toleration));
+        } else if !is_for_virtual_node(&toleration, pod) {
+            tolerations.push(toleration);
+        }
+    }
+    // Of two tolerations for one taint the first counts, so the pod's own come first.
+    tolerations.extend(pool.tolerations.iter().map(|toleration| json!(toleration)));
+    spec["tolerations"] = tolerations.into();
+}
+
+/// A toleration with no key would open every tainted node of the remote to the pod. What is left of
+/// it is how long the pod stays on a node that fails, which the remote would else set to 5 minutes.
+fn for_failed_nodes(keyless: &Value) -> Vec<Value> {
+    if !matches!(text(&keyless["effect"]), "" | "NoExecute") {
+        return Vec::new();
+    }
+    let for_key = |key: &str| {
+        let mut toleration = keyless.clone();
+        toleration["key"] = key.into();
+        toleration["effect"] = "NoExecute".into();
+        toleration
+    };
+    FAILED_NODE_TAINTS.map(for_key).into()
 }
 
 /// Only these labels of a node mean the same in both clusters.
@@ -73,13 +111,13 @@ fn replace_required_affinity(spec: &mut Value, pool_rules: &[Value]) {
     *required = json!({"nodeSelectorTerms": terms});
 }
 
-/// Whether the toleration is what let the pod onto the virtual node. One with no key tolerates
-/// every taint. Taints under `node.kubernetes.io/` describe a node's state in any cluster.
+/// Whether the toleration is what let the pod onto the virtual node. Taints under
+/// `node.kubernetes.io/` describe a node's state in any cluster.
 fn is_for_virtual_node(toleration: &Value, pod: &Pod) -> bool {
     let key = text(&toleration["key"]);
     let is_own_taint =
         pod.node_taints.iter().any(|taint| taint == key) && !key.starts_with("node.kubernetes.io/");
-    key.is_empty() || key == "virtual-kubelet.io/provider" || is_own_taint
+    key == "virtual-kubelet.io/provider" || is_own_taint
 }
 
 #[cfg(test)]

@@ -12,7 +12,8 @@ fn translated(flags: &[&str], labels: Value, spec: Value) -> Result<PodCopy, Sta
     let pod = Pod {
         uid: "u".into(),
         namespace: "ns".into(),
-        name: "web-0".into(),
+        name: "web.0".into(),
+        hostname: "web.0".into(),
         volumes: vec![Volume {
             name: "api".into(),
             files: vec![token],
@@ -65,7 +66,12 @@ fn what_chose_the_node_gives_way_to_the_pool_and_the_rest_is_copied() {
     );
     assert_eq!(
         spec["tolerations"],
-        json!([{"key": "gpu"}, {"key": "own", "operator": "Exists"}])
+        json!([
+            {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute"},
+            {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"},
+            {"key": "gpu"},
+            {"key": "own", "operator": "Exists"},
+        ])
     );
     let affinity = spec["affinity"].to_string();
     assert!(affinity.contains("spot"));
@@ -94,19 +100,16 @@ fn identity_and_tokens_are_homes() {
     let env = &copy.manifest["spec"]["containers"][0]["env"];
     assert_eq!(env[0]["value"], "fd00::1");
     assert_eq!(
-        env[4],
+        env[7],
         field("N", "metadata.annotations['farnode.dev/origin-name']")
     );
-    assert_eq!(env[5]["value"], "g");
+    assert_eq!(env[8]["value"], "g");
 
     let text = copy.manifest.to_string();
     for absent in ["serviceAccountToken\"", "unsent", "gang"] {
         assert!(!text.contains(absent), "{text}");
     }
-    assert_eq!(
-        copy.token_secret.unwrap()["data"],
-        json!({"api.0": "aG9tZQ=="})
-    );
+    assert_eq!(copy.secrets[0]["data"], json!({"api.0": "aG9tZQ=="}));
 }
 
 #[test]
@@ -150,4 +153,172 @@ fn required_affinity_keeps_only_the_platform() {
     assert!(affinity.contains("amd64"));
     assert!(affinity.contains(keys::CLUSTER_NODE));
     assert!(!affinity.contains("\"type\""));
+}
+
+fn spec_of(flags: &[&str], labels: Value, mut spec: Value) -> Value {
+    spec["containers"] = json!([]);
+    translated(flags, labels, spec).unwrap().manifest["spec"].take()
+}
+
+#[test]
+fn label_keys_are_merged_once_whether_or_not_home_has_merged_them() {
+    let rule = |key, operator| json!({"key": key, "operator": operator, "values": ["1"]});
+    for merged_at_home in [
+        json!([rule("hash", "In"), rule("tenant", "NotIn")]),
+        json!([]),
+    ] {
+        let term = json!({
+            "topologyKey": "kubernetes.io/hostname",
+            "labelSelector": {"matchExpressions": merged_at_home},
+            "matchLabelKeys": ["hash", "absent"],
+            "mismatchLabelKeys": ["tenant"],
+        });
+        let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
+        let spec = json!({"affinity": {"podAntiAffinity": required}});
+        let spec = spec_of(&[], json!({"hash": "1", "tenant": "1"}), spec);
+
+        let mut ours = example("c").labels();
+        ours.insert(origin::NAMESPACE_LABEL.into(), "ns".into());
+        let rules = json!([rule("hash", "In"), rule("tenant", "NotIn")]);
+        let expected = json!([{
+            "topologyKey": "kubernetes.io/hostname",
+            "labelSelector": {"matchLabels": ours, "matchExpressions": rules},
+        }]);
+        let terms = &spec["affinity"]["podAntiAffinity"];
+        assert_eq!(
+            terms["requiredDuringSchedulingIgnoredDuringExecution"],
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_hard_spread_becomes_the_only_soft_one_for_its_key() {
+    let constraints = json!([
+        {"topologyKey": "rack", "maxSkew": 5, "whenUnsatisfiable": "ScheduleAnyway"},
+        {"topologyKey": "rack", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "minDomains": 3},
+    ]);
+    let spec = spec_of(
+        &[],
+        json!({}),
+        json!({"topologySpreadConstraints": constraints}),
+    );
+    let soft = json!({"topologyKey": "rack", "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway"});
+    assert_eq!(spec["topologySpreadConstraints"], json!([soft]));
+}
+
+#[test]
+fn only_an_exact_term_about_one_machine_stays_required() {
+    let host = "kubernetes.io/hostname";
+    let with = |key: &str| json!({"matchLabels": {key: "a"}});
+    for (key, selector, field, namespaces, stays) in [
+        (host, with("app"), "namespaces", json!(["shop"]), true),
+        (
+            host,
+            with("app"),
+            "namespaceSelector",
+            with("kubernetes.io/metadata.name"),
+            true,
+        ),
+        (host, with("app"), "namespaceSelector", with("team"), false),
+        (host, with("gang"), "namespaces", json!([]), false),
+        ("zone", with("app"), "namespaces", json!([]), false),
+    ] {
+        let term = json!({"topologyKey": key, "labelSelector": selector, field: namespaces});
+        let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
+        let spec = json!({"affinity": {"podAffinity": required}});
+        let spec = spec_of(&["--ignore-labels=gang"], json!({}), spec);
+
+        let terms = &spec["affinity"]["podAffinity"];
+        let required = &terms["requiredDuringSchedulingIgnoredDuringExecution"][0];
+        let preferred = &terms["preferredDuringSchedulingIgnoredDuringExecution"][0];
+        assert_eq!(
+            (required.is_object(), preferred.is_object()),
+            (stays, !stays),
+            "{term}"
+        );
+        let text = terms.to_string();
+        assert!(text.contains(keys::ORIGIN_CLUSTER), "{text}");
+        assert!(!text.contains("team") && !text.contains("gang"), "{text}");
+    }
+}
+
+#[test]
+fn the_pool_does_not_override_the_platform_that_the_pod_asks_for() {
+    let flags = ["--remote-node-selector=kubernetes.io/arch=amd64"];
+    let spec = json!({"nodeSelector": {"kubernetes.io/arch": "arm64"}});
+    let spec = serde_json::from_value(spec_of(&flags, json!({}), spec)).unwrap();
+    for arch in ["amd64", "arm64"] {
+        let labels = [("kubernetes.io/arch".to_owned(), arch.to_owned())].into();
+        assert!(
+            !farnode_rules::placement::selects(&spec, "n", &labels),
+            "{arch}"
+        );
+    }
+}
+
+#[test]
+fn our_variables_yield_to_the_containers_own_by_either_route() {
+    let own = json!({"name": "KUBERNETES_SERVICE_HOST", "value": "own"});
+    let spec = json!({"containers": [
+        {"name": "listed", "env": [own]},
+        {"name": "sourced", "envFrom": [{"configMapRef": {"name": "settings"}}]},
+    ]});
+    let copy = translated(&[], json!({}), spec).unwrap();
+    let containers = &copy.manifest["spec"]["containers"];
+
+    let hosts = items(&containers[0]["env"]).filter(|one| one["name"] == own["name"]);
+    assert_eq!(Vec::from_iter(hosts), [&own]);
+    assert_eq!(containers[1]["env"], Value::Null);
+    let sources = &containers[1]["envFrom"];
+    assert_eq!(
+        sources[0]["secretRef"]["name"],
+        copy.secrets[0]["metadata"]["name"]
+    );
+    assert!(text(&sources[1]["configMapRef"]["name"]).starts_with("settings-"));
+}
+
+#[test]
+fn a_label_of_the_authors_that_is_one_of_our_marks_is_named() {
+    let labels = json!({origin::UID_LABEL: "another"});
+    let copy = translated(&[], labels, json!({"containers": []})).unwrap();
+    assert_eq!(copy.manifest["metadata"]["labels"][origin::UID_LABEL], "u");
+    assert_eq!(copy.overridden_keys, [origin::UID_LABEL]);
+}
+
+#[test]
+fn a_name_with_dots_stays_the_host_name_where_kubernetes_allows_that() {
+    let plain = spec_of(&[], json!({}), json!({}));
+    assert_eq!(plain["hostnameOverride"], "web.0");
+    for field in ["hostNetwork", "setHostnameAsFQDN"] {
+        let spec = spec_of(&[], json!({}), json!({field: true}));
+        assert_eq!(
+            (text(&spec["hostname"]), spec.get("hostnameOverride")),
+            ("web-0", None)
+        );
+    }
+}
+
+#[test]
+fn an_ephemeral_container_is_translated_as_any_other_and_kept_apart() {
+    let container = |name| json!({"name": name, "envFrom": [{"secretRef": {"name": "login"}}]});
+    let spec = json!({"containers": [container("c")], "ephemeralContainers": [container("debug")]});
+    let copy = translated(&[], json!({}), spec).unwrap();
+
+    let spec = &copy.manifest["spec"];
+    assert_eq!(spec.get("ephemeralContainers"), None);
+    let mut expected = spec["containers"].clone();
+    expected[0]["name"] = "debug".into();
+    assert_eq!(json!(copy.ephemeral_containers), expected);
+}
+
+#[test]
+fn only_a_volumes_source_must_be_there_before_the_pod() {
+    let spec = json!({
+        "containers": [{"name": "c", "envFrom": [{"secretRef": {"name": "login"}}]}],
+        "volumes": [{"name": "api", "configMap": {"name": "files"}}],
+    });
+    let needs = translated(&[], json!({}), spec).unwrap().needs;
+    let needs = needs.iter().map(|need| (&need.name[..5], need.optional));
+    assert_eq!(Vec::from_iter(needs), [("files", false), ("login", true)]);
 }

@@ -1,8 +1,6 @@
 //! Points a pod's volumes, and its other uses of objects, at what we make in the remote.
 
-use std::collections::HashSet;
-
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use farnode_proto::{
     object::{Key, Kind},
@@ -16,11 +14,10 @@ use serde_json::{Value, json};
 use crate::translate::{origin::CopyOrigin, record::OriginRecord, seal::seal};
 
 /// An object's copy that a remote pod names in its own namespace.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct NeededCopy {
     pub kind: Kind,
     pub name: String,
-    /// The pod starts without it.
+    /// The copy is made without it. One behind a variable holds only its container in the remote.
     pub optional: bool,
 }
 
@@ -50,7 +47,7 @@ pub fn refer_to_copies(
     pod: &Pod,
     origin: &CopyOrigin,
 ) -> Result<Vec<NeededCopy>, Status> {
-    let mut needs = Vec::new();
+    let mut named = BTreeSet::new();
     let mut unsent_claim = None;
     references::name_ephemeral_claims(&pod.name, spec);
     references::visit(spec, |reference| {
@@ -59,11 +56,7 @@ pub fn refer_to_copies(
             return;
         };
         *reference.name = origin.object_name(&key);
-        needs.push(NeededCopy {
-            kind: reference.kind,
-            name: reference.name.clone(),
-            optional: reference.optional,
-        });
+        named.insert((reference.kind, reference.name.clone()));
     });
     if let Some(name) = unsent_claim {
         return Err(Status::failed_precondition(format!(
@@ -71,10 +64,18 @@ pub fn refer_to_copies(
         )));
     }
 
-    // A required use sorts before an optional one of the same object, and so is the one kept.
-    needs.sort();
-    needs.dedup_by(|later, first| later.kind == first.kind && later.name == first.name);
-    Ok(needs)
+    let mut required = HashSet::new();
+    references::visit(&mut json!({"volumes": spec["volumes"]}), |reference| {
+        if !reference.optional {
+            required.insert((reference.kind, reference.name.clone()));
+        }
+    });
+    let needs = named.into_iter().map(|(kind, name)| NeededCopy {
+        optional: !required.contains(&(kind, name.clone())),
+        kind,
+        name,
+    });
+    Ok(needs.collect())
 }
 
 /// A claim's key includes its UID, so it is known only if sync sent it with the pod.

@@ -1,5 +1,7 @@
 //! What a remote pod's state means at home.
 
+use std::collections::HashMap;
+
 use farnode_proto::{
     provider::{
         ContainerRunning, ContainerStatus, ContainerTerminated, ContainerWaiting, Disruption,
@@ -8,9 +10,14 @@ use farnode_proto::{
     time::from_timestamp,
 };
 use farnode_rules::{decode::decode, pods::is_terminal, raw::RawObject};
-use k8s_openapi::api::core::v1::{self as k8s, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{self as k8s, Pod};
 
-use super::{gate, leftovers};
+use super::{
+    copy_state::{condition, container_statuses, init_and_app_containers, phase},
+    ending, gate, leftovers, readiness,
+    record::OriginRecord,
+    resize,
+};
 
 /// Why we are deleting a remote pod, if we are.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,29 +49,31 @@ pub fn update(status: &mut PodStatus, pod: &Pod, intent: &DeletionIntent, presen
         return;
     }
     let remote = pod.status.clone().unwrap_or_default();
-
-    // When a node falls silent, the remote's node controller changes only the pod's condition.
-    let is_node_silent = condition(pod, "ContainersReady", "True").is_some()
-        && condition(pod, "Ready", "False").is_some();
-    let has_succeeded = phase(pod) == Some("Succeeded");
-    let lists = [&remote.init_container_statuses, &remote.container_statuses];
-    for container in &mut status.containers {
-        let mut reports = lists.into_iter().flatten().flatten();
-        if let Some(report) = reports.find(|report| report.name == container.name) {
-            *container = container_status(report, is_node_silent);
-        }
-        if has_succeeded && container.terminated().is_none() {
-            container.terminate(0, "", String::new());
-        }
-    }
+    let earlier = status.containers.clone();
+    update_containers(&mut status.containers, pod);
+    let obstacle = readiness::follow_copy(&mut status.containers, pod);
+    status.resize_problem = resize::problem(pod);
 
     let addresses = remote.pod_ips.iter().flatten();
     status.ips = addresses.map(|address| address.ip.clone()).collect();
+    status.host_ips = host_ips(&remote);
     if status.disruption.is_none() {
         status.disruption = disruption(pod, intent, presence);
     }
     status.stopped = presence == CopyPresence::Gone || is_terminal(Some(&remote));
     update_reason(status, pod, remote, presence);
+
+    if !status.stopped {
+        if !is_outcome_known(status, pod, intent) {
+            ending::keep_back_last_end(&mut status.containers, &earlier, pod);
+        }
+        if let Some(obstacle) = obstacle
+            && status.reason.is_empty()
+        {
+            status.reason = "RemoteNotReady".to_owned();
+            status.message = obstacle;
+        }
+    }
 
     status.gate_id.clear();
     if let Some(id) = gate::id(pod)
@@ -97,24 +106,50 @@ pub fn handed_back(message: String) -> Disruption {
     }
 }
 
-fn phase(pod: &Pod) -> Option<&str> {
-    pod.status.as_ref()?.phase.as_deref()
+/// Whether the copy's phase, when it comes, can add nothing to how the pod has ended.
+fn is_outcome_known(status: &PodStatus, pod: &Pod, intent: &DeletionIntent) -> bool {
+    let only_leftovers_run =
+        leftovers::are_being_ended(pod) && ending::have_all_succeeded(&status.containers, pod);
+    *intent == DeletionIntent::Stop || status.disruption.is_some() || only_leftovers_run
 }
 
-fn condition<'a>(pod: &'a Pod, type_: &str, status: &str) -> Option<&'a PodCondition> {
-    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
-    conditions
-        .iter()
-        .find(|condition| condition.type_ == type_ && condition.status == status)
+/// A kubelet before Kubernetes 1.29 gives only the first.
+fn host_ips(remote: &k8s::PodStatus) -> Vec<String> {
+    match &remote.host_ips {
+        Some(all) => all.iter().map(|address| address.ip.clone()).collect(),
+        None => Vec::from_iter(remote.host_ip.clone()),
+    }
 }
 
-fn container_status(remote: &k8s::ContainerStatus, is_node_silent: bool) -> ContainerStatus {
+/// `own` has the containers from home, and none that the remote has added.
+fn update_containers(own: &mut [ContainerStatus], pod: &Pod) {
+    let recorded = OriginRecord::of(pod).pod.unwrap_or_default().resources;
+    let reports: HashMap<_, _> = container_statuses(pod)
+        .map(|one| (&one.name, one))
+        .collect();
+    let has_succeeded = phase(pod) == Some("Succeeded");
+    for container in own {
+        if let Some(report) = reports.get(&container.name) {
+            *container = container_status(report);
+            container.resources = resize::in_force(report, pod, &recorded);
+        }
+        // The phase says nothing of an ephemeral container, or of one that the remote has removed.
+        if has_succeeded
+            && container.terminated().is_none()
+            && init_and_app_containers(pod).any(|one| one.name == container.name)
+        {
+            container.terminate(0, "", String::new());
+        }
+    }
+}
+
+fn container_status(remote: &k8s::ContainerStatus) -> ContainerStatus {
     let remote_state = remote.state.clone().unwrap_or_default();
     let state = if let Some(running) = remote_state.running {
         Some(State::Running(ContainerRunning {
             started_at: running.started_at.map(|time| from_timestamp(time.0)),
             starting: remote.started == Some(false),
-            unready: !remote.ready || is_node_silent,
+            unready: !remote.ready,
         }))
     } else if let Some(terminated) = &remote_state.terminated {
         Some(State::Terminated(termination(terminated)))
@@ -137,7 +172,8 @@ fn container_status(remote: &k8s::ContainerStatus, is_node_silent: bool) -> Cont
         container_id: remote.container_id.clone().unwrap_or_default(),
         image: remote.image.clone(),
         image_id: remote.image_id.clone(),
-        ..Default::default()
+        stop_signal: remote.stop_signal.clone().unwrap_or_default(),
+        resources: None,
     }
 }
 
@@ -163,7 +199,9 @@ fn update_reason(
     remote: k8s::PodStatus,
     presence: CopyPresence,
 ) {
-    let has_finished = phase(pod) == Some("Succeeded") || leftovers::are_being_ended(pod);
+    let has_finished = phase(pod) == Some("Succeeded")
+        || leftovers::are_being_ended(pod)
+        || has_failed_only_by_addition(status, pod, &remote);
     if phase(pod) == Some("Failed") && !has_finished {
         // With no exit code to blame, only a reason makes the pod fail at home too.
         let mut ends = status
@@ -188,6 +226,16 @@ fn update_reason(
         status.reason = remote.reason.unwrap_or_default();
         status.message = remote.message.unwrap_or_default();
     }
+}
+
+/// Whether the copy has failed for no reason but the exit code of a container that the remote added.
+fn has_failed_only_by_addition(status: &PodStatus, pod: &Pod, remote: &k8s::PodStatus) -> bool {
+    let apps = remote.container_statuses.iter().flatten();
+    let mut ends = apps.filter_map(|container| container.state.as_ref()?.terminated.as_ref());
+    phase(pod) == Some("Failed")
+        && remote.reason.is_none()
+        && ends.any(|end| end.exit_code != 0)
+        && ending::have_all_succeeded(&status.containers, pod)
 }
 
 fn disruption(pod: &Pod, intent: &DeletionIntent, presence: CopyPresence) -> Option<Disruption> {
@@ -256,75 +304,4 @@ fn was_interrupted(pod: &Pod) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::{CopyPresence::*, *};
-
-    /// A remote pod whose container, unless it is running, ended at second 10.
-    fn pod(phase: &str, deleted_at_second: Option<u8>) -> Pod {
-        let time = |second: u8| format!("2030-01-01T00:00:{second:02}Z");
-        let state = match phase {
-            "Running" => json!({"running": {}}),
-            _ => json!({"terminated": {"exitCode": 0, "finishedAt": time(10)}}),
-        };
-        let container = json!({
-            "name": "c",
-            "image": "",
-            "imageID": "",
-            "ready": true,
-            "restartCount": 0,
-            "state": state,
-        });
-        let pod = json!({
-            "metadata": {"deletionTimestamp": deleted_at_second.map(time)},
-            "status": {"phase": phase, "containerStatuses": [container]},
-        });
-        serde_json::from_value(pod).unwrap()
-    }
-
-    /// After these states: whether the pod has stopped, and why it has failed or is disrupted.
-    fn outcome(states: &[(Pod, CopyPresence)], intent: &DeletionIntent) -> String {
-        let mut status = PodStatus {
-            containers: vec![ContainerStatus::new("c")],
-            ..Default::default()
-        };
-        for (pod, presence) in states {
-            update(&mut status, pod, intent, *presence);
-        }
-        let state = if status.stopped { "stopped" } else { "live" };
-        let reason = status.disruption.map_or(status.reason, |why| why.reason);
-        format!("{state} {reason}").trim_end().to_owned()
-    }
-
-    #[test]
-    fn a_deletion_fails_a_pod_only_if_it_came_before_the_end_and_not_from_us() {
-        let not_by_us = DeletionIntent::None;
-        for (pod, presence, expected) in [
-            (pod("Running", Some(5)), MayExist, "live RemoteDeleted"),
-            (pod("Succeeded", Some(5)), Gone, "stopped RemoteDeleted"),
-            (pod("Running", None), Gone, "stopped RemoteDeleted"),
-            (pod("Succeeded", Some(20)), Gone, "stopped"),
-            (pod("Failed", None), MayExist, "stopped RemoteFailed"),
-        ] {
-            assert_eq!(outcome(&[(pod, presence)], &not_by_us), expected);
-        }
-
-        let ended_first = [
-            (pod("Succeeded", None), MayExist),
-            (pod("Succeeded", Some(10)), Gone),
-        ];
-        assert_eq!(outcome(&ended_first, &not_by_us), "stopped");
-
-        let interrupted = [(pod("Succeeded", Some(5)), Gone)];
-        assert_eq!(outcome(&interrupted, &DeletionIntent::Stop), "stopped");
-    }
-
-    #[test]
-    fn a_pod_is_handed_back_only_once_its_copy_is_gone() {
-        let intent = DeletionIntent::HandBack("no room".into());
-        let after = |presence| outcome(&[(pod("Running", Some(5)), presence)], &intent);
-        assert_eq!(after(MayExist), "live");
-        assert_eq!(after(Gone), "stopped RemoteUnschedulable");
-    }
-}
+mod tests;

@@ -1,5 +1,7 @@
 //! For one provider: which pods need which copies, which copies it lists, and what is underway.
 
+mod policies;
+
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
@@ -24,6 +26,7 @@ use crate::{
             self, CopyAction, CopyAttempt, CopyProgress, CopyStep, RETRY, WantedCopy, WantedStorage,
         },
         original::{Original, SharedServices},
+        policy::users::PolicyUsers,
         source::SourceState,
     },
     index::Index,
@@ -35,6 +38,8 @@ pub struct CopySettings {
     pub cache: Address,
     pub bind_claims: bool,
     pub copy_services: bool,
+    /// The kinds of policy that are copied.
+    pub policy_kinds: Vec<Kind>,
     /// The time between full comparisons of a provider's objects with the cluster's.
     pub resync: Duration,
 }
@@ -58,6 +63,9 @@ struct CopyBook {
     users: HashMap<Key, HashSet<PodUid>>,
     namespaces: HashMap<String, LiveNamespace>,
     attempts: HashMap<Key, CopyAttempt>,
+    policy_users: PolicyUsers,
+    /// The provider's warnings about its copies that have not become Events yet.
+    new_warnings: HashMap<Key, String>,
 }
 
 struct NeedsOfPod {
@@ -151,6 +159,9 @@ impl CopyTable {
     /// The pod has ended, and needs nothing any more.
     pub fn release(&self, pod: &PodUid) {
         let book = &mut *self.book.lock();
+        for key in book.policy_users.release(pod, Instant::now()) {
+            self.recheck(&key);
+        }
         let Some(needs) = book.pods.remove(pod) else {
             return;
         };
@@ -179,11 +190,11 @@ impl CopyTable {
         if book.session.is_none() {
             return CopyProgress::Underway;
         }
-        let wanted = self.wanted(book, key);
+        let wanted = self.wanted(book, key, Instant::now());
         copy_plan::progress(&wanted, book.listed.get(key), book.attempts.get(key))
     }
 
-    fn wanted(&self, book: &CopyBook, key: &Key) -> WantedCopy {
+    fn wanted(&self, book: &CopyBook, key: &Key, now: Instant) -> WantedCopy {
         let is_used = book.users.contains_key(key);
         match key.kind {
             Kind::ConfigMap | Kind::Secret if !is_used => WantedCopy::Unused,
@@ -208,6 +219,7 @@ impl CopyTable {
                 }),
                 None => WantedCopy::Unknown,
             },
+            Kind::NetworkPolicy | Kind::PodDisruptionBudget => self.wanted_policy(book, key, now),
         }
     }
 
@@ -230,8 +242,10 @@ impl CopyTable {
         }
     }
 
-    fn wake_users(&self, book: &CopyBook, key: &Key) {
-        if let Some(users) = book.users.get(key) {
+    fn wake_users(&self, book: &mut CopyBook, key: &Key) {
+        if key.kind.is_policy() {
+            self.refresh_policy_state(book, key);
+        } else if let Some(users) = book.users.get(key) {
             self.wake(users.iter());
         }
     }
@@ -258,6 +272,10 @@ impl CopyTable {
             self.wake(book.pods.keys());
         }
 
+        for key in Vec::from_iter(book.policy_users.keys().cloned()) {
+            self.refresh_policy_state(book, &key);
+            self.recheck(&key);
+        }
         let namespaces = book.namespaces.values();
         let services = namespaces.flat_map(|live| live.services.keys());
         let claims = self.index.claims.keys_for(&self.provider);
@@ -279,13 +297,11 @@ impl CopyTable {
             let Ok(key) = key.parse::<Key>() else {
                 continue;
             };
-            if book.listed.get(&key) != status.as_ref() {
+            let has_changed = book.listed.get(&key) != status.as_ref();
+            book.set_listed(&key, status);
+            if has_changed {
                 self.wake_users(book, &key);
             }
-            match status {
-                Some(status) => book.listed.insert(key.clone(), status),
-                None => book.listed.remove(&key),
-            };
 
             // A Service's slices wait for its copy.
             if key.kind == Kind::Service
@@ -351,9 +367,9 @@ impl CopyTable {
         };
 
         let now = Instant::now();
-        let wanted = self.wanted(book, key);
+        let wanted = self.wanted(book, key, now);
         let has_unknown_pods = || {
-            let is_known = |pod: &PodUid| book.pods.contains_key(pod);
+            let is_known = |pod: &PodUid| book.knows_needs(pod, key.kind);
             let pods = &self.index.pods;
             pods.may_run_other_pods(&self.provider, &key.namespace, is_known)
         };
@@ -362,7 +378,13 @@ impl CopyTable {
         let action = match copy_plan::next_step(&wanted, listed, attempt, has_unknown_pods, now) {
             CopyStep::Do(action) => action,
             CopyStep::Wait(wait) => return Err(Next::After(wait)),
-            CopyStep::Rest => return Err(self.close_attempt(book, key, now)),
+            CopyStep::Rest => {
+                let next = self.close_attempt(book, key, now);
+                return Err(match (next, self.budget_recheck(book, key, now)) {
+                    (Next::Rest, Some(wait)) => Next::After(wait),
+                    (next, _) => next,
+                });
+            }
         };
         if action != CopyAction::Delete && book.awaits_service(key) {
             return Err(Next::Rest);
@@ -373,7 +395,7 @@ impl CopyTable {
             session,
             wanted,
             action,
-            original: self.original(book, key),
+            original: self.original(book, key, now),
         })
     }
 
@@ -404,7 +426,7 @@ impl CopyTable {
         Next::Rest
     }
 
-    fn original(&self, book: &CopyBook, key: &Key) -> Option<Arc<Original>> {
+    fn original(&self, book: &CopyBook, key: &Key, now: Instant) -> Option<Arc<Original>> {
         match key.kind {
             Kind::ConfigMap | Kind::Secret => match self.index.sources.peek(key) {
                 SourceState::Present(content) => {
@@ -419,6 +441,7 @@ impl CopyTable {
                 let claim = self.claim(key)?;
                 Some(Original::of_claim(&claim).into())
             }
+            Kind::NetworkPolicy | Kind::PodDisruptionBudget => self.policy_original(book, key, now),
         }
     }
 }
@@ -426,6 +449,28 @@ impl CopyTable {
 impl CopyBook {
     fn can(&self, capability: Capability) -> Option<bool> {
         Some(self.session.as_ref()?.info.can(capability))
+    }
+
+    /// Whether it is known which copies of this kind the pod needs.
+    fn knows_needs(&self, pod: &PodUid, kind: Kind) -> bool {
+        if kind.is_policy() {
+            self.policy_users.knows(pod, kind)
+        } else {
+            self.pods.contains_key(pod)
+        }
+    }
+
+    fn set_listed(&mut self, key: &Key, status: Option<ObjectStatus>) {
+        let Some(status) = status else {
+            self.listed.remove(key);
+            return;
+        };
+        let known_warning = self.listed.get(key).map_or("", |known| &known.warning);
+        if key.kind.is_policy() && !status.warning.is_empty() && status.warning != known_warning {
+            self.new_warnings
+                .insert(key.clone(), status.warning.clone());
+        }
+        self.listed.insert(key.clone(), status);
     }
 
     fn services_in(&self, namespace: &str) -> Option<&SharedServices> {
