@@ -27,6 +27,7 @@ mod limits;
 mod network;
 mod pod_features;
 mod pulls;
+mod remote;
 mod security;
 mod services;
 mod store;

@@ -2,7 +2,6 @@
 
 use std::{fs, path::PathBuf, process::Command};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use farnode_dev::programs;
 
 use crate::fixtures::*;
@@ -69,40 +68,16 @@ async fn a_daemon_set_needs_no_annotation(rig: &Rig) {
     .await;
 }
 
-/// nginx ends the TLS, and a script of busybox's web server refuses every request.
 async fn a_webhook_in_a_pod_judges_requests(rig: &Rig) {
-    let identity = rcgen::generate_simple_self_signed(["judge.apps.svc".to_owned()]).unwrap();
-    let nginx = "events {} http { server { listen 443 ssl;
-        ssl_certificate /srv/cgi-bin/crt; ssl_certificate_key /srv/cgi-bin/key;
-        location / { proxy_pass http://127.0.0.1:8080/cgi-bin/; } } } user nginx;";
-    let script = r#"#!/bin/sh
-        uid=$(head -c $CONTENT_LENGTH | grep -o '"uid":"[^"]*"' | head -n 1)
-        printf 'Content-Type: application/json\r\n\r\n{"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview",
-            "response": {%s, "allowed": false, "status": {"message": "refused by %s"}}}' $uid $(hostname)"#;
-    let files = json!({"crt": identity.cert.pem(), "key": identity.signing_key.serialize_pem(), "nginx.conf": nginx, "judge": script});
-    rig.create(
-        "configmaps",
-        json!({"metadata": {"name": "judge"}, "data": files}),
-    )
-    .await;
-    let pod = Pod::of("judge", "nginx")
-        .app("judge")
-        .script("httpd -h /srv -p 8080; exec nginx -c /srv/cgi-bin/nginx.conf -g 'daemon off;'")
-        .data_volume(json!({"configMap": {"name": "judge", "defaultMode": 0o755}}))
-        .container(json!({"volumeMounts": [{"name": "data", "mountPath": "/srv/cgi-bin"}]}));
-    rig.create("pods", pod.manifest("local")).await;
-    rig.kubectl("expose pod judge --port=443").await.ok();
-
+    let refusal = json!({"allowed": false, "status": {"message": "refused by $(hostname)"}});
+    let client_config = serve_webhook(rig, "local", refusal).await;
     let webhook = json!({
         "name": "judge.apps.test",
         "admissionReviewVersions": ["v1"],
         "sideEffects": "None",
         "objectSelector": {"matchLabels": {"app": "judged"}},
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["services"]}],
-        "clientConfig": {
-            "service": {"namespace": "apps", "name": "judge", "path": "/judge"},
-            "caBundle": BASE64_STANDARD.encode(identity.cert.pem()),
-        },
+        "clientConfig": client_config,
     });
     let path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations";
     rig.create(

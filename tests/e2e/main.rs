@@ -32,6 +32,7 @@ mod remote_nodes;
 mod remote_objects;
 mod remote_pods;
 mod remote_probes;
+mod remote_roles;
 mod restarts;
 mod run_once;
 mod sandbox;

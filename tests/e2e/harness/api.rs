@@ -72,6 +72,9 @@ impl Rig {
             "leases" => "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases".to_owned(),
             "jobs" | "cronjobs" => format!("/apis/batch/v1/namespaces/{namespace}/{kinds}"),
             "poddisruptionbudgets" => format!("/apis/policy/v1/namespaces/{namespace}/{kinds}"),
+            "networkpolicies" => {
+                format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/{kinds}")
+            }
             "endpointslices" => format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/{kinds}"),
             "deployments" | "replicasets" | "statefulsets" | "daemonsets" => {
                 format!("/apis/apps/v1/namespaces/{namespace}/{kinds}")

@@ -87,13 +87,7 @@ impl Pair {
     /// Waits until the remote copy of the home object with this UID is as wanted. A missing copy
     /// is `null`.
     pub async fn copy(&self, kinds: &str, uid: &str, wanted: impl Fn(&Value) -> bool) -> Value {
-        let first = |copies: &[Value]| copies.first().cloned().unwrap_or_default();
-        let query = format!("labelSelector=farnode.dev/origin-uid={uid}");
-        let copies = self
-            .remote
-            .wait_all(kinds, &query, |copies| wanted(&first(copies)))
-            .await;
-        first(&copies)
+        self.remote.copy(kinds, uid, wanted).await
     }
 
     /// Waits until nothing of ours is left in the remote namespace.
@@ -115,5 +109,17 @@ impl Pair {
                 )
                 .await;
         }
+    }
+}
+
+impl Rig {
+    /// [`Pair::copy`], for a rig in the remote.
+    pub async fn copy(&self, kinds: &str, uid: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+        let first = |copies: &[Value]| copies.first().cloned().unwrap_or_default();
+        let query = format!("labelSelector=farnode.dev/origin-uid={uid}");
+        let copies = self
+            .wait_all(kinds, &query, |copies| wanted(&first(copies)))
+            .await;
+        first(&copies)
     }
 }

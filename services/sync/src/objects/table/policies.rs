@@ -60,12 +60,12 @@ impl CopyTable {
     }
 
     /// The provider's warning about its copy of a policy, if that is new since the last call.
-    pub(in crate::objects) fn take_new_warning(&self, key: &Key) -> Option<String> {
+    pub fn take_new_warning(&self, key: &Key) -> Option<String> {
         self.book.lock().new_warnings.remove(key)
     }
 
     /// The policy has come, changed or gone in the cluster.
-    pub(in crate::objects) fn note_policy_changed(&self, key: &Key) {
+    pub fn note_policy_changed(&self, key: &Key) {
         let book = &mut *self.book.lock();
         if book.policy_users.get(key).is_some() || book.listed.contains_key(key) {
             self.refresh_policy_state(book, key);
@@ -74,7 +74,7 @@ impl CopyTable {
     }
 
     /// The policies of this kind have been loaded, or can no longer be read, or can again.
-    pub(in crate::objects) fn note_currency_changed(&self, kind: Kind) {
+    pub fn note_currency_changed(&self, kind: Kind) {
         let book = &*self.book.lock();
         let is_sent = book.can(kind.capability()) == Some(true);
         if is_sent && self.settings.policy_kinds.contains(&kind) {
