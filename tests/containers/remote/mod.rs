@@ -52,16 +52,17 @@ async fn a_pod_in_the_remote_is_treated_as_at_home() {
     needs_root!();
     let dev = Dev::start(Rig::bare(&SHARED, "far").await, &["--remote"]).await;
     let sides = async |name| BothSides::new(&dev, name).await;
+    let (spread, env, hook) =
+        tokio::join!(sides("far-spread"), sides("far-env"), sides("far-hook"));
+    let (size, net, budget) = tokio::join!(sides("far-size"), sides("far-net"), sides("far-pdb"));
 
     tokio::join!(
-        async {
-            copies::what_home_has_decided_is_not_imposed_again(sides("far-spread").await).await
-        },
-        async { copies::our_variables_yield_to_the_pods_own(sides("far-env").await).await },
-        async { copies::what_the_remote_adds_shows_at_home(sides("far-hook").await).await },
-        //TMP        async { copies::a_resize_arrives_or_says_why_not(sides("far-size").await).await },
-        async { policies::a_network_policy_is_there_before_its_pod(sides("far-net").await).await },
-        async { policies::a_budget_holds_against_a_drain(sides("far-budget").await).await },
+        copies::what_home_has_decided_is_not_imposed_again(spread),
+        copies::our_variables_yield_to_the_pods_own(env),
+        copies::what_the_remote_adds_shows_at_home(hook),
+        copies::a_resize_arrives_or_says_why_not(size),
+        policies::a_network_policy_is_there_before_its_pod(net),
+        policies::a_budget_holds_against_a_drain(budget),
     );
     copies::the_nodes_counter_outlasts_its_pods(sides("far-usage").await).await;
     copies::an_eviction_counts_though_it_shows_last(&dev, sides("far-end").await).await;

@@ -43,8 +43,8 @@ pub struct RemotePodChanger {
 }
 
 impl RemotePodChanger {
-    /// Writes the pod's new tokens, labels, annotations, images, resources and ephemeral containers,
-    /// and opens its gate, unless it has ended.
+    /// Writes the pod's new tokens, labels, annotations, images, resources and ephemeral
+    /// containers, and opens its gate, unless it has ended.
     pub async fn update(&self, pod: &Pod, revision: &Revision) -> Result<(), Status> {
         let Some(existing) = self.pods.live_copy_of(&pod.uid) else {
             return Ok(());

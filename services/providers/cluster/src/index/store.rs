@@ -100,8 +100,8 @@ impl RemoteKindStore {
 
     /// Lists the objects that the label selector matches, then watches them, until dropped.
     ///
-    /// It returns only if the kind is optional and the remote does not let us read it. The kind then
-    /// counts as listed, so that nothing waits for it.
+    /// It returns only if the kind is optional and the remote does not let us read it. The kind
+    /// then counts as listed, so that nothing waits for it.
     pub async fn follow(
         &self,
         client: &Client,

@@ -216,6 +216,9 @@ impl Draft {
         let digest = farnode_core::digest(pod.encode_to_vec());
         // These come after the digest, so that a new taint does not send every pod again.
         pod.node_taints.clone_from(&context.node.taint_keys);
+        if context.spec.affinity.is_some() {
+            pod.node_labels = context.node.labels.keys().cloned().collect();
+        }
         Ok(PodInputs {
             pod,
             digest,

@@ -112,7 +112,7 @@ impl PodTranslator {
             origin,
             ignored_labels: &self.ignored_labels,
         };
-        neighbourhood::confine(&mut spec, &labels, &pod.namespace, selectors);
+        neighbourhood::confine(&mut spec, &labels, pod, selectors);
         let ignored_labels: BTreeMap<_, _> = labels
             .extract_if(.., |key, _| self.ignored_labels.contains(key))
             .collect();
@@ -180,8 +180,8 @@ impl PodTranslator {
     }
 }
 
-/// Moves the ephemeral containers to the end of `containers`, where they are translated as any other
-/// is. Returns how many containers were there before.
+/// Moves the ephemeral containers to the end of `containers`, where they are translated as any
+/// other is. Returns how many containers were there before.
 fn merge_ephemeral_containers(spec: &mut Value) -> usize {
     let ephemeral: Vec<_> = each(spec.get_mut("ephemeralContainers"))
         .map(Value::take)

@@ -1,12 +1,13 @@
 //! A pod's rules about the pods around it: spread constraints, affinity and anti-affinity.
 //!
-//! Home's scheduler has enforced these, over home's nodes and pods. The remote has other labels on
-//! its nodes and only some of those pods, so there a rule could fail for ever. It becomes a
-//! preference among our pods. Only a term about one machine stays required, since home's choice of
-//! our node has not chosen the machine.
+//! Home's scheduler has enforced each rule whose topology key our node has. The remote has other
+//! labels on its nodes and only some of home's pods, so there such a rule could fail for ever. It
+//! becomes a preference among our pods. A term stays required if home has not decided it: if it is
+//! about one machine, or about a label that our node lacks.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use farnode_proto::provider::Pod;
 use farnode_rules::references::each;
 use serde_json::{Value, json};
 
@@ -24,12 +25,13 @@ const GREATEST_WEIGHT: u8 = 100;
 pub fn confine(
     spec: &mut Value,
     labels: &BTreeMap<String, String>,
-    home_namespace: &str,
+    pod: &Pod,
     selectors: SelectorTranslator,
 ) {
     let rules = NeighbourRules {
         labels,
-        home_namespace,
+        home_namespace: &pod.namespace,
+        node_labels: &pod.node_labels,
         selectors,
     };
     if let Some(Value::Array(constraints)) = spec.get_mut("topologySpreadConstraints") {
@@ -45,6 +47,8 @@ pub fn confine(
 struct NeighbourRules<'a> {
     labels: &'a BTreeMap<String, String>,
     home_namespace: &'a str,
+    /// The keys of our node's labels at home.
+    node_labels: &'a [String],
     selectors: SelectorTranslator<'a>,
 }
 
@@ -74,7 +78,7 @@ impl NeighbourRules<'_> {
         let mut required = Vec::new();
         for mut term in each(affinity.get_mut(REQUIRED)).map(Value::take) {
             let is_exact = self.confine_term(&mut term);
-            if is_exact && term["topologyKey"] == HOSTNAME_LABEL {
+            if is_exact && !self.was_decided_at_home(text(&term["topologyKey"])) {
                 required.push(term);
             } else {
                 preferred.push(json!({"weight": GREATEST_WEIGHT, "podAffinityTerm": term}));
@@ -84,8 +88,13 @@ impl NeighbourRules<'_> {
         affinity[PREFERRED] = preferred.into();
     }
 
-    /// Has a term or a constraint select only our pods. Returns whether those are exactly the copies
-    /// of the pods that it selects at home.
+    /// The choice of our node has not chosen the machine.
+    fn was_decided_at_home(&self, topology_key: &str) -> bool {
+        topology_key != HOSTNAME_LABEL && self.node_labels.iter().any(|key| key == topology_key)
+    }
+
+    /// Has a term or a constraint select only our pods. Returns whether those are exactly the
+    /// copies of the pods that it selects at home.
     fn confine_term(&self, term: &mut Value) -> bool {
         // With no selector, it selects no pod in either cluster.
         if term["labelSelector"].is_null() {
@@ -122,7 +131,7 @@ impl NeighbourRules<'_> {
     }
 
     /// An API server merges these keys into the selector, and refuses a pod in which both have the
-    /// same key. So they are left out, after those that an older home has not merged are merged here.
+    /// same key. So they are left out, and merged here if home is too old to have done that.
     fn merge_label_keys(&self, term: &mut Value) {
         let mut rules = Vec::from_iter(items(&term["labelSelector"]["matchExpressions"]).cloned());
         let mut merged: HashSet<_> = rules.iter().map(|rule| rule["key"].clone()).collect();

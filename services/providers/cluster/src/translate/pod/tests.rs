@@ -19,6 +19,7 @@ fn translated(flags: &[&str], labels: Value, spec: Value) -> Result<PodCopy, Sta
             files: vec![token],
             ..Default::default()
         }],
+        node_labels: vec!["zone".into(), "kubernetes.io/hostname".into()],
         node_taints: vec!["burst".into()],
         api_server: "[fd00::1]:6443".into(),
         manifest_json: json!({"metadata": {"labels": labels}, "spec": spec}).to_string(),
@@ -196,7 +197,12 @@ fn label_keys_are_merged_once_whether_or_not_home_has_merged_them() {
 fn a_hard_spread_becomes_the_only_soft_one_for_its_key() {
     let constraints = json!([
         {"topologyKey": "rack", "maxSkew": 5, "whenUnsatisfiable": "ScheduleAnyway"},
-        {"topologyKey": "rack", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "minDomains": 3},
+        {
+            "topologyKey": "rack",
+            "maxSkew": 1,
+            "whenUnsatisfiable": "DoNotSchedule",
+            "minDomains": 3,
+        },
     ]);
     let spec = spec_of(
         &[],
@@ -208,7 +214,7 @@ fn a_hard_spread_becomes_the_only_soft_one_for_its_key() {
 }
 
 #[test]
-fn only_an_exact_term_about_one_machine_stays_required() {
+fn only_an_exact_term_that_home_has_not_decided_stays_required() {
     let host = "kubernetes.io/hostname";
     let with = |key: &str| json!({"matchLabels": {key: "a"}});
     for (key, selector, field, namespaces, stays) in [
@@ -222,6 +228,7 @@ fn only_an_exact_term_about_one_machine_stays_required() {
         ),
         (host, with("app"), "namespaceSelector", with("team"), false),
         (host, with("gang"), "namespaces", json!([]), false),
+        ("rack", with("app"), "namespaces", json!([]), true),
         ("zone", with("app"), "namespaces", json!([]), false),
     ] {
         let term = json!({"topologyKey": key, "labelSelector": selector, field: namespaces});

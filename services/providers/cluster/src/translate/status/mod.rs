@@ -228,7 +228,7 @@ fn update_reason(
     }
 }
 
-/// Whether the copy has failed for no reason but the exit code of a container that the remote added.
+/// Whether the copy has failed only by the exit code of a container that the remote has added.
 fn has_failed_only_by_addition(status: &PodStatus, pod: &Pod, remote: &k8s::PodStatus) -> bool {
     let apps = remote.container_statuses.iter().flatten();
     let mut ends = apps.filter_map(|container| container.state.as_ref()?.terminated.as_ref());
