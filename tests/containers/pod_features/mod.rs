@@ -85,6 +85,8 @@ async fn through_the_cluster_provider() {
     needs_root!();
     let dev = start_with_images("far-features", &[GATES, "--remote"]).await;
     let rig = rig_on(&dev, "remote").await;
+    // The provider would make this with the baseline level, which forbids debuggers SYS_PTRACE.
+    dev.rig_in_remote("remote").await.namespace("remote").await;
     what_every_provider_does(&rig).await;
     what_providers_with_images_do(&rig).await;
     dev.interrupt().await;

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use farnode_pod::fields::{FieldDecision, ShippedProvider, paths_with};
 use farnode_proto::{
     object::Key,
     provider::{
@@ -33,7 +34,7 @@ const LOAD_WAIT: Duration = Duration::from_secs(5);
 
 /// `Durable` is not among them: a remote pod is its own only record, and others can delete it.
 /// Start gates make up for that.
-const CAPABILITIES: [Capability; 26] = [
+const CAPABILITIES: [Capability; 27] = [
     Capability::Pods,
     Capability::OwnEnvironment,
     Capability::Tokens,
@@ -58,6 +59,7 @@ const CAPABILITIES: [Capability; 26] = [
     Capability::SharedProcesses,
     Capability::StopSignals,
     Capability::PodResources,
+    Capability::HostNames,
     Capability::NetworkPolicies,
     Capability::DisruptionBudgets,
 ];
@@ -150,7 +152,7 @@ impl Backend for ClusterBackend {
             version: farnode_server::VERSION.to_owned(),
             capabilities: CAPABILITIES.map(i32::from).to_vec(),
             volume_types: vec!["*".to_owned()],
-            ignored_fields: Vec::new(),
+            ignored_fields: paths_with(ShippedProvider::Cluster, FieldDecision::Ignored),
         }
     }
 
@@ -240,7 +242,13 @@ impl Backend for ClusterBackend {
 impl Streams for ClusterBackend {
     async fn logs(&self, request: LogsRequest) -> Result<Outgoing<Vec<u8>>, Status> {
         let pod = self.ledger.held(&request.uid)?.status();
-        self.home()?.streams.logs(&pod, request).await
+        let home = self.home()?;
+        if let Some(why) = home.changer.why_refused(&request.uid, &request.container) {
+            return Err(Status::failed_precondition(format!(
+                "it never started: {why}"
+            )));
+        }
+        home.streams.logs(&pod, request).await
     }
 
     async fn exec(

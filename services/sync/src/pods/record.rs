@@ -6,7 +6,9 @@ use farnode_core::names::is_dns_subdomain;
 
 use super::tokens::IssuedToken;
 use crate::{
-    core::{events::Announced, handover::Handover, notice::Notice, resize::HeldResize, state::PodState},
+    core::{
+        events::Announced, handover::Handover, notice::Notice, resize::HeldResize, state::PodState,
+    },
     index::pods::{NodeOwnership, PodView},
 };
 

@@ -12,7 +12,7 @@ mod table;
 mod usage;
 
 pub use self::{
-    table::{FieldDecision, ShippedProvider, decision, paths_with},
+    table::{FieldDecision, ShippedProvider, all_paths, decision, paths_with},
     usage::FieldUsage,
 };
 

@@ -112,6 +112,11 @@ pub fn decision(provider: ShippedProvider, path: &str) -> Option<FieldDecision> 
     Some(row_of(path)?.decisions[provider as usize])
 }
 
+/// Every path that has a decision.
+pub fn all_paths() -> impl Iterator<Item = &'static str> {
+    ROWS.iter().map(|(path, _)| path.as_str())
+}
+
 /// The paths for which the provider has decided so, less those that lie below another of them.
 pub fn paths_with(provider: ShippedProvider, wanted: FieldDecision) -> Vec<String> {
     let is_wanted = |path: &str| decision(provider, path) == Some(wanted);

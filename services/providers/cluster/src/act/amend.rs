@@ -3,8 +3,12 @@
 //! The remote may refuse either, as it does if the provider's role is an earlier release's. That
 //! must hold up no other change to the pod, such as its new tokens.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
+use farnode_core::text::one_line;
 use farnode_kube::ApiError;
 use farnode_proto::provider::{ContainerStatus, ResizeProblem};
 use farnode_provider_kit::{Reporter, Status};
@@ -41,36 +45,47 @@ pub struct PodAmendment<'a> {
     pub reporter: &'a Reporter,
 }
 
+/// What the remote has not taken of an amendment.
+pub struct AmendmentOutcome {
+    /// This is tried again.
+    pub unapplied: UnappliedChanges,
+    /// The ephemeral containers that are never tried again, earlier ones included, and why.
+    pub refused_containers: BTreeMap<String, String>,
+}
+
 impl RemotePodAmender {
-    /// Returns what the remote has refused. Fails only if it is not known what took effect, and is
-    /// then safe to repeat.
-    pub async fn amend(&self, pod: PodAmendment<'_>) -> Result<UnappliedChanges, Status> {
+    /// Fails only if it is not known what took effect, and is then safe to repeat.
+    pub async fn amend(&self, pod: PodAmendment<'_>) -> Result<AmendmentOutcome, Status> {
         let current = SealedObject::of(pod.existing);
         let mut unapplied = UnappliedChanges {
             resize: self.resize(&pod, &current).await?,
             ..Default::default()
         };
+        let mut refused_containers = current.record.pod.unwrap_or_default().refused_containers;
 
         list_ephemeral_containers(pod.reporter, pod.wanted);
         let added = items(&current.object["spec"]["ephemeralContainers"]);
-        let added: HashSet<_> = added.map(|container| &container["name"]).collect();
+        let added: HashSet<_> = added.map(|container| text(&container["name"])).collect();
         // They go one at a time, so that one that is refused keeps out no later one.
         for container in &pod.wanted.ephemeral_containers {
-            if added.contains(&container["name"]) {
+            let name = text(&container["name"]);
+            if added.contains(name) || refused_containers.contains_key(name) {
                 continue;
             }
-            match self.add_container(&pod, container).await {
-                Ok(()) => {}
-                Err(error) if error.code() == Code::Unavailable => return Err(error),
-                Err(refusal) => {
-                    let name = text(&container["name"]).to_owned();
-                    unapplied
-                        .containers
-                        .insert(name, refusal.message().to_owned());
-                }
-            }
+            let Err(error) = self.add_container(&pod, container).await else {
+                continue;
+            };
+            let left_out = match error.code() {
+                Code::Unavailable => return Err(error),
+                Code::InvalidArgument => &mut refused_containers,
+                _ => &mut unapplied.containers,
+            };
+            left_out.insert(name.to_owned(), one_line(error.message()));
         }
-        Ok(unapplied)
+        Ok(AmendmentOutcome {
+            unapplied,
+            refused_containers,
+        })
     }
 
     async fn resize(
@@ -96,7 +111,8 @@ impl RemotePodAmender {
             .writer
             .ensure_namespace(&pod.existing.namespace)
             .await?;
-        check_host_access(&mut json!({"containers": [container]}), &namespace)?;
+        check_host_access(&mut json!({"containers": [container]}), &namespace)
+            .map_err(|refusal| Status::invalid_argument(refusal.message()))?;
         self.writer.check_needs(pod.wanted).await?;
 
         let patch = json!({"spec": {"ephemeralContainers": [container]}});

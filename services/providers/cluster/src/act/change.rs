@@ -95,6 +95,13 @@ impl RemotePodChanger {
         self.settler.settle(uid).await.map_err(mutation_status)
     }
 
+    /// Why an ephemeral container was kept out of the pod's copy for good, if it was.
+    pub fn why_refused(&self, uid: &str, container: &str) -> Option<String> {
+        let copy = self.pods.copy_of(uid)?;
+        let mut from_home = SealedObject::of(&copy).record.pod?;
+        from_home.refused_containers.remove(container)
+    }
+
     async fn patch(
         &self,
         existing: &RawObject,
@@ -143,18 +150,19 @@ impl RemotePodChanger {
             wanted,
             reporter: &reporter,
         };
-        let unapplied = self.amender.amend(amendment).await?;
+        let outcome = self.amender.amend(amendment).await?;
+        let unapplied = outcome.unapplied;
 
-        if !unapplied.is_empty() {
-            wanted.edit_record(|record| {
+        wanted.edit_record(|record| {
+            if !unapplied.is_empty() {
                 record.digest.clear();
-                if let Some(pod) = &mut record.pod
-                    && unapplied.resize.is_some()
-                {
-                    pod.resources = earlier.pod.clone().unwrap_or_default().resources;
-                }
-            });
-        }
+            }
+            let pod = record.pod.get_or_insert_default();
+            pod.refused_containers = outcome.refused_containers;
+            if unapplied.resize.is_some() {
+                pod.resources = earlier.pod.clone().unwrap_or_default().resources;
+            }
+        });
         if let Some(tracked) = self.pods.table().get_mut(uid) {
             let next = ResendSchedule::after(tracked.resend, Timestamp::now());
             tracked.resend = if unapplied.is_empty() {

@@ -9,7 +9,7 @@ use tokio::sync::watch::Sender;
 
 use crate::{
     index::pods::RemotePodIndex,
-    translate::{events::add_event, origin::RemoteName},
+    translate::{events::add_event, home_names::with_home_names, origin::RemoteName},
 };
 
 /// Events pile up in the remote and are not kept here. With large pages of them, this process's
@@ -55,17 +55,20 @@ impl RemoteEventForwarder {
         .await;
     }
 
-    fn forward(&self, event: k8s::Event) {
+    fn forward(&self, mut event: k8s::Event) {
         let about = &event.involved_object;
         let name = RemoteName {
             namespace: about.namespace.clone().unwrap_or_default(),
             name: about.name.clone().unwrap_or_default(),
         };
         // The Event may be about an earlier pod of the same name.
-        if let Some(pod) = self.pods.get(&name)
-            && about.uid.as_ref().is_some_and(|uid| *uid != pod.uid)
-        {
-            return;
+        if let Some(pod) = self.pods.get(&name) {
+            if about.uid.as_ref().is_some_and(|uid| *uid != pod.uid) {
+                return;
+            }
+            event.message = event
+                .message
+                .map(|text| with_home_names(&text, &pod.labels));
         }
         if let Some(tracked) = self.pods.table().get_by_name(&name) {
             tracked.reporter.report(|status| add_event(status, event));

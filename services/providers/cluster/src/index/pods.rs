@@ -201,6 +201,12 @@ fn home_pod(uid: &str, copy: &Pod, record: &OriginRecord) -> proto::Pod {
     let containers = init_and_app_containers(copy)
         .map(|container| &container.name)
         .chain(ephemeral_names(copy))
+        .chain(
+            record
+                .pod
+                .iter()
+                .flat_map(|pod| pod.refused_containers.keys()),
+        )
         .filter(|name| is_from_home(name))
         .map(|name| proto::Container {
             name: name.clone(),

@@ -11,6 +11,10 @@ const RECORDED_AT_HOME: &[&str] = &[
     "Started",
     "Killing",
     "BackOff",
+    "ResizeCompleted",
+    "ResizeDeferred",
+    "ResizeInfeasible",
+    "ResizeError",
 ];
 
 /// How many of its latest Events a pod's status holds.

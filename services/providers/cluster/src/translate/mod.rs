@@ -21,6 +21,7 @@ pub mod ending;
 pub mod events;
 pub mod gate;
 pub mod hand_back;
+pub mod home_names;
 pub mod offer;
 pub mod pool;
 pub mod probe_counts;

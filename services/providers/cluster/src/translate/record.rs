@@ -61,6 +61,9 @@ pub struct PodOrigin {
     /// The records of an earlier release lack them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub resources: BTreeMap<String, RecordedResources>,
+    /// The ephemeral containers that have ended without being added to the copy, and why.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub refused_containers: BTreeMap<String, String>,
 }
 
 /// What stands in place of a container's name for the resources of the pod as a whole.

@@ -10,13 +10,10 @@ mod volumes;
 use std::{collections::BTreeMap, sync::Arc};
 
 use farnode_core::keys;
+use farnode_pod::fields::FieldUsage;
 use farnode_proto::provider::{Pod, Revision};
 use farnode_provider_kit::Status;
-use farnode_rules::{
-    decode::decode,
-    pods,
-    references::{containers, each},
-};
+use farnode_rules::{decode::decode, pods, references::containers};
 use k8s_openapi::api::core::v1 as k8s;
 use serde_json::{Value, json};
 
@@ -120,7 +117,6 @@ impl PodTranslator {
 
         remove_fields(&mut spec, HOME_ONLY_FIELDS);
         let resources = resize::resources_in(&spec);
-        let app_count = merge_ephemeral_containers(&mut spec);
         let home_account = identity::replace_account(&mut spec, origin);
         volumes::remove_unsent(&mut spec, pod);
         let needs = volumes::refer_to_copies(&mut spec, pod, origin)?;
@@ -148,10 +144,8 @@ impl PodTranslator {
         };
         let record = OriginRecord::for_pod(revision, copied);
 
-        let ephemeral_containers = match &mut spec["containers"] {
-            Value::Array(containers) => containers.split_off(app_count),
-            _ => Vec::new(),
-        };
+        let ephemeral_containers = items(&spec["ephemeralContainers"]).cloned().collect();
+        remove_fields(&mut spec, &["ephemeralContainers"]);
 
         let our_labels = origin.labels_for(&pod.namespace, &pod.uid);
         let our_annotations = BTreeMap::from([
@@ -180,21 +174,6 @@ impl PodTranslator {
     }
 }
 
-/// Moves the ephemeral containers to the end of `containers`, where they are translated as any
-/// other is. Returns how many containers were there before.
-fn merge_ephemeral_containers(spec: &mut Value) -> usize {
-    let ephemeral: Vec<_> = each(spec.get_mut("ephemeralContainers"))
-        .map(Value::take)
-        .collect();
-    remove_fields(spec, &["ephemeralContainers"]);
-    let Value::Array(containers) = &mut spec["containers"] else {
-        return 0;
-    };
-    let count = containers.len();
-    containers.extend(ephemeral);
-    count
-}
-
 /// Returns the keys that the author had set. Ours must win, since they say whose the copy is.
 fn add_marks(own: &mut BTreeMap<String, String>, marks: BTreeMap<String, String>) -> Vec<String> {
     let overridden = marks.keys().filter(|key| own.contains_key(*key));
@@ -218,12 +197,19 @@ fn why_not_portable(spec: &Value, labels: &BTreeMap<String, String>) -> Option<&
         .any(|source| {
             source.get("podCertificate").is_some() || source.get("clusterTrustBundle").is_some()
         });
-    let claims_devices = items(&spec["resourceClaims"]).next().is_some();
+    let usage = FieldUsage::of_pod(spec);
+    let claims_devices = [
+        "resourceClaims",
+        "resources.claims",
+        "containers.resources.claims",
+    ]
+    .iter()
+    .any(|path| usage.sets(path));
 
     if labels.contains_key(keys::ORIGIN_CLUSTER) {
         Some("it has come from another cluster, and is not passed on")
     } else if projects_certificates {
-        Some("its pod certificates or trust bundles would be the remote cluster's")
+        Some("its podCertificate or clusterTrustBundle would be the remote cluster's")
     } else if claims_devices {
         Some("its resourceClaims would name the remote cluster's")
     } else {

@@ -1,6 +1,6 @@
 //! Points a pod's volumes, and its other uses of objects, at what we make in the remote.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use farnode_proto::{
     object::{Key, Kind},
@@ -11,7 +11,7 @@ use farnode_rules::references::{self, containers, each};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use crate::translate::{origin::CopyOrigin, record::OriginRecord, seal::seal};
+use crate::translate::{json::text, origin::CopyOrigin, record::OriginRecord, seal::seal};
 
 /// An object's copy that a remote pod names in its own namespace.
 pub struct NeededCopy {
@@ -99,13 +99,21 @@ pub fn move_tokens_to_secret(spec: &mut Value, pod: &Pod, origin: &CopyOrigin) -
         let Some(Value::Array(sources)) = volume.pointer_mut("/projected/sources") else {
             continue;
         };
-        sources.retain(|source| source.get("serviceAccountToken").is_none());
+        let is_token = |source: &mut Value| source.get("serviceAccountToken").is_some();
+        let owners: HashMap<_, _> = sources
+            .extract_if(.., is_token)
+            .map(|mut source| source["serviceAccountToken"].take())
+            .filter_map(|token| Some((text(&token["path"]).to_owned(), token["user"].as_i64()?)))
+            .collect();
 
         // The only files that sync sends this provider are tokens.
         let Some(sent) = sent else { continue };
         for (index, file) in sent.files.iter().enumerate() {
             let key = format!("{}.{index}", sent.name);
-            let item = json!({"key": key, "path": file.path});
+            let mut item = json!({"key": key, "path": file.path});
+            if let Some(user) = owners.get(&file.path) {
+                item["user"] = json!(user);
+            }
             sources.push(json!({"secret": {"name": secret_name, "items": [item]}}));
             tokens.insert(key, ByteString(file.content.clone()));
         }

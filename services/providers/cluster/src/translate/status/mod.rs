@@ -11,13 +11,19 @@ use farnode_proto::{
 };
 use farnode_rules::{decode::decode, pods::is_terminal, raw::RawObject};
 use k8s_openapi::api::core::v1::{self as k8s, Pod};
+use kube::ResourceExt;
 
 use super::{
     copy_state::{condition, container_statuses, init_and_app_containers, phase},
-    ending, gate, leftovers, readiness,
+    ending, gate,
+    home_names::with_home_names,
+    leftovers, readiness,
     record::OriginRecord,
     resize,
 };
+
+/// The exit code that a kubelet gives a container which could not start.
+const COULD_NOT_START: i32 = 128;
 
 /// Why we are deleting a remote pod, if we are.
 #[derive(Clone, Debug, PartialEq)]
@@ -123,7 +129,7 @@ fn host_ips(remote: &k8s::PodStatus) -> Vec<String> {
 
 /// `own` has the containers from home, and none that the remote has added.
 fn update_containers(own: &mut [ContainerStatus], pod: &Pod) {
-    let recorded = OriginRecord::of(pod).pod.unwrap_or_default().resources;
+    let recorded = OriginRecord::of(pod).pod.unwrap_or_default();
     let reports: HashMap<_, _> = container_statuses(pod)
         .map(|one| (&one.name, one))
         .collect();
@@ -131,7 +137,18 @@ fn update_containers(own: &mut [ContainerStatus], pod: &Pod) {
     for container in own {
         if let Some(report) = reports.get(&container.name) {
             *container = container_status(report);
-            container.resources = resize::in_force(report, pod, &recorded);
+            container.resources = resize::in_force(report, pod, &recorded.resources);
+            if let Some(State::Waiting(waiting)) = &mut container.state {
+                waiting.message = with_home_names(&waiting.message, pod.labels());
+            }
+        }
+        if let Some(why) = recorded.refused_containers.get(&container.name) {
+            container.state = Some(State::Terminated(ContainerTerminated {
+                exit_code: COULD_NOT_START,
+                reason: "StartError".to_owned(),
+                message: why.clone(),
+                ..Default::default()
+            }));
         }
         // The phase says nothing of an ephemeral container, or of one that the remote has removed.
         if has_succeeded

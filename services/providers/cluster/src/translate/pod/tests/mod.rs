@@ -1,3 +1,5 @@
+mod column;
+
 use farnode_proto::provider::{File, Volume};
 
 use super::*;
@@ -154,6 +156,15 @@ fn required_affinity_keeps_only_the_platform() {
     assert!(affinity.contains("amd64"));
     assert!(affinity.contains(keys::CLUSTER_NODE));
     assert!(!affinity.contains("\"type\""));
+}
+
+#[test]
+fn a_tokens_file_keeps_its_owner() {
+    let token = json!({"serviceAccountToken": {"path": "token", "user": 7}});
+    let volumes = json!([{"name": "api", "projected": {"sources": [token]}}]);
+    let spec = spec_of(&[], json!({}), json!({"volumes": volumes}));
+    let source = &spec["volumes"][0]["projected"]["sources"][0];
+    assert_eq!(source["secret"]["items"][0]["user"], 7);
 }
 
 fn spec_of(flags: &[&str], labels: Value, mut spec: Value) -> Value {
