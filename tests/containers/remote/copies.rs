@@ -171,6 +171,22 @@ pub async fn a_resize_arrives_or_says_why_not(sides: BothSides) {
     remote.copy("pods", uid_of(&crashing), is_resized).await;
 }
 
+pub async fn a_debugger_gets_no_more_than_a_pod(sides: BothSides) {
+    let home = &sides.home;
+    let (pod, _) = sides.run(Pod::idle("guarded")).await;
+    let debug = "debug guarded -c root --image=busybox:1.37 --profile=sysadmin -- true";
+    home.kubectl(debug).await.ok();
+    home.wait("pods", "guarded", |pod| {
+        pod["status"]["ephemeralContainerStatuses"][0]["state"]["terminated"].is_object()
+    })
+    .await;
+
+    let logs = home.kubectl("logs guarded -c root").await;
+    logs.fails_with("access to the remote's machines");
+    let copy = sides.remote.copy("pods", uid_of(&pod), is_ready).await;
+    assert_eq!(copy["spec"]["ephemeralContainers"], Value::Null);
+}
+
 pub async fn the_nodes_counter_outlasts_its_pods(sides: BothSides) {
     let home = &sides.home;
     let busy = "while true; do head -c 300000 /dev/zero | md5sum > /dev/null; sleep 0.1; done";

@@ -64,6 +64,7 @@ async fn a_pod_in_the_remote_is_treated_as_at_home() {
         policies::a_network_policy_is_there_before_its_pod(net),
         policies::a_budget_holds_against_a_drain(budget),
     );
+    copies::a_debugger_gets_no_more_than_a_pod(sides("far-debug").await).await;
     copies::the_nodes_counter_outlasts_its_pods(sides("far-usage").await).await;
     copies::an_eviction_counts_though_it_shows_last(&dev, sides("far-end").await).await;
     dev.interrupt().await;

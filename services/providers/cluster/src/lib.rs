@@ -15,7 +15,7 @@
 //! | `act` | starts, changes and reviews pods; copies objects; offers nodes; streams and stats |
 //! | `index` | what is known: our pods, our other objects, and the remote's nodes |
 //! | `remote` | requests, logs and tunnels to the remote API server, and its health |
-//! | `translate` | pure: names and marks, copies, status, capacity, when to hand a pod back |
+//! | `translate` | pure: names and marks, copies, policies, status, capacity, handing back |
 //!
 //! A pod goes from `act::start` through `translate::pod` to the remote. Each change there comes
 //! back through `index::pods` and `translate::status` to the ledger, and queues a work item for
