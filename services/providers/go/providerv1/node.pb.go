@@ -87,6 +87,36 @@ const (
 	Capability_CAPABILITY_SERVICE_LINKS Capability = 23
 	// Serves ClusterServiceProvider, and a name server for its pods.
 	Capability_CAPABILITY_CLUSTER_SERVICES Capability = 24
+	// Runs Pod.ephemeral_containers. Without it, each ends at once with a message.
+	Capability_CAPABILITY_EPHEMERAL_CONTAINERS Capability = 25
+	// Gives running containers the requests and limits of a newer revision, and
+	// reports ContainerStatus.resources. Without it, a pod keeps the resources that
+	// it began with, and a condition calls its resize infeasible.
+	Capability_CAPABILITY_RESIZE Capability = 26
+	// Follows Container.restart_policy and Container.restart_rules.
+	Capability_CAPABILITY_CONTAINER_RESTART_RULES Capability = 27
+	// Takes a pod of which a container cannot start, since a ConfigMap or Secret
+	// behind its variables is missing, and runs the rest; see Container.unresolved.
+	// Without it, the whole pod waits.
+	Capability_CAPABILITY_HELD_CONTAINERS Capability = 28
+	// Reads Container.file_variables. It counts only beside CAPABILITY_ENVIRONMENT.
+	Capability_CAPABILITY_FILE_VARIABLES Capability = 29
+	// Honours shareProcessNamespace, from the manifest. No pod is refused for the
+	// lack of this or the next three; it gets the Event of `ignored_fields`.
+	Capability_CAPABILITY_SHARED_PROCESSES Capability = 30
+	// Honours lifecycle.stopSignal, from the manifest.
+	Capability_CAPABILITY_STOP_SIGNALS Capability = 31
+	// Treats the limits of the pod as a whole, from the manifest, as it does those
+	// of a container.
+	Capability_CAPABILITY_POD_RESOURCES Capability = 32
+	// Wants Pod.host_names.
+	Capability_CAPABILITY_HOST_NAMES Capability = 33
+	// Enforces the NetworkPolicies that select its pods, and wants them through
+	// ObjectProvider. Without it, such a pod runs, and gets an Event that says so.
+	Capability_CAPABILITY_NETWORK_POLICIES Capability = 34
+	// Has a back end in which others can evict a pod, and wants the disruption
+	// budgets that select its pods through ObjectProvider.
+	Capability_CAPABILITY_DISRUPTION_BUDGETS Capability = 35
 )
 
 // Enum value maps for Capability.
@@ -117,33 +147,55 @@ var (
 		22: "CAPABILITY_START_GATES",
 		23: "CAPABILITY_SERVICE_LINKS",
 		24: "CAPABILITY_CLUSTER_SERVICES",
+		25: "CAPABILITY_EPHEMERAL_CONTAINERS",
+		26: "CAPABILITY_RESIZE",
+		27: "CAPABILITY_CONTAINER_RESTART_RULES",
+		28: "CAPABILITY_HELD_CONTAINERS",
+		29: "CAPABILITY_FILE_VARIABLES",
+		30: "CAPABILITY_SHARED_PROCESSES",
+		31: "CAPABILITY_STOP_SIGNALS",
+		32: "CAPABILITY_POD_RESOURCES",
+		33: "CAPABILITY_HOST_NAMES",
+		34: "CAPABILITY_NETWORK_POLICIES",
+		35: "CAPABILITY_DISRUPTION_BUDGETS",
 	}
 	Capability_value = map[string]int32{
-		"CAPABILITY_UNSPECIFIED":        0,
-		"CAPABILITY_PODS":               1,
-		"CAPABILITY_DURABLE":            2,
-		"CAPABILITY_ENVIRONMENT":        3,
-		"CAPABILITY_OWN_ENVIRONMENT":    4,
-		"CAPABILITY_VOLUME_FILES":       5,
-		"CAPABILITY_TOKENS":             6,
-		"CAPABILITY_INIT_CONTAINERS":    7,
-		"CAPABILITY_SIDECARS":           8,
-		"CAPABILITY_PROBES":             9,
-		"CAPABILITY_HOOKS":              10,
-		"CAPABILITY_IMAGE_PULL_SECRETS": 11,
-		"CAPABILITY_DNS":                12,
-		"CAPABILITY_LOGS":               13,
-		"CAPABILITY_EXEC":               14,
-		"CAPABILITY_ATTACH":             15,
-		"CAPABILITY_PORT_FORWARD":       16,
-		"CAPABILITY_STATS":              17,
-		"CAPABILITY_CONFIG_MAPS":        18,
-		"CAPABILITY_SECRETS":            19,
-		"CAPABILITY_SERVICES":           20,
-		"CAPABILITY_CLAIMS":             21,
-		"CAPABILITY_START_GATES":        22,
-		"CAPABILITY_SERVICE_LINKS":      23,
-		"CAPABILITY_CLUSTER_SERVICES":   24,
+		"CAPABILITY_UNSPECIFIED":             0,
+		"CAPABILITY_PODS":                    1,
+		"CAPABILITY_DURABLE":                 2,
+		"CAPABILITY_ENVIRONMENT":             3,
+		"CAPABILITY_OWN_ENVIRONMENT":         4,
+		"CAPABILITY_VOLUME_FILES":            5,
+		"CAPABILITY_TOKENS":                  6,
+		"CAPABILITY_INIT_CONTAINERS":         7,
+		"CAPABILITY_SIDECARS":                8,
+		"CAPABILITY_PROBES":                  9,
+		"CAPABILITY_HOOKS":                   10,
+		"CAPABILITY_IMAGE_PULL_SECRETS":      11,
+		"CAPABILITY_DNS":                     12,
+		"CAPABILITY_LOGS":                    13,
+		"CAPABILITY_EXEC":                    14,
+		"CAPABILITY_ATTACH":                  15,
+		"CAPABILITY_PORT_FORWARD":            16,
+		"CAPABILITY_STATS":                   17,
+		"CAPABILITY_CONFIG_MAPS":             18,
+		"CAPABILITY_SECRETS":                 19,
+		"CAPABILITY_SERVICES":                20,
+		"CAPABILITY_CLAIMS":                  21,
+		"CAPABILITY_START_GATES":             22,
+		"CAPABILITY_SERVICE_LINKS":           23,
+		"CAPABILITY_CLUSTER_SERVICES":        24,
+		"CAPABILITY_EPHEMERAL_CONTAINERS":    25,
+		"CAPABILITY_RESIZE":                  26,
+		"CAPABILITY_CONTAINER_RESTART_RULES": 27,
+		"CAPABILITY_HELD_CONTAINERS":         28,
+		"CAPABILITY_FILE_VARIABLES":          29,
+		"CAPABILITY_SHARED_PROCESSES":        30,
+		"CAPABILITY_STOP_SIGNALS":            31,
+		"CAPABILITY_POD_RESOURCES":           32,
+		"CAPABILITY_HOST_NAMES":              33,
+		"CAPABILITY_NETWORK_POLICIES":        34,
+		"CAPABILITY_DISRUPTION_BUDGETS":      35,
 	}
 )
 
@@ -286,7 +338,12 @@ type GetInfoResponse struct {
 	Capabilities []Capability `protobuf:"varint,3,rep,packed,name=capabilities,proto3,enum=farnode.provider.v1.Capability" json:"capabilities,omitempty"`
 	// The volume types that the provider sets up by itself, from the manifest, as
 	// a manifest spells them: "emptyDir", "hostPath" and so on, or "*" for all.
-	VolumeTypes   []string `protobuf:"bytes,4,rep,name=volume_types,json=volumeTypes,proto3" json:"volume_types,omitempty"`
+	VolumeTypes []string `protobuf:"bytes,4,rep,name=volume_types,json=volumeTypes,proto3" json:"volume_types,omitempty"`
+	// The fields of a pod's spec that the provider runs a pod without, as paths
+	// such as "securityContext.fsGroup" or "containers.resources.limits.cpu".
+	// "containers" stands for containers of every kind. A path covers all below it.
+	// A pod that sets any of them gets one Event that lists those. At most 1,000.
+	IgnoredFields []string `protobuf:"bytes,5,rep,name=ignored_fields,json=ignoredFields,proto3" json:"ignored_fields,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -345,6 +402,13 @@ func (x *GetInfoResponse) GetCapabilities() []Capability {
 func (x *GetInfoResponse) GetVolumeTypes() []string {
 	if x != nil {
 		return x.VolumeTypes
+	}
+	return nil
+}
+
+func (x *GetInfoResponse) GetIgnoredFields() []string {
+	if x != nil {
+		return x.IgnoredFields
 	}
 	return nil
 }
@@ -1048,12 +1112,13 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x1efarnode/provider/v1/node.proto\x12\x13farnode.provider.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"/\n" +
 	"\x0eGetInfoRequest\x12\x1d\n" +
 	"\n" +
-	"cluster_id\x18\x01 \x01(\tR\tclusterId\"\xa7\x01\n" +
+	"cluster_id\x18\x01 \x01(\tR\tclusterId\"\xce\x01\n" +
 	"\x0fGetInfoResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12C\n" +
 	"\fcapabilities\x18\x03 \x03(\x0e2\x1f.farnode.provider.v1.CapabilityR\fcapabilities\x12!\n" +
-	"\fvolume_types\x18\x04 \x03(\tR\vvolumeTypes\"\r\n" +
+	"\fvolume_types\x18\x04 \x03(\tR\vvolumeTypes\x12%\n" +
+	"\x0eignored_fields\x18\x05 \x03(\tR\rignoredFields\"\r\n" +
 	"\vPingRequest\"\x0e\n" +
 	"\fPingResponse\"\x13\n" +
 	"\x11WatchNodesRequest\"\x90\x01\n" +
@@ -1117,7 +1182,7 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"machine_id\x18\x06 \x01(\tR\tmachineId\x12\x1f\n" +
 	"\vsystem_uuid\x18\a \x01(\tR\n" +
 	"systemUuid\x12\x17\n" +
-	"\aboot_id\x18\b \x01(\tR\x06bootId*\x95\x05\n" +
+	"\aboot_id\x18\b \x01(\tR\x06bootId*\xf3\a\n" +
 	"\n" +
 	"Capability\x12\x1a\n" +
 	"\x16CAPABILITY_UNSPECIFIED\x10\x00\x12\x13\n" +
@@ -1145,7 +1210,18 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x11CAPABILITY_CLAIMS\x10\x15\x12\x1a\n" +
 	"\x16CAPABILITY_START_GATES\x10\x16\x12\x1c\n" +
 	"\x18CAPABILITY_SERVICE_LINKS\x10\x17\x12\x1f\n" +
-	"\x1bCAPABILITY_CLUSTER_SERVICES\x10\x18*j\n" +
+	"\x1bCAPABILITY_CLUSTER_SERVICES\x10\x18\x12#\n" +
+	"\x1fCAPABILITY_EPHEMERAL_CONTAINERS\x10\x19\x12\x15\n" +
+	"\x11CAPABILITY_RESIZE\x10\x1a\x12&\n" +
+	"\"CAPABILITY_CONTAINER_RESTART_RULES\x10\x1b\x12\x1e\n" +
+	"\x1aCAPABILITY_HELD_CONTAINERS\x10\x1c\x12\x1d\n" +
+	"\x19CAPABILITY_FILE_VARIABLES\x10\x1d\x12\x1f\n" +
+	"\x1bCAPABILITY_SHARED_PROCESSES\x10\x1e\x12\x1b\n" +
+	"\x17CAPABILITY_STOP_SIGNALS\x10\x1f\x12\x1c\n" +
+	"\x18CAPABILITY_POD_RESOURCES\x10 \x12\x19\n" +
+	"\x15CAPABILITY_HOST_NAMES\x10!\x12\x1f\n" +
+	"\x1bCAPABILITY_NETWORK_POLICIES\x10\"\x12!\n" +
+	"\x1dCAPABILITY_DISRUPTION_BUDGETS\x10#*j\n" +
 	"\x0fConditionStatus\x12 \n" +
 	"\x1cCONDITION_STATUS_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15CONDITION_STATUS_TRUE\x10\x01\x12\x1a\n" +

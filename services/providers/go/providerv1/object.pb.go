@@ -354,7 +354,10 @@ type ObjectStatus struct {
 	// since, and farnode then applies it again.
 	Digest string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
 	// For a claim: its state as one CamelCase word, such as Pending or Bound.
-	State         string `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	State string `protobuf:"bytes,3,opt,name=state,proto3" json:"state,omitempty"`
+	// For a NetworkPolicy or a budget: how the copy is stricter than its original,
+	// for people. It becomes an Event of the original, and of the pods it selects.
+	Warning       string `protobuf:"bytes,4,opt,name=warning,proto3" json:"warning,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -410,6 +413,13 @@ func (x *ObjectStatus) GetState() string {
 	return ""
 }
 
+func (x *ObjectStatus) GetWarning() string {
+	if x != nil {
+		return x.Warning
+	}
+	return ""
+}
+
 var File_farnode_provider_v1_object_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_object_proto_rawDesc = "" +
@@ -432,11 +442,12 @@ const file_farnode_provider_v1_object_proto_rawDesc = "" +
 	"\x14WatchObjectsResponse\x12;\n" +
 	"\aobjects\x18\x01 \x03(\v2!.farnode.provider.v1.ObjectStatusR\aobjects\x12\x18\n" +
 	"\aremoved\x18\x02 \x03(\tR\aremoved\x12+\n" +
-	"\x11snapshot_complete\x18\x03 \x01(\bR\x10snapshotComplete\"N\n" +
+	"\x11snapshot_complete\x18\x03 \x01(\bR\x10snapshotComplete\"h\n" +
 	"\fObjectStatus\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x14\n" +
-	"\x05state\x18\x03 \x01(\tR\x05state2\xbe\x02\n" +
+	"\x05state\x18\x03 \x01(\tR\x05state\x12\x18\n" +
+	"\awarning\x18\x04 \x01(\tR\awarning2\xbe\x02\n" +
 	"\x0eObjectProvider\x12`\n" +
 	"\vApplyObject\x12'.farnode.provider.v1.ApplyObjectRequest\x1a(.farnode.provider.v1.ApplyObjectResponse\x12c\n" +
 	"\fDeleteObject\x12(.farnode.provider.v1.DeleteObjectRequest\x1a).farnode.provider.v1.DeleteObjectResponse\x12e\n" +

@@ -41,6 +41,14 @@ const (
 //     only the endpoints that are not on the provider's nodes.
 //   - PersistentVolumeClaim: from its first pod on, until it is deleted in the
 //     cluster. Its key ends in /UID, so that a new claim never gets an old disk.
+//   - NetworkPolicy: from when it selects a live pod, until all such pods have
+//     ended. A pod is first sent once WatchObjects shows the digests of those
+//     that select it. A copy must allow no peer that its original forbids.
+//   - PodDisruptionBudget: likewise, but no pod waits for it. Its minAvailable is
+//     a whole number that counts only the provider's pods, and that changes with
+//     the budget's status in the cluster.
+//
+// The last two are sent only if farnode's operator has turned them on.
 //
 // ApplyObject and DeleteObject are idempotent, and are fenced as PodProvider's
 // mutations are. farnode retries any error, after 1 s to 30 s, and shows its
@@ -130,6 +138,14 @@ type ObjectProvider_WatchObjectsClient = grpc.ServerStreamingClient[WatchObjects
 //     only the endpoints that are not on the provider's nodes.
 //   - PersistentVolumeClaim: from its first pod on, until it is deleted in the
 //     cluster. Its key ends in /UID, so that a new claim never gets an old disk.
+//   - NetworkPolicy: from when it selects a live pod, until all such pods have
+//     ended. A pod is first sent once WatchObjects shows the digests of those
+//     that select it. A copy must allow no peer that its original forbids.
+//   - PodDisruptionBudget: likewise, but no pod waits for it. Its minAvailable is
+//     a whole number that counts only the provider's pods, and that changes with
+//     the budget's status in the cluster.
+//
+// The last two are sent only if farnode's operator has turned them on.
 //
 // ApplyObject and DeleteObject are idempotent, and are fenced as PodProvider's
 // mutations are. farnode retries any error, after 1 s to 30 s, and shows its

@@ -140,7 +140,18 @@ type Pod struct {
 	// With CAPABILITY_SERVICE_LINKS: each time that a container starts, add the
 	// namespace's variables from SetServiceLinks to its environment. Those in
 	// Container.env take precedence.
-	ServiceLinks  bool `protobuf:"varint,22,opt,name=service_links,json=serviceLinks,proto3" json:"service_links,omitempty"`
+	ServiceLinks bool `protobuf:"varint,22,opt,name=service_links,json=serviceLinks,proto3" json:"service_links,omitempty"`
+	// With CAPABILITY_EPHEMERAL_CONTAINERS: containers that were added to debug the
+	// pod. Revisions only add to them. Each starts once, also while init containers
+	// run, and never restarts. None starts in a pod that has ended or is stopping.
+	// They keep no pod from ending, and are stopped with it.
+	EphemeralContainers []*Container `protobuf:"bytes,23,rep,name=ephemeral_containers,json=ephemeralContainers,proto3" json:"ephemeral_containers,omitempty"`
+	// With CAPABILITY_HOST_NAMES: what the pod is called, as a kubelet has it. Unset
+	// means that `hostname` is its only name.
+	HostNames *HostNames `protobuf:"bytes,24,opt,name=host_names,json=hostNames,proto3" json:"host_names,omitempty"`
+	// For a pod with an affinity: the keys of its node's labels, which are those by
+	// which the scheduler could judge it. A change to them causes no new revision.
+	NodeLabels    []string `protobuf:"bytes,25,rep,name=node_labels,json=nodeLabels,proto3" json:"node_labels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -329,6 +340,83 @@ func (x *Pod) GetServiceLinks() bool {
 	return false
 }
 
+func (x *Pod) GetEphemeralContainers() []*Container {
+	if x != nil {
+		return x.EphemeralContainers
+	}
+	return nil
+}
+
+func (x *Pod) GetHostNames() *HostNames {
+	if x != nil {
+		return x.HostNames
+	}
+	return nil
+}
+
+func (x *Pod) GetNodeLabels() []string {
+	if x != nil {
+		return x.NodeLabels
+	}
+	return nil
+}
+
+// A pod's own names.
+type HostNames struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. What `hostname` prints. It is the fully qualified name, if the pod
+	// sets setHostnameAsFQDN, and can then be longer than a kernel allows.
+	Kernel string `protobuf:"bytes,1,opt,name=kernel,proto3" json:"kernel,omitempty"`
+	// Required. The names on the pod's own line of its hosts file, in order.
+	HostsFile     []string `protobuf:"bytes,2,rep,name=hosts_file,json=hostsFile,proto3" json:"hosts_file,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HostNames) Reset() {
+	*x = HostNames{}
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HostNames) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HostNames) ProtoMessage() {}
+
+func (x *HostNames) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HostNames.ProtoReflect.Descriptor instead.
+func (*HostNames) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *HostNames) GetKernel() string {
+	if x != nil {
+		return x.Kernel
+	}
+	return ""
+}
+
+func (x *HostNames) GetHostsFile() []string {
+	if x != nil {
+		return x.HostsFile
+	}
+	return nil
+}
+
 // A volume of a pod.
 type Volume struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -349,7 +437,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[1]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -361,7 +449,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[1]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -374,7 +462,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{1}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Volume) GetName() string {
@@ -420,7 +508,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[2]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +520,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[2]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +533,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{2}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *File) GetPath() string {
@@ -482,7 +570,7 @@ type ImagePullSecret struct {
 
 func (x *ImagePullSecret) Reset() {
 	*x = ImagePullSecret{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[3]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -494,7 +582,7 @@ func (x *ImagePullSecret) String() string {
 func (*ImagePullSecret) ProtoMessage() {}
 
 func (x *ImagePullSecret) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[3]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -507,7 +595,7 @@ func (x *ImagePullSecret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImagePullSecret.ProtoReflect.Descriptor instead.
 func (*ImagePullSecret) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{3}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ImagePullSecret) GetName() string {
@@ -547,7 +635,7 @@ type Dns struct {
 
 func (x *Dns) Reset() {
 	*x = Dns{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[4]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -559,7 +647,7 @@ func (x *Dns) String() string {
 func (*Dns) ProtoMessage() {}
 
 func (x *Dns) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[4]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -572,7 +660,7 @@ func (x *Dns) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Dns.ProtoReflect.Descriptor instead.
 func (*Dns) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{4}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Dns) GetNameservers() []string {
@@ -637,8 +725,10 @@ type Container struct {
 	Requests map[string]string `protobuf:"bytes,7,rep,name=requests,proto3" json:"requests,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// What the container may use at most, likewise.
 	Limits map[string]string `protobuf:"bytes,8,rep,name=limits,proto3" json:"limits,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Only for a pod that the provider holds: something that the environment is
-	// made from is missing. Keep the last revision's command, args, env and mounts.
+	// Something that the environment is made from is missing. Keep the last
+	// revision's command, args, env, file variables and mounts. If there are none,
+	// the container waits with the reason CreateContainerConfigError until a revision
+	// resolves it. Only CAPABILITY_HELD_CONTAINERS gets this in a first revision.
 	Unresolved bool `protobuf:"varint,9,opt,name=unresolved,proto3" json:"unresolved,omitempty"`
 	// An init container that goes on running, and is restarted whatever the restart
 	// policy. Sidecars are stopped last, in reverse order, also when the other
@@ -666,14 +756,29 @@ type Container struct {
 	// That input ends when the first attached user's does.
 	StdinOnce bool `protobuf:"varint,20,opt,name=stdin_once,json=stdinOnce,proto3" json:"stdin_once,omitempty"`
 	// It has a terminal.
-	Tty           bool `protobuf:"varint,21,opt,name=tty,proto3" json:"tty,omitempty"`
+	Tty bool `protobuf:"varint,21,opt,name=tty,proto3" json:"tty,omitempty"`
+	// For an ephemeral container: the container whose processes it sees, if any.
+	Target string `protobuf:"bytes,22,opt,name=target,proto3" json:"target,omitempty"`
+	// With CAPABILITY_CONTAINER_RESTART_RULES: unless unspecified, this takes the
+	// place of the pod's restart policy. It is unspecified for a sidecar.
+	RestartPolicy RestartPolicy `protobuf:"varint,23,opt,name=restart_policy,json=restartPolicy,proto3,enum=farnode.provider.v1.RestartPolicy" json:"restart_policy,omitempty"`
+	// With the same: if one of these matches an exit code, the container restarts
+	// whatever the restart policy.
+	RestartRules []*RestartRule `protobuf:"bytes,24,rep,name=restart_rules,json=restartRules,proto3" json:"restart_rules,omitempty"`
+	// With CAPABILITY_RESIZE: the resources, such as "memory", at whose change the
+	// container is restarted. A change to any other leaves it running.
+	RestartOnResize []string `protobuf:"bytes,25,rep,name=restart_on_resize,json=restartOnResize,proto3" json:"restart_on_resize,omitempty"`
+	// With `unresolved` and CAPABILITY_HELD_CONTAINERS: what is missing, for people.
+	UnresolvedMessage string `protobuf:"bytes,26,opt,name=unresolved_message,json=unresolvedMessage,proto3" json:"unresolved_message,omitempty"`
+	// With CAPABILITY_FILE_VARIABLES: values to read each time that it starts.
+	FileVariables []*FileVariable `protobuf:"bytes,27,rep,name=file_variables,json=fileVariables,proto3" json:"file_variables,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Container) Reset() {
 	*x = Container{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[5]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -685,7 +790,7 @@ func (x *Container) String() string {
 func (*Container) ProtoMessage() {}
 
 func (x *Container) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[5]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -698,7 +803,7 @@ func (x *Container) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Container.ProtoReflect.Descriptor instead.
 func (*Container) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{5}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Container) GetName() string {
@@ -848,6 +953,208 @@ func (x *Container) GetTty() bool {
 	return false
 }
 
+func (x *Container) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *Container) GetRestartPolicy() RestartPolicy {
+	if x != nil {
+		return x.RestartPolicy
+	}
+	return RestartPolicy_RESTART_POLICY_UNSPECIFIED
+}
+
+func (x *Container) GetRestartRules() []*RestartRule {
+	if x != nil {
+		return x.RestartRules
+	}
+	return nil
+}
+
+func (x *Container) GetRestartOnResize() []string {
+	if x != nil {
+		return x.RestartOnResize
+	}
+	return nil
+}
+
+func (x *Container) GetUnresolvedMessage() string {
+	if x != nil {
+		return x.UnresolvedMessage
+	}
+	return ""
+}
+
+func (x *Container) GetFileVariables() []*FileVariable {
+	if x != nil {
+		return x.FileVariables
+	}
+	return nil
+}
+
+// The exit codes after which a container restarts.
+type RestartRule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The exit codes.
+	ExitCodes []int32 `protobuf:"varint,1,rep,packed,name=exit_codes,json=exitCodes,proto3" json:"exit_codes,omitempty"`
+	// The rule matches every code but those.
+	Negated       bool `protobuf:"varint,2,opt,name=negated,proto3" json:"negated,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestartRule) Reset() {
+	*x = RestartRule{}
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestartRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestartRule) ProtoMessage() {}
+
+func (x *RestartRule) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestartRule.ProtoReflect.Descriptor instead.
+func (*RestartRule) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *RestartRule) GetExitCodes() []int32 {
+	if x != nil {
+		return x.ExitCodes
+	}
+	return nil
+}
+
+func (x *RestartRule) GetNegated() bool {
+	if x != nil {
+		return x.Negated
+	}
+	return false
+}
+
+// A variable whose value is in a file of one of the pod's volumes (fileKeyRef).
+// Each line of the file is KEY='VALUE', a comment or empty. If the value cannot be
+// read, the container waits with the reason CreateContainerConfigError.
+type FileVariable struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. Text that stands for the value, as Pod.pod_ip_placeholder does. The
+	// variable itself is in Container.env, with this as its value.
+	Placeholder string `protobuf:"bytes,1,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	// Required. The variable's name.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Required. The name of an emptyDir volume.
+	Volume string `protobuf:"bytes,3,opt,name=volume,proto3" json:"volume,omitempty"`
+	// Required. The file. Relative, with no ".." in it.
+	Path string `protobuf:"bytes,4,opt,name=path,proto3" json:"path,omitempty"`
+	// Required. The key in the file.
+	Key string `protobuf:"bytes,5,opt,name=key,proto3" json:"key,omitempty"`
+	// If the file or the key is missing, the variable is as it was before this one
+	// was read: it has the fallback's value, or is unset. Elsewhere the placeholder
+	// then stands for that value too, or for "$(NAME)".
+	Optional bool `protobuf:"varint,6,opt,name=optional,proto3" json:"optional,omitempty"`
+	// See `optional`. It can hold the placeholders of earlier file variables.
+	Fallback      *EnvVar `protobuf:"bytes,7,opt,name=fallback,proto3" json:"fallback,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileVariable) Reset() {
+	*x = FileVariable{}
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileVariable) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileVariable) ProtoMessage() {}
+
+func (x *FileVariable) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileVariable.ProtoReflect.Descriptor instead.
+func (*FileVariable) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *FileVariable) GetPlaceholder() string {
+	if x != nil {
+		return x.Placeholder
+	}
+	return ""
+}
+
+func (x *FileVariable) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *FileVariable) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *FileVariable) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *FileVariable) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *FileVariable) GetOptional() bool {
+	if x != nil {
+		return x.Optional
+	}
+	return false
+}
+
+func (x *FileVariable) GetFallback() *EnvVar {
+	if x != nil {
+		return x.Fallback
+	}
+	return nil
+}
+
 // A volume's place in a container.
 type Mount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -866,7 +1173,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[6]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -878,7 +1185,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[6]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -891,7 +1198,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{6}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Mount) GetVolume() string {
@@ -945,7 +1252,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[7]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -957,7 +1264,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[7]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -970,7 +1277,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{7}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Probe) GetAction() *Action {
@@ -1042,7 +1349,7 @@ type Action struct {
 
 func (x *Action) Reset() {
 	*x = Action{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[8]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1361,7 @@ func (x *Action) String() string {
 func (*Action) ProtoMessage() {}
 
 func (x *Action) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[8]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1374,7 @@ func (x *Action) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action.ProtoReflect.Descriptor instead.
 func (*Action) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{8}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Action) GetKind() isAction_Kind {
@@ -1172,7 +1479,7 @@ type ExecAction struct {
 
 func (x *ExecAction) Reset() {
 	*x = ExecAction{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[9]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1184,7 +1491,7 @@ func (x *ExecAction) String() string {
 func (*ExecAction) ProtoMessage() {}
 
 func (x *ExecAction) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[9]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1197,7 +1504,7 @@ func (x *ExecAction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecAction.ProtoReflect.Descriptor instead.
 func (*ExecAction) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{9}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ExecAction) GetCommand() []string {
@@ -1226,7 +1533,7 @@ type HttpAction struct {
 
 func (x *HttpAction) Reset() {
 	*x = HttpAction{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[10]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1238,7 +1545,7 @@ func (x *HttpAction) String() string {
 func (*HttpAction) ProtoMessage() {}
 
 func (x *HttpAction) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[10]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1251,7 +1558,7 @@ func (x *HttpAction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpAction.ProtoReflect.Descriptor instead.
 func (*HttpAction) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{10}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *HttpAction) GetHost() string {
@@ -1302,7 +1609,7 @@ type TcpAction struct {
 
 func (x *TcpAction) Reset() {
 	*x = TcpAction{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[11]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1621,7 @@ func (x *TcpAction) String() string {
 func (*TcpAction) ProtoMessage() {}
 
 func (x *TcpAction) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[11]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1634,7 @@ func (x *TcpAction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TcpAction.ProtoReflect.Descriptor instead.
 func (*TcpAction) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{11}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *TcpAction) GetHost() string {
@@ -1357,7 +1664,7 @@ type GrpcAction struct {
 
 func (x *GrpcAction) Reset() {
 	*x = GrpcAction{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[12]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1369,7 +1676,7 @@ func (x *GrpcAction) String() string {
 func (*GrpcAction) ProtoMessage() {}
 
 func (x *GrpcAction) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[12]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1382,7 +1689,7 @@ func (x *GrpcAction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GrpcAction.ProtoReflect.Descriptor instead.
 func (*GrpcAction) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{12}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GrpcAction) GetPort() uint32 {
@@ -1412,7 +1719,7 @@ type EnvVar struct {
 
 func (x *EnvVar) Reset() {
 	*x = EnvVar{}
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[13]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1731,7 @@ func (x *EnvVar) String() string {
 func (*EnvVar) ProtoMessage() {}
 
 func (x *EnvVar) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[13]
+	mi := &file_farnode_provider_v1_pod_spec_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1744,7 @@ func (x *EnvVar) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvVar.ProtoReflect.Descriptor instead.
 func (*EnvVar) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{13}
+	return file_farnode_provider_v1_pod_spec_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *EnvVar) GetName() string {
@@ -1458,7 +1765,8 @@ var File_farnode_provider_v1_pod_spec_proto protoreflect.FileDescriptor
 
 const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\n" +
-	"\"farnode/provider/v1/pod_spec.proto\x12\x13farnode.provider.v1\x1a\x1egoogle/protobuf/duration.proto\"\x90\t\n" +
+	"\"farnode/provider/v1/pod_spec.proto\x12\x13farnode.provider.v1\x1a\x1egoogle/protobuf/duration.proto\"\xc3\n" +
+	"\n" +
 	"\x03Pod\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
@@ -1486,13 +1794,22 @@ const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"api_server\x18\x14 \x01(\tR\tapiServer\x12\x1f\n" +
 	"\vnode_taints\x18\x15 \x03(\tR\n" +
 	"nodeTaints\x12#\n" +
-	"\rservice_links\x18\x16 \x01(\bR\fserviceLinks\x1a9\n" +
+	"\rservice_links\x18\x16 \x01(\bR\fserviceLinks\x12Q\n" +
+	"\x14ephemeral_containers\x18\x17 \x03(\v2\x1e.farnode.provider.v1.ContainerR\x13ephemeralContainers\x12=\n" +
+	"\n" +
+	"host_names\x18\x18 \x01(\v2\x1e.farnode.provider.v1.HostNamesR\thostNames\x12\x1f\n" +
+	"\vnode_labels\x18\x19 \x03(\tR\n" +
+	"nodeLabels\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x81\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
+	"\tHostNames\x12\x16\n" +
+	"\x06kernel\x18\x01 \x01(\tR\x06kernel\x12\x1d\n" +
+	"\n" +
+	"hosts_file\x18\x02 \x03(\tR\thostsFile\"\x81\x01\n" +
 	"\x06Volume\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12/\n" +
@@ -1513,7 +1830,7 @@ const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\aoptions\x18\x03 \x03(\tR\aoptions\x12!\n" +
 	"\fextends_host\x18\x04 \x01(\bR\vextendsHost\x120\n" +
 	"\x14append_host_searches\x18\x05 \x01(\bR\x12appendHostSearches\x12%\n" +
-	"\x0eown_nameserver\x18\x06 \x01(\bR\rownNameserver\"\xb2\b\n" +
+	"\x0eown_nameserver\x18\x06 \x01(\bR\rownNameserver\"\x81\v\n" +
 	"\tContainer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05image\x18\x02 \x01(\tR\x05image\x12\x1d\n" +
@@ -1541,13 +1858,31 @@ const file_farnode_provider_v1_pod_spec_proto_rawDesc = "" +
 	"\x05stdin\x18\x13 \x01(\bR\x05stdin\x12\x1d\n" +
 	"\n" +
 	"stdin_once\x18\x14 \x01(\bR\tstdinOnce\x12\x10\n" +
-	"\x03tty\x18\x15 \x01(\bR\x03tty\x1a;\n" +
+	"\x03tty\x18\x15 \x01(\bR\x03tty\x12\x16\n" +
+	"\x06target\x18\x16 \x01(\tR\x06target\x12I\n" +
+	"\x0erestart_policy\x18\x17 \x01(\x0e2\".farnode.provider.v1.RestartPolicyR\rrestartPolicy\x12E\n" +
+	"\rrestart_rules\x18\x18 \x03(\v2 .farnode.provider.v1.RestartRuleR\frestartRules\x12*\n" +
+	"\x11restart_on_resize\x18\x19 \x03(\tR\x0frestartOnResize\x12-\n" +
+	"\x12unresolved_message\x18\x1a \x01(\tR\x11unresolvedMessage\x12H\n" +
+	"\x0efile_variables\x18\x1b \x03(\v2!.farnode.provider.v1.FileVariableR\rfileVariables\x1a;\n" +
 	"\rRequestsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLimitsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"k\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
+	"\vRestartRule\x12\x1d\n" +
+	"\n" +
+	"exit_codes\x18\x01 \x03(\x05R\texitCodes\x12\x18\n" +
+	"\anegated\x18\x02 \x01(\bR\anegated\"\xd7\x01\n" +
+	"\fFileVariable\x12 \n" +
+	"\vplaceholder\x18\x01 \x01(\tR\vplaceholder\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
+	"\x06volume\x18\x03 \x01(\tR\x06volume\x12\x12\n" +
+	"\x04path\x18\x04 \x01(\tR\x04path\x12\x10\n" +
+	"\x03key\x18\x05 \x01(\tR\x03key\x12\x1a\n" +
+	"\boptional\x18\x06 \x01(\bR\boptional\x127\n" +
+	"\bfallback\x18\a \x01(\v2\x1b.farnode.provider.v1.EnvVarR\bfallback\"k\n" +
 	"\x05Mount\x12\x16\n" +
 	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x19\n" +
@@ -1608,64 +1943,73 @@ func file_farnode_provider_v1_pod_spec_proto_rawDescGZIP() []byte {
 }
 
 var file_farnode_provider_v1_pod_spec_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_farnode_provider_v1_pod_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_farnode_provider_v1_pod_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_farnode_provider_v1_pod_spec_proto_goTypes = []any{
 	(RestartPolicy)(0),          // 0: farnode.provider.v1.RestartPolicy
 	(*Pod)(nil),                 // 1: farnode.provider.v1.Pod
-	(*Volume)(nil),              // 2: farnode.provider.v1.Volume
-	(*File)(nil),                // 3: farnode.provider.v1.File
-	(*ImagePullSecret)(nil),     // 4: farnode.provider.v1.ImagePullSecret
-	(*Dns)(nil),                 // 5: farnode.provider.v1.Dns
-	(*Container)(nil),           // 6: farnode.provider.v1.Container
-	(*Mount)(nil),               // 7: farnode.provider.v1.Mount
-	(*Probe)(nil),               // 8: farnode.provider.v1.Probe
-	(*Action)(nil),              // 9: farnode.provider.v1.Action
-	(*ExecAction)(nil),          // 10: farnode.provider.v1.ExecAction
-	(*HttpAction)(nil),          // 11: farnode.provider.v1.HttpAction
-	(*TcpAction)(nil),           // 12: farnode.provider.v1.TcpAction
-	(*GrpcAction)(nil),          // 13: farnode.provider.v1.GrpcAction
-	(*EnvVar)(nil),              // 14: farnode.provider.v1.EnvVar
-	nil,                         // 15: farnode.provider.v1.Pod.LabelsEntry
-	nil,                         // 16: farnode.provider.v1.Pod.AnnotationsEntry
-	nil,                         // 17: farnode.provider.v1.Container.RequestsEntry
-	nil,                         // 18: farnode.provider.v1.Container.LimitsEntry
-	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
+	(*HostNames)(nil),           // 2: farnode.provider.v1.HostNames
+	(*Volume)(nil),              // 3: farnode.provider.v1.Volume
+	(*File)(nil),                // 4: farnode.provider.v1.File
+	(*ImagePullSecret)(nil),     // 5: farnode.provider.v1.ImagePullSecret
+	(*Dns)(nil),                 // 6: farnode.provider.v1.Dns
+	(*Container)(nil),           // 7: farnode.provider.v1.Container
+	(*RestartRule)(nil),         // 8: farnode.provider.v1.RestartRule
+	(*FileVariable)(nil),        // 9: farnode.provider.v1.FileVariable
+	(*Mount)(nil),               // 10: farnode.provider.v1.Mount
+	(*Probe)(nil),               // 11: farnode.provider.v1.Probe
+	(*Action)(nil),              // 12: farnode.provider.v1.Action
+	(*ExecAction)(nil),          // 13: farnode.provider.v1.ExecAction
+	(*HttpAction)(nil),          // 14: farnode.provider.v1.HttpAction
+	(*TcpAction)(nil),           // 15: farnode.provider.v1.TcpAction
+	(*GrpcAction)(nil),          // 16: farnode.provider.v1.GrpcAction
+	(*EnvVar)(nil),              // 17: farnode.provider.v1.EnvVar
+	nil,                         // 18: farnode.provider.v1.Pod.LabelsEntry
+	nil,                         // 19: farnode.provider.v1.Pod.AnnotationsEntry
+	nil,                         // 20: farnode.provider.v1.Container.RequestsEntry
+	nil,                         // 21: farnode.provider.v1.Container.LimitsEntry
+	(*durationpb.Duration)(nil), // 22: google.protobuf.Duration
 }
 var file_farnode_provider_v1_pod_spec_proto_depIdxs = []int32{
-	15, // 0: farnode.provider.v1.Pod.labels:type_name -> farnode.provider.v1.Pod.LabelsEntry
-	16, // 1: farnode.provider.v1.Pod.annotations:type_name -> farnode.provider.v1.Pod.AnnotationsEntry
-	6,  // 2: farnode.provider.v1.Pod.containers:type_name -> farnode.provider.v1.Container
+	18, // 0: farnode.provider.v1.Pod.labels:type_name -> farnode.provider.v1.Pod.LabelsEntry
+	19, // 1: farnode.provider.v1.Pod.annotations:type_name -> farnode.provider.v1.Pod.AnnotationsEntry
+	7,  // 2: farnode.provider.v1.Pod.containers:type_name -> farnode.provider.v1.Container
 	0,  // 3: farnode.provider.v1.Pod.restart_policy:type_name -> farnode.provider.v1.RestartPolicy
-	19, // 4: farnode.provider.v1.Pod.termination_grace_period:type_name -> google.protobuf.Duration
-	6,  // 5: farnode.provider.v1.Pod.init_containers:type_name -> farnode.provider.v1.Container
-	2,  // 6: farnode.provider.v1.Pod.volumes:type_name -> farnode.provider.v1.Volume
-	4,  // 7: farnode.provider.v1.Pod.image_pull_secrets:type_name -> farnode.provider.v1.ImagePullSecret
-	5,  // 8: farnode.provider.v1.Pod.dns:type_name -> farnode.provider.v1.Dns
-	3,  // 9: farnode.provider.v1.Volume.files:type_name -> farnode.provider.v1.File
-	14, // 10: farnode.provider.v1.Container.env:type_name -> farnode.provider.v1.EnvVar
-	17, // 11: farnode.provider.v1.Container.requests:type_name -> farnode.provider.v1.Container.RequestsEntry
-	18, // 12: farnode.provider.v1.Container.limits:type_name -> farnode.provider.v1.Container.LimitsEntry
-	7,  // 13: farnode.provider.v1.Container.mounts:type_name -> farnode.provider.v1.Mount
-	8,  // 14: farnode.provider.v1.Container.startup_probe:type_name -> farnode.provider.v1.Probe
-	8,  // 15: farnode.provider.v1.Container.readiness_probe:type_name -> farnode.provider.v1.Probe
-	8,  // 16: farnode.provider.v1.Container.liveness_probe:type_name -> farnode.provider.v1.Probe
-	9,  // 17: farnode.provider.v1.Container.post_start:type_name -> farnode.provider.v1.Action
-	9,  // 18: farnode.provider.v1.Container.pre_stop:type_name -> farnode.provider.v1.Action
-	9,  // 19: farnode.provider.v1.Probe.action:type_name -> farnode.provider.v1.Action
-	19, // 20: farnode.provider.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
-	19, // 21: farnode.provider.v1.Probe.period:type_name -> google.protobuf.Duration
-	19, // 22: farnode.provider.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	19, // 23: farnode.provider.v1.Probe.termination_grace_period:type_name -> google.protobuf.Duration
-	10, // 24: farnode.provider.v1.Action.exec:type_name -> farnode.provider.v1.ExecAction
-	11, // 25: farnode.provider.v1.Action.http:type_name -> farnode.provider.v1.HttpAction
-	12, // 26: farnode.provider.v1.Action.tcp:type_name -> farnode.provider.v1.TcpAction
-	13, // 27: farnode.provider.v1.Action.grpc:type_name -> farnode.provider.v1.GrpcAction
-	19, // 28: farnode.provider.v1.Action.sleep:type_name -> google.protobuf.Duration
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	22, // 4: farnode.provider.v1.Pod.termination_grace_period:type_name -> google.protobuf.Duration
+	7,  // 5: farnode.provider.v1.Pod.init_containers:type_name -> farnode.provider.v1.Container
+	3,  // 6: farnode.provider.v1.Pod.volumes:type_name -> farnode.provider.v1.Volume
+	5,  // 7: farnode.provider.v1.Pod.image_pull_secrets:type_name -> farnode.provider.v1.ImagePullSecret
+	6,  // 8: farnode.provider.v1.Pod.dns:type_name -> farnode.provider.v1.Dns
+	7,  // 9: farnode.provider.v1.Pod.ephemeral_containers:type_name -> farnode.provider.v1.Container
+	2,  // 10: farnode.provider.v1.Pod.host_names:type_name -> farnode.provider.v1.HostNames
+	4,  // 11: farnode.provider.v1.Volume.files:type_name -> farnode.provider.v1.File
+	17, // 12: farnode.provider.v1.Container.env:type_name -> farnode.provider.v1.EnvVar
+	20, // 13: farnode.provider.v1.Container.requests:type_name -> farnode.provider.v1.Container.RequestsEntry
+	21, // 14: farnode.provider.v1.Container.limits:type_name -> farnode.provider.v1.Container.LimitsEntry
+	10, // 15: farnode.provider.v1.Container.mounts:type_name -> farnode.provider.v1.Mount
+	11, // 16: farnode.provider.v1.Container.startup_probe:type_name -> farnode.provider.v1.Probe
+	11, // 17: farnode.provider.v1.Container.readiness_probe:type_name -> farnode.provider.v1.Probe
+	11, // 18: farnode.provider.v1.Container.liveness_probe:type_name -> farnode.provider.v1.Probe
+	12, // 19: farnode.provider.v1.Container.post_start:type_name -> farnode.provider.v1.Action
+	12, // 20: farnode.provider.v1.Container.pre_stop:type_name -> farnode.provider.v1.Action
+	0,  // 21: farnode.provider.v1.Container.restart_policy:type_name -> farnode.provider.v1.RestartPolicy
+	8,  // 22: farnode.provider.v1.Container.restart_rules:type_name -> farnode.provider.v1.RestartRule
+	9,  // 23: farnode.provider.v1.Container.file_variables:type_name -> farnode.provider.v1.FileVariable
+	17, // 24: farnode.provider.v1.FileVariable.fallback:type_name -> farnode.provider.v1.EnvVar
+	12, // 25: farnode.provider.v1.Probe.action:type_name -> farnode.provider.v1.Action
+	22, // 26: farnode.provider.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
+	22, // 27: farnode.provider.v1.Probe.period:type_name -> google.protobuf.Duration
+	22, // 28: farnode.provider.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	22, // 29: farnode.provider.v1.Probe.termination_grace_period:type_name -> google.protobuf.Duration
+	13, // 30: farnode.provider.v1.Action.exec:type_name -> farnode.provider.v1.ExecAction
+	14, // 31: farnode.provider.v1.Action.http:type_name -> farnode.provider.v1.HttpAction
+	15, // 32: farnode.provider.v1.Action.tcp:type_name -> farnode.provider.v1.TcpAction
+	16, // 33: farnode.provider.v1.Action.grpc:type_name -> farnode.provider.v1.GrpcAction
+	22, // 34: farnode.provider.v1.Action.sleep:type_name -> google.protobuf.Duration
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_farnode_provider_v1_pod_spec_proto_init() }
@@ -1673,7 +2017,7 @@ func file_farnode_provider_v1_pod_spec_proto_init() {
 	if File_farnode_provider_v1_pod_spec_proto != nil {
 		return
 	}
-	file_farnode_provider_v1_pod_spec_proto_msgTypes[8].OneofWrappers = []any{
+	file_farnode_provider_v1_pod_spec_proto_msgTypes[11].OneofWrappers = []any{
 		(*Action_Exec)(nil),
 		(*Action_Http)(nil),
 		(*Action_Tcp)(nil),
@@ -1686,7 +2030,7 @@ func file_farnode_provider_v1_pod_spec_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_farnode_provider_v1_pod_spec_proto_rawDesc), len(file_farnode_provider_v1_pod_spec_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

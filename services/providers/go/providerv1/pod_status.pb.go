@@ -122,7 +122,8 @@ type PodStatus struct {
 	NodeName string `protobuf:"bytes,4,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
 	// Required. The newest revision that the provider has accepted.
 	Revision *Revision `protobuf:"bytes,5,opt,name=revision,proto3" json:"revision,omitempty"`
-	// The containers, in any order. One that is left out is waiting to be created.
+	// The containers, init and ephemeral ones too, in any order. One that is left
+	// out is waiting to be created.
 	Containers []*ContainerStatus `protobuf:"bytes,6,rep,name=containers,proto3" json:"containers,omitempty"`
 	// The pod's IP addresses, at most one of each family. Leave them out rather
 	// than report a loopback address, which Kubernetes refuses as an endpoint.
@@ -150,7 +151,13 @@ type PodStatus struct {
 	// letters, digits and hyphens, and new each time that the back end makes the
 	// pod. Meanwhile the revision's digest is echoed as empty, so that a farnode
 	// that knows no gates sends the next revision, and thereby opens it.
-	GateId        string `protobuf:"bytes,13,opt,name=gate_id,json=gateId,proto3" json:"gate_id,omitempty"`
+	GateId string `protobuf:"bytes,13,opt,name=gate_id,json=gateId,proto3" json:"gate_id,omitempty"`
+	// With CAPABILITY_RESIZE: why containers do not have the resources of the newest
+	// revision, if there is more to say than that it takes time.
+	ResizeProblem *ResizeProblem `protobuf:"bytes,14,opt,name=resize_problem,json=resizeProblem,proto3" json:"resize_problem,omitempty"`
+	// The addresses of the machine that runs the pod, at most one of each family,
+	// if its node stands for several. The default is the node's own.
+	HostIps       []string `protobuf:"bytes,15,rep,name=host_ips,json=hostIps,proto3" json:"host_ips,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -276,6 +283,76 @@ func (x *PodStatus) GetGateId() string {
 	return ""
 }
 
+func (x *PodStatus) GetResizeProblem() *ResizeProblem {
+	if x != nil {
+		return x.ResizeProblem
+	}
+	return nil
+}
+
+func (x *PodStatus) GetHostIps() []string {
+	if x != nil {
+		return x.HostIps
+	}
+	return nil
+}
+
+// Why a resize is not done. It becomes one of the pod's conditions.
+type ResizeProblem struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. Deferred: there is no room now. Infeasible: there never will be.
+	// Error: it was tried and failed, and is tried again.
+	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	// For people.
+	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeProblem) Reset() {
+	*x = ResizeProblem{}
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeProblem) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeProblem) ProtoMessage() {}
+
+func (x *ResizeProblem) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeProblem.ProtoReflect.Descriptor instead.
+func (*ResizeProblem) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ResizeProblem) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *ResizeProblem) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
 // Why a pod is taken away.
 type Disruption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -289,7 +366,7 @@ type Disruption struct {
 
 func (x *Disruption) Reset() {
 	*x = Disruption{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[2]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -301,7 +378,7 @@ func (x *Disruption) String() string {
 func (*Disruption) ProtoMessage() {}
 
 func (x *Disruption) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[2]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -314,7 +391,7 @@ func (x *Disruption) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Disruption.ProtoReflect.Descriptor instead.
 func (*Disruption) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{2}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Disruption) GetReason() string {
@@ -348,7 +425,7 @@ type PodEvent struct {
 
 func (x *PodEvent) Reset() {
 	*x = PodEvent{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[3]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -360,7 +437,7 @@ func (x *PodEvent) String() string {
 func (*PodEvent) ProtoMessage() {}
 
 func (x *PodEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[3]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -373,7 +450,7 @@ func (x *PodEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PodEvent.ProtoReflect.Descriptor instead.
 func (*PodEvent) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{3}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PodEvent) GetSequence() uint64 {
@@ -426,14 +503,20 @@ type ContainerStatus struct {
 	// The image that runs, if it can differ from the newest revision's.
 	Image string `protobuf:"bytes,8,opt,name=image,proto3" json:"image,omitempty"`
 	// The digest of that image.
-	ImageId       string `protobuf:"bytes,9,opt,name=image_id,json=imageId,proto3" json:"image_id,omitempty"`
+	ImageId string `protobuf:"bytes,9,opt,name=image_id,json=imageId,proto3" json:"image_id,omitempty"`
+	// With CAPABILITY_RESIZE: the requests and limits that are in force. Unset
+	// means those of the newest revision.
+	Resources *ContainerResources `protobuf:"bytes,10,opt,name=resources,proto3" json:"resources,omitempty"`
+	// With CAPABILITY_STOP_SIGNALS: the signal that asks it to end, such as SIGUSR1.
+	// It may be left out unless the manifest names one.
+	StopSignal    string `protobuf:"bytes,11,opt,name=stop_signal,json=stopSignal,proto3" json:"stop_signal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ContainerStatus) Reset() {
 	*x = ContainerStatus{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[4]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -445,7 +528,7 @@ func (x *ContainerStatus) String() string {
 func (*ContainerStatus) ProtoMessage() {}
 
 func (x *ContainerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[4]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -458,7 +541,7 @@ func (x *ContainerStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStatus.ProtoReflect.Descriptor instead.
 func (*ContainerStatus) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{4}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ContainerStatus) GetName() string {
@@ -537,6 +620,20 @@ func (x *ContainerStatus) GetImageId() string {
 	return ""
 }
 
+func (x *ContainerStatus) GetResources() *ContainerResources {
+	if x != nil {
+		return x.Resources
+	}
+	return nil
+}
+
+func (x *ContainerStatus) GetStopSignal() string {
+	if x != nil {
+		return x.StopSignal
+	}
+	return ""
+}
+
 type isContainerStatus_State interface {
 	isContainerStatus_State()
 }
@@ -562,6 +659,61 @@ func (*ContainerStatus_Running) isContainerStatus_State() {}
 
 func (*ContainerStatus_Terminated) isContainerStatus_State() {}
 
+// What a container has, as Kubernetes quantities by resource name.
+type ContainerResources struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// See Container.requests.
+	Requests map[string]string `protobuf:"bytes,1,rep,name=requests,proto3" json:"requests,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// See Container.limits.
+	Limits        map[string]string `protobuf:"bytes,2,rep,name=limits,proto3" json:"limits,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ContainerResources) Reset() {
+	*x = ContainerResources{}
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ContainerResources) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ContainerResources) ProtoMessage() {}
+
+func (x *ContainerResources) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ContainerResources.ProtoReflect.Descriptor instead.
+func (*ContainerResources) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ContainerResources) GetRequests() map[string]string {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+func (x *ContainerResources) GetLimits() map[string]string {
+	if x != nil {
+		return x.Limits
+	}
+	return nil
+}
+
 // The state of a container that does not run yet.
 type ContainerWaiting struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -576,7 +728,7 @@ type ContainerWaiting struct {
 
 func (x *ContainerWaiting) Reset() {
 	*x = ContainerWaiting{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[5]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +740,7 @@ func (x *ContainerWaiting) String() string {
 func (*ContainerWaiting) ProtoMessage() {}
 
 func (x *ContainerWaiting) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[5]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +753,7 @@ func (x *ContainerWaiting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerWaiting.ProtoReflect.Descriptor instead.
 func (*ContainerWaiting) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{5}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ContainerWaiting) GetReason() string {
@@ -633,7 +785,7 @@ type ContainerRunning struct {
 
 func (x *ContainerRunning) Reset() {
 	*x = ContainerRunning{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[6]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +797,7 @@ func (x *ContainerRunning) String() string {
 func (*ContainerRunning) ProtoMessage() {}
 
 func (x *ContainerRunning) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[6]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +810,7 @@ func (x *ContainerRunning) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerRunning.ProtoReflect.Descriptor instead.
 func (*ContainerRunning) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{6}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ContainerRunning) GetStartedAt() *timestamppb.Timestamp {
@@ -701,7 +853,7 @@ type ContainerTerminated struct {
 
 func (x *ContainerTerminated) Reset() {
 	*x = ContainerTerminated{}
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[7]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +865,7 @@ func (x *ContainerTerminated) String() string {
 func (*ContainerTerminated) ProtoMessage() {}
 
 func (x *ContainerTerminated) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[7]
+	mi := &file_farnode_provider_v1_pod_status_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +878,7 @@ func (x *ContainerTerminated) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerTerminated.ProtoReflect.Descriptor instead.
 func (*ContainerTerminated) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{7}
+	return file_farnode_provider_v1_pod_status_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ContainerTerminated) GetExitCode() int32 {
@@ -777,7 +929,7 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\rservice_links\x18\x05 \x01(\bR\fserviceLinks\x1aB\n" +
 	"\x14EarlierRestartsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xdc\x03\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xc2\x04\n" +
 	"\tPodStatus\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x1c\n" +
 	"\tnamespace\x18\x02 \x01(\tR\tnamespace\x12\x12\n" +
@@ -796,7 +948,12 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\n" +
 	"disruption\x18\f \x01(\v2\x1f.farnode.provider.v1.DisruptionR\n" +
 	"disruption\x12\x17\n" +
-	"\agate_id\x18\r \x01(\tR\x06gateId\">\n" +
+	"\agate_id\x18\r \x01(\tR\x06gateId\x12I\n" +
+	"\x0eresize_problem\x18\x0e \x01(\v2\".farnode.provider.v1.ResizeProblemR\rresizeProblem\x12\x19\n" +
+	"\bhost_ips\x18\x0f \x03(\tR\ahostIps\"A\n" +
+	"\rResizeProblem\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\">\n" +
 	"\n" +
 	"Disruption\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
@@ -805,7 +962,7 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
 	"\amessage\x18\x03 \x01(\tR\amessage\x12\x18\n" +
-	"\awarning\x18\x04 \x01(\bR\awarning\"\xce\x03\n" +
+	"\awarning\x18\x04 \x01(\bR\awarning\"\xb6\x04\n" +
 	"\x0fContainerStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12A\n" +
 	"\awaiting\x18\x02 \x01(\v2%.farnode.provider.v1.ContainerWaitingH\x00R\awaiting\x12A\n" +
@@ -817,8 +974,21 @@ const file_farnode_provider_v1_pod_status_proto_rawDesc = "" +
 	"\rrestart_count\x18\x06 \x01(\rR\frestartCount\x12!\n" +
 	"\fcontainer_id\x18\a \x01(\tR\vcontainerId\x12\x14\n" +
 	"\x05image\x18\b \x01(\tR\x05image\x12\x19\n" +
-	"\bimage_id\x18\t \x01(\tR\aimageIdB\a\n" +
-	"\x05state\"D\n" +
+	"\bimage_id\x18\t \x01(\tR\aimageId\x12E\n" +
+	"\tresources\x18\n" +
+	" \x01(\v2'.farnode.provider.v1.ContainerResourcesR\tresources\x12\x1f\n" +
+	"\vstop_signal\x18\v \x01(\tR\n" +
+	"stopSignalB\a\n" +
+	"\x05state\"\xac\x02\n" +
+	"\x12ContainerResources\x12Q\n" +
+	"\brequests\x18\x01 \x03(\v25.farnode.provider.v1.ContainerResources.RequestsEntryR\brequests\x12K\n" +
+	"\x06limits\x18\x02 \x03(\v23.farnode.provider.v1.ContainerResources.LimitsEntryR\x06limits\x1a;\n" +
+	"\rRequestsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
+	"\vLimitsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"D\n" +
 	"\x10ContainerWaiting\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\"\x83\x01\n" +
@@ -849,38 +1019,46 @@ func file_farnode_provider_v1_pod_status_proto_rawDescGZIP() []byte {
 	return file_farnode_provider_v1_pod_status_proto_rawDescData
 }
 
-var file_farnode_provider_v1_pod_status_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_farnode_provider_v1_pod_status_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_farnode_provider_v1_pod_status_proto_goTypes = []any{
 	(*Revision)(nil),              // 0: farnode.provider.v1.Revision
 	(*PodStatus)(nil),             // 1: farnode.provider.v1.PodStatus
-	(*Disruption)(nil),            // 2: farnode.provider.v1.Disruption
-	(*PodEvent)(nil),              // 3: farnode.provider.v1.PodEvent
-	(*ContainerStatus)(nil),       // 4: farnode.provider.v1.ContainerStatus
-	(*ContainerWaiting)(nil),      // 5: farnode.provider.v1.ContainerWaiting
-	(*ContainerRunning)(nil),      // 6: farnode.provider.v1.ContainerRunning
-	(*ContainerTerminated)(nil),   // 7: farnode.provider.v1.ContainerTerminated
-	nil,                           // 8: farnode.provider.v1.Revision.EarlierRestartsEntry
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
+	(*ResizeProblem)(nil),         // 2: farnode.provider.v1.ResizeProblem
+	(*Disruption)(nil),            // 3: farnode.provider.v1.Disruption
+	(*PodEvent)(nil),              // 4: farnode.provider.v1.PodEvent
+	(*ContainerStatus)(nil),       // 5: farnode.provider.v1.ContainerStatus
+	(*ContainerResources)(nil),    // 6: farnode.provider.v1.ContainerResources
+	(*ContainerWaiting)(nil),      // 7: farnode.provider.v1.ContainerWaiting
+	(*ContainerRunning)(nil),      // 8: farnode.provider.v1.ContainerRunning
+	(*ContainerTerminated)(nil),   // 9: farnode.provider.v1.ContainerTerminated
+	nil,                           // 10: farnode.provider.v1.Revision.EarlierRestartsEntry
+	nil,                           // 11: farnode.provider.v1.ContainerResources.RequestsEntry
+	nil,                           // 12: farnode.provider.v1.ContainerResources.LimitsEntry
+	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
 }
 var file_farnode_provider_v1_pod_status_proto_depIdxs = []int32{
-	8,  // 0: farnode.provider.v1.Revision.earlier_restarts:type_name -> farnode.provider.v1.Revision.EarlierRestartsEntry
-	9,  // 1: farnode.provider.v1.Revision.tokens_renew_at:type_name -> google.protobuf.Timestamp
+	10, // 0: farnode.provider.v1.Revision.earlier_restarts:type_name -> farnode.provider.v1.Revision.EarlierRestartsEntry
+	13, // 1: farnode.provider.v1.Revision.tokens_renew_at:type_name -> google.protobuf.Timestamp
 	0,  // 2: farnode.provider.v1.PodStatus.revision:type_name -> farnode.provider.v1.Revision
-	4,  // 3: farnode.provider.v1.PodStatus.containers:type_name -> farnode.provider.v1.ContainerStatus
-	3,  // 4: farnode.provider.v1.PodStatus.events:type_name -> farnode.provider.v1.PodEvent
-	2,  // 5: farnode.provider.v1.PodStatus.disruption:type_name -> farnode.provider.v1.Disruption
-	5,  // 6: farnode.provider.v1.ContainerStatus.waiting:type_name -> farnode.provider.v1.ContainerWaiting
-	6,  // 7: farnode.provider.v1.ContainerStatus.running:type_name -> farnode.provider.v1.ContainerRunning
-	7,  // 8: farnode.provider.v1.ContainerStatus.terminated:type_name -> farnode.provider.v1.ContainerTerminated
-	7,  // 9: farnode.provider.v1.ContainerStatus.last_termination:type_name -> farnode.provider.v1.ContainerTerminated
-	9,  // 10: farnode.provider.v1.ContainerRunning.started_at:type_name -> google.protobuf.Timestamp
-	9,  // 11: farnode.provider.v1.ContainerTerminated.started_at:type_name -> google.protobuf.Timestamp
-	9,  // 12: farnode.provider.v1.ContainerTerminated.finished_at:type_name -> google.protobuf.Timestamp
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	5,  // 3: farnode.provider.v1.PodStatus.containers:type_name -> farnode.provider.v1.ContainerStatus
+	4,  // 4: farnode.provider.v1.PodStatus.events:type_name -> farnode.provider.v1.PodEvent
+	3,  // 5: farnode.provider.v1.PodStatus.disruption:type_name -> farnode.provider.v1.Disruption
+	2,  // 6: farnode.provider.v1.PodStatus.resize_problem:type_name -> farnode.provider.v1.ResizeProblem
+	7,  // 7: farnode.provider.v1.ContainerStatus.waiting:type_name -> farnode.provider.v1.ContainerWaiting
+	8,  // 8: farnode.provider.v1.ContainerStatus.running:type_name -> farnode.provider.v1.ContainerRunning
+	9,  // 9: farnode.provider.v1.ContainerStatus.terminated:type_name -> farnode.provider.v1.ContainerTerminated
+	9,  // 10: farnode.provider.v1.ContainerStatus.last_termination:type_name -> farnode.provider.v1.ContainerTerminated
+	6,  // 11: farnode.provider.v1.ContainerStatus.resources:type_name -> farnode.provider.v1.ContainerResources
+	11, // 12: farnode.provider.v1.ContainerResources.requests:type_name -> farnode.provider.v1.ContainerResources.RequestsEntry
+	12, // 13: farnode.provider.v1.ContainerResources.limits:type_name -> farnode.provider.v1.ContainerResources.LimitsEntry
+	13, // 14: farnode.provider.v1.ContainerRunning.started_at:type_name -> google.protobuf.Timestamp
+	13, // 15: farnode.provider.v1.ContainerTerminated.started_at:type_name -> google.protobuf.Timestamp
+	13, // 16: farnode.provider.v1.ContainerTerminated.finished_at:type_name -> google.protobuf.Timestamp
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_farnode_provider_v1_pod_status_proto_init() }
@@ -888,7 +1066,7 @@ func file_farnode_provider_v1_pod_status_proto_init() {
 	if File_farnode_provider_v1_pod_status_proto != nil {
 		return
 	}
-	file_farnode_provider_v1_pod_status_proto_msgTypes[4].OneofWrappers = []any{
+	file_farnode_provider_v1_pod_status_proto_msgTypes[5].OneofWrappers = []any{
 		(*ContainerStatus_Waiting)(nil),
 		(*ContainerStatus_Running)(nil),
 		(*ContainerStatus_Terminated)(nil),
@@ -899,7 +1077,7 @@ func file_farnode_provider_v1_pod_status_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_farnode_provider_v1_pod_status_proto_rawDesc), len(file_farnode_provider_v1_pod_status_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -828,7 +828,9 @@ func (x *PortForwardResponse) GetData() []byte {
 type StatsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required. The node.
-	NodeName      string `protobuf:"bytes,1,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
+	NodeName string `protobuf:"bytes,1,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
+	// Only the response's probes will be read. A provider may ignore this.
+	ProbesOnly    bool `protobuf:"varint,2,opt,name=probes_only,json=probesOnly,proto3" json:"probes_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -870,6 +872,13 @@ func (x *StatsRequest) GetNodeName() string {
 	return ""
 }
 
+func (x *StatsRequest) GetProbesOnly() bool {
+	if x != nil {
+		return x.ProbesOnly
+	}
+	return false
+}
+
 // The response of Stats.
 type StatsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -877,7 +886,11 @@ type StatsResponse struct {
 	Node *Usage `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// Its running containers. farnode takes their pods' names from the cluster,
 	// and ignores any that is not on this node.
-	Containers    []*ContainerStats `protobuf:"bytes,2,rep,name=containers,proto3" json:"containers,omitempty"`
+	Containers []*ContainerStats `protobuf:"bytes,2,rep,name=containers,proto3" json:"containers,omitempty"`
+	// The probes of its pods, if the provider counts their checks. They are read
+	// only if the request has probes_only. farnode ignores any of a pod that is not
+	// on this node.
+	Probes        []*ProbeCount `protobuf:"bytes,3,rep,name=probes,proto3" json:"probes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -926,6 +939,96 @@ func (x *StatsResponse) GetContainers() []*ContainerStats {
 	return nil
 }
 
+func (x *StatsResponse) GetProbes() []*ProbeCount {
+	if x != nil {
+		return x.Probes
+	}
+	return nil
+}
+
+// How often one probe of a container has passed and failed. Neither count falls
+// while the pod lives, even if the container restarts.
+type ProbeCount struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. Its pod's UID.
+	Uid string `protobuf:"bytes,1,opt,name=uid,proto3" json:"uid,omitempty"`
+	// Required. Its container's name.
+	Container string `protobuf:"bytes,2,opt,name=container,proto3" json:"container,omitempty"`
+	// Required. Startup, Liveness or Readiness.
+	ProbeType string `protobuf:"bytes,3,opt,name=probe_type,json=probeType,proto3" json:"probe_type,omitempty"`
+	// The checks that passed.
+	Successes uint64 `protobuf:"varint,4,opt,name=successes,proto3" json:"successes,omitempty"`
+	// The checks that failed.
+	Failures      uint64 `protobuf:"varint,5,opt,name=failures,proto3" json:"failures,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbeCount) Reset() {
+	*x = ProbeCount{}
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbeCount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbeCount) ProtoMessage() {}
+
+func (x *ProbeCount) ProtoReflect() protoreflect.Message {
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbeCount.ProtoReflect.Descriptor instead.
+func (*ProbeCount) Descriptor() ([]byte, []int) {
+	return file_farnode_provider_v1_stream_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ProbeCount) GetUid() string {
+	if x != nil {
+		return x.Uid
+	}
+	return ""
+}
+
+func (x *ProbeCount) GetContainer() string {
+	if x != nil {
+		return x.Container
+	}
+	return ""
+}
+
+func (x *ProbeCount) GetProbeType() string {
+	if x != nil {
+		return x.ProbeType
+	}
+	return ""
+}
+
+func (x *ProbeCount) GetSuccesses() uint64 {
+	if x != nil {
+		return x.Successes
+	}
+	return 0
+}
+
+func (x *ProbeCount) GetFailures() uint64 {
+	if x != nil {
+		return x.Failures
+	}
+	return 0
+}
+
 // What a running container uses.
 type ContainerStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -943,7 +1046,7 @@ type ContainerStats struct {
 
 func (x *ContainerStats) Reset() {
 	*x = ContainerStats{}
-	mi := &file_farnode_provider_v1_stream_proto_msgTypes[14]
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -955,7 +1058,7 @@ func (x *ContainerStats) String() string {
 func (*ContainerStats) ProtoMessage() {}
 
 func (x *ContainerStats) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_stream_proto_msgTypes[14]
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -968,7 +1071,7 @@ func (x *ContainerStats) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ContainerStats.ProtoReflect.Descriptor instead.
 func (*ContainerStats) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_stream_proto_rawDescGZIP(), []int{14}
+	return file_farnode_provider_v1_stream_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ContainerStats) GetUid() string {
@@ -1014,7 +1117,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_farnode_provider_v1_stream_proto_msgTypes[15]
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1026,7 +1129,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_farnode_provider_v1_stream_proto_msgTypes[15]
+	mi := &file_farnode_provider_v1_stream_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1039,7 +1142,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_farnode_provider_v1_stream_proto_rawDescGZIP(), []int{15}
+	return file_farnode_provider_v1_stream_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Usage) GetTime() *timestamppb.Timestamp {
@@ -1116,14 +1219,25 @@ const file_farnode_provider_v1_stream_proto_rawDesc = "" +
 	"\x04port\x18\x02 \x01(\rR\x04port\x12\x17\n" +
 	"\x04data\x18\x03 \x01(\fB\x03\x80\x01\x01R\x04data\".\n" +
 	"\x13PortForwardResponse\x12\x17\n" +
-	"\x04data\x18\x01 \x01(\fB\x03\x80\x01\x01R\x04data\"+\n" +
+	"\x04data\x18\x01 \x01(\fB\x03\x80\x01\x01R\x04data\"L\n" +
 	"\fStatsRequest\x12\x1b\n" +
-	"\tnode_name\x18\x01 \x01(\tR\bnodeName\"\x84\x01\n" +
+	"\tnode_name\x18\x01 \x01(\tR\bnodeName\x12\x1f\n" +
+	"\vprobes_only\x18\x02 \x01(\bR\n" +
+	"probesOnly\"\xbd\x01\n" +
 	"\rStatsResponse\x12.\n" +
 	"\x04node\x18\x01 \x01(\v2\x1a.farnode.provider.v1.UsageR\x04node\x12C\n" +
 	"\n" +
 	"containers\x18\x02 \x03(\v2#.farnode.provider.v1.ContainerStatsR\n" +
-	"containers\"\xa3\x01\n" +
+	"containers\x127\n" +
+	"\x06probes\x18\x03 \x03(\v2\x1f.farnode.provider.v1.ProbeCountR\x06probes\"\x95\x01\n" +
+	"\n" +
+	"ProbeCount\x12\x10\n" +
+	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x1c\n" +
+	"\tcontainer\x18\x02 \x01(\tR\tcontainer\x12\x1d\n" +
+	"\n" +
+	"probe_type\x18\x03 \x01(\tR\tprobeType\x12\x1c\n" +
+	"\tsuccesses\x18\x04 \x01(\x04R\tsuccesses\x12\x1a\n" +
+	"\bfailures\x18\x05 \x01(\x04R\bfailures\"\xa3\x01\n" +
 	"\x0eContainerStats\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x129\n" +
@@ -1154,7 +1268,7 @@ func file_farnode_provider_v1_stream_proto_rawDescGZIP() []byte {
 	return file_farnode_provider_v1_stream_proto_rawDescData
 }
 
-var file_farnode_provider_v1_stream_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_farnode_provider_v1_stream_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_farnode_provider_v1_stream_proto_goTypes = []any{
 	(*LogsRequest)(nil),           // 0: farnode.provider.v1.LogsRequest
 	(*LogsResponse)(nil),          // 1: farnode.provider.v1.LogsResponse
@@ -1170,38 +1284,40 @@ var file_farnode_provider_v1_stream_proto_goTypes = []any{
 	(*PortForwardResponse)(nil),   // 11: farnode.provider.v1.PortForwardResponse
 	(*StatsRequest)(nil),          // 12: farnode.provider.v1.StatsRequest
 	(*StatsResponse)(nil),         // 13: farnode.provider.v1.StatsResponse
-	(*ContainerStats)(nil),        // 14: farnode.provider.v1.ContainerStats
-	(*Usage)(nil),                 // 15: farnode.provider.v1.Usage
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*ProbeCount)(nil),            // 14: farnode.provider.v1.ProbeCount
+	(*ContainerStats)(nil),        // 15: farnode.provider.v1.ContainerStats
+	(*Usage)(nil),                 // 16: farnode.provider.v1.Usage
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
 }
 var file_farnode_provider_v1_stream_proto_depIdxs = []int32{
-	16, // 0: farnode.provider.v1.LogsRequest.since:type_name -> google.protobuf.Timestamp
+	17, // 0: farnode.provider.v1.LogsRequest.since:type_name -> google.protobuf.Timestamp
 	6,  // 1: farnode.provider.v1.ExecRequest.input:type_name -> farnode.provider.v1.ProcessInput
 	9,  // 2: farnode.provider.v1.ExecResponse.output:type_name -> farnode.provider.v1.ProcessOutput
 	6,  // 3: farnode.provider.v1.AttachRequest.input:type_name -> farnode.provider.v1.ProcessInput
 	9,  // 4: farnode.provider.v1.AttachResponse.output:type_name -> farnode.provider.v1.ProcessOutput
 	7,  // 5: farnode.provider.v1.ProcessInput.start:type_name -> farnode.provider.v1.ProcessStart
 	8,  // 6: farnode.provider.v1.ProcessInput.resize:type_name -> farnode.provider.v1.TerminalSize
-	15, // 7: farnode.provider.v1.StatsResponse.node:type_name -> farnode.provider.v1.Usage
-	14, // 8: farnode.provider.v1.StatsResponse.containers:type_name -> farnode.provider.v1.ContainerStats
-	16, // 9: farnode.provider.v1.ContainerStats.started_at:type_name -> google.protobuf.Timestamp
-	15, // 10: farnode.provider.v1.ContainerStats.usage:type_name -> farnode.provider.v1.Usage
-	16, // 11: farnode.provider.v1.Usage.time:type_name -> google.protobuf.Timestamp
-	0,  // 12: farnode.provider.v1.StreamProvider.Logs:input_type -> farnode.provider.v1.LogsRequest
-	2,  // 13: farnode.provider.v1.StreamProvider.Exec:input_type -> farnode.provider.v1.ExecRequest
-	4,  // 14: farnode.provider.v1.StreamProvider.Attach:input_type -> farnode.provider.v1.AttachRequest
-	10, // 15: farnode.provider.v1.StreamProvider.PortForward:input_type -> farnode.provider.v1.PortForwardRequest
-	12, // 16: farnode.provider.v1.StreamProvider.Stats:input_type -> farnode.provider.v1.StatsRequest
-	1,  // 17: farnode.provider.v1.StreamProvider.Logs:output_type -> farnode.provider.v1.LogsResponse
-	3,  // 18: farnode.provider.v1.StreamProvider.Exec:output_type -> farnode.provider.v1.ExecResponse
-	5,  // 19: farnode.provider.v1.StreamProvider.Attach:output_type -> farnode.provider.v1.AttachResponse
-	11, // 20: farnode.provider.v1.StreamProvider.PortForward:output_type -> farnode.provider.v1.PortForwardResponse
-	13, // 21: farnode.provider.v1.StreamProvider.Stats:output_type -> farnode.provider.v1.StatsResponse
-	17, // [17:22] is the sub-list for method output_type
-	12, // [12:17] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	16, // 7: farnode.provider.v1.StatsResponse.node:type_name -> farnode.provider.v1.Usage
+	15, // 8: farnode.provider.v1.StatsResponse.containers:type_name -> farnode.provider.v1.ContainerStats
+	14, // 9: farnode.provider.v1.StatsResponse.probes:type_name -> farnode.provider.v1.ProbeCount
+	17, // 10: farnode.provider.v1.ContainerStats.started_at:type_name -> google.protobuf.Timestamp
+	16, // 11: farnode.provider.v1.ContainerStats.usage:type_name -> farnode.provider.v1.Usage
+	17, // 12: farnode.provider.v1.Usage.time:type_name -> google.protobuf.Timestamp
+	0,  // 13: farnode.provider.v1.StreamProvider.Logs:input_type -> farnode.provider.v1.LogsRequest
+	2,  // 14: farnode.provider.v1.StreamProvider.Exec:input_type -> farnode.provider.v1.ExecRequest
+	4,  // 15: farnode.provider.v1.StreamProvider.Attach:input_type -> farnode.provider.v1.AttachRequest
+	10, // 16: farnode.provider.v1.StreamProvider.PortForward:input_type -> farnode.provider.v1.PortForwardRequest
+	12, // 17: farnode.provider.v1.StreamProvider.Stats:input_type -> farnode.provider.v1.StatsRequest
+	1,  // 18: farnode.provider.v1.StreamProvider.Logs:output_type -> farnode.provider.v1.LogsResponse
+	3,  // 19: farnode.provider.v1.StreamProvider.Exec:output_type -> farnode.provider.v1.ExecResponse
+	5,  // 20: farnode.provider.v1.StreamProvider.Attach:output_type -> farnode.provider.v1.AttachResponse
+	11, // 21: farnode.provider.v1.StreamProvider.PortForward:output_type -> farnode.provider.v1.PortForwardResponse
+	13, // 22: farnode.provider.v1.StreamProvider.Stats:output_type -> farnode.provider.v1.StatsResponse
+	18, // [18:23] is the sub-list for method output_type
+	13, // [13:18] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_farnode_provider_v1_stream_proto_init() }
@@ -1227,7 +1343,7 @@ func file_farnode_provider_v1_stream_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_farnode_provider_v1_stream_proto_rawDesc), len(file_farnode_provider_v1_stream_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -37,6 +37,17 @@ class Capability(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAPABILITY_START_GATES: _ClassVar[Capability]
     CAPABILITY_SERVICE_LINKS: _ClassVar[Capability]
     CAPABILITY_CLUSTER_SERVICES: _ClassVar[Capability]
+    CAPABILITY_EPHEMERAL_CONTAINERS: _ClassVar[Capability]
+    CAPABILITY_RESIZE: _ClassVar[Capability]
+    CAPABILITY_CONTAINER_RESTART_RULES: _ClassVar[Capability]
+    CAPABILITY_HELD_CONTAINERS: _ClassVar[Capability]
+    CAPABILITY_FILE_VARIABLES: _ClassVar[Capability]
+    CAPABILITY_SHARED_PROCESSES: _ClassVar[Capability]
+    CAPABILITY_STOP_SIGNALS: _ClassVar[Capability]
+    CAPABILITY_POD_RESOURCES: _ClassVar[Capability]
+    CAPABILITY_HOST_NAMES: _ClassVar[Capability]
+    CAPABILITY_NETWORK_POLICIES: _ClassVar[Capability]
+    CAPABILITY_DISRUPTION_BUDGETS: _ClassVar[Capability]
 
 class ConditionStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -68,6 +79,17 @@ CAPABILITY_CLAIMS: Capability
 CAPABILITY_START_GATES: Capability
 CAPABILITY_SERVICE_LINKS: Capability
 CAPABILITY_CLUSTER_SERVICES: Capability
+CAPABILITY_EPHEMERAL_CONTAINERS: Capability
+CAPABILITY_RESIZE: Capability
+CAPABILITY_CONTAINER_RESTART_RULES: Capability
+CAPABILITY_HELD_CONTAINERS: Capability
+CAPABILITY_FILE_VARIABLES: Capability
+CAPABILITY_SHARED_PROCESSES: Capability
+CAPABILITY_STOP_SIGNALS: Capability
+CAPABILITY_POD_RESOURCES: Capability
+CAPABILITY_HOST_NAMES: Capability
+CAPABILITY_NETWORK_POLICIES: Capability
+CAPABILITY_DISRUPTION_BUDGETS: Capability
 CONDITION_STATUS_UNSPECIFIED: ConditionStatus
 CONDITION_STATUS_TRUE: ConditionStatus
 CONDITION_STATUS_FALSE: ConditionStatus
@@ -79,16 +101,18 @@ class GetInfoRequest(_message.Message):
     def __init__(self, cluster_id: _Optional[str] = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("name", "version", "capabilities", "volume_types")
+    __slots__ = ("name", "version", "capabilities", "volume_types", "ignored_fields")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     VOLUME_TYPES_FIELD_NUMBER: _ClassVar[int]
+    IGNORED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     capabilities: _containers.RepeatedScalarFieldContainer[Capability]
     volume_types: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., volume_types: _Optional[_Iterable[str]] = ...) -> None: ...
+    ignored_fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., volume_types: _Optional[_Iterable[str]] = ..., ignored_fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PingRequest(_message.Message):
     __slots__ = ()

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n farnode/provider/v1/object.proto\x12\x13\x66\x61rnode.provider.v1\"\x85\x01\n\x12\x41pplyObjectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x1a\n\rmanifest_json\x18\x04 \x01(\tB\x03\x80\x01\x01\x12\x15\n\rfencing_token\x18\x05 \x01(\x04\x12\x12\n\nmust_exist\x18\x06 \x01(\x08\"\x15\n\x13\x41pplyObjectResponse\"9\n\x13\x44\x65leteObjectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x04\"\x16\n\x14\x44\x65leteObjectResponse\"\x15\n\x13WatchObjectsRequest\"v\n\x14WatchObjectsResponse\x12\x32\n\x07objects\x18\x01 \x03(\x0b\x32!.farnode.provider.v1.ObjectStatus\x12\x0f\n\x07removed\x18\x02 \x03(\t\x12\x19\n\x11snapshot_complete\x18\x03 \x01(\x08\":\n\x0cObjectStatus\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t2\xbe\x02\n\x0eObjectProvider\x12`\n\x0b\x41pplyObject\x12\'.farnode.provider.v1.ApplyObjectRequest\x1a(.farnode.provider.v1.ApplyObjectResponse\x12\x63\n\x0c\x44\x65leteObject\x12(.farnode.provider.v1.DeleteObjectRequest\x1a).farnode.provider.v1.DeleteObjectResponse\x12\x65\n\x0cWatchObjects\x12(.farnode.provider.v1.WatchObjectsRequest\x1a).farnode.provider.v1.WatchObjectsResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n farnode/provider/v1/object.proto\x12\x13\x66\x61rnode.provider.v1\"\x85\x01\n\x12\x41pplyObjectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x1a\n\rmanifest_json\x18\x04 \x01(\tB\x03\x80\x01\x01\x12\x15\n\rfencing_token\x18\x05 \x01(\x04\x12\x12\n\nmust_exist\x18\x06 \x01(\x08\"\x15\n\x13\x41pplyObjectResponse\"9\n\x13\x44\x65leteObjectRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x15\n\rfencing_token\x18\x02 \x01(\x04\"\x16\n\x14\x44\x65leteObjectResponse\"\x15\n\x13WatchObjectsRequest\"v\n\x14WatchObjectsResponse\x12\x32\n\x07objects\x18\x01 \x03(\x0b\x32!.farnode.provider.v1.ObjectStatus\x12\x0f\n\x07removed\x18\x02 \x03(\t\x12\x19\n\x11snapshot_complete\x18\x03 \x01(\x08\"K\n\x0cObjectStatus\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0f\n\x07warning\x18\x04 \x01(\t2\xbe\x02\n\x0eObjectProvider\x12`\n\x0b\x41pplyObject\x12\'.farnode.provider.v1.ApplyObjectRequest\x1a(.farnode.provider.v1.ApplyObjectResponse\x12\x63\n\x0c\x44\x65leteObject\x12(.farnode.provider.v1.DeleteObjectRequest\x1a).farnode.provider.v1.DeleteObjectResponse\x12\x65\n\x0cWatchObjects\x12(.farnode.provider.v1.WatchObjectsRequest\x1a).farnode.provider.v1.WatchObjectsResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,7 +46,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHOBJECTSRESPONSE']._serialized_start=322
   _globals['_WATCHOBJECTSRESPONSE']._serialized_end=440
   _globals['_OBJECTSTATUS']._serialized_start=442
-  _globals['_OBJECTSTATUS']._serialized_end=500
-  _globals['_OBJECTPROVIDER']._serialized_start=503
-  _globals['_OBJECTPROVIDER']._serialized_end=821
+  _globals['_OBJECTSTATUS']._serialized_end=517
+  _globals['_OBJECTPROVIDER']._serialized_start=520
+  _globals['_OBJECTPROVIDER']._serialized_end=838
 # @@protoc_insertion_point(module_scope)

@@ -53,11 +53,13 @@ class WatchObjectsResponse(_message.Message):
     def __init__(self, objects: _Optional[_Iterable[_Union[ObjectStatus, _Mapping]]] = ..., removed: _Optional[_Iterable[str]] = ..., snapshot_complete: _Optional[bool] = ...) -> None: ...
 
 class ObjectStatus(_message.Message):
-    __slots__ = ("key", "digest", "state")
+    __slots__ = ("key", "digest", "state", "warning")
     KEY_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     key: str
     digest: str
     state: str
-    def __init__(self, key: _Optional[str] = ..., digest: _Optional[str] = ..., state: _Optional[str] = ...) -> None: ...
+    warning: str
+    def __init__(self, key: _Optional[str] = ..., digest: _Optional[str] = ..., state: _Optional[str] = ..., warning: _Optional[str] = ...) -> None: ...

@@ -22,7 +22,7 @@ RESTART_POLICY_ON_FAILURE: RestartPolicy
 RESTART_POLICY_NEVER: RestartPolicy
 
 class Pod(_message.Message):
-    __slots__ = ("uid", "namespace", "name", "node_name", "labels", "annotations", "containers", "restart_policy", "termination_grace_period", "manifest_json", "init_containers", "volumes", "image_pull_secrets", "dns", "hostname", "pod_ip_placeholder", "pod_ips_placeholder", "host_aliases", "claims", "api_server", "node_taints", "service_links")
+    __slots__ = ("uid", "namespace", "name", "node_name", "labels", "annotations", "containers", "restart_policy", "termination_grace_period", "manifest_json", "init_containers", "volumes", "image_pull_secrets", "dns", "hostname", "pod_ip_placeholder", "pod_ips_placeholder", "host_aliases", "claims", "api_server", "node_taints", "service_links", "ephemeral_containers", "host_names", "node_labels")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,9 @@ class Pod(_message.Message):
     API_SERVER_FIELD_NUMBER: _ClassVar[int]
     NODE_TAINTS_FIELD_NUMBER: _ClassVar[int]
     SERVICE_LINKS_FIELD_NUMBER: _ClassVar[int]
+    EPHEMERAL_CONTAINERS_FIELD_NUMBER: _ClassVar[int]
+    HOST_NAMES_FIELD_NUMBER: _ClassVar[int]
+    NODE_LABELS_FIELD_NUMBER: _ClassVar[int]
     uid: str
     namespace: str
     name: str
@@ -81,7 +84,18 @@ class Pod(_message.Message):
     api_server: str
     node_taints: _containers.RepeatedScalarFieldContainer[str]
     service_links: bool
-    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., restart_policy: _Optional[_Union[RestartPolicy, str]] = ..., termination_grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., manifest_json: _Optional[str] = ..., init_containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., volumes: _Optional[_Iterable[_Union[Volume, _Mapping]]] = ..., image_pull_secrets: _Optional[_Iterable[_Union[ImagePullSecret, _Mapping]]] = ..., dns: _Optional[_Union[Dns, _Mapping]] = ..., hostname: _Optional[str] = ..., pod_ip_placeholder: _Optional[str] = ..., pod_ips_placeholder: _Optional[str] = ..., host_aliases: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[str]] = ..., api_server: _Optional[str] = ..., node_taints: _Optional[_Iterable[str]] = ..., service_links: _Optional[bool] = ...) -> None: ...
+    ephemeral_containers: _containers.RepeatedCompositeFieldContainer[Container]
+    host_names: HostNames
+    node_labels: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., restart_policy: _Optional[_Union[RestartPolicy, str]] = ..., termination_grace_period: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., manifest_json: _Optional[str] = ..., init_containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., volumes: _Optional[_Iterable[_Union[Volume, _Mapping]]] = ..., image_pull_secrets: _Optional[_Iterable[_Union[ImagePullSecret, _Mapping]]] = ..., dns: _Optional[_Union[Dns, _Mapping]] = ..., hostname: _Optional[str] = ..., pod_ip_placeholder: _Optional[str] = ..., pod_ips_placeholder: _Optional[str] = ..., host_aliases: _Optional[_Iterable[str]] = ..., claims: _Optional[_Iterable[str]] = ..., api_server: _Optional[str] = ..., node_taints: _Optional[_Iterable[str]] = ..., service_links: _Optional[bool] = ..., ephemeral_containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ..., host_names: _Optional[_Union[HostNames, _Mapping]] = ..., node_labels: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class HostNames(_message.Message):
+    __slots__ = ("kernel", "hosts_file")
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FILE_FIELD_NUMBER: _ClassVar[int]
+    kernel: str
+    hosts_file: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kernel: _Optional[str] = ..., hosts_file: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Volume(_message.Message):
     __slots__ = ("name", "type", "files", "unresolved")
@@ -130,7 +144,7 @@ class Dns(_message.Message):
     def __init__(self, nameservers: _Optional[_Iterable[str]] = ..., searches: _Optional[_Iterable[str]] = ..., options: _Optional[_Iterable[str]] = ..., extends_host: _Optional[bool] = ..., append_host_searches: _Optional[bool] = ..., own_nameserver: _Optional[bool] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("name", "image", "command", "args", "env", "working_dir", "requests", "limits", "unresolved", "sidecar", "mounts", "startup_probe", "readiness_probe", "liveness_probe", "post_start", "pre_stop", "termination_message_path", "termination_message_from_logs", "stdin", "stdin_once", "tty")
+    __slots__ = ("name", "image", "command", "args", "env", "working_dir", "requests", "limits", "unresolved", "sidecar", "mounts", "startup_probe", "readiness_probe", "liveness_probe", "post_start", "pre_stop", "termination_message_path", "termination_message_from_logs", "stdin", "stdin_once", "tty", "target", "restart_policy", "restart_rules", "restart_on_resize", "unresolved_message", "file_variables")
     class RequestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +180,12 @@ class Container(_message.Message):
     STDIN_FIELD_NUMBER: _ClassVar[int]
     STDIN_ONCE_FIELD_NUMBER: _ClassVar[int]
     TTY_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    RESTART_POLICY_FIELD_NUMBER: _ClassVar[int]
+    RESTART_RULES_FIELD_NUMBER: _ClassVar[int]
+    RESTART_ON_RESIZE_FIELD_NUMBER: _ClassVar[int]
+    UNRESOLVED_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FILE_VARIABLES_FIELD_NUMBER: _ClassVar[int]
     name: str
     image: str
     command: _containers.RepeatedScalarFieldContainer[str]
@@ -187,7 +207,39 @@ class Container(_message.Message):
     stdin: bool
     stdin_once: bool
     tty: bool
-    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., args: _Optional[_Iterable[str]] = ..., env: _Optional[_Iterable[_Union[EnvVar, _Mapping]]] = ..., working_dir: _Optional[str] = ..., requests: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, str]] = ..., unresolved: _Optional[bool] = ..., sidecar: _Optional[bool] = ..., mounts: _Optional[_Iterable[_Union[Mount, _Mapping]]] = ..., startup_probe: _Optional[_Union[Probe, _Mapping]] = ..., readiness_probe: _Optional[_Union[Probe, _Mapping]] = ..., liveness_probe: _Optional[_Union[Probe, _Mapping]] = ..., post_start: _Optional[_Union[Action, _Mapping]] = ..., pre_stop: _Optional[_Union[Action, _Mapping]] = ..., termination_message_path: _Optional[str] = ..., termination_message_from_logs: _Optional[bool] = ..., stdin: _Optional[bool] = ..., stdin_once: _Optional[bool] = ..., tty: _Optional[bool] = ...) -> None: ...
+    target: str
+    restart_policy: RestartPolicy
+    restart_rules: _containers.RepeatedCompositeFieldContainer[RestartRule]
+    restart_on_resize: _containers.RepeatedScalarFieldContainer[str]
+    unresolved_message: str
+    file_variables: _containers.RepeatedCompositeFieldContainer[FileVariable]
+    def __init__(self, name: _Optional[str] = ..., image: _Optional[str] = ..., command: _Optional[_Iterable[str]] = ..., args: _Optional[_Iterable[str]] = ..., env: _Optional[_Iterable[_Union[EnvVar, _Mapping]]] = ..., working_dir: _Optional[str] = ..., requests: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, str]] = ..., unresolved: _Optional[bool] = ..., sidecar: _Optional[bool] = ..., mounts: _Optional[_Iterable[_Union[Mount, _Mapping]]] = ..., startup_probe: _Optional[_Union[Probe, _Mapping]] = ..., readiness_probe: _Optional[_Union[Probe, _Mapping]] = ..., liveness_probe: _Optional[_Union[Probe, _Mapping]] = ..., post_start: _Optional[_Union[Action, _Mapping]] = ..., pre_stop: _Optional[_Union[Action, _Mapping]] = ..., termination_message_path: _Optional[str] = ..., termination_message_from_logs: _Optional[bool] = ..., stdin: _Optional[bool] = ..., stdin_once: _Optional[bool] = ..., tty: _Optional[bool] = ..., target: _Optional[str] = ..., restart_policy: _Optional[_Union[RestartPolicy, str]] = ..., restart_rules: _Optional[_Iterable[_Union[RestartRule, _Mapping]]] = ..., restart_on_resize: _Optional[_Iterable[str]] = ..., unresolved_message: _Optional[str] = ..., file_variables: _Optional[_Iterable[_Union[FileVariable, _Mapping]]] = ...) -> None: ...
+
+class RestartRule(_message.Message):
+    __slots__ = ("exit_codes", "negated")
+    EXIT_CODES_FIELD_NUMBER: _ClassVar[int]
+    NEGATED_FIELD_NUMBER: _ClassVar[int]
+    exit_codes: _containers.RepeatedScalarFieldContainer[int]
+    negated: bool
+    def __init__(self, exit_codes: _Optional[_Iterable[int]] = ..., negated: _Optional[bool] = ...) -> None: ...
+
+class FileVariable(_message.Message):
+    __slots__ = ("placeholder", "name", "volume", "path", "key", "optional", "fallback")
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VOLUME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    OPTIONAL_FIELD_NUMBER: _ClassVar[int]
+    FALLBACK_FIELD_NUMBER: _ClassVar[int]
+    placeholder: str
+    name: str
+    volume: str
+    path: str
+    key: str
+    optional: bool
+    fallback: EnvVar
+    def __init__(self, placeholder: _Optional[str] = ..., name: _Optional[str] = ..., volume: _Optional[str] = ..., path: _Optional[str] = ..., key: _Optional[str] = ..., optional: _Optional[bool] = ..., fallback: _Optional[_Union[EnvVar, _Mapping]] = ...) -> None: ...
 
 class Mount(_message.Message):
     __slots__ = ("volume", "path", "sub_path", "read_only")

@@ -31,7 +31,7 @@ class Revision(_message.Message):
     def __init__(self, number: _Optional[int] = ..., digest: _Optional[str] = ..., earlier_restarts: _Optional[_Mapping[str, int]] = ..., tokens_renew_at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., service_links: _Optional[bool] = ...) -> None: ...
 
 class PodStatus(_message.Message):
-    __slots__ = ("uid", "namespace", "name", "node_name", "revision", "containers", "ips", "stopped", "reason", "message", "events", "disruption", "gate_id")
+    __slots__ = ("uid", "namespace", "name", "node_name", "revision", "containers", "ips", "stopped", "reason", "message", "events", "disruption", "gate_id", "resize_problem", "host_ips")
     UID_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,8 @@ class PodStatus(_message.Message):
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     DISRUPTION_FIELD_NUMBER: _ClassVar[int]
     GATE_ID_FIELD_NUMBER: _ClassVar[int]
+    RESIZE_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    HOST_IPS_FIELD_NUMBER: _ClassVar[int]
     uid: str
     namespace: str
     name: str
@@ -58,7 +60,17 @@ class PodStatus(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[PodEvent]
     disruption: Disruption
     gate_id: str
-    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStatus, _Mapping]]] = ..., ips: _Optional[_Iterable[str]] = ..., stopped: _Optional[bool] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., events: _Optional[_Iterable[_Union[PodEvent, _Mapping]]] = ..., disruption: _Optional[_Union[Disruption, _Mapping]] = ..., gate_id: _Optional[str] = ...) -> None: ...
+    resize_problem: ResizeProblem
+    host_ips: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uid: _Optional[str] = ..., namespace: _Optional[str] = ..., name: _Optional[str] = ..., node_name: _Optional[str] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStatus, _Mapping]]] = ..., ips: _Optional[_Iterable[str]] = ..., stopped: _Optional[bool] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., events: _Optional[_Iterable[_Union[PodEvent, _Mapping]]] = ..., disruption: _Optional[_Union[Disruption, _Mapping]] = ..., gate_id: _Optional[str] = ..., resize_problem: _Optional[_Union[ResizeProblem, _Mapping]] = ..., host_ips: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ResizeProblem(_message.Message):
+    __slots__ = ("reason", "message")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Disruption(_message.Message):
     __slots__ = ("reason", "message")
@@ -81,7 +93,7 @@ class PodEvent(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., warning: _Optional[bool] = ...) -> None: ...
 
 class ContainerStatus(_message.Message):
-    __slots__ = ("name", "waiting", "running", "terminated", "last_termination", "restart_count", "container_id", "image", "image_id")
+    __slots__ = ("name", "waiting", "running", "terminated", "last_termination", "restart_count", "container_id", "image", "image_id", "resources", "stop_signal")
     NAME_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +103,8 @@ class ContainerStatus(_message.Message):
     CONTAINER_ID_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     IMAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    STOP_SIGNAL_FIELD_NUMBER: _ClassVar[int]
     name: str
     waiting: ContainerWaiting
     running: ContainerRunning
@@ -100,7 +114,31 @@ class ContainerStatus(_message.Message):
     container_id: str
     image: str
     image_id: str
-    def __init__(self, name: _Optional[str] = ..., waiting: _Optional[_Union[ContainerWaiting, _Mapping]] = ..., running: _Optional[_Union[ContainerRunning, _Mapping]] = ..., terminated: _Optional[_Union[ContainerTerminated, _Mapping]] = ..., last_termination: _Optional[_Union[ContainerTerminated, _Mapping]] = ..., restart_count: _Optional[int] = ..., container_id: _Optional[str] = ..., image: _Optional[str] = ..., image_id: _Optional[str] = ...) -> None: ...
+    resources: ContainerResources
+    stop_signal: str
+    def __init__(self, name: _Optional[str] = ..., waiting: _Optional[_Union[ContainerWaiting, _Mapping]] = ..., running: _Optional[_Union[ContainerRunning, _Mapping]] = ..., terminated: _Optional[_Union[ContainerTerminated, _Mapping]] = ..., last_termination: _Optional[_Union[ContainerTerminated, _Mapping]] = ..., restart_count: _Optional[int] = ..., container_id: _Optional[str] = ..., image: _Optional[str] = ..., image_id: _Optional[str] = ..., resources: _Optional[_Union[ContainerResources, _Mapping]] = ..., stop_signal: _Optional[str] = ...) -> None: ...
+
+class ContainerResources(_message.Message):
+    __slots__ = ("requests", "limits")
+    class RequestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LimitsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.ScalarMap[str, str]
+    limits: _containers.ScalarMap[str, str]
+    def __init__(self, requests: _Optional[_Mapping[str, str]] = ..., limits: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ContainerWaiting(_message.Message):
     __slots__ = ("reason", "message")

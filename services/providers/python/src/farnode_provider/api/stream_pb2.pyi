@@ -118,18 +118,36 @@ class PortForwardResponse(_message.Message):
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
-    __slots__ = ("node_name",)
+    __slots__ = ("node_name", "probes_only")
     NODE_NAME_FIELD_NUMBER: _ClassVar[int]
+    PROBES_ONLY_FIELD_NUMBER: _ClassVar[int]
     node_name: str
-    def __init__(self, node_name: _Optional[str] = ...) -> None: ...
+    probes_only: bool
+    def __init__(self, node_name: _Optional[str] = ..., probes_only: _Optional[bool] = ...) -> None: ...
 
 class StatsResponse(_message.Message):
-    __slots__ = ("node", "containers")
+    __slots__ = ("node", "containers", "probes")
     NODE_FIELD_NUMBER: _ClassVar[int]
     CONTAINERS_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
     node: Usage
     containers: _containers.RepeatedCompositeFieldContainer[ContainerStats]
-    def __init__(self, node: _Optional[_Union[Usage, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStats, _Mapping]]] = ...) -> None: ...
+    probes: _containers.RepeatedCompositeFieldContainer[ProbeCount]
+    def __init__(self, node: _Optional[_Union[Usage, _Mapping]] = ..., containers: _Optional[_Iterable[_Union[ContainerStats, _Mapping]]] = ..., probes: _Optional[_Iterable[_Union[ProbeCount, _Mapping]]] = ...) -> None: ...
+
+class ProbeCount(_message.Message):
+    __slots__ = ("uid", "container", "probe_type", "successes", "failures")
+    UID_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    PROBE_TYPE_FIELD_NUMBER: _ClassVar[int]
+    SUCCESSES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    uid: str
+    container: str
+    probe_type: str
+    successes: int
+    failures: int
+    def __init__(self, uid: _Optional[str] = ..., container: _Optional[str] = ..., probe_type: _Optional[str] = ..., successes: _Optional[int] = ..., failures: _Optional[int] = ...) -> None: ...
 
 class ContainerStats(_message.Message):
     __slots__ = ("uid", "name", "started_at", "usage")
