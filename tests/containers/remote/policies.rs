@@ -155,6 +155,8 @@ pub async fn a_budget_holds_against_a_drain(sides: BothSides) {
 
     let is_evicted = |pod: &Value| pod["status"]["reason"] == "RemoteEvicted";
     home.wait("pods", name_of(&pods[0]), is_evicted).await;
+    let is_used = |budget: &Value| budget["status"]["currentHealthy"] == 2;
+    home.wait("poddisruptionbudgets", "db", is_used).await;
     let has_one_left =
         |copy: &Value| copy["spec"]["minAvailable"] == 1 && copy["status"]["currentHealthy"] == 1;
     remote

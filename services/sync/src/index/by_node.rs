@@ -1,7 +1,10 @@
-//! Pods by UID and by node, so that a change to one node touches no pod of another.
+//! Pods by UID, node and namespace, so that a change to one node or namespace touches no pod of
+//! another.
 
 use std::{
+    borrow::Borrow,
     collections::{HashMap, HashSet},
+    hash::Hash,
     sync::Arc,
 };
 
@@ -12,6 +15,7 @@ use farnode_proto::{cache::Object, provider::PodStatus};
 pub trait OnNode {
     fn uid(&self) -> &str;
     fn node(&self) -> &str;
+    fn namespace(&self) -> &str;
 }
 
 impl OnNode for Object {
@@ -21,6 +25,10 @@ impl OnNode for Object {
 
     fn node(&self) -> &str {
         &self.node_name
+    }
+
+    fn namespace(&self) -> &str {
+        &self.namespace
     }
 }
 
@@ -32,12 +40,17 @@ impl OnNode for PodStatus {
     fn node(&self) -> &str {
         &self.node_name
     }
+
+    fn namespace(&self) -> &str {
+        &self.namespace
+    }
 }
 
 #[derive(Default)]
 pub struct ByNode<T> {
     pods: HashMap<PodUid, Arc<T>>,
     nodes: HashMap<NodeName, HashSet<PodUid>>,
+    namespaces: HashMap<String, HashSet<PodUid>>,
 }
 
 impl<T: OnNode> ByNode<T> {
@@ -53,9 +66,15 @@ impl<T: OnNode> ByNode<T> {
         self.nodes.get(node).into_iter().flatten()
     }
 
+    pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = (&PodUid, &Arc<T>)> {
+        let uids = self.namespaces.get(namespace).into_iter().flatten();
+        uids.map(|uid| (uid, &self.pods[uid]))
+    }
+
     pub fn insert(&mut self, pod: T) {
         if let Some(held) = self.pods.get_mut(pod.uid())
             && held.node() == pod.node()
+            && held.namespace() == pod.namespace()
         {
             *held = pod.into();
             return;
@@ -67,18 +86,30 @@ impl<T: OnNode> ByNode<T> {
             .entry(pod.node().into())
             .or_default()
             .insert(uid.clone());
+        self.namespaces
+            .entry(pod.namespace().into())
+            .or_default()
+            .insert(uid.clone());
         self.pods.insert(uid, pod.into());
     }
 
     pub fn remove(&mut self, uid: &str) -> Option<Arc<T>> {
         let pod = self.pods.remove(uid)?;
-        if let Some(uids) = self.nodes.get_mut(pod.node()) {
-            uids.remove(uid);
-            if uids.is_empty() {
-                self.nodes.remove(pod.node());
-            }
-        }
+        remove_from_group(&mut self.nodes, pod.node(), uid);
+        remove_from_group(&mut self.namespaces, pod.namespace(), uid);
         Some(pod)
+    }
+}
+
+fn remove_from_group<Name>(groups: &mut HashMap<Name, HashSet<PodUid>>, name: &str, uid: &str)
+where
+    Name: Borrow<str> + Eq + Hash,
+{
+    if let Some(uids) = groups.get_mut(name) {
+        uids.remove(uid);
+        if uids.is_empty() {
+            groups.remove(name);
+        }
     }
 }
 
@@ -101,13 +132,15 @@ mod tests {
         let pod = |uid: &str, node: &str| PodStatus {
             uid: uid.into(),
             node_name: node.into(),
+            namespace: format!("ns-{node}"),
             ..Default::default()
         };
         let mut pods =
             ByNode::from_iter([pod("1", "a"), pod("2", "a"), pod("2", "a"), pod("1", "b")]);
         let on = |node| Vec::from_iter(pods.on(node).map(ToString::to_string));
         assert_eq!([on("a"), on("b")], [["2"], ["1"]]);
+        assert_eq!(pods.in_namespace("ns-a").count(), 1);
         assert!(["1", "2"].iter().all(|uid| pods.remove(uid).is_some()));
-        assert!(pods.pods.is_empty() && pods.nodes.is_empty());
+        assert!(pods.pods.is_empty() && pods.nodes.is_empty() && pods.namespaces.is_empty());
     }
 }

@@ -99,15 +99,19 @@ impl<F: Fn(&VolumeClaim)> CacheWatchStore for ClaimUpdater<'_, F> {
         for (_, claim) in &applied {
             (self.changed)(claim);
         }
+        if changes.is_snapshot {
+            self.pods.wake_pods(may_use_claims);
+            return;
+        }
         let namespaces: HashSet<&String> = changes
             .applied
             .iter()
             .map(|object| &object.namespace)
             .chain(changes.removed().map(|(namespace, _)| namespace))
             .collect();
-        self.pods.wake_pods(|pod| {
-            (changes.is_snapshot || namespaces.contains(&pod.namespace)) && may_use_claims(pod)
-        });
+        for namespace in namespaces {
+            self.pods.wake_pods_in(namespace, may_use_claims);
+        }
     }
 }
 

@@ -48,6 +48,15 @@ struct ProviderListing {
     reports: ByNode<PodStatus>,
 }
 
+impl ProviderListing {
+    fn unfinished_in(&self, namespace: &str) -> impl Iterator<Item = &PodUid> {
+        let reports = self.reports.in_namespace(namespace);
+        reports
+            .filter(|(_, report)| !is_finished(report))
+            .map(|(uid, _)| uid)
+    }
+}
+
 #[derive(Clone)]
 pub enum ProviderConnection {
     Up {
@@ -229,7 +238,9 @@ impl PodIndex {
         namespace: &str,
         is_known: impl Fn(&PodUid) -> bool,
     ) -> bool {
-        self.session(provider).is_none() || self.count_other_pods(provider, namespace, is_known) > 0
+        let listing = &self.tables.lock().providers[provider];
+        listing.connection.session().is_none()
+            || listing.unfinished_in(namespace).any(|uid| !is_known(uid))
     }
 
     /// How many unfinished pods the provider lists in the namespace, besides the known ones.
@@ -240,16 +251,22 @@ impl PodIndex {
         is_known: impl Fn(&PodUid) -> bool,
     ) -> usize {
         let listing = &self.tables.lock().providers[provider];
-        let reports = listing.reports.all().iter();
-        reports
-            .filter(|(uid, report)| report.namespace == namespace && !is_known(uid))
-            .filter(|(_, report)| !is_finished(report))
-            .count()
+        let unfinished = listing.unfinished_in(namespace);
+        unfinished.filter(|uid| !is_known(uid)).count()
     }
 
     pub fn wake_pods(&self, is_affected: impl Fn(&Object) -> bool) {
         let tables = self.tables.lock();
         for (uid, pod) in tables.pods.all() {
+            if is_affected(pod) {
+                self.wake_pod(&tables, uid, &pod.node_name);
+            }
+        }
+    }
+
+    pub fn wake_pods_in(&self, namespace: &str, is_affected: impl Fn(&Object) -> bool) {
+        let tables = self.tables.lock();
+        for (uid, pod) in tables.pods.in_namespace(namespace) {
             if is_affected(pod) {
                 self.wake_pod(&tables, uid, &pod.node_name);
             }

@@ -57,16 +57,12 @@ struct LabelsOfPod {
 impl PolicyWatchStore<'_> {
     /// The policies are given by their namespace.
     fn wake_pods_selected_by(&self, policies: &HashMap<&str, Vec<&Arc<PodPolicy>>>) {
-        if policies.is_empty() {
-            return;
+        for (namespace, policies) in policies {
+            self.index.pods.wake_pods_in(namespace, |pod| {
+                let pod: LabelledPod = serde_json::from_str(&pod.json).unwrap_or_default();
+                policies.iter().any(|one| one.selects(&pod.metadata.labels))
+            });
         }
-        self.index.pods.wake_pods(|pod| {
-            let Some(policies) = policies.get(pod.namespace.as_str()) else {
-                return false;
-            };
-            let pod: LabelledPod = serde_json::from_str(&pod.json).unwrap_or_default();
-            policies.iter().any(|one| one.selects(&pod.metadata.labels))
-        });
     }
 }
 

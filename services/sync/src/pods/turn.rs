@@ -444,7 +444,11 @@ impl<'a> PodTurn<'a> {
         view: &PodView,
         built: Option<BuiltInputs>,
     ) -> Option<BuiltInputs> {
-        let is_held = view.report.is_some();
+        // A pod behind a gate has not started, so it still waits for its policies.
+        let is_held = view
+            .report
+            .as_ref()
+            .is_some_and(|report| report.gate_id.is_empty());
         let may_be_sent = built.as_ref().is_some_and(|built| built.is_ok());
         let Some(session) = view.connection.session() else {
             return built;

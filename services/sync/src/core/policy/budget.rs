@@ -50,6 +50,17 @@ impl BudgetMargin {
     }
 }
 
+/// Whether the cluster would evict an unhealthy pod of the budget, whatever its spec says of those.
+/// The provider could not tell by itself, since all of the healthy pods may be elsewhere.
+pub fn lets_unhealthy_pods_go(budget: &PodDisruptionBudget) -> bool {
+    let desired = budget.status.as_ref().and_then(|one| one.desired_healthy);
+    match BudgetMargin::of(budget) {
+        BudgetMargin::Spare(_) => true,
+        BudgetMargin::Short(missing) => missing == 0 && desired > Some(0),
+        BudgetMargin::Unknown => false,
+    }
+}
+
 /// Counts the healthy pods of one budget at one provider, and those that were until a moment ago.
 #[derive(Default)]
 pub struct HealthyPodCount {

@@ -20,7 +20,7 @@ use k8s_openapi::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::budget::BudgetMargin;
+use self::budget::{BudgetMargin, lets_unhealthy_pods_go};
 use super::original::Original;
 
 /// The name in `--enable-controllers` that has policies of this kind copied.
@@ -65,7 +65,11 @@ impl PodPolicy {
         } else {
             let budget: PodDisruptionBudget = decode(&object.json).ok()?;
             let margin = BudgetMargin::of(&budget);
+            let allows_unhealthy = lets_unhealthy_pods_go(&budget);
             let mut spec = budget.spec?;
+            if allows_unhealthy {
+                spec.unhealthy_pod_eviction_policy = Some("AlwaysAllow".to_owned());
+            }
             spec.max_unavailable = None;
             spec.min_available = None;
             (spec.selector.clone(), json!(spec), Some(margin))

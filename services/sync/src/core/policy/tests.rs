@@ -57,14 +57,16 @@ fn a_budget_with_any_name_has_a_valid_key() {
 
 #[test]
 fn a_budget_becomes_the_providers_share_of_what_must_stay() {
-    for (observed, desired, healthy, allowed, healthy_there, expected) in [
-        (2, 1, 1, 0, 1, 1),
-        (2, 2, 3, 1, 3, 2),
-        (2, 8, 10, 2, 3, 1),
-        (2, 5, 10, 5, 3, 0),
-        (2, 5, 3, 0, 1, 3),
+    for (observed, desired, healthy, allowed, healthy_there, expected, unhealthy_may_go) in [
+        (2, 1, 1, 0, 1, 1, true),
+        (2, 2, 3, 1, 3, 2, true),
+        (2, 8, 10, 2, 3, 1, true),
+        (2, 5, 10, 5, 3, 0, true),
+        (2, 5, 5, 0, 0, 0, true),
+        (2, 5, 3, 0, 1, 3, false),
+        (2, 0, 0, 0, 0, 0, false),
         // The status is of an earlier spec.
-        (1, 0, 3, 3, 3, 3),
+        (1, 0, 3, 3, 3, 3, false),
     ] {
         let manifest = json!({
             "metadata": {"generation": 2},
@@ -79,7 +81,10 @@ fn a_budget_becomes_the_providers_share_of_what_must_stay() {
         let budget = parsed(BUDGET, "b", manifest.clone());
         let sent = budget.original(healthy_there).manifest_json(&budget.key);
         let sent: Value = serde_json::from_str(&sent).unwrap();
-        let expected = json!({"minAvailable": expected, "selector": {}});
+        let mut expected = json!({"minAvailable": expected, "selector": {}});
+        if unhealthy_may_go {
+            expected["unhealthyPodEvictionPolicy"] = "AlwaysAllow".into();
+        }
         assert_eq!(sent["spec"], expected, "{manifest}");
     }
 }

@@ -11,6 +11,9 @@ use crate::core::{copy_plan::CopyProgress, inputs::Blocker, notice::Notice};
 /// The most warnings that a pod gets about its policies.
 const MAX_WARNINGS: usize = 16;
 
+/// The most policies that one warning names.
+const MAX_NAMES: usize = 5;
+
 /// How a policy's copy stands at a provider.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PolicyCopyState {
@@ -74,7 +77,11 @@ impl PolicyVerdict {
         } else {
             ("DisruptionBudgetNotEnforced", "evictions there")
         };
-        let names = names.join(", ");
+        let (named, others) = names.split_at(names.len().min(MAX_NAMES));
+        let mut names = named.join(", ");
+        if !others.is_empty() {
+            names += &format!(" and {} more", others.len());
+        }
         let message =
             format!("at provider {provider}, {kind} {names} does not restrict {effect}: {cause}");
         self.warn(Notice::new(reason, message));

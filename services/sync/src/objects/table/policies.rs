@@ -18,7 +18,7 @@ use super::{CopyBook, CopyTable};
 use crate::core::{
     copy_plan::{self, CopyProgress, WantedCopy},
     original::Original,
-    policy::verdict::{PolicyCopyState, PolicyVerdict},
+    policy::verdict::{PolicyCopyState, PolicyCurrency, PolicyVerdict},
 };
 
 /// How soon a budget that counts pods which sync does not know is worked out again.
@@ -41,6 +41,10 @@ impl CopyTable {
 
             let book = &mut *self.book.lock();
             verdict.note_currency(kind, policies.currency(kind));
+            if book.session.is_none() {
+                // What the provider last listed may be gone.
+                verdict.note_currency(kind, PolicyCurrency::Loading);
+            }
             let Some(selecting) = policies.selecting(kind, namespace, pod.labels()) else {
                 continue;
             };
