@@ -93,6 +93,11 @@ impl RemotePodAmender {
         pod: &PodAmendment<'_>,
         current: &SealedObject,
     ) -> Result<Option<ResizeProblem>, Status> {
+        // Nothing has changed at home. This matters for a record that lacks the resources, since
+        // what the remote has altered would then look like a resize.
+        if current.record.digest == pod.wanted.record.digest {
+            return Ok(None);
+        }
         let recorded = current.record.pod.clone().unwrap_or_default().resources;
         let wanted_spec = &pod.wanted.manifest["spec"];
         let Some(patch) = resize::patch(wanted_spec, &recorded, &current.object) else {

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
-    json::items,
+    json::{items, remove_fields},
     selector::{NAMESPACE_NAME_LABEL, SelectorTranslator, name_rules},
 };
 
@@ -86,6 +86,7 @@ impl<'a> PolicyTranslation<'a> {
         spec["selector"] = json!(pods.selector);
         if let Some(key) = pods.lost_keys.first() {
             spec["minAvailable"] = i32::MAX.into();
+            remove_fields(&mut spec, &["unhealthyPodEvictionPolicy"]);
             self.warnings.insert(format!(
                 "copies lack the label {key}, so it selects pods whatever that label is, and \
                  allows no eviction in the remote"

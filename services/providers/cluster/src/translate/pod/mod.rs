@@ -92,6 +92,7 @@ impl PodTranslator {
         let mut home = parse_manifest(&pod.manifest_json)?;
         let typed = parse_pod(&pod.manifest_json)?;
         let mut spec = home["spec"].take();
+        remove_unsent_containers(&mut spec, pod);
         let mut labels = string_map(&home["metadata"]["labels"]);
         let mut annotations = string_map(&home["metadata"]["annotations"]);
 
@@ -171,6 +172,15 @@ impl PodTranslator {
             needs,
             overridden_keys,
         })
+    }
+}
+
+/// The manifest also has the ephemeral containers that sync has ended at home, as the released sync
+/// does with all of them. Those must not run.
+fn remove_unsent_containers(spec: &mut Value, pod: &Pod) {
+    if let Some(Value::Array(listed)) = spec.get_mut("ephemeralContainers") {
+        let sent = &pod.ephemeral_containers;
+        listed.retain(|container| sent.iter().any(|one| container["name"] == one.name));
     }
 }
 

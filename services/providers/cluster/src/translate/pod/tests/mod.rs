@@ -1,6 +1,6 @@
 mod column;
 
-use farnode_proto::provider::{File, Volume};
+use farnode_proto::provider::{Container, File, Volume};
 
 use super::*;
 use crate::{flags::try_parse, translate::origin::example};
@@ -19,6 +19,10 @@ fn translated(flags: &[&str], labels: Value, spec: Value) -> Result<PodCopy, Sta
         volumes: vec![Volume {
             name: "api".into(),
             files: vec![token],
+            ..Default::default()
+        }],
+        ephemeral_containers: vec![Container {
+            name: "debug".into(),
             ..Default::default()
         }],
         node_labels: vec!["zone".into(), "kubernetes.io/hostname".into()],
@@ -320,7 +324,8 @@ fn a_name_with_dots_stays_the_host_name_where_kubernetes_allows_that() {
 #[test]
 fn an_ephemeral_container_is_translated_as_any_other_and_kept_apart() {
     let container = |name| json!({"name": name, "envFrom": [{"secretRef": {"name": "login"}}]});
-    let spec = json!({"containers": [container("c")], "ephemeralContainers": [container("debug")]});
+    let ephemeral = [container("unsent"), container("debug")];
+    let spec = json!({"containers": [container("c")], "ephemeralContainers": ephemeral});
     let copy = translated(&[], json!({}), spec).unwrap();
 
     let spec = &copy.manifest["spec"];
