@@ -56,12 +56,15 @@ async fn a_pod_waits_for_what_it_names_and_only_that_is_watched() {
     rig.kubectl("create secret generic unrelated --from-literal=k=v")
         .await
         .ok();
-    let env = json!({"env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "late", "key": "k"}}}]});
+    let container = json!({
+        "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "late", "key": "k"}}}],
+        "volumeMounts": [{"name": "v", "mountPath": "/v"}],
+    });
     let uid = rig
         .script(
             "a",
             "true",
-            env,
+            container,
             json!({"spec": {"restartPolicy": "Never", "volumes": [{"name": "v", "configMap": {"name": "settings"}}]}}),
         )
         .await;

@@ -65,7 +65,10 @@ async fn a_running_pod_that_outgrows_its_budget_still_gets_images_and_tokens() {
     rig.create("configmaps", map).await;
     let volume = |number| json!({"name": format!("v{number}"), "configMap": {"name": "m"}});
     let volumes: Value = (0..80).map(volume).collect();
-    let uid = rig.pod("a", json!({"spec": {"volumes": volumes}})).await;
+    let mount = |number| json!({"name": format!("v{number}"), "mountPath": format!("/{number}")});
+    let mounts = json!({"volumeMounts": Value::from_iter((0..80).map(mount))});
+    let spec = json!({"spec": {"volumes": volumes}});
+    let uid = rig.script("a", "true", mounts, spec).await;
     rig.wait("pods", "a", is_ready).await;
 
     let grown = json!({"data": {"k": "x".repeat(1_000_000)}});

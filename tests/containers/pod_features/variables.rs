@@ -55,6 +55,9 @@ pub async fn a_missing_source_holds_its_container_or_its_pod(rig: &Rig) {
         .waiting("by-variable", "CreateContainerConfigError")
         .await;
     assert_contains(&message, r#"secret "late" not found"#);
+    let absent = json!([{"name": "tls", "secret": {"secretName": "never"}}]);
+    let unmounted = Pod::idle("unmounted").spec(json!({"volumes": absent}));
+    rig.launch_ready(unmounted).await;
     let is_held = |pod: &Value| pod["status"]["reason"] == "FailedMount";
     assert!(!has_run(&rig.wait("pods", "by-volume", is_held).await));
 

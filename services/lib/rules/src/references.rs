@@ -2,6 +2,8 @@
 //!
 //! This works on the pod's JSON, so that a provider can rename them and lose no field.
 
+use std::collections::HashSet;
+
 use farnode_proto::object::Kind;
 use serde_json::{Value, json};
 
@@ -20,13 +22,31 @@ pub fn each(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
 
+const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
+
 /// A pod spec's containers of every kind.
 pub fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
-    const LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
     let fields = spec.as_object_mut().into_iter().flatten();
     fields
-        .filter(|(key, _)| LISTS.contains(&key.as_str()))
+        .filter(|(key, _)| CONTAINER_LISTS.contains(&key.as_str()))
         .flat_map(|(_, list)| each(Some(list)))
+}
+
+/// The volumes that some container mounts, or reads a variable from. A kubelet waits for no other.
+pub fn used_volumes(spec: &Value) -> HashSet<String> {
+    fn items(list: &Value) -> impl Iterator<Item = &Value> {
+        list.as_array().into_iter().flatten()
+    }
+
+    let mut names = Vec::new();
+    for container in CONTAINER_LISTS.iter().flat_map(|list| items(&spec[list])) {
+        let mounts = items(&container["volumeMounts"]).chain(items(&container["volumeDevices"]));
+        names.extend(mounts.map(|mount| &mount["name"]));
+        let variables = items(&container["env"]);
+        names.extend(variables.map(|one| &one["valueFrom"]["fileKeyRef"]["volumeName"]));
+    }
+    let names = names.into_iter().filter_map(Value::as_str);
+    names.map(str::to_owned).collect()
 }
 
 /// Turns each generic ephemeral volume into a use of the claim that Kubernetes makes for it, and

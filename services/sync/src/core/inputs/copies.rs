@@ -54,7 +54,8 @@ impl NamedObjects {
         if !context.can(Capability::EphemeralContainers) {
             spec["ephemeralContainers"].take();
         }
-        let mut only_volumes = json!({"volumes": spec["volumes"].take()});
+        let used = references::used_volumes(&spec);
+        let mut listed_volumes = spec["volumes"].take();
 
         let mut sources = BTreeMap::new();
         let mut claims = BTreeMap::new();
@@ -74,9 +75,15 @@ impl NamedObjects {
             }
         };
         references::visit(&mut spec, |reference| note(reference, SourceUse::Variable));
-        references::visit(&mut only_volumes, |reference| {
-            note(reference, SourceUse::Volume)
-        });
+        for volume in references::each(Some(&mut listed_volumes)) {
+            let used_for = if used.contains(volume["name"].as_str().unwrap_or_default()) {
+                SourceUse::Volume
+            } else {
+                SourceUse::Optional
+            };
+            let mut alone = json!({"volumes": [volume.take()]});
+            references::visit(&mut alone, |reference| note(reference, used_for));
+        }
         Some(Self { sources, claims })
     }
 

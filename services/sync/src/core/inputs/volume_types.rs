@@ -1,6 +1,7 @@
 //! A volume's type, and what that means for a provider.
 
 use farnode_proto::provider::Capability;
+use farnode_rules::references::used_volumes;
 use k8s_openapi::api::core::v1::{Volume, VolumeProjection};
 use serde_json::Value;
 
@@ -13,17 +14,21 @@ pub struct TypedVolume<'a> {
     pub spec: &'a Volume,
     /// From the manifest, since the type may be newer than our structs.
     pub type_name: &'a str,
+    /// Whether any container uses it. If none does, a missing source holds nothing up.
+    pub is_used: bool,
 }
 
 /// The pod's volumes, less the injected one if the provider has no use for it. Every other volume
 /// is either sent or has the pod refused.
 pub fn to_send<'a>(context: &PodContext<'a>, manifest: &'a Value) -> Vec<TypedVolume<'a>> {
     let specs = context.spec.volumes.iter().flatten();
+    let used = used_volumes(&manifest["spec"]);
     let mut volumes = Vec::new();
     for (index, spec) in specs.enumerate() {
         let volume = TypedVolume {
             spec,
             type_name: type_name(&manifest["spec"]["volumes"][index]).unwrap_or("emptyDir"),
+            is_used: used.contains(&spec.name),
         };
         if !volume.is_injected() || (context.sends_tokens() && volume.is_supported(context)) {
             volumes.push(volume);

@@ -94,7 +94,7 @@ pub fn sources<'a>(context: &PodContext, volume: &TypedVolume<'a>) -> Vec<Source
         .collect()
 }
 
-/// A volume with a gap is marked as unresolved, and has no files.
+/// A volume with a gap has no files. It is marked as unresolved, unless nothing uses it.
 pub fn resolve(
     context: &PodContext,
     known: &Known,
@@ -112,6 +112,7 @@ pub fn resolve(
             resolved.files = files.by_path.into_values().collect();
             findings.tokens.extend(files.tokens);
         }
+        Err(Gap::Missing(_)) if !volume.is_used => {}
         Err(mut gap) => {
             if let Gap::Missing(why) = &mut gap {
                 *why = format!("MountVolume.SetUp failed for volume {name:?} : {why}");

@@ -11,7 +11,12 @@ use farnode_rules::references::{self, containers, each};
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
-use crate::translate::{json::text, origin::CopyOrigin, record::OriginRecord, seal::seal};
+use crate::translate::{
+    json::{items, text},
+    origin::CopyOrigin,
+    record::OriginRecord,
+    seal::seal,
+};
 
 /// An object's copy that a remote pod names in its own namespace.
 pub struct NeededCopy {
@@ -65,7 +70,10 @@ pub fn refer_to_copies(
     }
 
     let mut required = HashSet::new();
-    references::visit(&mut json!({"volumes": spec["volumes"]}), |reference| {
+    let used = references::used_volumes(spec);
+    let used_volumes = items(&spec["volumes"]).filter(|one| used.contains(text(&one["name"])));
+    let mut only_used = json!({"volumes": Vec::from_iter(used_volumes)});
+    references::visit(&mut only_used, |reference| {
         if !reference.optional {
             required.insert((reference.kind, reference.name.clone()));
         }

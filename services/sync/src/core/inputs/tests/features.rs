@@ -19,8 +19,10 @@ fn a_missing_source_holds_its_container_behind_a_variable_and_the_pod_behind_a_v
     use Capability::*;
     let needy = json!({"name": "needy", "envFrom": [{"secretRef": {"name": "absent"}}]});
     let by_variable = json!({"containers": [needy, {"name": "other"}]});
-    let mut by_volume = by_variable.clone();
-    by_volume["volumes"] = json!([{"name": "v", "secret": {"secretName": "absent"}}]);
+    let mut unused = by_variable.clone();
+    unused["volumes"] = json!([{"name": "v", "secret": {"secretName": "absent"}}]);
+    let mut by_volume = unused.clone();
+    by_volume["containers"][1]["volumeMounts"] = json!([{"name": "v", "mountPath": "/v"}]);
 
     for resolver in [[Environment, VolumeFiles], [OwnEnvironment, Secrets]] {
         let build = |more: &[Capability], spec: &Value| {
@@ -38,6 +40,7 @@ fn a_missing_source_holds_its_container_behind_a_variable_and_the_pod_behind_a_v
             gap_reasons(&build(&[HeldContainers], &by_variable)),
             [""; 0]
         );
+        assert_eq!(gap_reasons(&build(&[HeldContainers], &unused)), [""; 0]);
         assert_eq!(
             gap_reasons(&build(&[HeldContainers], &by_volume)),
             ["FailedMount"]

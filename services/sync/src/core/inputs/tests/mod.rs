@@ -326,7 +326,11 @@ fn volumes_become_files_with_their_modes() {
             {"serviceAccountToken": {"path": "t", "audience": "x"}},
         ]}},
     ]);
-    let inputs = inputs(|pod| pod["spec"]["volumes"] = volumes);
+    let inputs = inputs(|pod| {
+        pod["spec"]["volumes"] = volumes;
+        pod["spec"]["containers"][0]["volumeMounts"] =
+            json!([{"name": "broken", "mountPath": "/b"}]);
+    });
     let listed = |volume: &proto::Volume| {
         volume
             .files

@@ -336,12 +336,18 @@ fn an_ephemeral_container_is_translated_as_any_other_and_kept_apart() {
 }
 
 #[test]
-fn only_a_volumes_source_must_be_there_before_the_pod() {
-    let spec = json!({
-        "containers": [{"name": "c", "envFrom": [{"secretRef": {"name": "login"}}]}],
-        "volumes": [{"name": "api", "configMap": {"name": "files"}}],
-    });
-    let needs = translated(&[], json!({}), spec).unwrap().needs;
-    let needs = needs.iter().map(|need| (&need.name[..5], need.optional));
-    assert_eq!(Vec::from_iter(needs), [("files", false), ("login", true)]);
+fn only_a_used_volumes_source_must_be_there_before_the_pod() {
+    for (mounts, is_unused) in [(json!([{"name": "api"}]), false), (json!([]), true)] {
+        let login = json!([{"secretRef": {"name": "login"}}]);
+        let spec = json!({
+            "containers": [{"name": "c", "envFrom": login, "volumeMounts": mounts}],
+            "volumes": [{"name": "api", "configMap": {"name": "files"}}],
+        });
+        let needs = translated(&[], json!({}), spec).unwrap().needs;
+        let needs = needs.iter().map(|need| (&need.name[..5], need.optional));
+        assert_eq!(
+            Vec::from_iter(needs),
+            [("files", is_unused), ("login", true)]
+        );
+    }
 }
