@@ -81,6 +81,8 @@ pub async fn a_container_restarts_if_its_policy_says_so(rig: &Rig) {
         main_status(pod)["restartCount"] == 1
     })
     .await;
+    let why = rig.event("restarted", "Killing").await;
+    assert_contains(&why, "resize requires restart");
 }
 
 pub async fn more_memory_ends_a_crash_loop(rig: &Rig) {

@@ -262,6 +262,7 @@ impl Run<'_> {
             grace = health.until_unhealthy() => (StopCause::Unhealthy, Some(grace)),
         };
         self.cause.set(Some(cause));
+        self.announce_restart(cause).await;
 
         let own_deadline = grace.map(|grace| Instant::now() + grace);
         let mut kill_time = pin!(self.kill_time(own_deadline));
@@ -290,6 +291,17 @@ impl Run<'_> {
         } else if is_in_hook.get() || waits_for_others {
             sleep(HOOK_EXTENSION).await;
         }
+    }
+
+    /// In a kubelet's words. The other causes have their Events from the probes, and from sync.
+    async fn announce_restart(&self, cause: StopCause) {
+        let why = match cause {
+            StopCause::NewImage => "definition changed, will be restarted",
+            StopCause::Resized => "resize requires restart",
+            _ => return,
+        };
+        let message = format!("Container {} {why}", self.spec.name);
+        self.context.inform("Killing", &message).await;
     }
 
     async fn pre_stop(&self) {

@@ -9,7 +9,6 @@ const RECORDED_AT_HOME: &[&str] = &[
     "Scheduled",
     "FailedScheduling",
     "Started",
-    "Killing",
     "BackOff",
     "ResizeCompleted",
     "ResizeDeferred",
@@ -23,7 +22,10 @@ const KEPT_EVENTS: usize = 16;
 /// Adds the Event to the status, unless it is there already or sync records its own.
 pub fn add_event(status: &mut PodStatus, event: Event) {
     let Some(reason) = event.reason else { return };
-    if RECORDED_AT_HOME.contains(&reason.as_str()) {
+    let message = one_line(&event.message.unwrap_or_default());
+    // Of the Events about a kill, sync records only those for a pod's stop.
+    let is_stop = reason == "Killing" && message.starts_with("Stopping container");
+    if is_stop || RECORDED_AT_HOME.contains(&reason.as_str()) {
         return;
     }
 
@@ -39,7 +41,7 @@ pub fn add_event(status: &mut PodStatus, event: Event) {
     let reported = PodEvent {
         sequence,
         reason,
-        message: one_line(&event.message.unwrap_or_default()),
+        message,
         warning: event.type_.as_deref() == Some("Warning"),
     };
     events.insert(index, reported);
