@@ -194,10 +194,10 @@ async fn with_bubblewrap_volumes_are_at_their_real_paths() {
 
     let aliases =
         json!({"spec": {"hostAliases": [{"ip": "198.18.0.1", "hostnames": ["db.test"]}]}});
-    let script = "grep 198.18 /etc/hosts; cat /run/secrets/kubernetes.io/serviceaccount/namespace /var/run/secrets/kubernetes.io/serviceaccount/namespace";
+    let script = "grep 198.18 /etc/hosts; cat /etc/hostname /run/secrets/kubernetes.io/serviceaccount/namespace /var/run/secrets/kubernetes.io/serviceaccount/namespace";
     assert_eq!(
         output_of(&rig, "names", script, json!({}), aliases).await,
-        "198.18.9.9 names\n198.18.0.1 db.test\nwrappedwrapped"
+        "198.18.9.9 names\n198.18.0.1 db.test\nnames\nwrappedwrapped"
     );
 }
 

@@ -36,6 +36,8 @@ pub struct SandboxParts<'a> {
     pub home: PathBuf,
     /// The file that it sees as /etc/hosts.
     pub hosts: PathBuf,
+    /// The file that it sees as /etc/hostname.
+    pub hostname_file: PathBuf,
 }
 
 /// A command that runs the container's init. Spawn it before anything else, and then drop `mounts`
@@ -64,7 +66,7 @@ pub fn command(
     for dir in &overlaid {
         sandbox.make_writable(dir)?;
     }
-    sandbox.mount_resolver_files(&own.hosts);
+    sandbox.mount_resolver_files(own);
     sandbox.hide(&isolation.hidden);
     sandbox.add("--dir /.farnode --ro-bind", &[&settings.program, &INIT]);
     sandbox.add("--bind", &[&own.home, &HOME]);
@@ -205,16 +207,21 @@ impl BubblewrapCommand {
         }
     }
 
-    /// Mounts the machine's resolv.conf and the container's hosts file. They are mounted by
+    /// Mounts the machine's resolv.conf and the container's own names. They are mounted by
     /// themselves since each can be a link out of /etc, or a mount that an overlay does not show.
-    fn mount_resolver_files(&mut self, own_hosts: &Path) {
+    fn mount_resolver_files(&mut self, own: &SandboxParts) {
         if let Ok(file) = Path::new("/etc/resolv.conf").canonicalize() {
             self.make_parent(&file);
             self.add("--ro-bind", &[&file, &file]);
         }
-        if let Ok(file) = Path::new("/etc/hosts").canonicalize() {
-            self.make_parent(&file);
-            self.add("--ro-bind", &[&own_hosts, &file]);
+        for (own_file, path) in [
+            (&own.hosts, "/etc/hosts"),
+            (&own.hostname_file, "/etc/hostname"),
+        ] {
+            if let Ok(file) = Path::new(path).canonicalize() {
+                self.make_parent(&file);
+                self.add("--ro-bind", &[own_file, &file]);
+            }
         }
     }
 

@@ -260,6 +260,7 @@ impl HostRuntime {
                     joined: joined.as_ref(),
                     home,
                     hosts: self.dir.run(&spec.name).join("hosts"),
+                    hostname_file: self.dir.run(&spec.name).join("hostname"),
                 };
                 self.sandboxed_view(program, pod, spec, &mut mounts, &own)?
             }
@@ -293,12 +294,12 @@ impl HostRuntime {
         mounts: &mut Mounts,
         own: &SandboxParts,
     ) -> io::Result<MachineView> {
-        write_file(
-            &own.hosts,
-            self.hosts_file(pod).as_bytes(),
-            0o644,
-            FileOwner::default(),
-        )?;
+        for (path, text) in [
+            (&own.hosts, self.hosts_file(pod)),
+            (&own.hostname_file, format!("{}\n", own.hostname)),
+        ] {
+            write_file(path, text.as_bytes(), 0o644, FileOwner::default())?;
+        }
 
         mounts.follow_var_run();
         mounts.make_mount_points(self.settings.isolation.user)?;
