@@ -158,6 +158,18 @@ pub async fn a_resize_arrives_or_says_why_not(sides: BothSides) {
     resize("steady", "30Mi").await;
     home.wait("pods", "steady", |pod| has(pod, "30Mi")).await;
 
+    let (_, copy) = sides
+        .run(Pod::idle("scaled").container(json!({
+            "resources": {"requests": {"memory": "10Mi"}, "limits": {"cpu": "1", "memory": "50Mi"}},
+        })))
+        .await;
+    let theirs = json!({"spec": {"containers": [asking("15Mi")]}});
+    remote
+        .patch("pods", &format!("{}/resize", name_of(&copy)), theirs)
+        .await;
+    let warning = home.event("scaled", "RemoteAlteredPod").await;
+    assert_contains(&warning, "memory request 15Mi for main");
+
     let crashing = Pod::shell("crashing", "exit 1")
         .restart("Always")
         .container(asking("10Mi"));
@@ -185,6 +197,26 @@ pub async fn a_debugger_gets_no_more_than_a_pod(sides: BothSides) {
     logs.fails_with("access to the remote's machines");
     let copy = sides.remote.copy("pods", uid_of(&pod), is_ready).await;
     assert_eq!(copy["spec"]["ephemeralContainers"], Value::Null);
+
+    // A container that the remote has added does not pass for ours.
+    let debug = |pod: &str, word: &str| {
+        format!("debug {pod} -c same --image=busybox:1.37 --profile=baseline -- echo {word}")
+    };
+    sides
+        .remote
+        .kubectl(&debug(name_of(&copy), "theirs"))
+        .await
+        .ok();
+    let has_run = |pod: &Value| {
+        pod["status"]["ephemeralContainerStatuses"][0]["state"]["terminated"].is_object()
+    };
+    sides.remote.copy("pods", uid_of(&pod), has_run).await;
+    home.kubectl(&debug("guarded", "ours")).await.ok();
+    home.wait("pods", "guarded", |pod| {
+        let statuses = pod["status"]["ephemeralContainerStatuses"].to_string();
+        statuses.contains("has added a container of this name")
+    })
+    .await;
 }
 
 pub async fn the_nodes_counter_outlasts_its_pods(sides: BothSides) {

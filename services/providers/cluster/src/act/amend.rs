@@ -4,7 +4,7 @@
 //! must hold up no other change to the pod, such as its new tokens.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap},
     sync::Arc,
 };
 
@@ -32,6 +32,8 @@ use crate::{
         unapplied::UnappliedChanges,
     },
 };
+
+const NAME_IS_TAKEN: &str = "the remote cluster has added a container of this name to the pod";
 
 pub struct RemotePodAmender {
     pub api: Arc<RemoteApi>,
@@ -61,15 +63,25 @@ impl RemotePodAmender {
             resize: self.resize(&pod, &current).await?,
             ..Default::default()
         };
-        let mut refused_containers = current.record.pod.unwrap_or_default().refused_containers;
+        let recorded = current.record.pod.unwrap_or_default();
+        let mut refused_containers = recorded.refused_containers;
 
         list_ephemeral_containers(pod.reporter, pod.wanted);
         let added = items(&current.object["spec"]["ephemeralContainers"]);
-        let added: HashSet<_> = added.map(|container| text(&container["name"])).collect();
+        let added: HashMap<_, _> = added.map(|one| (text(&one["name"]), one)).collect();
         // They go one at a time, so that one that is refused keeps out no later one.
         for container in &pod.wanted.ephemeral_containers {
             let name = text(&container["name"]);
-            if added.contains(name) || refused_containers.contains_key(name) {
+            if refused_containers.contains_key(name) {
+                continue;
+            }
+            if let Some(present) = added.get(name) {
+                // One of ours is not on record if the update that added it was cut short.
+                let is_ours = recorded.images.contains_key(name)
+                    || alterations::describe_patch(container, present).is_none();
+                if !is_ours {
+                    refused_containers.insert(name.to_owned(), NAME_IS_TAKEN.to_owned());
+                }
                 continue;
             }
             let Err(error) = self.add_container(&pod, container).await else {

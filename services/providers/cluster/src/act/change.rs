@@ -115,6 +115,7 @@ impl RemotePodChanger {
 
         // The record is written last, so that it never claims a change that the copy lacks.
         let earlier = SealedObject::of(existing).record;
+        self.set_being_updated(&pod.uid, true);
         self.amend(&pod.uid, existing, &earlier, &mut copy).await?;
         let mut patch = update_patch(&copy.manifest, &earlier);
         if gate::id(&typed_pod(existing)).is_some()
@@ -130,7 +131,15 @@ impl RemotePodChanger {
             Err(error) if error.is(404) => {}
             Err(error) => return Err(mutation_status(error)),
         }
+        // After a failure this stays set, since a resize of ours may still show.
+        self.set_being_updated(&pod.uid, false);
         Ok(())
+    }
+
+    fn set_being_updated(&self, uid: &str, is_being_updated: bool) {
+        if let Some(tracked) = self.pods.table().get_mut(uid) {
+            tracked.is_being_updated = is_being_updated;
+        }
     }
 
     /// Resizes the copy and adds its ephemeral containers. What the remote refuses is taken out of

@@ -10,10 +10,12 @@ use k8s_openapi::api::core::v1::Pod;
 use crate::{
     remote::log_tails::PodLogTails,
     translate::{
+        alterations,
         hand_back::HandBackHistory,
         offer::CapacityCredit,
         origin::RemoteName,
         pool::GroupKey,
+        resize,
         status::{self, CopyPresence, DeletionIntent},
         unapplied::{ResendSchedule, UnappliedChanges},
     },
@@ -52,6 +54,10 @@ pub struct TrackedPodCopy {
     pub unapplied: UnappliedChanges,
     /// This is set while the copy lacks a part of its revision.
     pub resend: Option<ResendSchedule>,
+    /// The resources that the copy asked for when it was last seen.
+    size: Option<String>,
+    /// Whether a change of that size may be our own.
+    pub is_being_updated: bool,
 }
 
 impl TrackedPodCopy {
@@ -61,6 +67,17 @@ impl TrackedPodCopy {
             status::update(status, pod, &self.intent, presence);
             self.unapplied.show(status);
         });
+    }
+
+    /// Warns if the remote has resized the copy, as an autoscaler there would.
+    pub fn note_size(&mut self, pod: &Pod) {
+        let size = resize::describe_size(pod);
+        let earlier = self.size.replace(size.clone());
+        if !self.is_being_updated && earlier.is_some_and(|earlier| earlier != size) {
+            let message = format!("the remote cluster has resized the pod, which now has: {size}");
+            self.reporter
+                .report(|status| status.add_event(true, alterations::REASON, message));
+        }
     }
 }
 
@@ -107,6 +124,8 @@ impl PodCopyTable {
             log_tails: None,
             unapplied: UnappliedChanges::default(),
             resend: None,
+            size: None,
+            is_being_updated: false,
         };
         self.tracked.insert(uid.to_owned(), pod);
     }

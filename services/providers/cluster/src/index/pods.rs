@@ -123,6 +123,7 @@ impl RemotePodIndex {
             Some(tracked) => {
                 tracked.vanished = None;
                 tracked.report(&pod, CopyPresence::MayExist);
+                tracked.note_size(&pod);
             }
             None => {
                 table.uncertain.entry(uid.clone()).or_insert(name);

@@ -152,6 +152,22 @@ fn as_text(quantities: RemoteQuantities) -> BTreeMap<String, String> {
     entries.map(|(name, amount)| (name, amount.0)).collect()
 }
 
+/// The resources that the copy asks for, in words.
+pub fn describe_size(copy: &Pod) -> String {
+    let of_containers = init_and_app_containers(copy).map(|one| (&*one.name, &one.resources));
+    let of_pod = copy.spec.iter().map(|spec| ("the pod", &spec.resources));
+    let mut parts = Vec::new();
+    for (name, resources) in of_containers.chain(of_pod) {
+        let resources = resources.clone().unwrap_or_default();
+        for (kind, quantities) in [("request", resources.requests), ("limit", resources.limits)] {
+            for (resource, amount) in as_text(quantities) {
+                parts.push(format!("{resource} {kind} {amount} for {name}"));
+            }
+        }
+    }
+    parts.join(", ")
+}
+
 /// Why the remote's kubelet has not resized the copy, if it says.
 pub fn problem(copy: &Pod) -> Option<ResizeProblem> {
     let mut conditions = ["PodResizePending", "PodResizeInProgress"]
