@@ -69,10 +69,15 @@ async fn info_name(caller: &CheckCaller) -> CheckResult {
 async fn info_stable(caller: &CheckCaller) -> CheckResult {
     let first = caller.info(&caller.args().cluster_id).await?;
     let second = caller.info("").await?;
-    require(
-        first == second,
-        format_args!("{first:?}, and then {second:?}"),
-    )
+    // The answers can be too long to show, so only their first difference is.
+    let (first, second) = (format!("{first:#?}"), format!("{second:#?}"));
+    let mut lines = first
+        .lines()
+        .map(str::trim)
+        .zip(second.lines().map(str::trim));
+    let difference = lines.find(|(before, after)| before != after);
+    let (before, after) = difference.unwrap_or_default();
+    require(first == second, format_args!("{before} and then {after}"))
 }
 
 async fn ping(caller: &CheckCaller) -> CheckResult {

@@ -35,7 +35,7 @@ use crate::{
     query::Query,
     response::ErrorResponse,
     upgrade::Upgrade,
-    upstream::{Upstream, UpstreamPod},
+    upstream::{Upstream, UpstreamPod, unsupported},
 };
 
 const JSON: &str = "application/json";
@@ -347,11 +347,11 @@ async fn check_container(pod: &PodOnServedNode, name: &str) -> Result<(), ErrorR
     let spec = &pod.spec;
     let mut ephemeral = spec.ephemeral_containers.iter().flatten();
     if ephemeral.any(|container| container.name == name) {
-        Upstream::open(
-            pod.upstream.provider.clone(),
-            Capability::EphemeralContainers,
-        )
-        .await?;
+        let provider = &pod.upstream.provider;
+        let upstream = Upstream::connect(provider.clone()).await?;
+        if !upstream.session.info.can(Capability::EphemeralContainers) {
+            return Err(unsupported(provider, "ephemeral containers"));
+        }
         return Ok(());
     }
 
