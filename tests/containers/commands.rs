@@ -91,7 +91,9 @@ async fn a_container_is_stopped_with_its_images_signal_and_then_killed() {
 #[tokio::test]
 async fn a_pod_knows_its_names_and_its_resolver() {
     needs_root!();
-    let node = Node::start("names", "--cluster-domain example.test").await;
+    let node = Node::new("names").await;
+    node.serve_with(node.provider(""), "--cluster-domain example.test")
+        .await;
     let named = json!({"hostname": "host", "subdomain": "sub"});
     let qualified = merged(named.clone(), json!({"setHostnameAsFQDN": true}));
     let aliases = json!({"hostAliases": [{"ip": "198.18.0.1", "hostnames": ["db.test"]}]});

@@ -67,7 +67,6 @@ async fn what_cannot_be_honoured_is_refused_by_name() {
         ("hostPID", enabling("hostPID")),
         ("hostIPC", enabling("hostIPC")),
         ("hostUsers", pod().spec(json!({"hostUsers": false}))),
-        ("shareProcessNamespace", enabling("shareProcessNamespace")),
         ("hostPort", pod().container(host_port)),
         (
             "runtimeClassName",

@@ -31,6 +31,7 @@ async fn ports_outlast_a_failover_and_a_node_without_one_is_still_served() {
     drop(taken);
     ports.insert(unlucky, first);
     served_ports(&rig, 4, |now| *now == ports).await;
+    a_port_is_open_only_to_those_allowed_on_its_node(&rig, &ports).await;
 
     let last = format!("{PROVIDER}-3");
     let uid = uid_of(&rig.get("nodes", &last).await).to_owned();
@@ -58,6 +59,32 @@ async fn ports_outlast_a_failover_and_a_node_without_one_is_still_served() {
     start_replica(&rig, "last", first);
     ports.insert(format!("{PROVIDER}-0"), freed);
     served_ports(&rig, 3, |now| *now == ports).await;
+}
+
+async fn a_port_is_open_only_to_those_allowed_on_its_node(rig: &Rig, ports: &PublishedPorts) {
+    let role = format!("--verb get --resource nodes/metrics --resource-name {PROVIDER}-0");
+    let binding = format!("--clusterrole {PROVIDER} --serviceaccount {PROVIDER}:scraper");
+    for line in [
+        "create serviceaccount scraper".to_owned(),
+        format!("create clusterrole {PROVIDER} {role}"),
+        format!("create clusterrolebinding {PROVIDER} {binding}"),
+    ] {
+        rig.kubectl(&line).await.ok();
+    }
+    let issued = rig.kubectl("create token scraper").await.ok();
+    let token = issued.trim();
+
+    for (node, token, expected) in [(0, "forged", 401), (1, token, 403), (0, token, 200)] {
+        let port = ports[&format!("{PROVIDER}-{node}")];
+        let kubeconfig = rig.kubeconfig_with("scraper", |config| {
+            config["clusters"][0]["cluster"]["server"] = json!(format!("https://127.0.0.1:{port}"));
+            config["users"][0]["user"] = json!({"token": token});
+        });
+        let request = http::Request::get("/metrics").body(Vec::new().into());
+        let client = client(&kubeconfig).await.unwrap();
+        let response = client.send(request.unwrap()).await.unwrap();
+        assert_eq!(response.status(), expected, "node {node}");
+    }
 }
 
 fn offer_nodes(rig: &Rig, count: usize) {

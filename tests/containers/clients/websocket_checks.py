@@ -281,6 +281,9 @@ def an_upload_that_stalls_holds_up_no_other():
     # This is more than all buffers on the way hold, so the connection is cut, and only that one.
     for _ in range(40):
         session.send(2, bytes(MIB))
+    # Behind the cluster provider the remote's node may cut it first, and that says nothing.
+    if NODE == "local":
+        session.expect(3, b"the pod has taken none of this connection's data for too long")
     session.send(4, b"beyond")
     session.expect(4, b"beyond")
     shell("echo > /tmp/gate")
