@@ -70,7 +70,8 @@ async fn info_stable(caller: &CheckCaller) -> CheckResult {
     let first = caller.info(&caller.args().cluster_id).await?;
     let second = caller.info("").await?;
     // The answers can be too long to show, so only their first difference is.
-    let (first, second) = (format!("{first:#?}"), format!("{second:#?}"));
+    let first = format!("{first:#?}");
+    let second = format!("{second:#?}");
     let mut lines = first
         .lines()
         .map(str::trim)

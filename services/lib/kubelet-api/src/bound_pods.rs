@@ -3,6 +3,7 @@
 //! This comes from the API server, where sync has written what the provider reports.
 
 use farnode_kube::{ApiError, answers};
+use farnode_rules::pods::container_statuses;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use kube::{Api, Client, api::ListParams};
 use serde_json::{Value, json};
@@ -10,18 +11,6 @@ use serde_json::{Value, json};
 pub async fn list(client: &Client, node: &str) -> Result<Vec<Pod>, ApiError> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
     answers::list(&Api::all(client.clone()), &on_node).await
-}
-
-/// The statuses of a pod's containers, of every kind.
-pub fn statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    let lists = pod.status.iter().flat_map(|status| {
-        [
-            &status.init_container_statuses,
-            &status.container_statuses,
-            &status.ephemeral_container_statuses,
-        ]
-    });
-    lists.flatten().flatten()
 }
 
 pub fn is_running(container: &ContainerStatus) -> bool {
@@ -39,7 +28,7 @@ pub fn has_exited(container: &ContainerStatus) -> bool {
 pub fn running_pods(pods: &[Pod]) -> Value {
     let mut items = Vec::new();
     for pod in pods {
-        let containers: Vec<_> = statuses(pod)
+        let containers: Vec<_> = container_statuses(pod)
             .filter(|container| is_running(container))
             .map(|container| json!({"name": container.name, "image": container.image}))
             .collect();

@@ -1,8 +1,9 @@
 //! Facts about a pod that more than one service asks for.
 
 use farnode_core::keys;
+use farnode_proto::provider::RestartRule;
 use k8s_openapi::{
-    api::core::v1::{Container, PodStatus},
+    api::core::v1::{Container, ContainerStatus, Pod, PodStatus},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 
@@ -18,6 +19,30 @@ pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
 /// Whether an init container goes on running beside the others.
 pub fn is_sidecar(init: &Container) -> bool {
     init.restart_policy.as_deref() == Some("Always")
+}
+
+/// The container's rules on exit codes. One with no exit codes matches nothing, and is left out.
+pub fn restart_rules(container: &Container) -> impl Iterator<Item = RestartRule> {
+    let rules = container.restart_policy_rules.iter().flatten();
+    rules.filter_map(|rule| {
+        let codes = rule.exit_codes.as_ref()?;
+        Some(RestartRule {
+            exit_codes: codes.values.clone().unwrap_or_default(),
+            negated: codes.operator == "NotIn",
+        })
+    })
+}
+
+/// The statuses of a pod's containers, of every kind.
+pub fn container_statuses(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    let lists = pod.status.iter().flat_map(|status| {
+        [
+            &status.init_container_statuses,
+            &status.container_statuses,
+            &status.ephemeral_container_statuses,
+        ]
+    });
+    lists.flatten().flatten()
 }
 
 /// Whether the pod's phase is Succeeded or Failed, which it never leaves.

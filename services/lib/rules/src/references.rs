@@ -22,6 +22,11 @@ pub fn each(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
     list.and_then(Value::as_array_mut).into_iter().flatten()
 }
 
+/// The items of a list, or none if it is something else.
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
 const CONTAINER_LISTS: [&str; 3] = ["initContainers", "containers", "ephemeralContainers"];
 
 /// A pod spec's containers of every kind.
@@ -34,10 +39,6 @@ pub fn containers(spec: &mut Value) -> impl Iterator<Item = &mut Value> {
 
 /// The volumes that some container mounts, or reads a variable from. A kubelet waits for no other.
 pub fn used_volumes(spec: &Value) -> HashSet<String> {
-    fn items(list: &Value) -> impl Iterator<Item = &Value> {
-        list.as_array().into_iter().flatten()
-    }
-
     let mut names = Vec::new();
     for container in CONTAINER_LISTS.iter().flat_map(|list| items(&spec[list])) {
         let mounts = items(&container["volumeMounts"]).chain(items(&container["volumeDevices"]));

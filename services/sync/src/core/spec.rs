@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use farnode_proto::provider::{RestartPolicy, RestartRule};
-use farnode_rules::{pods::is_sidecar, resources::amounts};
+use farnode_proto::provider::RestartPolicy;
+use farnode_rules::{
+    pods::{is_sidecar, restart_rules},
+    resources::amounts,
+};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
 
 /// The part that a container plays in its pod.
@@ -63,18 +66,6 @@ pub fn own_policy(container: &Container, kind: ContainerKind) -> RestartPolicy {
         }
         ContainerKind::Sidecar | ContainerKind::Ephemeral => RestartPolicy::Unspecified,
     }
-}
-
-/// The container's rules on exit codes. One with no exit codes matches nothing, and is left out.
-pub fn restart_rules(container: &Container) -> impl Iterator<Item = RestartRule> {
-    let rules = container.restart_policy_rules.iter().flatten();
-    rules.filter_map(|rule| {
-        let codes = rule.exit_codes.as_ref()?;
-        Some(RestartRule {
-            exit_codes: codes.values.clone().unwrap_or_default(),
-            negated: codes.operator == "NotIn",
-        })
-    })
 }
 
 /// Whether any of the container's rules does something else than restart it.

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use farnode_proto::provider::{ProbeCount, StatsResponse};
+use farnode_rules::pods::container_statuses;
 use farnode_server::VERSION;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
@@ -12,7 +13,7 @@ use super::{
     exposition::MetricsPage,
     reading::{PodRef, Reading, Sample},
 };
-use crate::bound_pods::{has_exited, is_running, statuses};
+use crate::bound_pods::{has_exited, is_running};
 
 const PROBE_TYPES: [&str; 3] = ["Startup", "Liveness", "Readiness"];
 
@@ -42,14 +43,16 @@ pub fn kubelet_page(node: &str, pods: &[Pod]) -> String {
     page.gauge("kubelet_node_name", "The node's name. Always 1.");
     page.sample(&[("node", node)], 1);
 
-    let running_pods = pods.iter().filter(|pod| statuses(pod).any(is_running));
+    let running_pods = pods
+        .iter()
+        .filter(|pod| container_statuses(pod).any(is_running));
     page.gauge(
         "kubelet_running_pods",
         "The pods that have a running container.",
     );
     page.sample(&[], running_pods.count());
 
-    let containers = || pods.iter().flat_map(statuses);
+    let containers = || pods.iter().flat_map(container_statuses);
     let running = containers().filter(|status| is_running(status)).count();
     let exited = containers().filter(|status| has_exited(status)).count();
     page.gauge(
@@ -128,7 +131,7 @@ fn container_series<'a>(reading: &'a Reading, pods: &'a [Pod]) -> Vec<CadvisorSe
     let mut all = Vec::new();
     for (names, usage) in &reading.pods {
         let pod = by_uid.get(names.uid.as_str());
-        for status in pod.into_iter().flat_map(|pod| statuses(pod)) {
+        for status in pod.into_iter().flat_map(|pod| container_statuses(pod)) {
             let Some(container) = usage.containers.get(&status.name) else {
                 continue;
             };
@@ -172,7 +175,7 @@ pub fn probes_page(stats: ScrapedStats, pods: &[Pod]) -> String {
     for count in distinct.into_values() {
         if let Some(pod) = by_uid.get(count.uid.as_str())
             && let Some(names) = PodRef::of(&pod.metadata)
-            && statuses(pod).any(|status| status.name == count.container)
+            && container_statuses(pod).any(|status| status.name == count.container)
             && PROBE_TYPES.contains(&count.probe_type.as_str())
         {
             write_probe(&mut page, &names, count);

@@ -1,6 +1,6 @@
 //! Reads the parts of a remote pod that several modules ask about.
 
-use k8s_openapi::api::core::v1::{Container, ContainerStatus, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{Container, Pod, PodCondition};
 
 pub fn phase(copy: &Pod) -> Option<&str> {
     copy.status.as_ref()?.phase.as_deref()
@@ -31,16 +31,4 @@ pub fn init_and_app_containers(copy: &Pod) -> impl Iterator<Item = &Container> {
 pub fn ephemeral_names(copy: &Pod) -> impl Iterator<Item = &String> {
     let lists = copy.spec.iter().flat_map(|spec| &spec.ephemeral_containers);
     lists.flatten().map(|container| &container.name)
-}
-
-/// The statuses of the containers of every kind.
-pub fn container_statuses(copy: &Pod) -> impl Iterator<Item = &ContainerStatus> {
-    let lists = copy.status.iter().flat_map(|status| {
-        [
-            &status.init_container_statuses,
-            &status.container_statuses,
-            &status.ephemeral_container_statuses,
-        ]
-    });
-    lists.flatten().flatten()
 }

@@ -7,19 +7,14 @@
 use std::collections::HashMap;
 
 use farnode_proto::provider::{ContainerRunning, ContainerStatus, container_status::State};
-use farnode_rules::pods::is_sidecar;
+use farnode_rules::pods::{is_sidecar, restart_rules};
 use k8s_openapi::api::core::v1::{Container, Pod};
 
 use super::copy_state::{app_containers, init_and_app_containers, init_containers};
 
 /// Whether the container starts again after this exit code.
 pub fn restarts_after(copy: &Pod, container: &Container, exit_code: i32) -> bool {
-    let rules = container.restart_policy_rules.iter().flatten();
-    let mut conditions = rules.filter_map(|rule| rule.exit_codes.as_ref());
-    let meets_a_rule = conditions.any(|codes| {
-        let is_listed = codes.values.iter().flatten().any(|code| *code == exit_code);
-        is_listed == (codes.operator == "In")
-    });
+    let meets_a_rule = restart_rules(container).any(|rule| rule.matches(exit_code));
 
     let of_pod = copy
         .spec

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use farnode_provider_kit::Status;
+pub use farnode_rules::references::items;
 use serde_json::Value;
 
 /// Parses an object whose `metadata` and `spec` are safe to index. The error leaves out the
@@ -35,11 +36,6 @@ pub fn string_map(map: &Value) -> BTreeMap<String, String> {
         .flatten()
         .filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned())))
         .collect()
-}
-
-/// The items of a list, or none if it is something else.
-pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 /// The text of a string, or an empty one if it is something else.

@@ -4,10 +4,10 @@
 use std::collections::HashSet;
 
 use farnode_proto::provider::{ContainerStatus, container_status::State};
-use farnode_rules::pods::is_sidecar;
+use farnode_rules::pods::{container_statuses, is_sidecar};
 use k8s_openapi::api::core::v1::{self as k8s, Pod};
 
-use super::copy_state::{app_containers, condition, container_statuses, init_containers};
+use super::copy_state::{app_containers, condition, init_containers};
 
 /// The reasons for which a container waits while all is well.
 const ORDINARY_WAITS: [&str; 2] = ["ContainerCreating", "PodInitializing"];

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use farnode_core::text::one_line;
 use farnode_proto::provider::{self as proto, Capability};
+use farnode_rules::pods::restart_rules;
 use k8s_openapi::{
     api::core::v1::{Container, Probe, VolumeMount},
     apimachinery::pkg::api::resource::Quantity,
@@ -19,7 +20,7 @@ use super::{
     known::Known,
 };
 use crate::core::{
-    spec::{ContainerKind, own_policy, restart_rules},
+    spec::{ContainerKind, own_policy},
     status,
 };
 

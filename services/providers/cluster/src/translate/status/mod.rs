@@ -9,12 +9,16 @@ use farnode_proto::{
     },
     time::from_timestamp,
 };
-use farnode_rules::{decode::decode, pods::is_terminal, raw::RawObject};
+use farnode_rules::{
+    decode::decode,
+    pods::{container_statuses, is_terminal},
+    raw::RawObject,
+};
 use k8s_openapi::api::core::v1::{self as k8s, Pod};
 use kube::ResourceExt;
 
 use super::{
-    copy_state::{condition, container_statuses, init_and_app_containers, phase},
+    copy_state::{condition, init_and_app_containers, phase},
     ending, gate,
     home_names::with_home_names,
     leftovers, readiness,
