@@ -67,11 +67,16 @@ pub struct NodeDrainArgs {
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 
+    /// Who asks. Each source has its own request, and cancels only that [default: operator]
+    #[arg(long, value_name = "NAME")]
+    source: Option<String>,
+
     /// Change nothing, and list what would happen to each pod
     #[arg(long)]
     dry_run: bool,
 
-    /// Stop the node's drain, and undo its taint and its cordon
+    /// Take back the request. If no other source has one, stop the drain, and undo its taint and
+    /// its cordon
     #[arg(long)]
     cancel: bool,
 }
@@ -81,11 +86,12 @@ fn parse_deadline(text: &str) -> Result<Timestamp, String> {
 }
 
 pub async fn run(server: &Address, client: TaintClient, args: NodeDrainArgs) -> Result<(), Status> {
+    let source = args.source.unwrap_or_default();
     if args.cancel {
         if args.dry_run {
             return Err(Status::invalid_argument("--cancel has no dry run"));
         }
-        return cancel(client, args.target.node).await;
+        return cancel(client, args.target.node, source).await;
     }
 
     let request = DrainRequest {
@@ -99,16 +105,30 @@ pub async fn run(server: &Address, client: TaintClient, args: NodeDrainArgs) -> 
         delete_blocked: args.delete_blocked,
         dry_run: args.dry_run,
         follow_only: false,
+        source,
     };
     drain(server, client, request).await
 }
 
-async fn cancel(mut client: TaintClient, node: String) -> Result<(), Status> {
-    let request = CancelDrainRequest { node };
+async fn cancel(mut client: TaintClient, node: String, source: String) -> Result<(), Status> {
+    let request = CancelDrainRequest { node, source };
     let answer =
         call_with_deadline(DEADLINE, request, |request| client.cancel_drain(request)).await?;
 
-    let name = one_line(&answer.node.unwrap_or_default().name);
+    let node = answer.node.unwrap_or_default();
+    let name = one_line(&node.name);
+    if !node.drain_sources.is_empty() {
+        let outcome = if answer.changed {
+            "request cancelled"
+        } else {
+            "has no such request"
+        };
+        let others = one_line(&node.drain_sources.join(", "));
+        say(format_args!(
+            "node/{name} {outcome}; its drain is still asked for by: {others}"
+        ));
+        return Ok(());
+    }
     let outcome = if answer.changed {
         "drain cancelled"
     } else {

@@ -246,6 +246,7 @@ pub fn summarize(node: &Node) -> proto::Node {
         ready: is_node_ready(node),
         taints: taints.collect(),
         drain_phase: drain_phase.into(),
+        drain_sources: Vec::new(),
     }
 }
 
