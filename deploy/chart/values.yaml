@@ -21,6 +21,30 @@ homeApiServer: ""
 # Providers of another farnode, such as `farnode dev --containers`, on whose nodes these pods may run.
 runOnProviders: []
 
+# Pods that find no room go to providers, in namespaces with the label farnode.dev/overflow=enabled. This gives the taint
+# service the right to patch pods, and confines that with an admission policy, which needs Kubernetes 1.30.
+overflow:
+  enabled: false
+  # The providers that pods may go to, the preferred one first. Each is given those pods' Secrets.
+  providers: []
+  # Lets the taint service create placeholder pods in the release's namespace, without which no replica moves home.
+  placeholders: false
+  # Below -10, the cluster autoscaler adds no node for a placeholder.
+  placeholderPriority: -11
+
+# Drains nodes before their cloud shuts them down. It runs if it has a queue.
+notices:
+  aws:
+    queueUrl: ""
+    replicas: 1
+    args: []
+    env: []
+    # Such as eks.amazonaws.com/role-arn. Or give serviceAccountName, for an account that you have made.
+    serviceAccountAnnotations: {}
+    serviceAccountName: ""
+    resources:
+      requests: {cpu: 10m, memory: 32Mi}
+
 # `args` are further flags.
 nodeController:
   replicas: 2

@@ -1,8 +1,20 @@
-# A Job that fills the cluster's own nodes first, and runs the rest in the remote cluster.
+# A Job that fills the cluster's own nodes first, and runs the rest at a provider. The namespace's label does that, and the
+# Job says nothing of where it runs.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: overflow-example
+  labels:
+    farnode.dev/overflow: enabled
+  annotations:
+    farnode.dev/overflow-after: 2s
+    farnode.dev/overflow-limit: pods=10
+---
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: overflow
+  namespace: overflow-example
 spec:
   completions: 3
   parallelism: 3
@@ -15,21 +27,10 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      tolerations:
-        - key: virtual-kubelet.io/provider
-          operator: Exists
-      affinity:
-        nodeAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              preference:
-                matchExpressions:
-                  - key: node.kubernetes.io/farnode-cluster
-                    operator: DoesNotExist
       containers:
         - name: main
           image: busybox:1.37
-          command: [sh, -c, 'echo "$POD ran on $NODE"']
+          command: [sh, -c, 'echo "$POD ran on $NODE"; sleep 5']
           env:
             - name: POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -39,6 +39,12 @@ impl Capability {
             .to_lowercase()
             .replace('_', "-")
     }
+
+    /// The capability with this [`label`](Self::label).
+    pub fn from_label(label: &str) -> Option<Self> {
+        let name = label.to_uppercase().replace('-', "_");
+        Self::from_str_name(&format!("CAPABILITY_{name}"))
+    }
 }
 
 impl Pod {

@@ -164,6 +164,13 @@ impl Contender {
         }
     }
 
+    /// Runs the taint service anew with these flags. It listens on `unix:taint`.
+    pub fn replace_taint(&mut self, flags: &str, stage: &Stage) {
+        self.0.pop();
+        let line = format!("taint --cache unix:cache --listen unix:taint {flags}");
+        self.0.push(spawn(FARNODE.as_ref(), &line, stage));
+    }
+
     /// Returns the replicas that were there before.
     pub fn add_standbys(&mut self, stage: &Stage) -> Vec<LoggedProcess> {
         self.0

@@ -16,6 +16,7 @@ mod scenarios;
 mod scratch;
 mod services;
 mod stage;
+mod taint;
 
 use std::path::PathBuf;
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write, path::Path};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::{containers, contender::Kind, scenarios::*, services};
+use crate::{containers, contender::Kind, scenarios::*, services, taint};
 
 /// farnode's median, over the other contender's if there is one, may be at most the limit.
 const TARGETS: &[(&str, Option<Kind>, f64)] = &[
@@ -39,6 +39,10 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (services::SLOWDOWN, None, 2.0),
     (services::CHANGE, None, 1000.0),
     (services::REMOVAL, None, 1000.0),
+    (taint::GRANT_WRITES, None, 1.0),
+    (taint::GRANT_DELAY, None, 1000.0),
+    (taint::REFUSALS, None, 10.0),
+    (taint::LEFT, None, 0.0),
 ];
 
 /// The rows of the table that has every contender.
@@ -56,7 +60,7 @@ const COMPARED: [&str; 10] = [
 ];
 
 /// The tables of farnode alone: the heading of each, and its rows.
-const ALONE: [(&str, &[&str]); 3] = [
+const ALONE: [(&str, &[&str]); 4] = [
     (
         "farnode",
         &[
@@ -86,6 +90,17 @@ const ALONE: [(&str, &[&str]); 3] = [
             services::SLOWDOWN,
             services::CHANGE,
             services::REMOVAL,
+        ],
+    ),
+    (
+        "overflow and drains",
+        &[
+            taint::GRANT_WRITES,
+            taint::GRANTED,
+            taint::GRANT_DELAY,
+            taint::REFUSALS,
+            taint::BUDGET_OPENED,
+            taint::LEFT,
         ],
     ),
 ];

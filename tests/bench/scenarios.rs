@@ -11,6 +11,7 @@ use crate::{
     contender::{Contender, Kind, signal_to},
     services,
     stage::{Stage, send},
+    taint,
 };
 
 pub const READY: &str = "2,000 pods until Ready (s)";
@@ -68,6 +69,8 @@ pub enum Scenario {
     Failover,
     Containers,
     Services,
+    Overflow,
+    Drains,
 }
 
 pub type Samples = Vec<(&'static str, f64)>;
@@ -94,6 +97,8 @@ impl Scenario {
             Self::Failover => failover().await,
             Self::Containers => containers::run().await,
             Self::Services => services::run().await,
+            Self::Overflow => taint::overflow().await,
+            Self::Drains => taint::drains().await,
         }
     }
 }

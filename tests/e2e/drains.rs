@@ -4,13 +4,13 @@ use farnode_proto::{provider as proto, time};
 
 use crate::harness::*;
 
-async fn rig(name: &str, taint_flags: &str) -> (Rig, Mock) {
+pub async fn rig(name: &str, taint_flags: &str) -> (Rig, Mock) {
     let (rig, mock) = Rig::with_mock(name).await;
     rig.taint(taint_flags).await;
     (rig, mock)
 }
 
-async fn deployment(rig: &Rig, name: &str, replicas: u32, template: Value) -> Vec<Value> {
+pub async fn deployment(rig: &Rig, name: &str, replicas: u32, template: Value) -> Vec<Value> {
     rig.workload(
         "deployments",
         name,
@@ -47,18 +47,18 @@ async fn spare(rig: &Rig, mock: &Mock) {
     .await;
 }
 
-fn state(node: &Value) -> &str {
+pub fn state(node: &Value) -> &str {
     text(&node["metadata"]["annotations"]["farnode.dev/drain-state"])
 }
 
-async fn wait_for_status(rig: &Rig, node: &str, words: &str) {
+pub async fn wait_for_status(rig: &Rig, node: &str, words: &str) {
     rig.wait("nodes", node, |node| {
         text(&node["metadata"]["annotations"]["farnode.dev/drain-status"]).contains(words)
     })
     .await;
 }
 
-async fn pods_on(rig: &Rig, node: &str) -> Vec<Value> {
+pub async fn pods_on(rig: &Rig, node: &str) -> Vec<Value> {
     rig.list("pods", &format!("fieldSelector=spec.nodeName={node}"))
         .await
 }

@@ -192,64 +192,9 @@ async fn a_job_runs_as_a_process_behind_the_remote_and_kubectl_reaches_it() {
 }
 
 #[tokio::test]
-async fn the_example_job_overflows_and_a_pod_past_its_deadline_keeps_its_logs() {
-    let pair = with_processes("far-burst").await;
+async fn a_pod_past_its_deadline_keeps_its_logs() {
+    let pair = with_processes("far-late").await;
     let home = &pair.home;
-    let near = "far-burst-near";
-    let mock = home.mock(near).await;
-    let mut small = node(near);
-    small.capacity.insert("cpu".into(), "1".into());
-    mock.ledger.offer(small);
-    home.services(&["far-burst", near], &kubelet_flags(), "");
-    home.wait("nodes", near, |node| {
-        is_ready(node) && items(&node["spec"]["taints"]).len() == 1
-    })
-    .await;
-
-    let example = home
-        .kubectl(&format!(
-            "create --dry-run=client -o json -f {}",
-            source("deploy/examples/overflow-job.yaml")
-        ))
-        .await
-        .ok();
-    let mut job: Value = serde_json::from_str(&example).unwrap();
-    // Away from other tests' nodes.
-    let own =
-        json!({"key": "farnode.dev/provider", "operator": "In", "values": ["far-burst", near]});
-    job["spec"]["template"]["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
-        json!({"nodeSelectorTerms": [{"matchExpressions": [own]}]});
-    home.create("jobs", job).await;
-    let far = home
-        .wait_all(
-            "pods",
-            "fieldSelector=status.phase=Succeeded,spec.nodeName=far-burst",
-            |pods| pods.len() == 2,
-        )
-        .await;
-    assert_eq!(
-        home.kubectl(&format!("logs {}", name_of(&far[0])))
-            .await
-            .ok(),
-        format!("{} ran on far-burst\n", name_of(&far[0]))
-    );
-    mock.exit(
-        uid_of(
-            &home
-                .wait_all("pods", "fieldSelector=status.phase=Running", |pods| {
-                    pods.len() == 1
-                })
-                .await[0],
-        ),
-        0,
-        "",
-        false,
-    );
-    home.wait("jobs", "overflow", |job| {
-        condition(job, "Complete")["status"] == "True"
-    })
-    .await;
-
     let uid = home
         .script(
             "late",

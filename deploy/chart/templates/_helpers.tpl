@@ -24,8 +24,22 @@ labels:
   app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
+{{/* These two are empty unless the feature is on. `helm upgrade --reuse-values` may leave their values out. */}}
+{{- define "farnode.overflows" -}}
+{{ if (.Values.overflow).enabled }}true{{ end }}
+{{- end }}
+
+{{- define "farnode.hasNotices" -}}
+{{ if ((.Values.notices).aws).queueUrl }}true{{ end }}
+{{- end }}
+
+{{/* Two releases of one name, in two namespaces, must not share an object that has no namespace. */}}
+{{- define "farnode.clusterWideName" -}}
+{{ include "farnode.nameOf" . }}.{{ (first .).Release.Namespace }}
+{{- end }}
+
 {{/*
-Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings from the values, and who may call it.
+Everything that runs in a pod, as YAML: its name, gRPC port if it serves, flags, settings from the values, and who may call it.
 */}}
 {{- define "farnode.components" -}}
 {{- $providers := list }}
@@ -60,6 +74,15 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 {{- $kubelet = append $kubelet (printf "--kubelet-node-ports=%s" .) }}
 {{- end }}
 {{- if .Values.kubelet.approve }}{{ $kubelet = append $kubelet "--approve-csr" }}{{ end }}
+{{- $overflow := list }}
+{{- if include "farnode.overflows" . }}
+  {{- if not .Values.overflow.providers }}{{ fail "overflow.enabled needs overflow.providers: the providers that pods may go to" }}{{ end }}
+  {{- $overflow = list "--overflow=true" (printf "--placeholder-namespace=%s" .Release.Namespace) (printf "--placeholder-class=%s" (include "farnode.clusterWideName" (list . "placeholder"))) }}
+  {{- range .Values.overflow.providers }}
+    {{- if not (has . $names) }}{{ fail (printf "overflow.providers names %s, which is not among the providers: %s" . (join ", " $names)) }}{{ end }}
+    {{- $overflow = append $overflow (printf "--overflow-provider=%s" .) }}
+  {{- end }}
+{{- end }}
 - name: informer-cache
   port: 7440
   args: [informer-cache]
@@ -68,8 +91,15 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 - name: taint
   port: 7441
   elected: true
-  args: {{ list "taint" $cache | toJson }}
+  args: {{ concat (list "taint" $cache) $overflow | toJson }}
   values: {{ toJson .Values.taint }}
+{{- if include "farnode.hasNotices" . }}
+  callers: [notices]
+- name: notices
+  outsider: true
+  args: {{ list "notices" "aws" (printf "--queue-url=%s" .Values.notices.aws.queueUrl) (printf "--server=%s-taint.%s.svc:7441" (include "farnode.name" .) .Release.Namespace) | toJson }}
+  values: {{ merge (deepCopy .Values.notices.aws) (dict "replicas" 1) | toJson }}
+{{- end }}
 - name: node-controller
   port: 7442
   elected: true
@@ -85,6 +115,7 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 - name: provider-{{ .name }}
   port: 7450
   provider: true
+  outsider: true
   {{- if eq (.builtin | default "") "sim" }}
   args: {{ list "provider" "sim" (printf "--node-prefix=%s" .name) | toJson }}
   {{- else if eq (.builtin | default "") "process" }}
@@ -103,5 +134,5 @@ Everything that runs in a pod, as YAML: its name, gRPC port, flags, settings fro
 
 {{/* Those who get a certificate, separated by spaces. */}}
 {{- define "farnode.holders" -}}
-informer-cache taint node-controller sync admin{{ range .Values.providers }} provider-{{ .name }}{{ end }}
+informer-cache taint node-controller sync admin{{ if include "farnode.hasNotices" . }} notices{{ end }}{{ range .Values.providers }} provider-{{ .name }}{{ end }}
 {{- end }}

@@ -46,6 +46,13 @@
 - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get]}
 - {apiGroups: [apps], resources: [daemonsets], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if include "farnode.overflows" . }}
+- {apiGroups: [""], resources: [pods], verbs: [get, watch, patch]}
+{{- end }}
+{{- end }}
+
+{{- define "farnode.rules.placeholders" -}}
+- {apiGroups: [""], resources: [pods], verbs: [create]}
 {{- end }}
 
 {{/* A Role and its binding. Takes the root, the component, the namespace ("" for the cluster), the rules

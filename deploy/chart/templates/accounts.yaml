@@ -6,10 +6,13 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "farnode.metadata" $this | nindent 2 }}
-# A provider needs no access to the cluster.
-automountServiceAccountToken: {{ not .provider }}
+  {{- with .values.serviceAccountAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+# Providers and notices need no access to the cluster.
+automountServiceAccountToken: {{ not .outsider }}
 {{- end }}
-{{- if not .provider }}
+{{- if not .outsider }}
 {{ include "farnode.role" (list $ .name "" (include (printf "farnode.rules.%s" .name) $) "") }}
 {{- end }}
 {{- if .elected }}

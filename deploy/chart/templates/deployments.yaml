@@ -1,7 +1,8 @@
 {{- range include "farnode.components" . | fromYamlArray }}
 {{- $this := list $ .name }}
 {{- $foreign := and .provider (not .values.builtin) }}
-{{- $flags := dict "listen" (printf "%s:%d" $.Values.bindAddress (int .port)) }}
+{{- $flags := dict }}
+{{- if .port }}{{ $flags = dict "listen" (printf "%s:%d" $.Values.bindAddress (int .port)) }}{{ end }}
 {{- if $.Values.tls.enabled }}
   {{- $flags = merge $flags (dict "tls-cert-file" "/run/farnode/tls.crt" "tls-key-file" "/run/farnode/tls.key" "tls-ca-file" "/run/farnode/ca.crt") }}
 {{- else }}
@@ -109,7 +110,9 @@ spec:
             - {{ toJson . }}
             {{- end }}
           ports:
+            {{- if .port }}
             - {name: grpc, containerPort: {{ int .port }}}
+            {{- end }}
             {{- if not $foreign }}
             - {name: metrics, containerPort: 9090}
             {{- end }}
@@ -148,6 +151,7 @@ spec:
         {{- range .values.volumes }}
         - {{ toJson . }}
         {{- end }}
+{{- if .port }}
 ---
 apiVersion: v1
 kind: Service
@@ -158,7 +162,8 @@ spec:
     {{- include "farnode.selector" $this | nindent 4 }}
   ports:
     - {name: grpc, port: {{ int .port }}, targetPort: grpc}
-{{- if not .provider }}
+{{- end }}
+{{- if not .outsider }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

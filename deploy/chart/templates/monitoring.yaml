@@ -15,7 +15,8 @@ spec:
   # The rules and the dashboard take the job to be the service.
   jobLabel: app.kubernetes.io/component
   podMetricsEndpoints:
-    - port: metrics
+    # Overflow's label `namespace` is a tenant's, and must not be replaced by that of our pod.
+    - {port: metrics, honorLabels: true}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -59,6 +59,7 @@ fn node_json(node: &Node) -> Value {
         "ready": node.ready,
         "taints": node.taints.iter().map(taint_json).collect::<Value>(),
         "drain": drain_phase(node),
+        "drainSources": node.drain_sources,
     })
 }
 

@@ -2,8 +2,8 @@
 
 use farnode_core::{health::ProviderHealth, keys};
 use farnode_kube::ApiError;
-use farnode_rules::placement;
-use k8s_openapi::api::core::v1::{Node, PodSpec};
+use farnode_rules::{placement, pods};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, PodSpec};
 use kube::{Client, ResourceExt};
 
 use crate::cluster::{self, Leader};
@@ -12,6 +12,8 @@ use crate::cluster::{self, Leader};
 pub struct Installation {
     pub nodes: Vec<Node>,
     pub leaders: Vec<Leader>,
+    /// Those with the label for overflow. It is empty for a user who may not list Namespaces.
+    pub overflow_namespaces: Vec<Namespace>,
 }
 
 impl Installation {
@@ -20,7 +22,21 @@ impl Installation {
             cluster::list(client, keys::PROVIDER, ""),
             cluster::leaders(client)
         )?;
-        Ok(Self { nodes, leaders })
+        let overflow_namespaces = cluster::list(client, keys::OVERFLOW, "").await;
+        Ok(Self {
+            nodes,
+            leaders,
+            overflow_namespaces: overflow_namespaces.unwrap_or_default(),
+        })
+    }
+
+    pub fn overflows(&self, pod: &Pod) -> bool {
+        let is_enabled = |namespace: &Namespace| {
+            namespace.metadata.name == pod.metadata.namespace
+                && pods::is_set_to(&namespace.metadata, keys::OVERFLOW, "enabled")
+        };
+        self.overflow_namespaces.iter().any(is_enabled)
+            && !pods::is_set_to(&pod.metadata, keys::OVERFLOW, "disabled")
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

@@ -2,6 +2,7 @@
 
 mod conditions;
 mod installation;
+mod overflow;
 mod overview;
 mod pod;
 
@@ -100,5 +101,8 @@ async fn print_overview(client: &Client, installation: &Installation) -> Result<
         cluster::list(client, "", "status.phase=Pending")
     )?;
     say(overview::render(installation, &node_leases, &pending_pods));
+    if let Some(overflow) = overflow::section(client).await {
+        say(format_args!("\n{overflow}"));
+    }
     Ok(())
 }

@@ -187,6 +187,7 @@ fn is_heartbeat_late(lease: &Lease) -> bool {
 fn waiting_pods(installation: &Installation, pending: &[Pod]) -> String {
     let mut waiting: Vec<_> = pending
         .iter()
+        .filter(|pod| !pod.labels().contains_key(keys::PLACEHOLDER))
         .filter(|pod| may_run_on_our_nodes(pod, installation))
         .collect();
     if waiting.is_empty() {

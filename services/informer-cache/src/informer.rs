@@ -153,15 +153,11 @@ impl Informer {
     }
 
     fn target(&self) -> WatchTarget {
-        let mut target = WatchTarget {
+        WatchTarget {
             path: self.kind.path(),
-            ..Default::default()
-        };
-        if self.kind.is_sharded_by_node() {
-            // A pod that is not bound to a node is in no shard.
-            target.fields = Some("spec.nodeName!=".to_owned());
+            labels: None,
+            fields: self.kind.fields.map(str::to_owned),
         }
-        target
     }
 
     /// Loads each new shard beside the watch. Returns when there are too many for that, and it is
@@ -242,7 +238,7 @@ impl Informer {
 
     /// An object that cannot be read is logged.
     fn parse(&self, json: &str) -> Option<RawObject> {
-        let kind = self.kind.name;
+        let kind = self.kind.api_kind;
         let Ok(mut object) = RawObject::parse(json, self.kind.api_version, kind) else {
             tracing::error!(kind, "the API server sent an unreadable object");
             return None;

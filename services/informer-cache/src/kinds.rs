@@ -13,7 +13,11 @@ use k8s_openapi::{
 };
 
 pub const ALL: &[CachedKind] = &[
-    CachedKind::namespaced::<Pod>(),
+    // A pod that is not bound to a node is in no shard.
+    CachedKind {
+        fields: Some("spec.nodeName!="),
+        ..CachedKind::namespaced::<Pod>()
+    },
     CachedKind::cluster_wide::<Node>(),
     CachedKind::cluster_wide::<Namespace>(),
     CachedKind::namespaced::<Service>(),
@@ -27,11 +31,24 @@ pub const ALL: &[CachedKind] = &[
     CachedKind::namespaced::<StatefulSet>(),
     CachedKind::namespaced::<PodDisruptionBudget>(),
     CachedKind::namespaced::<NetworkPolicy>(),
+    // A kind of its own, so that these pods are watched only while somebody asks for them.
+    CachedKind {
+        name: "UnscheduledPod",
+        plural: "unscheduledpods",
+        fields: Some("spec.nodeName="),
+        ..CachedKind::namespaced::<Pod>()
+    },
 ];
 
 pub struct CachedKind {
+    /// What readers call it.
     pub name: &'static str,
     pub plural: &'static str,
+    /// What the API server calls its objects, and their collection.
+    pub api_kind: &'static str,
+    api_plural: &'static str,
+    /// The field selector for those of the collection's objects that are of this kind.
+    pub fields: Option<&'static str>,
     pub api_version: &'static str,
     pub is_namespaced: bool,
 }
@@ -41,6 +58,9 @@ impl CachedKind {
         Self {
             name: K::KIND,
             plural: K::URL_PATH_SEGMENT,
+            api_kind: K::KIND,
+            api_plural: K::URL_PATH_SEGMENT,
+            fields: None,
             api_version: K::API_VERSION,
             is_namespaced: true,
         }
@@ -50,6 +70,9 @@ impl CachedKind {
         Self {
             name: K::KIND,
             plural: K::URL_PATH_SEGMENT,
+            api_kind: K::KIND,
+            api_plural: K::URL_PATH_SEGMENT,
+            fields: None,
             api_version: K::API_VERSION,
             is_namespaced: false,
         }
@@ -78,6 +101,6 @@ impl CachedKind {
     pub fn path(&self) -> String {
         let has_group = self.api_version.contains('/');
         let root = if has_group { "apis" } else { "api" };
-        format!("/{root}/{}/{}", self.api_version, self.plural)
+        format!("/{root}/{}/{}", self.api_version, self.api_plural)
     }
 }

@@ -13,6 +13,7 @@
 //! - `reconcile` takes a name from a queue, asks `plan` for the next step, and performs it.
 //! - `plan` and `render` are pure. The first decides whether a Node is created, updated or deleted,
 //!   and the second how it looks.
+//! - `drain` writes a provider's request for a drain, and `managed` notes which entries are ours.
 //! - `heartbeat` renews a Lease for each of our Nodes.
 //! - `own_ports` gives each of them a port of its own on the kubelet API, if the flags ask for it.
 //!
@@ -21,10 +22,12 @@
 #![warn(missing_docs)]
 
 mod api_version;
+mod drain;
 mod flags;
 mod heartbeat;
 mod inventory;
 mod listener;
+mod managed;
 mod offer;
 mod own_ports;
 mod plan;

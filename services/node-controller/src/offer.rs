@@ -15,9 +15,8 @@ use farnode_proto::{
     provider::{self as proto, ConditionStatus, GetInfoResponse},
     time::to_timestamp,
 };
-use farnode_rules::taints;
+use farnode_rules::{drains::StoredDrainRequest, taints};
 use farnode_server::text::one_line;
-use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{NodeAddress, NodeSystemInfo, Taint},
     apimachinery::pkg::api::resource::Quantity,
@@ -33,6 +32,9 @@ const KUBELET_LABELS: &[&str] = &[
     "topology.kubernetes.io/region",
     "topology.kubernetes.io/zone",
 ];
+
+const MAX_REFUSED_FIELDS: usize = 100;
+const MAX_FIELD_BYTES: usize = 100;
 
 const ADDRESS_TYPES: [&str; 5] = [
     "InternalIP",
@@ -60,16 +62,11 @@ pub struct Offer {
     pub system: NodeSystemInfo,
     /// The value of the annotation that lists the provider's capabilities.
     pub capabilities: String,
-    pub drain: Option<OfferedDrain>,
+    /// The value of the annotation that lists the fields for which it refuses a pod.
+    pub refused_fields: Option<String>,
+    pub drain: Option<StoredDrainRequest>,
     /// The keys of the labels and annotations that were left out, as a provider may not set them.
     pub dropped: Vec<String>,
-}
-
-/// A drain that the provider asks for.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OfferedDrain {
-    pub reason: String,
-    pub deadline: Option<Timestamp>,
 }
 
 /// A Node's condition, without its type and its times.
@@ -139,6 +136,7 @@ pub fn check(node: proto::Node, info: &GetInfoResponse) -> Result<Offer, String>
         kubelet_port,
         system: system(node.system_info.unwrap_or_default(), info)?,
         capabilities: capabilities(info),
+        refused_fields: refused_fields(info),
         drain: node.drain.map(drain),
         dropped,
     })
@@ -216,12 +214,23 @@ fn capabilities(info: &GetInfoResponse) -> String {
     Vec::from_iter(names).join(",")
 }
 
-fn drain(given: proto::Drain) -> OfferedDrain {
+/// The paths that could be fields of a pod, as far as an annotation has room for them.
+fn refused_fields(info: &GetInfoResponse) -> Option<String> {
+    let is_path = |path: &&str| {
+        path.len() <= MAX_FIELD_BYTES
+            && path
+                .bytes()
+                .all(|c| c.is_ascii_alphanumeric() || b".-".contains(&c))
+    };
+    let paths = info.refused_fields.iter().map(String::as_str);
+    let kept: Vec<_> = paths.filter(is_path).take(MAX_REFUSED_FIELDS).collect();
+    non_empty(kept.join(","))
+}
+
+fn drain(given: proto::Drain) -> StoredDrainRequest {
     let reason = non_empty(one_line(&given.reason));
-    OfferedDrain {
-        reason: reason.unwrap_or_else(|| "requested by the provider".to_owned()),
-        deadline: to_timestamp(given.deadline),
-    }
+    let reason = reason.unwrap_or_else(|| "requested by the provider".to_owned());
+    StoredDrainRequest::new(reason, to_timestamp(given.deadline))
 }
 
 fn conditions(node: &proto::Node) -> Result<BTreeMap<String, Condition>, String> {

@@ -11,8 +11,9 @@ use k8s_openapi::api::core::v1::{Node, NodeSpec};
 use kube::{ResourceExt, api::ObjectMeta};
 
 use crate::{
+    drain,
     offer::{Condition, Offer},
-    render::{NodeRenderer, WITHDRAWAL_DRAIN_REASON, set_condition},
+    render::{NodeRenderer, set_condition},
 };
 
 /// How often the pods of a withdrawn node are listed, to see whether it has been drained.
@@ -238,18 +239,8 @@ fn drain_withdrawn(mut node: Box<Node>, renderer: &NodeRenderer) -> NodeStep {
         return NodeStep::Delete;
     };
 
-    // A drain that is already under way keeps its reason, and its deadline if that is sooner.
-    let deadlines = [
-        annotated_time(&node, keys::DRAIN_DEADLINE),
-        since.checked_add(timeout).ok(),
-    ];
-    let deadline = deadlines.into_iter().flatten().min().unwrap_or(since);
-    let annotations = node.annotations_mut();
-    annotations
-        .entry(keys::DRAIN.to_owned())
-        .or_insert_with(|| WITHDRAWAL_DRAIN_REASON.to_owned());
-    annotations.remove(keys::DRAIN_TIMEOUT);
-    annotations.insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
+    let deadline = since.checked_add(timeout).unwrap_or(since);
+    drain::ask_for_withdrawal(&mut node, deadline);
     NodeStep::Update {
         wanted: node,
         recheck_after: Some(left.min(DRAIN_CHECK)),

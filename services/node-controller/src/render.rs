@@ -17,15 +17,15 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 use kube::ResourceExt;
-use serde::{Deserialize, Serialize};
 
-use crate::offer::{Condition, Offer, OfferedDrain};
+use crate::{
+    drain,
+    managed::{ManagedKeys, replace_entries},
+    offer::{Condition, Offer},
+};
 
 /// The annotation that tells metrics-server where a node's metrics are.
 const METRICS_PATH: &str = "metrics.k8s.io/resource-metrics-path";
-
-/// The reason of the drain that a withdrawal begins.
-pub const WITHDRAWAL_DRAIN_REASON: &str = "withdrawn by its provider";
 
 /// What the flags say about Nodes.
 #[derive(Clone, Debug, Default)]
@@ -44,35 +44,6 @@ pub struct NodePolicy {
     pub kubelet_api: Option<SocketAddr>,
 }
 
-/// The keys of the entries that we set, stored as JSON in an annotation of the Node. Only these are
-/// removed when an offer no longer has them.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct ManagedKeys {
-    version: u32,
-    labels: BTreeSet<String>,
-    annotations: BTreeSet<String>,
-    taints: BTreeSet<String>,
-    conditions: BTreeSet<String>,
-    resources: BTreeSet<String>,
-}
-
-impl ManagedKeys {
-    /// Empty if the Node has no record that can be read.
-    fn read(node: &Node) -> Self {
-        node.annotations()
-            .get(keys::MANAGED)
-            .and_then(|json| serde_json::from_str(json).ok())
-            .unwrap_or_default()
-    }
-
-    fn write(&self, node: &mut Node) {
-        let json = serde_json::json!(self).to_string();
-        node.annotations_mut()
-            .insert(keys::MANAGED.to_owned(), json);
-    }
-}
-
 /// Everything but the offer that decides how a Node looks.
 pub struct NodeRenderer<'a> {
     pub provider: &'a str,
@@ -88,15 +59,13 @@ pub struct NodeRenderer<'a> {
 impl NodeRenderer<'_> {
     /// Brings the Node in line with the offer. Applying the same offer again changes nothing.
     pub fn apply(&self, offer: &Offer, node: &mut Node) {
+        drain::take_back(node);
+        node.annotations_mut().remove(keys::WITHDRAWN_AT);
         let before = ManagedKeys::read(node);
-        cancel_withdrawal(node);
 
         let name = node.name_any();
         let labels = self.labels(offer, &name);
-        let mut annotations = self.annotations(offer, &name);
-        if let Some(drain) = &offer.drain {
-            request_drain(drain, &before, node, &mut annotations);
-        }
+        let annotations = self.annotations(offer, &name);
         let taints: Vec<_> = offer.taints.iter().cloned().chain(self.taint()).collect();
         let conditions = self.conditions(offer);
         let managed = ManagedKeys {
@@ -112,6 +81,9 @@ impl NodeRenderer<'_> {
         node.annotations_mut().remove(keys::MISSING_SINCE);
         replace_entries(node.annotations_mut(), &before.annotations, annotations);
         managed.write(node);
+        if let Some(request) = &offer.drain {
+            drain::ask(node, request);
+        }
 
         // Kubernetes allows no change to a provider ID that is set.
         let spec = node.spec.get_or_insert_default();
@@ -171,6 +143,9 @@ impl NodeRenderer<'_> {
     fn annotations(&self, offer: &Offer, name: &str) -> BTreeMap<String, String> {
         let mut annotations = offer.annotations.clone();
         annotations.insert(keys::CAPABILITIES.to_owned(), offer.capabilities.clone());
+        if let Some(fields) = &offer.refused_fields {
+            annotations.insert(keys::REFUSED_FIELDS.to_owned(), fields.clone());
+        }
         if self.policy.kubelet_api.is_some() {
             // The status shows our address instead of these, which remain the pods' host IPs.
             let host_ips: Vec<_> = offer
@@ -228,51 +203,9 @@ impl NodeRenderer<'_> {
         }
         match &self.policy.taint {
             Some(taint) => Some(taint.clone()),
-            None => taints::new("virtual-kubelet.io/provider", self.provider, "NoSchedule").ok(),
+            None => taints::new(keys::PROVIDER_TAINT, self.provider, "NoSchedule").ok(),
         }
     }
-}
-
-/// Ends the drain of a node that was withdrawn and is offered again.
-fn cancel_withdrawal(node: &mut Node) {
-    let annotations = node.annotations_mut();
-    if annotations.remove(keys::WITHDRAWN_AT).is_none() {
-        return;
-    }
-    annotations.remove(keys::DRAIN_DEADLINE);
-    if annotations.get(keys::DRAIN).map(String::as_str) == Some(WITHDRAWAL_DRAIN_REASON) {
-        annotations.remove(keys::DRAIN);
-    }
-}
-
-/// Adds to `ours` the annotations that ask the taint service for the provider's drain.
-fn request_drain(
-    drain: &OfferedDrain,
-    before: &ManagedKeys,
-    node: &mut Node,
-    ours: &mut BTreeMap<String, String>,
-) {
-    // Somebody else's drain stays theirs, so that it outlasts the provider's.
-    let is_somebody_elses =
-        node.annotations().contains_key(keys::DRAIN) && !before.annotations.contains(keys::DRAIN);
-    if !is_somebody_elses {
-        ours.insert(keys::DRAIN.to_owned(), drain.reason.clone());
-    }
-    if let Some(deadline) = drain.deadline {
-        ours.insert(keys::DRAIN_DEADLINE.to_owned(), deadline.to_string());
-        // An earlier drain's timeout must not end one that has a deadline.
-        node.annotations_mut().remove(keys::DRAIN_TIMEOUT);
-    }
-}
-
-/// Replaces the labels or annotations that we set before with those that we set now.
-fn replace_entries(
-    held: &mut BTreeMap<String, String>,
-    before: &BTreeSet<String>,
-    ours: BTreeMap<String, String>,
-) {
-    held.retain(|key, _| !before.contains(key));
-    held.extend(ours);
 }
 
 /// Replaces the resources that we set before with those that we set now.

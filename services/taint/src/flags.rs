@@ -7,7 +7,10 @@ use farnode_kube::{KubeArgs, election::ElectionArgs, selector};
 use farnode_server::{Address, ServerArgs};
 use kube::core::Selector;
 
-use crate::daemonsets::rules::DaemonSetRules;
+use crate::{
+    daemonsets::rules::DaemonSetRules, drain::conditions::ConditionRule,
+    overflow::flags::OverflowArgs,
+};
 
 /// The flags of `farnode taint`.
 #[derive(Debug, clap::Args)]
@@ -24,6 +27,11 @@ pub struct TaintServiceArgs {
     /// Drain only nodes whose labels match this selector [default: any node]
     #[arg(long, value_name = "SELECTOR", value_parser = selector::parse)]
     pub(crate) drain_selector: Option<Selector>,
+
+    /// Drain a node while its condition TYPE is True, and REGEX is found in that one's reason or
+    /// message. Repeatable
+    #[arg(long, value_name = "TYPE[=REGEX]")]
+    pub(crate) drain_on_condition: Vec<ConditionRule>,
 
     /// Pin marked DaemonSets to labelled nodes
     #[arg(long, default_value_t = true)]
@@ -43,6 +51,9 @@ pub struct TaintServiceArgs {
     /// once
     #[arg(long)]
     exclude_daemonsets: bool,
+
+    #[command(flatten)]
+    pub(crate) overflow: OverflowArgs,
 
     #[command(flatten)]
     pub(crate) election: ElectionArgs,

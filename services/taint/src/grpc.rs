@@ -22,12 +22,22 @@ use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
 use crate::{
-    drain::{dry_run::dry_run, evict::Evictor, follow::follow, order::DrainOrder, state},
+    drain::{
+        dry_run::dry_run,
+        follow::{OwnDrainRequest, follow},
+        order::DrainOrder,
+        requests::{self, DrainSource},
+        state,
+    },
+    eviction::Evictor,
     nodes::{ClusterNodes, ListedNode, instance_id, summarize},
 };
 
 /// How long a call waits for the cache before it gives up.
 const CACHE_WAIT: Duration = Duration::from_secs(3);
+
+/// How many sources can ask for one drain. Their requests share the Node's annotations.
+const MAX_SOURCES: usize = 16;
 
 pub struct TaintApi {
     pub nodes: Arc<ClusterNodes>,
@@ -187,7 +197,8 @@ impl TaintService for TaintApi {
     async fn drain(&self, request: Request<DrainRequest>) -> GrpcResult<Self::DrainStream> {
         let request = request.into_inner();
         let order = DrainOrder::from_request(&request).map_err(invalid)?;
-        let mut node = self.resolve(&request.node).await?;
+        let source = DrainSource::parse(&request.source).map_err(invalid)?;
+        let node = self.resolve(&request.node).await?;
         let name = node.name_any();
         if !self.drain_selector.matches(node.labels()) {
             return Err(Status::failed_precondition(format!(
@@ -201,23 +212,36 @@ impl TaintService for TaintApi {
                 .map_err(api_status)?;
             return Ok(Response::new(stream::iter(responses).boxed()));
         }
-        if !request.follow_only {
-            let ask = |node: &mut k8s::Node| state::request(node, &order, Timestamp::now());
-            node = self
-                .nodes
-                .edit(&name, ask)
-                .await
-                .map_err(api_status)?
-                .object;
+        if request.follow_only {
+            return Ok(Response::new(
+                follow(self.nodes.clone(), node, None).boxed(),
+            ));
         }
-        Ok(Response::new(follow(self.nodes.clone(), node).boxed()))
+
+        let is_full = requests::sources(&node).len() >= MAX_SOURCES;
+        if is_full && !requests::has_request(&node, &source) {
+            return Err(Status::failed_precondition(format!(
+                "the node {name} has requests of {MAX_SOURCES} sources already; cancel one"
+            )));
+        }
+        let ask = |node: &mut k8s::Node| state::request(node, &source, &order, Timestamp::now());
+        let asked = self.nodes.edit(&name, ask).await.map_err(api_status)?;
+        let own = OwnDrainRequest {
+            source,
+            timeout: order.timeout,
+        };
+        let responses = follow(self.nodes.clone(), asked.object, Some(own));
+        Ok(Response::new(responses.boxed()))
     }
 
     async fn cancel_drain(
         &self,
         request: Request<CancelDrainRequest>,
     ) -> GrpcResult<CancelDrainResponse> {
-        let edited = self.edit(&request.get_ref().node, state::cancel).await?;
+        let request = request.into_inner();
+        let source = DrainSource::parse(&request.source).map_err(invalid)?;
+        let withdraw = |node: &mut k8s::Node| state::withdraw(node, &source, Timestamp::now());
+        let edited = self.edit(&request.node, withdraw).await?;
         Ok(Response::new(CancelDrainResponse {
             node: Some(summarize(&edited.object)),
             changed: edited.changed,

@@ -1,22 +1,26 @@
-//! The taint service: lists, taints and drains any node, and keeps DaemonSets where they belong.
+//! The taint service: says where pods may go, and when they must leave.
 //!
-//! In come gRPC calls, and Nodes and DaemonSets from the informer cache. Out go patches of those
-//! objects, evictions and Events. All lasting state is in annotations of the Nodes and DaemonSets,
-//! so any replica can take over.
+//! In come gRPC calls, and objects from the informer cache. Out go patches of Nodes, DaemonSets and
+//! waiting pods, evictions and Events. All lasting state is in annotations of those objects, so any
+//! replica can take over.
 //!
 //! - `nodes` holds every Node, and edits live ones. Everything else reads Nodes from it.
 //! - `grpc` serves the API, on every replica. A call only edits a Node, or follows it: `Drain`
 //!   writes the annotations that ask for a drain, and streams what appears beside them.
 //! - `drain` carries out, on the leader, the drains that Nodes' annotations ask for.
 //! - `daemonsets` holds every DaemonSet, and on the leader patches their templates.
+//! - `overflow` lets pods that find no room go to providers, on the leader, and moves them back.
+//! - `eviction` evicts one pod, for `drain` and `overflow`.
 
 #![warn(missing_docs)]
 
 mod daemonsets;
 mod drain;
+mod eviction;
 mod flags;
 mod grpc;
 mod nodes;
+mod overflow;
 
 use std::sync::Arc;
 
@@ -25,12 +29,14 @@ use farnode_proto::taint::taint_service_server::TaintServiceServer;
 use farnode_server::{Address, AddressError, Server, tls};
 
 use crate::{
-    daemonsets::placer::DaemonSetPlacer,
-    drain::{drainer::Drainer, evict::Evictor},
-    grpc::TaintApi,
-    nodes::ClusterNodes,
+    daemonsets::placer::DaemonSetPlacer, drain::drainer::Drainer, eviction::Evictor,
+    grpc::TaintApi, nodes::ClusterNodes, overflow::Overflow,
 };
-pub use crate::{daemonsets::rules::restore as restore_daemon_set, flags::TaintServiceArgs};
+pub use crate::{
+    daemonsets::rules::restore as restore_daemon_set,
+    flags::TaintServiceArgs,
+    overflow::report::{OverflowSummary, summarize_overflow},
+};
 
 /// Why the service could not start, or stopped serving.
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +68,7 @@ pub async fn run(args: TaintServiceArgs) -> Result<(), TaintServiceError> {
         &args.server,
         tls::TAINT,
         Address::loopback(0),
-        &[tls::ADMIN],
+        &[tls::ADMIN, tls::NOTICES],
     )
     .await?;
 
@@ -81,7 +87,19 @@ pub async fn run(args: TaintServiceArgs) -> Result<(), TaintServiceError> {
         events.clone(),
         args.max_concurrent_drains.get(),
         drain_selector.clone(),
+        args.drain_on_condition.clone(),
     ));
+    let overflow = Overflow {
+        args: &args.overflow,
+        client: args
+            .kube
+            .client(&cluster.during(&election.term).without_retries())?,
+        namespace: cluster.namespace(),
+        cache: &args.cache,
+        nodes: nodes.clone(),
+        evictor: evictor.clone(),
+        events: events.clone(),
+    };
     let rules = args.daemon_set_rules();
     let placer = Arc::new(DaemonSetPlacer::new(
         leader_client,
@@ -97,7 +115,12 @@ pub async fn run(args: TaintServiceArgs) -> Result<(), TaintServiceError> {
         drain_selector,
     }));
     let leaders_work = async {
-        tokio::join!(drainer.run(), placer.run(&args.cache), send_events);
+        tokio::join!(
+            drainer.run(),
+            placer.run(&args.cache),
+            overflow.run(),
+            send_events
+        );
     };
     let work = async {
         tokio::select! {

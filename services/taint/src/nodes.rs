@@ -25,12 +25,12 @@ use farnode_server::{
     Address, Health,
     feed::{Feed, Item},
 };
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus};
+use k8s_openapi::api::core::v1::{Node, NodeStatus};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
-use crate::drain::record::DrainRecord;
+use crate::drain::{record::DrainRecord, requests};
 
 /// How long an edit is tried again while it meets conflicts.
 const EDIT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -53,7 +53,7 @@ impl Item for ListedNode {
 
 pub struct ClusterNodes {
     api: Api<Node>,
-    /// By name. Of each Node's status, only whether it is Ready is kept.
+    /// By name. Of each Node's status, only what is true and allocatable is kept.
     known: Mutex<HashMap<String, Arc<Node>>>,
     pub listed: Feed<ListedNode>,
     /// Whether the Nodes are current. Receivers are also woken by each change but a heartbeat.
@@ -246,24 +246,21 @@ pub fn summarize(node: &Node) -> proto::Node {
         ready: is_node_ready(node),
         taints: taints.collect(),
         drain_phase: drain_phase.into(),
-        drain_sources: Vec::new(),
+        drain_sources: requests::sources(node),
     }
 }
 
 /// The Node without the parts that are large, or that change with each heartbeat.
 fn stripped(mut node: Node) -> Node {
-    let conditions = node.status.take().and_then(|status| status.conditions);
-    let ready = conditions
-        .into_iter()
-        .flatten()
-        .find(|condition| condition.type_ == "Ready")
-        .map(|ready| NodeCondition {
-            type_: ready.type_,
-            status: ready.status,
-            ..Default::default()
-        });
+    let status = node.status.take().unwrap_or_default();
+    let mut conditions = status.conditions.unwrap_or_default();
+    conditions.retain(|condition| condition.status == "True");
+    for condition in &mut conditions {
+        condition.last_heartbeat_time = None;
+    }
     node.status = Some(NodeStatus {
-        conditions: Some(Vec::from_iter(ready)),
+        conditions: Some(conditions),
+        allocatable: status.allocatable,
         ..Default::default()
     });
     node.metadata.managed_fields = None;

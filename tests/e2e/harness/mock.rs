@@ -90,6 +90,7 @@ impl Mock {
             version: "1".into(),
             capabilities,
             volume_types: vec!["emptyDir".into()],
+            refused_fields: Vec::new(),
             ignored_fields: Vec::new(),
         };
         Self {

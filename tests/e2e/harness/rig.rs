@@ -269,7 +269,7 @@ impl Rig {
         let value = response
             .lines()
             .find_map(|line| line.strip_prefix(series)?.strip_prefix(' '))?;
-        Some(value.parse().unwrap())
+        Some(value.trim_end_matches(".0").parse().unwrap())
     }
 
     pub fn kubectl_command(&self, line: &str) -> Command {

@@ -117,7 +117,18 @@ impl ClusterServices<'_> {
             let own_node = format!("{}={}", keys::PROVIDER, self.node);
             flags.push(flag("drain-selector", own_node));
             flags.push(flag("pin-daemonsets", false));
+            return flags;
         }
+
+        if env::var_os("FARNODE_OVERFLOW").is_none() {
+            flags.push(flag("overflow", true));
+        }
+        let mut own_providers = vec![self.node.to_owned()];
+        if self.dev.args.remote && self.cluster != DevCluster::Remote {
+            own_providers.insert(0, REMOTE.to_owned());
+        }
+        flags.extend(with_variable("overflow-provider", own_providers));
+        flags.push(flag("placeholder-namespace", "kube-system"));
         flags
     }
 

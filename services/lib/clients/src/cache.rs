@@ -5,7 +5,7 @@ use std::time::Duration;
 use farnode_proto::{
     MAX_RESPONSE_BYTES,
     cache::{
-        Change, ChangeType, GetRequest, Object, Selector, WatchRequest, WatchResponse,
+        Change, ChangeType, GetRequest, ListRequest, Object, Selector, WatchRequest, WatchResponse,
         informer_cache_client::InformerCacheClient, watch_response::Event,
     },
 };
@@ -15,7 +15,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::time::{sleep, timeout};
-use tonic::{Status, Streaming, transport::Channel};
+use tonic::{Response, Status, Streaming, transport::Channel};
 
 use crate::{
     call::call_with_deadline,
@@ -69,6 +69,23 @@ pub async fn get(
     };
     let response = call_with_deadline(GET_TIMEOUT, request, |request| client.get(request)).await?;
     Ok(response.object.unwrap_or_default())
+}
+
+/// Reads the selected objects, over a new connection. It is not retried.
+pub async fn list(address: &Address, selector: Selector) -> Result<Vec<Object>, Status> {
+    let mut client = client(address).await?;
+    let request = ListRequest {
+        selector: Some(selector),
+    };
+    call_with_deadline(GET_TIMEOUT, request, async |request| {
+        let mut chunks = client.list(request).await?.into_inner();
+        let mut objects = Vec::new();
+        while let Some(chunk) = chunks.message().await? {
+            objects.extend(chunk.objects);
+        }
+        Ok(Response::new(objects))
+    })
+    .await
 }
 
 async fn client(address: &Address) -> Result<InformerCacheClient<Channel>, Status> {

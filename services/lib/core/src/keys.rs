@@ -15,6 +15,9 @@ pub const MANAGED: &str = "farnode.dev/managed";
 /// Annotation of a Node: what its provider can do, separated by commas.
 pub const CAPABILITIES: &str = "farnode.dev/capabilities";
 
+/// Annotation of a Node: the fields for which its provider refuses a pod, separated by commas.
+pub const REFUSED_FIELDS: &str = "farnode.dev/refused-fields";
+
 /// Annotation of a Node: since when its provider has not listed it.
 pub const MISSING_SINCE: &str = "farnode.dev/missing-since";
 
@@ -42,6 +45,38 @@ pub const DRAIN_STATE: &str = "farnode.dev/drain-state";
 
 /// Annotation of a Node: its drain's progress, as versioned JSON.
 pub const DRAIN_STATUS: &str = "farnode.dev/drain-status";
+
+/// Begins an annotation of a Node that ends with the name of a source: that source's request for a
+/// drain, as versioned JSON.
+pub const DRAIN_REQUEST_PREFIX: &str = "drain.farnode.dev/";
+
+/// Label of a Namespace: `enabled` lets its pods overflow. Annotation or label of a pod: `disabled`
+/// keeps it at home.
+pub const OVERFLOW: &str = "farnode.dev/overflow";
+
+/// Annotation of a Namespace: the providers that its pods overflow to, in order.
+pub const OVERFLOW_TO: &str = "farnode.dev/overflow-to";
+
+/// Annotation of a Namespace: how long a pod waits at home before it overflows.
+pub const OVERFLOW_AFTER: &str = "farnode.dev/overflow-after";
+
+/// Annotation of a Namespace: the most that its overflowed pods may request together.
+pub const OVERFLOW_LIMIT: &str = "farnode.dev/overflow-limit";
+
+/// Annotation of a Namespace: `true` moves replicas home when there is room.
+pub const OVERFLOW_RETURN: &str = "farnode.dev/overflow-return";
+
+/// Label of a pod that has been granted a provider, and has not landed at home. It is `true`.
+pub const OVERFLOWED: &str = "farnode.dev/overflowed";
+
+/// Annotation of such a pod: what it was granted, as versioned JSON.
+pub const OVERFLOW_GRANT: &str = "farnode.dev/overflow-grant";
+
+/// Label of a pod that looks for room at home: the UID of the ReplicaSet that the room is for.
+pub const PLACEHOLDER: &str = "farnode.dev/placeholder";
+
+/// The taint that keeps pods off a provider's nodes by default. Its value is the provider's name.
+pub const PROVIDER_TAINT: &str = "virtual-kubelet.io/provider";
 
 /// Annotation or label of a pod: a drain evicts it after the others have gone.
 pub const EVICT_LAST: &str = "farnode.dev/evict-last";

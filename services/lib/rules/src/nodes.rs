@@ -1,5 +1,6 @@
 //! Facts about a Node that more than one service asks for.
 
+use farnode_core::keys;
 use k8s_openapi::api::core::v1::Node;
 
 /// Whether the Node's condition Ready is `True`, and not `False`, `Unknown` or missing.
@@ -9,6 +10,12 @@ pub fn is_node_ready(node: &Node) -> bool {
         .iter()
         .flat_map(|status| status.conditions.iter().flatten());
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+/// The provider that the Node is labelled with.
+pub fn provider_of(node: &Node) -> Option<&str> {
+    let labels = node.metadata.labels.as_ref()?;
+    labels.get(keys::PROVIDER).map(String::as_str)
 }
 
 /// The Node's resourceVersion, which is empty if the Node has never been stored.

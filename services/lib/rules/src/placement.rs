@@ -23,6 +23,28 @@ pub fn selects(spec: &PodSpec, name: &str, labels: &BTreeMap<String, String>) ->
         .any(|term| term_matches(term, name, labels))
 }
 
+/// The most placement rules of one pod that are held against many nodes.
+pub const MAX_PLACEMENT_RULES: usize = 1000;
+
+/// Whether its selectors, tolerations, affinity terms and their values come to more than the limit.
+pub fn has_too_many_rules(spec: &PodSpec) -> bool {
+    let mut count = spec.node_selector.as_ref().map_or(0, BTreeMap::len);
+    count += spec.tolerations.as_ref().map_or(0, Vec::len);
+    for term in required_affinity(spec)
+        .iter()
+        .flat_map(|it| &it.node_selector_terms)
+    {
+        let rules = term
+            .match_expressions
+            .iter()
+            .chain(&term.match_fields)
+            .flatten();
+        let sizes = rules.map(|rule| 1 + rule.values.as_ref().map_or(0, Vec::len));
+        count += 1 + sizes.sum::<usize>();
+    }
+    count > MAX_PLACEMENT_RULES
+}
+
 fn required_affinity(spec: &PodSpec) -> Option<&NodeSelector> {
     let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
     affinity

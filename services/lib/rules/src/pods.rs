@@ -3,7 +3,7 @@
 use farnode_core::keys;
 use farnode_proto::provider::RestartRule;
 use k8s_openapi::{
-    api::core::v1::{Container, ContainerStatus, Pod, PodStatus},
+    api::core::v1::{Container, ContainerStatus, Pod, PodCondition, PodStatus},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 
@@ -19,6 +19,41 @@ pub fn controller(object: &ObjectMeta) -> Option<&OwnerReference> {
 /// Whether an init container goes on running beside the others.
 pub fn is_sidecar(init: &Container) -> bool {
     init.restart_policy.as_deref() == Some("Always")
+}
+
+/// The part that a container plays in its pod.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ContainerKind {
+    /// It runs to its end before the next starts.
+    Init,
+    /// An init container that goes on running.
+    Sidecar,
+    /// One of `containers`.
+    App,
+    /// It was added to the running pod.
+    Ephemeral,
+}
+
+/// A pod's containers in the order in which they start, each with its kind. Ephemeral ones are not
+/// among them.
+pub fn containers_with_kinds(pod: &Pod) -> impl Iterator<Item = (&Container, ContainerKind)> {
+    pod.spec.iter().flat_map(|spec| {
+        let inits = spec.init_containers.iter().flatten().map(|init| {
+            if is_sidecar(init) {
+                (init, ContainerKind::Sidecar)
+            } else {
+                (init, ContainerKind::Init)
+            }
+        });
+        let apps = spec.containers.iter().map(|app| (app, ContainerKind::App));
+        inits.chain(apps)
+    })
+}
+
+/// Whether any of the container's rules does something else than restart it.
+pub fn has_unknown_rule(container: &Container) -> bool {
+    let mut rules = container.restart_policy_rules.iter().flatten();
+    rules.any(|rule| rule.action != "Restart")
 }
 
 /// The container's rules on exit codes. One with no exit codes matches nothing, and is left out.
@@ -51,6 +86,35 @@ pub fn is_terminal(status: Option<&PodStatus>) -> bool {
         status.and_then(|status| status.phase.as_deref()),
         Some("Succeeded" | "Failed")
     )
+}
+
+/// The pod's condition of this type, whatever its status.
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    let conditions = pod.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|condition| condition.type_ == kind)
+}
+
+/// Whether the pod's condition Ready is `True`.
+pub fn is_ready(pod: &Pod) -> bool {
+    condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+/// The scheduler's verdict, if it has found no node for the pod, not even by preemption.
+pub fn unschedulable(pod: &Pod) -> Option<&PodCondition> {
+    let nominated = pod.status.as_ref()?.nominated_node_name.as_deref();
+    if node_name(pod).is_some() || nominated.is_some_and(|node| !node.is_empty()) {
+        return None;
+    }
+    let scheduled = condition(pod, "PodScheduled")?;
+    let has_failed =
+        scheduled.status == "False" && scheduled.reason.as_deref() == Some("Unschedulable");
+    has_failed.then_some(scheduled)
+}
+
+/// The node that the pod is bound to.
+pub fn node_name(pod: &Pod) -> Option<&str> {
+    let name = pod.spec.as_ref()?.node_name.as_deref();
+    name.filter(|name| !name.is_empty())
 }
 
 /// Whether the pod's controller is a DaemonSet.

@@ -35,6 +35,11 @@ pub fn add(total: Amounts, more: &Amounts) -> Amounts {
     combine(total, more, std::ops::Add::add)
 }
 
+/// Like [`add`], in place.
+pub fn add_to(total: &mut Amounts, more: &Amounts) {
+    *total = add(std::mem::take(total), more);
+}
+
 /// The larger amount for each resource that either side has.
 fn max(total: Amounts, more: &Amounts) -> Amounts {
     combine(total, more, Amount::max)

@@ -4,10 +4,13 @@
 //! Its name gets the prefix `farnode_`. Register a name once only: a second registration is listed
 //! twice.
 //!
-//! Every set of label values is kept for ever, so a value must never be free text, or the name of a
-//! pod or a node.
+//! Every set of label values is kept until its family is cleared, so a value must never be free
+//! text, or the name of a pod or a node.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    sync::{LazyLock, atomic::AtomicU64},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 pub use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
@@ -32,6 +35,9 @@ pub struct Labelled<M>(Family<Labels, M>);
 /// Gauges with labels.
 pub type Gauges = Labelled<Gauge>;
 
+/// Gauges with labels, whose values need not be whole.
+pub type FloatGauges = Labelled<Gauge<f64, AtomicU64>>;
+
 /// Histograms of durations, with labels.
 pub type Timings = Labelled<Histogram>;
 
@@ -55,6 +61,11 @@ pub fn gauges(name: &str, help: &str) -> Gauges {
     Labelled(register(name, help, Family::default()))
 }
 
+/// Registers a family of gauges whose values need not be whole.
+pub fn float_gauges(name: &str, help: &str) -> FloatGauges {
+    Labelled(register(name, help, Family::default()))
+}
+
 /// Registers a family of histograms, with buckets from a millisecond to two minutes.
 pub fn timings(name: &str, help: &str) -> Timings {
     let new: fn() -> Histogram = || Histogram::new(BUCKETS);
@@ -69,6 +80,11 @@ impl<M: Clone> Labelled<M> {
             .map(|(name, value)| (*name, (*value).to_owned()))
             .collect();
         self.0.get_or_create_owned(&labels)
+    }
+
+    /// Removes every member.
+    pub fn clear(&self) {
+        self.0.clear();
     }
 }
 

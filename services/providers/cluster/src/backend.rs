@@ -153,6 +153,7 @@ impl Backend for ClusterBackend {
             capabilities: CAPABILITIES.map(i32::from).to_vec(),
             volume_types: vec!["*".to_owned()],
             ignored_fields: paths_with(ShippedProvider::Cluster, FieldDecision::Ignored),
+            refused_fields: paths_with(ShippedProvider::Cluster, FieldDecision::Refused),
         }
     }
 

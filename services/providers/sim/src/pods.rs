@@ -90,6 +90,8 @@ impl Backend for Sim {
             capabilities: CAPABILITIES.map(i32::from).into(),
             volume_types: vec!["*".to_owned()],
             ignored_fields: paths_with(ShippedProvider::Sim, FieldDecision::Ignored),
+            // sync refuses for it, by its capabilities.
+            refused_fields: Vec::new(),
         }
     }
 

@@ -3,41 +3,14 @@
 use std::time::Duration;
 
 use farnode_proto::provider::RestartPolicy;
-use farnode_rules::{
-    pods::{is_sidecar, restart_rules},
-    resources::amounts,
-};
+pub use farnode_rules::pods::{ContainerKind, containers_with_kinds, has_unknown_rule};
+use farnode_rules::{pods::restart_rules, resources::amounts};
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceRequirements};
-
-/// The part that a container plays in its pod.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ContainerKind {
-    Init,
-    Sidecar,
-    App,
-    Ephemeral,
-}
 
 /// A pod's init containers, sidecars among them, and then its other containers.
 pub fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     let inits = spec.init_containers.iter().flatten();
     inits.chain(&spec.containers)
-}
-
-/// A pod's containers in the order in which they start, each with its kind. Ephemeral ones are not
-/// among them.
-pub fn containers_with_kinds(pod: &Pod) -> impl Iterator<Item = (&Container, ContainerKind)> {
-    pod.spec.iter().flat_map(|spec| {
-        let inits = spec.init_containers.iter().flatten().map(|init| {
-            if is_sidecar(init) {
-                (init, ContainerKind::Sidecar)
-            } else {
-                (init, ContainerKind::Init)
-            }
-        });
-        let apps = spec.containers.iter().map(|app| (app, ContainerKind::App));
-        inits.chain(apps)
-    })
 }
 
 /// The pod's own policy, which a container's can replace.
@@ -66,12 +39,6 @@ pub fn own_policy(container: &Container, kind: ContainerKind) -> RestartPolicy {
         }
         ContainerKind::Sidecar | ContainerKind::Ephemeral => RestartPolicy::Unspecified,
     }
-}
-
-/// Whether any of the container's rules does something else than restart it.
-pub fn has_unknown_rule(container: &Container) -> bool {
-    let mut rules = container.restart_policy_rules.iter().flatten();
-    rules.any(|rule| rule.action != "Restart")
 }
 
 /// Whether a container that exited with this code may start again.

@@ -17,7 +17,7 @@ use farnode_kube::{
     patch,
     queue::{Next, Queue},
 };
-use farnode_rules::decode::decode;
+use farnode_rules::{decode::decode, placement::MAX_PLACEMENT_RULES};
 use farnode_server::Address;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Node};
 use kube::{
@@ -29,9 +29,7 @@ use tokio::time::sleep;
 
 use super::{
     pin::DaemonSetPin,
-    rules::{
-        DaemonSetChange, DaemonSetRules, MAX_PLACEMENT_RULES, has_too_many_rules, lands_on, restore,
-    },
+    rules::{DaemonSetChange, DaemonSetRules, has_too_many_rules, lands_on, restore},
 };
 use crate::nodes::ClusterNodes;
 

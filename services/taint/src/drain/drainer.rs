@@ -4,11 +4,10 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_core::names::NodeName;
 use farnode_kube::{
-    ApiError,
+    ApiError, Bucket,
     events::{self, Recorder},
     queue::{Next, Queue},
 };
-use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -19,14 +18,19 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    evict::{EvictionMode, Evictor},
+    conditions::{self, ConditionRule},
     messages::{count, needs_flag, with_pods},
     order::DrainOrder,
+    pass::{EvictionPass, PassOutcome, refusal_allowance},
     plan::{DrainPlanner, DrainQueueEntry, DrainVerdict, TERMINATING},
     record::{DrainRecord, LeftPod, RecordedPhase},
-    state,
+    refusals::RefusalHistory,
+    requests, state,
 };
-use crate::nodes::ClusterNodes;
+use crate::{
+    eviction::{EvictionMode, Evictor},
+    nodes::ClusterNodes,
+};
 
 /// The time between passes. A *pass* lists a draining node's pods, and evicts those that it can.
 const PASS_PERIOD: Duration = Duration::from_secs(1);
@@ -38,7 +42,6 @@ const QUEUED_RECHECK: Duration = Duration::from_secs(30);
 const NODE_DEBOUNCE: Duration = Duration::from_millis(50);
 
 const WORKERS: usize = 32;
-const EVICTIONS_AT_ONCE: usize = 16;
 
 /// How many pods a running drain's record names. Every watcher of Nodes gets each version of it.
 const NAMED_WHILE_RUNNING: usize = 20;
@@ -51,11 +54,14 @@ pub struct Drainer {
     max_concurrent: usize,
     /// Only the Nodes that this matches are drained.
     selector: Selector,
+    condition_rules: Vec<ConditionRule>,
     work: Queue<NodeName>,
     /// This is held while a queued drain is looked at, so that two cannot take the same free place.
     start_lock: tokio::sync::Mutex<()>,
     /// When each running drain began its latest pass.
     last_passes: Mutex<HashMap<NodeName, Instant>>,
+    refusals: Mutex<HashMap<NodeName, RefusalHistory>>,
+    refusal_allowance: Bucket,
 }
 
 /// A drain that has not ended, as it was read from the live Node.
@@ -63,16 +69,19 @@ struct UnfinishedDrain {
     node: Node,
     record: DrainRecord,
     order: DrainOrder,
+    /// What is wrong with a request that the order leaves out.
+    problem: Option<String>,
 }
 
 impl UnfinishedDrain {
     fn read(node: Node) -> Option<Self> {
         let record = DrainRecord::read_unfinished(&node)?;
-        let order = DrainOrder::read(&node, record.ordered_at).ok()?;
+        let merged = requests::merge(&node, record.typed_at());
         Some(Self {
             node,
             record,
-            order,
+            order: merged.order?,
+            problem: merged.problem,
         })
     }
 
@@ -101,6 +110,7 @@ impl Drainer {
         events: Recorder,
         max_concurrent: usize,
         selector: Selector,
+        condition_rules: Vec<ConditionRule>,
     ) -> Self {
         Self {
             nodes,
@@ -108,9 +118,12 @@ impl Drainer {
             events,
             max_concurrent,
             selector,
+            condition_rules,
             work: Queue::default(),
             start_lock: Default::default(),
             last_passes: Mutex::default(),
+            refusals: Mutex::default(),
+            refusal_allowance: refusal_allowance(),
         }
     }
 
@@ -137,7 +150,13 @@ impl Drainer {
     }
 
     fn has_drain_of_ours(&self, node: &Node) -> bool {
-        state::has_drain(node) && self.selector.matches(node.labels())
+        (state::has_drain(node) || self.has_new_condition(node))
+            && self.selector.matches(node.labels())
+    }
+
+    /// Whether a condition for which the Node is drained has come or gone.
+    fn has_new_condition(&self, node: &Node) -> bool {
+        conditions::is_out_of_step(&self.condition_rules, node)
     }
 
     fn nodes_with_drains(&self) -> impl Iterator<Item = Arc<Node>> {
@@ -164,6 +183,7 @@ impl Drainer {
         };
         if next == Next::Rest {
             self.last_passes.lock().remove(&name);
+            self.refusals.lock().remove(&name);
         }
         next
     }
@@ -178,7 +198,10 @@ impl Drainer {
         }
         // From here on the live Node decides, so that a stale cache cannot keep a cancelled drain
         // evicting.
-        let acknowledge = |node: &mut Node| state::acknowledge(node, Timestamp::now());
+        let acknowledge = |node: &mut Node| {
+            conditions::apply(&self.condition_rules, node);
+            state::acknowledge(node, Timestamp::now());
+        };
         let live = self.nodes.edit(name, acknowledge).await?.object;
         let Some(drain) = UnfinishedDrain::read(live) else {
             return Ok(Next::Rest);
@@ -194,7 +217,8 @@ impl Drainer {
     /// A drain that has ended needs work only if it has been cancelled or asked for anew.
     fn needs_work(&self, node: &Node) -> bool {
         let is_settled = |record: DrainRecord| record.has_ended() && record.is_current(node);
-        self.has_drain_of_ours(node) && !DrainRecord::read(node).is_some_and(is_settled)
+        self.has_drain_of_ours(node)
+            && (self.has_new_condition(node) || !DrainRecord::read(node).is_some_and(is_settled))
     }
 
     async fn advance_queued(&self, drain: &UnfinishedDrain) -> Result<Next, ApiError> {
@@ -292,6 +316,9 @@ impl Drainer {
         let left = self.evict_all(drain, &verdicts, EvictionMode::Real).await;
         let note_progress = |record: &mut DrainRecord| {
             record.message = format!("{} left", count(left.len(), "pod"));
+            if let Some(problem) = &drain.problem {
+                record.message += &format!("; ignoring {problem}");
+            }
             record.set_left(&left, NAMED_WHILE_RUNNING);
         };
         self.update_record(drain, note_progress).await?;
@@ -306,14 +333,20 @@ impl Drainer {
         verdicts: &[(&Pod, DrainVerdict)],
         mode: EvictionMode,
     ) -> Vec<LeftPod> {
-        let attempts: Vec<_> = verdicts
-            .iter()
-            .map(|(pod, verdict)| self.carry_out(drain, pod, verdict, mode))
-            .collect();
-        let results: Vec<_> = stream::iter(attempts)
-            .buffered(EVICTIONS_AT_ONCE)
-            .collect()
-            .await;
+        let name = NodeName::from(drain.node.name_any().as_str());
+        let is_current = || {
+            let cached = self.nodes.get(&name);
+            cached.is_some_and(|node| drain.record.is_current(&node))
+        };
+        let pass = EvictionPass {
+            evictor: &self.evictor,
+            allowance: &self.refusal_allowance,
+            mode,
+            is_wanted: &is_current,
+        };
+        let mut history = self.refusals.lock().remove(&name).unwrap_or_default();
+        let outcomes = pass.run(verdicts, &mut history).await;
+        self.refusals.lock().insert(name.clone(), history);
 
         let state_if_evicted = match mode {
             EvictionMode::Real => TERMINATING,
@@ -321,11 +354,18 @@ impl Drainer {
         };
         let mut blocked = Vec::new();
         let mut unblocked = Vec::new();
-        for ((pod, _), result) in verdicts.iter().zip(results) {
-            match result {
-                Ok(()) => unblocked.push(LeftPod::new(pod, state_if_evicted)),
-                Err(why) if why == TERMINATING => unblocked.push(LeftPod::new(pod, &why)),
-                Err(why) => blocked.push(LeftPod::new(pod, &why)),
+        for ((pod, _), outcome) in verdicts.iter().zip(outcomes) {
+            match outcome {
+                PassOutcome::Evicted => unblocked.push(LeftPod::new(pod, state_if_evicted)),
+                PassOutcome::Behind(_) if mode == EvictionMode::DryRun => {
+                    unblocked.push(LeftPod::new(pod, state_if_evicted));
+                }
+                PassOutcome::Stays(why) if why == TERMINATING => {
+                    unblocked.push(LeftPod::new(pod, &why));
+                }
+                PassOutcome::Stays(why) | PassOutcome::Behind(why) => {
+                    blocked.push(LeftPod::new(pod, &why));
+                }
             }
         }
         for pods in [&mut blocked, &mut unblocked] {
@@ -333,30 +373,6 @@ impl Drainer {
         }
         blocked.append(&mut unblocked);
         blocked
-    }
-
-    /// Acts on one verdict. `Err` says why the pod has not been evicted.
-    async fn carry_out(
-        &self,
-        drain: &UnfinishedDrain,
-        pod: &Pod,
-        verdict: &DrainVerdict,
-        mode: EvictionMode,
-    ) -> Result<(), String> {
-        let eviction = match verdict {
-            DrainVerdict::Evict(eviction) => *eviction,
-            DrainVerdict::Wait(why) => return Err(why.clone()),
-            DrainVerdict::Skip(why) | DrainVerdict::Refuse(why) => return Err(why.to_string()),
-        };
-        // A pass can be long. If the drain is cancelled during it, the rest of it evicts nothing.
-        let cached = self.nodes.get(&drain.node.name_any());
-        let is_current = cached.is_some_and(|node| drain.record.is_current(&node));
-        let mode = if is_current {
-            mode
-        } else {
-            EvictionMode::DryRun
-        };
-        self.evictor.evict(pod, eviction, mode).await
     }
 
     async fn end(&self, drain: &UnfinishedDrain, ending: DrainEnding) -> Result<Next, ApiError> {

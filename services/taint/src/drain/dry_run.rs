@@ -1,21 +1,19 @@
 //! Says what a drain would do now. The API server judges the budgets, in a dry run of its own.
 
-use std::collections::HashSet;
-
 use farnode_kube::ApiError;
 use farnode_proto::taint::DrainResponse;
-use farnode_rules::pods;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
 use tonic::Status;
 
 use super::{
-    evict::{EvictionMode, Evictor},
     messages::{count, needs_flag, with_pods},
     order::DrainOrder,
+    pass::{EvictionPass, PassOutcome, refusal_allowance},
     plan::{DrainPlanner, DrainVerdict, PlannedEviction},
     record::LeftPod,
+    refusals::RefusalHistory,
 };
+use crate::eviction::{EvictionMode, Evictor};
 
 /// Returns what the caller is sent: a response that lists every pod, and then an error if the drain
 /// would fail for lack of a flag.
@@ -31,24 +29,20 @@ pub async fn dry_run(
         ordered_at: now,
     };
 
+    let verdicts = planner.judge(&pods, now);
+    let pass = EvictionPass {
+        evictor,
+        allowance: &refusal_allowance(),
+        mode: EvictionMode::DryRun,
+        is_wanted: &|| true,
+    };
+    let outcomes = pass.run(&verdicts, &mut RefusalHistory::default()).await;
+
     let mut listed = Vec::new();
     let mut refused = Vec::new();
     let mut to_evict: u32 = 0;
-    let mut controllers = HashSet::new();
-    for (pod, verdict) in planner.judge(&pods, now) {
-        let state = match &verdict {
-            DrainVerdict::Skip(kind) => format!("skipped: {kind}"),
-            DrainVerdict::Refuse(why) => why.to_string(),
-            DrainVerdict::Wait(why) => format!("would wait: {why}"),
-            DrainVerdict::Evict(eviction) => {
-                match evictor.evict(pod, *eviction, EvictionMode::DryRun).await {
-                    Ok(()) => describe(pod, eviction, &mut controllers),
-                    Err(why) => format!("would wait: {why}"),
-                }
-            }
-        };
-
-        let entry = LeftPod::new(pod, &state);
+    for ((pod, verdict), outcome) in verdicts.iter().zip(&outcomes) {
+        let entry = LeftPod::new(pod, &describe(verdict, outcome));
         listed.push(entry.to_proto());
         if !matches!(verdict, DrainVerdict::Skip(_)) {
             to_evict += 1;
@@ -72,23 +66,23 @@ pub async fn dry_run(
     Ok(responses)
 }
 
-/// Describes an eviction that would succeed now. `controllers` holds the UIDs of those that would
-/// have lost a replica already, which a real drain would have to wait for.
-fn describe<'p>(
-    pod: &'p Pod,
-    eviction: &PlannedEviction,
-    controllers: &mut HashSet<&'p str>,
-) -> String {
-    if let Some(grace) = eviction.grace_seconds {
-        return format!("would be evicted, with {grace}s of grace");
-    }
-    if eviction.needs_all_replicas
-        && let Some(controller) = pods::controller(&pod.metadata)
-    {
-        let is_first_replica = controllers.insert(&controller.uid);
-        if !is_first_replica {
-            return "would be evicted, as far as its workload can spare it".to_owned();
+fn describe(verdict: &DrainVerdict, outcome: &PassOutcome) -> String {
+    match (verdict, outcome) {
+        (DrainVerdict::Skip(kind), _) => format!("skipped: {kind}"),
+        (DrainVerdict::Refuse(why), _) => (*why).to_owned(),
+        (_, PassOutcome::Stays(why)) => format!("would wait: {why}"),
+        (_, PassOutcome::Behind(_)) => {
+            "would be evicted, as far as its workload can spare it".to_owned()
         }
+        (
+            DrainVerdict::Evict(PlannedEviction {
+                grace_seconds: Some(grace),
+                ..
+            }),
+            _,
+        ) => {
+            format!("would be evicted, with {grace}s of grace")
+        }
+        (_, PassOutcome::Evicted) => "would be evicted".to_owned(),
     }
-    "would be evicted".to_owned()
 }

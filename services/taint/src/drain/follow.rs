@@ -1,27 +1,39 @@
 //! Streams a drain's progress to a caller. The progress is read from the Node, so any replica can
 //! do this, whichever carries out the drain.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use farnode_core::duration;
 use farnode_proto::taint::{DrainPhase, DrainResponse};
 use farnode_rules::{meta::is_older, nodes::version};
 use futures::{Stream, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout_at},
+};
 use tonic::{Code, Status};
 
 use super::{
     messages::with_pods,
     record::{DrainRecord, LeftPod, RecordedPhase},
+    requests::{self, DrainSource},
 };
 use crate::nodes::ClusterNodes;
 
+/// What a caller has asked for, if it does not merely follow.
+pub struct OwnDrainRequest {
+    pub source: DrainSource,
+    pub timeout: Option<Duration>,
+}
+
 /// Streams each new record of the Node's drain, from this state of the Node on. The stream ends
-/// with the drain, and with an error unless the node was drained.
+/// with the drain or with the caller's own request, and with an error unless the node was drained.
 pub fn follow(
     nodes: Arc<ClusterNodes>,
     from: Node,
+    own: Option<OwnDrainRequest>,
 ) -> impl Stream<Item = Result<DrainResponse, Status>> {
     let mut changes = nodes.changes();
     changes.mark_changed();
@@ -29,6 +41,8 @@ pub fn follow(
         nodes,
         changes,
         node: Arc::new(from),
+        own,
+        began: Instant::now(),
         last_sent: None,
     };
     stream::try_unfold(follower, async |mut follower| {
@@ -42,6 +56,8 @@ struct DrainFollower {
     changes: watch::Receiver<bool>,
     /// The newest state of the Node so far. At first it may be newer than the cache's.
     node: Arc<Node>,
+    own: Option<OwnDrainRequest>,
+    began: Instant,
     last_sent: Option<DrainRecord>,
 }
 
@@ -52,7 +68,7 @@ impl DrainFollower {
             Some(record) if record.phase == RecordedPhase::Failed => return Err(failure(record)),
             _ => {}
         }
-        while self.changes.changed().await.is_ok() {
+        while self.wait_for_change().await? {
             let record = self.read_record().await?;
             if self.last_sent.as_ref() != Some(&record) {
                 let response = response(self.node.name_any(), &record);
@@ -61,6 +77,32 @@ impl DrainFollower {
             }
         }
         Ok(None)
+    }
+
+    /// Returns false if no change can come any more.
+    async fn wait_for_change(&mut self) -> Result<bool, Status> {
+        let Some(timeout) = self.timeout_of_caller_alone() else {
+            return Ok(self.changes.changed().await.is_ok());
+        };
+        if let Ok(changed) = timeout_at(self.began + timeout, self.changes.changed()).await {
+            return Ok(changed.is_ok());
+        }
+        let message = format!(
+            "timed out after {}; the drain goes on, since it is asked for by: {}",
+            duration::show(timeout),
+            requests::sources(&self.node).join(", ")
+        );
+        let left = self.last_sent.as_ref().map_or(&[][..], |last| &last.pods);
+        Err(Status::deadline_exceeded(with_pods(&message, left)))
+    }
+
+    /// The caller's timeout, if nothing would end the drain, since another source has none.
+    fn timeout_of_caller_alone(&self) -> Option<Duration> {
+        let timeout = self.own.as_ref()?.timeout?;
+        let record = DrainRecord::read(&self.node)?;
+        let order = requests::merge(&self.node, record.typed_at()).order?;
+        let is_endless = order.timeout.is_none() && order.deadline.is_none();
+        (is_endless && requests::sources(&self.node).len() > 1).then_some(timeout)
     }
 
     async fn read_record(&mut self) -> Result<DrainRecord, Status> {
@@ -73,9 +115,15 @@ impl DrainFollower {
             // The API server was asked because the cache may just not have the Node yet.
             return Err(Status::not_found("the node was deleted"));
         }
-        DrainRecord::read(&self.node).ok_or_else(|| {
+        let record = DrainRecord::read(&self.node).ok_or_else(|| {
             Status::aborted("the node has no drain; if it had one, that was cancelled")
-        })
+        })?;
+        match &self.own {
+            Some(own) if !requests::has_request(&self.node, &own.source) => {
+                Err(Status::aborted("the request was cancelled"))
+            }
+            _ => Ok(record),
+        }
     }
 }
 

@@ -1,21 +1,12 @@
-//! A drain's order: what was asked for, in a request or in a Node's annotations.
+//! A drain's order: what one source has asked for, or all of them together.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use farnode_core::{duration, keys, non_empty, text::one_line};
 use farnode_proto::{taint::DrainRequest, time};
+use farnode_rules::drains::StoredDrainRequest;
 use farnode_server::flags::moment;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
-
-/// The annotations that make up an order. Records store their values in this sequence.
-pub const ORDER_KEYS: [&str; 4] = [
-    keys::DRAIN,
-    keys::DRAIN_DEADLINE,
-    keys::DRAIN_TIMEOUT,
-    keys::DRAIN_OPTIONS,
-];
 
 /// The fields mean what those of [`DrainRequest`] do.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -57,14 +48,10 @@ impl DrainOrder {
         })
     }
 
-    /// Reads the Node's annotations. A deadline that is a duration counts from `ordered_at`. An
-    /// error begins with the key of the annotation that is wrong.
-    pub fn read(node: &Node, ordered_at: Timestamp) -> Result<Self, String> {
-        let given = |key: &str| {
-            node.annotations()
-                .get(key)
-                .filter(|text| !text.trim().is_empty())
-        };
+    /// Reads a request in the form of the operator's annotations. A deadline that is a duration
+    /// counts from `ordered_at`. An error begins with the key of the annotation that is wrong.
+    pub fn read(texts: &BTreeMap<String, String>, ordered_at: Timestamp) -> Result<Self, String> {
+        let given = |key: &str| texts.get(key).filter(|text| !text.trim().is_empty());
         let fault = |key: &str, error: String| format!("{key}: {error}");
 
         let mut order = Self::default();
@@ -92,28 +79,41 @@ impl DrainOrder {
         Ok(order)
     }
 
-    /// Replaces the Node's order with this one.
-    pub fn write(mut self, node: &mut Node) {
+    /// The order as a source's request.
+    pub fn to_stored(&self) -> StoredDrainRequest {
         let options: Vec<_> = self
+            .clone()
             .options()
             .into_iter()
             .filter(|(_, is_on)| **is_on)
             .map(|(name, _)| name)
             .collect();
-        let annotations = [
-            (keys::DRAIN, Some(self.reason)),
-            (keys::DRAIN_DEADLINE, self.deadline.map(|at| at.to_string())),
-            (
-                keys::DRAIN_TIMEOUT,
-                self.timeout.map(duration::show_exactly),
-            ),
-            (keys::DRAIN_OPTIONS, non_empty(options.join(","))),
-        ];
-        for (key, value) in annotations {
-            match value {
-                Some(value) => node.annotations_mut().insert(key.to_owned(), value),
-                None => node.annotations_mut().remove(key),
-            };
+        let mut stored = StoredDrainRequest::new(self.reason.clone(), self.deadline);
+        stored.timeout = self.timeout.map(duration::show_exactly);
+        stored.options = non_empty(options.join(","));
+        stored
+    }
+
+    /// The order that serves both requests. The one with the sooner deadline gives the reason.
+    pub fn merge(self, other: Self) -> Self {
+        let is_other_sooner = other
+            .deadline
+            .is_some_and(|theirs| self.deadline.is_none_or(|ours| theirs < ours));
+        let (sooner, later) = if is_other_sooner {
+            (other, self)
+        } else {
+            (self, other)
+        };
+        // One source's impatience must not end another's drain.
+        let timeouts = sooner.timeout.zip(later.timeout);
+        Self {
+            reason: sooner.reason,
+            deadline: sooner.deadline,
+            timeout: timeouts.map(|(one, other)| one.max(other)),
+            force: sooner.force || later.force,
+            delete_emptydir_data: sooner.delete_emptydir_data || later.delete_emptydir_data,
+            ignore_replicas: sooner.ignore_replicas || later.ignore_replicas,
+            delete_blocked: sooner.delete_blocked || later.delete_blocked,
         }
     }
 
@@ -139,12 +139,4 @@ impl DrainOrder {
             ("delete-blocked", &mut self.delete_blocked),
         ]
     }
-}
-
-/// The Node's order as it is written: the value of each of the [`ORDER_KEYS`].
-pub fn order_texts(node: &Node) -> Vec<Option<String>> {
-    ORDER_KEYS
-        .iter()
-        .map(|key| node.annotations().get(*key).cloned())
-        .collect()
 }

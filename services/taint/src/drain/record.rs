@@ -1,15 +1,16 @@
 //! A drain's record: how far it has come. It is stored in an annotation of the Node, as JSON of
 //! version 1, which every later release must read.
 
+use std::collections::BTreeMap;
+
 use farnode_core::{keys, text::clip};
 use farnode_proto::taint as proto;
+use farnode_rules::drains;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-
-use super::order::order_texts;
 
 /// The most that the named pods may take of the record. All annotations share 256 KiB.
 const MAX_NAMED_BYTES: usize = 160 << 10;
@@ -43,9 +44,17 @@ pub struct DrainRecord {
     version: u32,
     pub phase: RecordedPhase,
     pub message: String,
-    /// The annotations that asked for this drain. When they change, it starts over.
+    /// The operator's annotations as they were when the drain began. When they change, it starts
+    /// over.
     order: Vec<Option<String>>,
+    /// The other sources' requests, likewise.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    requests: BTreeMap<String, String>,
     pub ordered_at: Timestamp,
+    /// When the operator's annotations were first seen, if another source has since made the drain
+    /// start over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    typed_at: Option<Timestamp>,
     /// The drain has closed the node to new pods, with a cordon and its taint.
     #[serde(rename = "closed")]
     pub has_closed_node: bool,
@@ -90,14 +99,18 @@ impl LeftPod {
 }
 
 impl DrainRecord {
-    /// The record of a new drain, for the order that the Node has now.
+    /// The record of a new drain, for the requests that the Node has now.
     pub fn queued(node: &Node, now: Timestamp) -> Self {
+        let order = operators_texts(node);
+        let of_same_order = Self::read(node).filter(|old| old.had_operator() && old.order == order);
         Self {
             version: 1,
             phase: RecordedPhase::Queued,
             message: String::new(),
-            order: order_texts(node),
+            order,
+            requests: other_requests(node),
             ordered_at: now,
+            typed_at: of_same_order.map(|old| old.typed_at()),
             has_closed_node: false,
             owns_cordon: false,
             timed_out: false,
@@ -127,9 +140,19 @@ impl DrainRecord {
         matches!(self.phase, RecordedPhase::Drained | RecordedPhase::Failed)
     }
 
-    /// Whether the Node's order is still the one that this drain began with.
+    /// The time from which a deadline counts that the operator has given as a duration.
+    pub fn typed_at(&self) -> Timestamp {
+        self.typed_at.unwrap_or(self.ordered_at)
+    }
+
+    /// Whether the Node had the annotation `farnode.dev/drain` when this drain began.
+    pub fn had_operator(&self) -> bool {
+        self.order.first().is_some_and(Option::is_some)
+    }
+
+    /// Whether the Node's requests are still those that this drain began with.
     pub fn matches_order(&self, node: &Node) -> bool {
-        self.order == order_texts(node)
+        self.order == operators_texts(node) && self.requests == other_requests(node)
     }
 
     /// Whether somebody has uncordoned the node since the drain closed it.
@@ -161,6 +184,17 @@ impl DrainRecord {
             self.pods.push(pod.clone());
         }
     }
+}
+
+fn operators_texts(node: &Node) -> Vec<Option<String>> {
+    let text = |key| node.annotations().get(key).cloned();
+    drains::OPERATOR_KEYS.map(text).into()
+}
+
+fn other_requests(node: &Node) -> BTreeMap<String, String> {
+    drains::stored_requests(node)
+        .map(|(source, json)| (source.to_owned(), json.to_owned()))
+        .collect()
 }
 
 pub fn is_cordoned(node: &Node) -> bool {

@@ -213,6 +213,7 @@ impl Backend for SupervisedPods {
                 .collect(),
             volume_types: volume_types.map(ToString::to_string).collect(),
             ignored_fields: paths_with(self.launcher.field_decisions(), FieldDecision::Ignored),
+            refused_fields: paths_with(self.launcher.field_decisions(), FieldDecision::Refused),
         }
     }
 

@@ -21,6 +21,8 @@ pub const SYNC: &str = "farnode-sync";
 pub const TAINT: &str = "farnode-taint";
 /// The identity of the informer cache.
 pub const CACHE: &str = "farnode-informer-cache";
+/// The identity of `farnode notices`.
+pub const NOTICES: &str = "farnode-notices";
 /// The identity of people, who use the CLI or grpcurl.
 pub const ADMIN: &str = "farnode-admin";
 

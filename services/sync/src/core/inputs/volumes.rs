@@ -77,7 +77,7 @@ fn parts<'a>(context: &PodContext, volume: &TypedVolume<'a>) -> Vec<VolumePart<'
     }
 
     // A provider that sets up the volume itself still cannot issue our cluster's tokens.
-    if !volume.is_sent_as_files(context) {
+    if !volume.is_sent_as_files(context.info) {
         parts.retain(|part| matches!(part, VolumePart::Token(_)) && context.sends_tokens());
     }
     parts

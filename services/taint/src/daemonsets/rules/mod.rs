@@ -1,6 +1,6 @@
 //! Decides whether a DaemonSet is to be pinned or excluded, from the current Nodes alone.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use farnode_core::keys;
 use farnode_rules::{placement, pods};
@@ -102,35 +102,9 @@ pub fn restore(set: &mut DaemonSet) {
 }
 
 /// A DaemonSet's placement rules are held against each node at every change of any.
-pub const MAX_PLACEMENT_RULES: usize = 1000;
-
-/// Whether its selectors, tolerations, affinity terms and their values come to more than the limit.
 pub fn has_too_many_rules(set: &DaemonSet) -> bool {
-    let Some(spec) = &set.spec.template.spec else {
-        return false;
-    };
-    let mut count = spec.node_selector.as_ref().map_or(0, BTreeMap::len);
-    count += spec.tolerations.as_ref().map_or(0, Vec::len);
-
-    let affinity = spec
-        .affinity
-        .as_ref()
-        .and_then(|all| all.node_affinity.as_ref());
-    let required = affinity.and_then(|of_nodes| {
-        of_nodes
-            .required_during_scheduling_ignored_during_execution
-            .as_ref()
-    });
-    for term in required.iter().flat_map(|it| &it.node_selector_terms) {
-        let rules = term
-            .match_expressions
-            .iter()
-            .chain(&term.match_fields)
-            .flatten();
-        let sizes = rules.map(|rule| 1 + rule.values.as_ref().map_or(0, Vec::len));
-        count += 1 + sizes.sum::<usize>();
-    }
-    count > MAX_PLACEMENT_RULES
+    let spec = set.spec.template.spec.as_ref();
+    spec.is_some_and(placement::has_too_many_rules)
 }
 
 /// Whether the DaemonSet would put a pod on the node.

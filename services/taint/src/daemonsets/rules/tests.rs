@@ -1,3 +1,4 @@
+use farnode_rules::placement::MAX_PLACEMENT_RULES;
 use serde_json::{Value, json};
 
 use super::{DaemonSetChange::*, *};

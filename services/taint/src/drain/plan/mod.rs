@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use farnode_core::{duration, keys};
-use farnode_rules::{placement, pods};
+use farnode_rules::{
+    placement,
+    pods::{self, is_ready},
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, Taint};
 
@@ -224,13 +227,6 @@ impl DrainPlanner<'_> {
             });
         is_new && pods::controller(&pod.metadata).is_some() && tolerates_cordon(pod)
     }
-}
-
-pub fn is_ready(pod: &Pod) -> bool {
-    pod.status
-        .iter()
-        .flat_map(|status| status.conditions.iter().flatten())
-        .any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
 fn is_marked_last(pod: &Pod) -> bool {

@@ -1,27 +1,32 @@
 //! How a drain begins, starts and is cancelled. Each step is a pure change to a Node.
 
 use farnode_core::keys;
-use farnode_rules::taints;
+use farnode_rules::{drains::OPERATOR, taints};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
 
 use super::{
-    order::{DrainOrder, ORDER_KEYS},
+    order::DrainOrder,
     record::{DrainRecord, RecordedPhase, is_cordoned},
+    requests,
 };
 
-/// Whether the Node has an order or a record.
+/// Whether the Node has a request or a record.
 pub fn has_drain(node: &Node) -> bool {
-    let annotations = node.annotations();
-    annotations.contains_key(keys::DRAIN) || annotations.contains_key(keys::DRAIN_STATUS)
+    node.annotations().contains_key(keys::DRAIN_STATUS) || !requests::sources(node).is_empty()
 }
 
-/// Asks for a drain, or joins the one under way if that has the same order or a deadline.
-pub fn request(node: &mut Node, order: &DrainOrder, now: Timestamp) {
+/// Makes the source's request, or joins the drain under way if the source's request in that is the
+/// same or has a deadline.
+pub fn request(node: &mut Node, source: &str, order: &DrainOrder, now: Timestamp) {
     acknowledge(node, now);
-    let running = DrainRecord::read_unfinished(node)
-        .and_then(|record| DrainOrder::read(node, record.ordered_at).ok());
+    let running = match DrainRecord::read_unfinished(node) {
+        Some(record) if requests::has_request(node, source) => {
+            requests::read(node, source, record.typed_at()).ok()
+        }
+        _ => None,
+    };
 
     let order = match &running {
         // The machine goes at its deadline whoever asks again. So a later order can only bring that
@@ -34,30 +39,47 @@ pub fn request(node: &mut Node, order: &DrainOrder, now: Timestamp) {
         _ => order.clone(),
     };
     if running.as_ref() != Some(&order) {
-        order.write(node);
+        requests::write(node, source, &order);
         begin(node, now);
     }
 }
 
-/// Brings the record in line with the order and the cordon, which anybody can change.
+/// Takes back the source's request. The drain goes on if another source has one.
+pub fn withdraw(node: &mut Node, source: &str, now: Timestamp) {
+    if requests::has_request(node, source) {
+        requests::remove(node, source);
+    }
+    if requests::sources(node).is_empty() {
+        cancel(node);
+    } else {
+        acknowledge(node, now);
+    }
+}
+
+/// Brings the record in line with the requests and the cordon, which anybody can change.
 pub fn acknowledge(node: &mut Node, now: Timestamp) {
     if !has_drain(node) {
         return;
     }
-    let record = DrainRecord::read(node);
-    let has_order = node.annotations().contains_key(keys::DRAIN);
-    if !has_order
-        || record
-            .as_ref()
-            .is_some_and(|record| record.was_uncordoned(node))
-    {
-        cancel(node);
-    } else if record.is_none_or(|record| !record.matches_order(node)) {
+    if requests::sources(node).is_empty() {
+        return cancel(node);
+    }
+    let Some(record) = DrainRecord::read(node) else {
+        return begin(node, now);
+    };
+    if record.was_uncordoned(node) {
+        return cancel(node);
+    }
+    if record.had_operator() && !node.annotations().contains_key(keys::DRAIN) {
+        // The rest of the operator's request would become part of their next.
+        requests::remove(node, OPERATOR);
+    }
+    if !record.matches_order(node) {
         begin(node, now);
     }
 }
 
-/// Writes a new record for the Node's order. An order that cannot be read fails at once.
+/// Writes a new record for the Node's requests. If none can be read, the drain fails at once.
 fn begin(node: &mut Node, now: Timestamp) {
     let mut record = DrainRecord::queued(node, now);
     if let Some(replaced) = DrainRecord::read(node) {
@@ -68,9 +90,10 @@ fn begin(node: &mut Node, now: Timestamp) {
             record.phase = RecordedPhase::Draining;
         }
     }
-    if let Err(error) = DrainOrder::read(node, now) {
+    let merged = requests::merge(node, record.typed_at());
+    if merged.order.is_none() {
         record.phase = RecordedPhase::Failed;
-        record.message = error;
+        record.message = merged.problem.unwrap_or_default();
     }
     record.write(node);
 }
@@ -99,19 +122,17 @@ pub fn start(node: &mut Node, now: Timestamp) {
     taints::edit(node, |all| taints::set(all, &taint, now));
 }
 
-/// Undoes what a drain did to the Node, and nothing else.
-pub fn cancel(node: &mut Node) {
+/// Removes every request, and undoes what the drain did to the Node and nothing else.
+fn cancel(node: &mut Node) {
     if DrainRecord::read(node).is_some_and(|record| record.owns_cordon) {
         node.spec.get_or_insert_default().unschedulable = None;
     }
     taints::edit(node, |all| all.retain(|taint| taint.key != keys::DRAIN));
+    requests::remove(node, OPERATOR);
     if let Some(annotations) = &mut node.metadata.annotations {
-        for key in ORDER_KEYS
-            .into_iter()
-            .chain([keys::DRAIN_STATE, keys::DRAIN_STATUS])
-        {
-            annotations.remove(key);
-        }
+        annotations.retain(|key, _| !key.starts_with(keys::DRAIN_REQUEST_PREFIX));
+        annotations.remove(keys::DRAIN_STATE);
+        annotations.remove(keys::DRAIN_STATUS);
     }
 }
 

@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use farnode_rules::drains;
 use serde_json::{Value, json};
 
 use super::*;
@@ -14,7 +15,7 @@ fn node(annotations: Value, spec: Value) -> Node {
 }
 
 fn draining(mut node: Node, order: &DrainOrder) -> Node {
-    request(&mut node, order, at(1));
+    request(&mut node, OPERATOR, order, at(1));
     start(&mut node, at(1));
     node
 }
@@ -42,7 +43,7 @@ fn cancelling_undoes_only_what_the_drain_did() {
         let mut node = draining(before.clone(), &plain());
         assert!(is_cordoned(&node));
 
-        request(&mut node, &another_order, at(2));
+        request(&mut node, OPERATOR, &another_order, at(2));
         start(&mut node, at(2));
         cancel(&mut node);
         assert_eq!(node, before);
@@ -66,7 +67,7 @@ fn the_same_order_joins_and_another_keeps_the_deadline() {
     };
     let first = draining(Node::default(), &urgent);
     let mut node = first.clone();
-    request(&mut node, &urgent, at(2));
+    request(&mut node, OPERATOR, &urgent, at(2));
     assert_eq!(node, first);
 
     let impatient = DrainOrder {
@@ -74,19 +75,19 @@ fn the_same_order_joins_and_another_keeps_the_deadline() {
         timeout: Some(Duration::from_secs(1)),
         ..plain()
     };
-    request(&mut node, &impatient, at(3));
+    request(&mut node, OPERATOR, &impatient, at(3));
     assert_eq!(node, first);
 
     let sooner = DrainOrder {
         deadline: Some(at(50)),
         ..Default::default()
     };
-    request(&mut node, &sooner, at(4));
+    request(&mut node, OPERATOR, &sooner, at(4));
     let expected = DrainOrder {
         deadline: Some(at(50)),
         ..urgent
     };
-    assert_eq!(DrainOrder::read(&node, at(4)), Ok(expected));
+    assert_eq!(requests::read(&node, OPERATOR, at(4)), Ok(expected));
     assert!(!DrainRecord::read(&first).unwrap().is_current(&node));
 }
 
@@ -105,7 +106,7 @@ fn annotations_are_read_as_people_type_them() {
         ..Default::default()
     };
     assert_eq!(
-        DrainOrder::read(&node(typed, json!({})), at(10)),
+        requests::read(&node(typed, json!({})), OPERATOR, at(10)),
         Ok(expected)
     );
 }
@@ -136,5 +137,95 @@ fn removing_the_annotation_or_the_cordon_cancels() {
         acknowledge(&mut node, at(2));
         assert!(node.annotations().is_empty(), "{node:?}");
         assert_eq!(node.spec, Some(Default::default()));
+    }
+}
+
+fn order_of(node: &Node) -> DrainOrder {
+    let record = DrainRecord::read_unfinished(node).unwrap();
+    requests::merge(node, record.typed_at()).order.unwrap()
+}
+
+fn by(second: i64) -> DrainOrder {
+    DrainOrder {
+        reason: format!("by {second}"),
+        deadline: Some(at(second)),
+        ..Default::default()
+    }
+}
+
+#[test]
+fn whatever_sources_ask_and_cancel_the_soonest_deadline_of_the_rest_holds() {
+    let mut random = fastrand::Rng::with_seed(19);
+    for _ in 0..200 {
+        let untouched = node(json!({"theirs": "1"}), json!({}));
+        let mut node = untouched.clone();
+        let mut deadlines = std::collections::BTreeMap::new();
+        for second in 0..20 {
+            let source = random.choice([OPERATOR, "a", "b"]).unwrap();
+            if random.bool() {
+                let deadline = random.i64(100..200);
+                request(&mut node, source, &by(deadline), at(second));
+                start(&mut node, at(second));
+                let own = deadlines.entry(source).or_insert(deadline);
+                *own = deadline.min(*own);
+            } else {
+                withdraw(&mut node, source, at(second));
+                deadlines.remove(source);
+            }
+
+            assert!(requests::sources(&node).iter().eq(deadlines.keys()));
+            match deadlines.values().min() {
+                Some(soonest) => assert_eq!(order_of(&node).deadline, Some(at(*soonest))),
+                None => assert_eq!(node, untouched),
+            }
+        }
+    }
+}
+
+#[test]
+fn one_sources_timeout_or_mistake_does_not_end_anothers_drain() {
+    let mut node = draining(Node::default(), &plain());
+    request(&mut node, "hook", &DrainOrder::default(), at(2));
+    let order = order_of(&node);
+    assert!(order.timeout.is_none() && order.force);
+
+    node.annotations_mut()
+        .insert(keys::DRAIN_DEADLINE.into(), "soon".into());
+    acknowledge(&mut node, at(3));
+    assert_eq!(order_of(&node), DrainOrder::default());
+
+    node.annotations_mut().remove(keys::DRAIN);
+    acknowledge(&mut node, at(4));
+    assert!(drains::operators_annotations(&node).is_empty() && is_cordoned(&node));
+}
+
+#[test]
+fn another_sources_request_does_not_put_off_a_deadline_that_is_a_duration() {
+    let typed = json!({keys::DRAIN: "x", keys::DRAIN_DEADLINE: "2m"});
+    let mut node = node(typed, json!({}));
+    acknowledge(&mut node, at(10));
+    request(&mut node, "a", &by(900), at(50));
+    withdraw(&mut node, "a", at(60));
+    assert_eq!(order_of(&node).deadline, Some(at(130)));
+}
+
+#[test]
+fn a_mirror_is_not_the_operators_request() {
+    let stored = by(3600).to_stored();
+    let mut annotations = json!(stored.as_operators());
+    annotations[drains::request_key(drains::PROVIDER)] = json!(stored.to_json());
+    annotations[keys::MANAGED] = json!(json!({"annotations": [keys::DRAIN]}).to_string());
+    let mut mirrored = node(annotations, json!({}));
+    acknowledge(&mut mirrored, at(1));
+
+    let mut node = mirrored.clone();
+    withdraw(&mut node, OPERATOR, at(2));
+    assert_eq!(node, mirrored);
+
+    for order in [plain(), by(120), by(3600)] {
+        let mut node = mirrored.clone();
+        request(&mut node, OPERATOR, &order, at(2));
+        assert_eq!(requests::sources(&node), [OPERATOR, drains::PROVIDER]);
+        assert_eq!(requests::read(&node, OPERATOR, at(2)), Ok(order));
     }
 }

@@ -21,8 +21,6 @@ use kube::{
 };
 use serde::Deserialize;
 
-use super::plan::is_ready;
-
 /// The longest selector that is put into a URL. Escaping can make it three times as long.
 const MAX_SELECTOR_BYTES: usize = 8 << 10;
 
@@ -45,7 +43,43 @@ pub struct WorkloadSpec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct WorkloadStatus {
+    replicas: usize,
     available_replicas: usize,
+    /// A ReplicaSet has none.
+    updated_replicas: Option<usize>,
+}
+
+impl Workload {
+    pub fn name(&self) -> &str {
+        self.metadata.name.as_deref().unwrap_or_default()
+    }
+
+    /// How many replicas its status calls available, if those are too few.
+    pub fn too_few_available(&self) -> Option<usize> {
+        Some(self.status.available_replicas).filter(|count| *count < self.spec.replicas)
+    }
+
+    /// Whether its status shows all replicas available, and no rollout or scaling under way.
+    pub fn is_settled(&self) -> bool {
+        let wanted = self.spec.replicas;
+        let is_updated = match self.status.updated_replicas {
+            Some(updated) => updated == wanted,
+            None => self.kind == "ReplicaSet",
+        };
+        is_updated && self.status.replicas == wanted && self.too_few_available().is_none()
+    }
+
+    /// Tells one of its pods why that has to wait.
+    pub fn shortage(&self, available: usize) -> String {
+        let wanted = self.spec.replicas;
+        let kind = &self.kind;
+        let name = self.name();
+        format!("its {kind} {name} has {available} of {wanted} replicas available")
+    }
+
+    fn namespace(&self) -> &str {
+        self.metadata.namespace.as_deref().unwrap_or_default()
+    }
 }
 
 pub struct WorkloadReader {
@@ -55,8 +89,8 @@ pub struct WorkloadReader {
 
 impl WorkloadReader {
     /// The pod's StatefulSet or ReplicaSet, or that ReplicaSet's Deployment.
-    pub async fn workload_of(&self, pod: &Pod) -> Result<Option<Workload>, ApiError> {
-        let Some(owner) = self.controller_of(&pod.metadata).await? else {
+    pub async fn workload_of(&self, pod: &ObjectMeta) -> Result<Option<Workload>, ApiError> {
+        let Some(owner) = self.controller_of(pod).await? else {
             return Ok(None);
         };
         let owners_owner = self.controller_of(&owner.metadata).await?;
@@ -66,34 +100,59 @@ impl WorkloadReader {
     /// A workload's status lags behind an eviction. So when it shows all replicas as available, the
     /// pods are counted afresh.
     pub async fn available_replicas(&self, workload: &Workload) -> Result<usize, ApiError> {
-        if workload.status.available_replicas < workload.spec.replicas {
-            return Ok(workload.status.available_replicas);
+        if let Some(available) = workload.too_few_available() {
+            return Ok(available);
         }
+        Ok(self.replicas(workload, "", pods::is_ready).await?.len())
+    }
+
+    /// One of the workload's replicas for which the scheduler has found no node.
+    pub async fn unschedulable_replica(
+        &self,
+        workload: &Workload,
+    ) -> Result<Option<Pod>, ApiError> {
+        let is_stuck = |pod: &Pod| pods::unschedulable(pod).is_some();
+        let mut stuck = self.replicas(workload, "spec.nodeName=", is_stuck).await?;
+        Ok(stuck.pop())
+    }
+
+    /// The workload's replicas that have a node, and have not ended.
+    pub async fn scheduled_replicas(&self, workload: &Workload) -> Result<Vec<Pod>, ApiError> {
+        let is_live = |pod: &Pod| !pods::is_terminal(pod.status.as_ref());
+        self.replicas(workload, "spec.nodeName!=", is_live).await
+    }
+
+    /// Lists those of the workload's pods that match and are not being deleted.
+    async fn replicas(
+        &self,
+        workload: &Workload,
+        fields: &str,
+        is_wanted: impl Fn(&Pod) -> bool,
+    ) -> Result<Vec<Pod>, ApiError> {
         let selector = Selector::try_from(workload.spec.selector.clone())
             .map_err(|error| ApiError::other(&error))?;
-        let namespace = workload.metadata.namespace.as_deref().unwrap_or_default();
-        let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
-        let mut candidates = answers::list(&api, &narrowed_by(&selector)).await?;
-        candidates.retain(|pod| is_ready(pod) && pod.metadata.deletion_timestamp.is_none());
+        let api = Api::<Pod>::namespaced(self.client.clone(), workload.namespace());
+        let mut candidates = answers::list(&api, &narrowed_by(&selector).fields(fields)).await?;
+        candidates.retain(|pod| is_wanted(pod) && pod.metadata.deletion_timestamp.is_none());
 
         // Selectors can overlap, so each pod's controller is followed up to its workload, once.
         let mut belongs_by_controller = HashMap::new();
-        let mut available = 0;
-        for pod in &candidates {
-            let controller = pods::controller(&pod.metadata).map(|owner| &owner.uid);
+        let mut replicas = Vec::new();
+        for pod in candidates {
+            let controller = pods::controller(&pod.metadata).map(|owner| owner.uid.clone());
             let belongs = match belongs_by_controller.entry(controller) {
                 Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(unknown) => *unknown.insert(self.belongs_to(pod, workload).await?),
+                Entry::Vacant(unknown) => *unknown.insert(self.belongs_to(&pod, workload).await?),
             };
             if belongs {
-                available += 1;
+                replicas.push(pod);
             }
         }
-        Ok(available)
+        Ok(replicas)
     }
 
     async fn belongs_to(&self, pod: &Pod, workload: &Workload) -> Result<bool, ApiError> {
-        let own = self.workload_of(pod).await?;
+        let own = self.workload_of(&pod.metadata).await?;
         Ok(own.is_some_and(|own| own.metadata.uid == workload.metadata.uid))
     }
 

@@ -1,4 +1,6 @@
-//! Evicts one pod, if its disruption budget and its workload allow.
+//! Evicts pods, for drains and for replicas that move home.
+
+pub mod workload;
 
 use farnode_kube::{ApiError, Term, answers};
 use farnode_server::Address;
@@ -11,7 +13,7 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, MutexGuard};
 
-use super::{plan::PlannedEviction, workload::WorkloadReader};
+use self::workload::{Workload, WorkloadReader};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum EvictionMode {
@@ -26,7 +28,7 @@ pub struct Evictor {
     /// This client does not retry on 429, which is how a disruption budget refuses.
     eviction_client: Client,
     term: Term,
-    workloads: WorkloadReader,
+    pub workloads: WorkloadReader,
     /// This is held from counting a workload's replicas until the eviction, so that two evictions
     /// cannot both rely on the same count.
     replica_lock: Mutex<()>,
@@ -52,62 +54,42 @@ impl Evictor {
         answers::list(&Api::all(self.client.clone()), &params).await
     }
 
-    /// `Err` says what blocks the pod.
+    /// Succeeds if the pod is gone, too. A disruption budget refuses with 429, and with 500 if the
+    /// pod has several.
     pub async fn evict(
         &self,
         pod: &Pod,
-        eviction: PlannedEviction,
+        grace_seconds: Option<u32>,
         mode: EvictionMode,
-    ) -> Result<(), String> {
-        let _replica_lock = if eviction.needs_all_replicas {
-            self.check_replicas(pod).await?
-        } else {
-            None
-        };
+    ) -> Result<(), ApiError> {
+        unless_gone(self.request_eviction(pod, grace_seconds, mode).await)
+    }
 
-        let mut result = self
-            .request_eviction(pod, eviction.grace_seconds, mode)
-            .await;
-        // 500 is the answer for a pod under several budgets.
-        let is_blocked = result
-            .as_ref()
-            .is_err_and(|error| error.is(429) || error.is(500));
-        if is_blocked && eviction.delete_if_blocked {
-            result = self.delete(pod, eviction.grace_seconds, mode).await;
-        }
-        match result {
-            Ok(()) => Ok(()),
-            // The pod is gone, or another has its name. The next list shows that one if it is here.
-            Err(error) if error.is(404) || error.is(409) => Ok(()),
-            Err(error) => Err(error.message),
+    /// Like [`Evictor::evict`], but deletes a pod that a disruption budget blocks.
+    pub async fn evict_or_delete(
+        &self,
+        pod: &Pod,
+        grace_seconds: Option<u32>,
+        mode: EvictionMode,
+    ) -> Result<(), ApiError> {
+        match self.evict(pod, grace_seconds, mode).await {
+            Err(error) if error.is(429) || error.is(500) => {
+                unless_gone(self.delete(pod, grace_seconds, mode).await)
+            }
+            other => other,
         }
     }
 
-    /// Fails if the pod's workload is short of a replica. If replicas were counted, returns the
-    /// lock to hold until the eviction.
-    async fn check_replicas(&self, pod: &Pod) -> Result<Option<MutexGuard<'_, ()>>, String> {
-        let unknown =
-            |error| format!("cannot tell whether its workload has all its replicas: {error}");
-        let workload = self.workloads.workload_of(pod).await.map_err(unknown)?;
-        let Some(workload) = workload.filter(|workload| workload.spec.replicas > 1) else {
-            return Ok(None);
-        };
-
+    /// Fails if the workload is short of a replica, and says so. Otherwise one replica may be
+    /// evicted while the lock is held.
+    pub async fn spare_replica(&self, workload: &Workload) -> Result<MutexGuard<'_, ()>, String> {
         let lock = self.replica_lock.lock().await;
-        let available = self
-            .workloads
-            .available_replicas(&workload)
-            .await
-            .map_err(unknown)?;
-        let wanted = workload.spec.replicas;
-        if available < wanted {
-            let kind = workload.kind;
-            let name = workload.metadata.name.unwrap_or_default();
-            return Err(format!(
-                "its {kind} {name} has {available} of {wanted} replicas available"
-            ));
+        let available = self.workloads.available_replicas(workload).await;
+        let available = available.map_err(replicas_unknown)?;
+        if available < workload.spec.replicas {
+            return Err(workload.shortage(available));
         }
-        Ok(Some(lock))
+        Ok(lock)
     }
 
     async fn request_eviction(
@@ -172,5 +154,18 @@ impl Evictor {
             self.eviction_client.clone(),
             &pod.namespace().unwrap_or_default(),
         )
+    }
+}
+
+/// What a pod waits for when its workload cannot be read.
+pub fn replicas_unknown(error: ApiError) -> String {
+    format!("cannot tell whether its workload has all its replicas: {error}")
+}
+
+fn unless_gone(result: Result<(), ApiError>) -> Result<(), ApiError> {
+    match result {
+        // The pod is gone, or another has its name. The next list shows that one if it is here.
+        Err(error) if error.is(404) || error.is(409) => Ok(()),
+        other => other,
     }
 }

@@ -1,0 +1,26 @@
+//! What each namespace has overflowed, against its limit.
+
+use farnode_core::{keys, text::one_line};
+use farnode_taint::summarize_overflow;
+use kube::Client;
+
+use crate::{cluster, output::table};
+
+/// `None` if no namespace uses overflow. Lacking the right to list Namespaces fails only this part.
+pub async fn section(client: &Client) -> Option<String> {
+    let listed = tokio::try_join!(
+        cluster::list(client, keys::OVERFLOW, ""),
+        cluster::list(client, keys::OVERFLOWED, "")
+    );
+    let summaries = match listed {
+        Ok((namespaces, pods)) => summarize_overflow(&namespaces, &pods),
+        Err(error) => return Some(format!("Overflow is not shown: {error}")),
+    };
+    if summaries.is_empty() {
+        return None;
+    }
+    let rows = summaries
+        .into_iter()
+        .map(|summary| [summary.namespace, summary.usage, one_line(&summary.notes)]);
+    Some(table(["NAMESPACE", "OVERFLOWED", "SETTINGS"], rows))
+}

@@ -1,0 +1,194 @@
+//! What overflow keeps of the three sorts of pod that it looks at.
+
+use std::time::Duration;
+
+use farnode_core::keys;
+use farnode_pod::fields::{FieldUsage, all_paths};
+use farnode_rules::{
+    decode::decode,
+    pods,
+    references::items,
+    resources::{self, Amounts},
+    volumes::{TypedVolume, type_name},
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
+use kube::ResourceExt;
+use serde_json::Value;
+
+use super::{
+    claims::claims_of,
+    grant::{OverflowGrant, has_our_cost},
+};
+
+/// A pod for which the scheduler has found no node, and which may overflow.
+pub struct WaitingPod {
+    /// Without its status.
+    pub pod: Pod,
+    pub requests: Amounts,
+    pub grant: Option<OverflowGrant>,
+    /// The type of each of its volumes.
+    volume_types: Vec<String>,
+    /// The paths of the fields that it sets.
+    pub fields: Vec<&'static str>,
+    /// When its wait began.
+    pub since: Timestamp,
+    /// Set after the API server has rejected a grant.
+    pub not_before: Option<Timestamp>,
+    /// Why it stays at home, as its latest Event has it.
+    pub announced: Option<String>,
+}
+
+impl WaitingPod {
+    /// `None` for a pod that overflow leaves alone.
+    pub fn read(json: &str, now: Timestamp) -> Option<Self> {
+        let mut pod: Pod = decode(json).ok()?;
+        let failed_at = pods::unschedulable(&pod)?.last_transition_time.clone();
+        let is_left_alone = pod.metadata.deletion_timestamp.is_some()
+            || pods::is_terminal(pod.status.as_ref())
+            || pods::is_of_daemon_set(&pod.metadata)
+            || has_opted_out(&pod);
+        if is_left_alone {
+            return None;
+        }
+        pod.status = None;
+
+        // The condition's time is cut to whole seconds, and the wait must not end early.
+        let latest_start = failed_at.and_then(|at| at.0.checked_add(Duration::from_secs(1)).ok());
+        let manifest: Value = serde_json::from_str(json).ok()?;
+        let usage = FieldUsage::of_pod(&manifest["spec"]);
+        let volumes = items(&manifest["spec"]["volumes"]);
+        Some(Self {
+            requests: resources::requests(pod.spec.as_ref()?),
+            grant: OverflowGrant::read(&pod),
+            volume_types: volumes.map(|volume| type_name(volume).to_owned()).collect(),
+            fields: all_paths().filter(|path| usage.sets(path)).collect(),
+            since: latest_start.map_or(now, |start| start.min(now)),
+            not_before: None,
+            announced: None,
+            pod,
+        })
+    }
+
+    pub fn uid(&self) -> &str {
+        self.pod.metadata.uid.as_deref().unwrap_or_default()
+    }
+
+    pub fn version(&self) -> &str {
+        let version = self.pod.metadata.resource_version.as_deref();
+        version.unwrap_or_default()
+    }
+
+    pub fn priority(&self) -> i32 {
+        let spec = self.pod.spec.as_ref();
+        spec.and_then(|spec| spec.priority).unwrap_or_default()
+    }
+
+    pub fn volumes<'a>(&'a self, spec: &'a PodSpec) -> Vec<TypedVolume<'a>> {
+        let volumes = spec.volumes.iter().flatten().zip(&self.volume_types);
+        let typed = volumes.map(|(spec, type_name)| TypedVolume {
+            spec,
+            type_name,
+            is_used: true,
+        });
+        typed.collect()
+    }
+}
+
+fn has_opted_out(pod: &Pod) -> bool {
+    pods::is_set_to(&pod.metadata, keys::OVERFLOW, "disabled")
+}
+
+/// A pod that has a grant.
+#[derive(PartialEq)]
+pub struct GrantedPod {
+    pub namespace: String,
+    pub name: String,
+    pub grant: OverflowGrant,
+    pub has_our_cost: bool,
+    pub node: Option<String>,
+    /// What it counts for. Once it has ended, that is nothing.
+    pub requests: Amounts,
+    /// When its provider handed it back, or refused it.
+    pub returned_at: Option<Timestamp>,
+    /// The UID of its ReplicaSet, if the pod could be moved home.
+    pub movable_in: Option<String>,
+}
+
+impl GrantedPod {
+    pub fn read(pod: &Pod) -> Option<Self> {
+        let grant = OverflowGrant::read(pod)?;
+        Some(Self {
+            namespace: pod.namespace()?,
+            name: pod.name_any(),
+            has_our_cost: has_our_cost(pod, &grant),
+            grant,
+            node: pods::node_name(pod).map(str::to_owned),
+            requests: live_requests(pod),
+            returned_at: returned_at(pod),
+            movable_in: movable_in(pod),
+        })
+    }
+}
+
+/// What the pod takes of a node, and of its namespace's limit.
+pub fn live_requests(pod: &Pod) -> Amounts {
+    match &pod.spec {
+        Some(spec) if !pods::is_terminal(pod.status.as_ref()) => resources::requests(spec),
+        _ => Amounts::new(),
+    }
+}
+
+/// When the pod failed, if it never ran and neither a deletion nor its own deadline ended it.
+fn returned_at(pod: &Pod) -> Option<Timestamp> {
+    let status = pod.status.as_ref()?;
+    let has_run = pods::container_statuses(pod).any(|container| {
+        let mut states = container.state.iter().chain(&container.last_state);
+        states.any(|state| {
+            let ended = state.terminated.as_ref();
+            state.running.is_some() || ended.is_some_and(|ended| ended.started_at.is_some())
+        })
+    });
+    let is_returned = status.phase.as_deref() == Some("Failed")
+        && status.reason.as_deref() != Some("DeadlineExceeded")
+        && pod.metadata.deletion_timestamp.is_none()
+        && !has_run;
+    // The cluster provider hands back a pod that may be deleted by its controller at once.
+    if !is_returned && status.reason.as_deref() != Some("RemoteUnschedulable") {
+        return None;
+    }
+    let conditions = status.conditions.iter().flatten();
+    let changes = conditions.filter_map(|condition| condition.last_transition_time.as_ref());
+    changes.map(|at| at.0).max()
+}
+
+/// The UID of the ReplicaSet of a ready pod that has no storage to leave behind.
+pub fn movable_in(pod: &Pod) -> Option<String> {
+    let owner = pods::controller(&pod.metadata)?;
+    let is_movable = owner.api_version == "apps/v1"
+        && owner.kind == "ReplicaSet"
+        && pods::is_ready(pod)
+        && pod.metadata.deletion_timestamp.is_none()
+        && claims_of(pod).is_empty()
+        && !has_opted_out(pod);
+    is_movable.then(|| owner.uid.clone())
+}
+
+/// Any pod on one of the providers' nodes.
+#[derive(PartialEq)]
+pub struct ResidentPod {
+    pub uid: String,
+    pub node: String,
+    pub requests: Amounts,
+}
+
+impl ResidentPod {
+    pub fn read(json: &str) -> Option<Self> {
+        let pod: Pod = decode(json).ok()?;
+        Some(Self {
+            uid: pod.uid()?,
+            node: pods::node_name(&pod)?.to_owned(),
+            requests: live_requests(&pod),
+        })
+    }
+}
