@@ -29,6 +29,9 @@ pub enum Command {
     Sync(farnode_sync::SyncArgs),
     /// Serve taints, cordons and drains for any node, and place DaemonSets
     Taint(farnode_taint::TaintServiceArgs),
+    /// Drain the nodes that a cloud is about to shut down, through the taint service
+    #[command(subcommand)]
+    Notices(NoticesCommand),
     /// List, taint, cordon and drain nodes, through the taint service
     Nodes(crate::nodes::NodesArgs),
     /// Show why a node or a pod is not working
@@ -60,6 +63,12 @@ pub enum Command {
     #[cfg(target_os = "linux")]
     #[command(name = farnode_provider_container::helper::SUBCOMMAND, hide = true)]
     ContainerHelper(farnode_provider_container::helper::ContainerHelperArgs),
+}
+
+#[derive(clap::Subcommand)]
+pub enum NoticesCommand {
+    /// Read Auto Scaling hooks, spot warnings, state changes and maintenance from an SQS queue
+    Aws(farnode_notices::AwsNoticesArgs),
 }
 
 #[derive(clap::Subcommand)]

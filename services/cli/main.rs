@@ -23,7 +23,7 @@ mod uninstall;
 
 use std::{io, process::ExitCode, time::Duration};
 
-use args::{Command, ProviderCommand};
+use args::{Command, NoticesCommand, ProviderCommand};
 use farnode_server::text;
 use tokio::runtime::{Builder, Runtime};
 
@@ -76,6 +76,7 @@ async fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::NodeController(args) => farnode_node_controller::run(args).await?,
         Command::Sync(args) => farnode_sync::run(args).await?,
         Command::Taint(args) => farnode_taint::run(args).await?,
+        Command::Notices(NoticesCommand::Aws(args)) => farnode_notices::run(args).await?,
         Command::Provider(provider) => run_provider(provider).await?,
 
         Command::Status(args) => status::run(args).await?,

@@ -25,6 +25,7 @@ mod layers;
 mod lifecycle;
 mod limits;
 mod network;
+mod notices;
 mod pod_features;
 mod pulls;
 mod remote;
