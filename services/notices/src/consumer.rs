@@ -22,7 +22,8 @@ use crate::{
     events, hooks,
     notice::{AwsNotice, MalformedNotice},
     plan::{elapsed, unclaimed_pause},
-    worker::{NoticeOutcome, NoticeWorker, RetryPacer},
+    retry::RetryPacer,
+    worker::{NoticeOutcome, NoticeWorker},
 };
 
 /// The most messages that are worked on at once. The rest wait in the queue.

@@ -9,8 +9,9 @@ use tokio::time::Instant;
 use crate::{
     notice::InstanceEvent,
     plan::{Ec2Report, EventAction, NoticeSource},
-    taint::{DrainEnding, LONGEST_FOLLOW, TaintCallError},
-    worker::{NoticeOutcome, NoticeWorker, RetryPacer},
+    retry::RetryPacer,
+    taint::{FollowedDrain, LONGEST_FOLLOW, TaintCallError},
+    worker::{NoticeOutcome, NoticeWorker},
 };
 
 /// How many instances of one notice are worked on at once.
@@ -83,13 +84,13 @@ async fn attempt(
             .await?;
     }
     Ok(match ending {
-        DrainEnding::Drained => Some(NoticeOutcome::Drained),
-        DrainEnding::NoNode => Some(NoticeOutcome::NoNode),
-        DrainEnding::Declined => Some(NoticeOutcome::Unclaimed),
-        DrainEnding::UnderWay if Instant::now() < give_up_at => None,
+        FollowedDrain::Drained => Some(NoticeOutcome::Drained),
+        FollowedDrain::NoNode => Some(NoticeOutcome::NoNode),
+        FollowedDrain::Declined => Some(NoticeOutcome::Unclaimed),
+        FollowedDrain::UnderWay if Instant::now() < give_up_at => None,
         // A spot instance goes whatever the operator wants, while maintenance can be put off.
-        DrainEnding::Cancelled if request.source == NoticeSource::Spot => None,
-        DrainEnding::UnderWay | DrainEnding::Cancelled | DrainEnding::Failed => {
+        FollowedDrain::Cancelled if request.source == NoticeSource::Spot => None,
+        FollowedDrain::UnderWay | FollowedDrain::Cancelled | FollowedDrain::Failed => {
             Some(NoticeOutcome::NotDrained)
         }
     })

@@ -1,6 +1,6 @@
 //! Carries out an Auto Scaling hook: heartbeats, a drain, and then the hook's completion.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use farnode_core::text::one_line;
 use jiff::Timestamp;
@@ -10,8 +10,9 @@ use crate::{
     aws::HookState,
     notice::TerminationHook,
     plan::{elapsed, is_trusted},
-    taint::{DrainEnding, LONGEST_FOLLOW},
-    worker::{NoticeOutcome, NoticeWorker, RetryPacer},
+    retry::RetryPacer,
+    taint::{FollowedDrain, LONGEST_FOLLOW},
+    worker::{NoticeOutcome, NoticeWorker},
 };
 
 /// How often a hook looks for a Node that may be joining.
@@ -23,30 +24,47 @@ const JOIN_POLL: Duration = Duration::from_secs(1);
     group = one_line(&hook.group),
 ))]
 pub async fn carry_out(worker: &NoticeWorker, hook: &TerminationHook) -> NoticeOutcome {
-    let owns_group = worker.policy.owns_group(&hook.group);
-    if !owns_group && worker.taint.wait_for_nodes(&hook.instance).await.is_empty() {
+    if !is_ours(worker, hook).await {
         return NoticeOutcome::Unclaimed;
     }
     // A late copy of a hook must not drain an instance that is back in service from a warm pool.
     if first_heartbeat(worker, hook).await == HookState::Over {
+        tracing::info!("Auto Scaling has no such hook open");
         return NoticeOutcome::Ignored;
     }
 
-    let drain_and_complete = async {
-        if owns_group {
-            wait_for_join(worker, hook).await;
-        }
-        let outcome = drain(worker, hook).await;
-        if outcome != NoticeOutcome::Unclaimed {
-            complete(worker, hook).await;
-        }
-        outcome
-    };
-    tokio::select! {
-        outcome = drain_and_complete => outcome,
-        () = keep_alive(worker, hook) => {
+    let mut heartbeats = pin!(keep_alive(worker, hook));
+    let outcome = tokio::select! {
+        outcome = drain(worker, hook) => outcome,
+        () = &mut heartbeats => {
             tracing::warn!("the hook has timed out, or was completed elsewhere; the drain goes on");
-            NoticeOutcome::NotDrained
+            return NoticeOutcome::NotDrained;
+        }
+    };
+    if outcome != NoticeOutcome::Unclaimed {
+        // Heartbeats go on while the completion is retried. One may be the first to see it succeed.
+        tokio::select! {
+            () = complete(worker, hook) => {}
+            () = heartbeats => {}
+        }
+    }
+    outcome
+}
+
+/// This is asked before any heartbeat, which would keep another's instance waiting.
+async fn is_ours(worker: &NoticeWorker, hook: &TerminationHook) -> bool {
+    let owns_group = worker.policy.owns_group(&hook.group);
+    let mut retries = RetryPacer::default();
+    loop {
+        let answer = match worker.taint.nodes_of(&hook.instance).await {
+            Ok(nodes) if nodes.is_empty() => Ok(owns_group),
+            Ok(nodes) => worker.taint.would_drain(&nodes).await,
+            Err(error) => Err(error),
+        };
+        match answer {
+            Ok(is_ours) => return is_ours,
+            Err(_) if owns_group => return true,
+            Err(error) => retries.after_failure(error).await,
         }
     }
 }
@@ -91,6 +109,9 @@ async fn wait_for_join(worker: &NoticeWorker, hook: &TerminationHook) {
 
 /// Returns only when the drain has ended, or the taint service declines the node.
 async fn drain(worker: &NoticeWorker, hook: &TerminationHook) -> NoticeOutcome {
+    if worker.policy.owns_group(&hook.group) {
+        wait_for_join(worker, hook).await;
+    }
     let mut retries = RetryPacer::default();
     loop {
         let nodes = worker.taint.wait_for_nodes(&hook.instance).await;
@@ -101,12 +122,12 @@ async fn drain(worker: &NoticeWorker, hook: &TerminationHook) -> NoticeOutcome {
             None => LONGEST_FOLLOW.min(elapsed(now, worker.policy.hook_hurries_at(hook))),
         };
         match worker.taint.drain(&nodes, &request, follow_for).await {
-            Ok(DrainEnding::Drained) => return NoticeOutcome::Drained,
-            Ok(DrainEnding::Failed) => return NoticeOutcome::NotDrained,
-            Ok(DrainEnding::NoNode) => return NoticeOutcome::NoNode,
-            Ok(DrainEnding::Declined) => return NoticeOutcome::Unclaimed,
-            Ok(DrainEnding::UnderWay) => retries = RetryPacer::default(),
-            Ok(DrainEnding::Cancelled) => {
+            Ok(FollowedDrain::Drained) => return NoticeOutcome::Drained,
+            Ok(FollowedDrain::Failed) => return NoticeOutcome::NotDrained,
+            Ok(FollowedDrain::NoNode) => return NoticeOutcome::NoNode,
+            Ok(FollowedDrain::Declined) => return NoticeOutcome::Unclaimed,
+            Ok(FollowedDrain::UnderWay) => retries = RetryPacer::default(),
+            Ok(FollowedDrain::Cancelled) => {
                 let problem = "the drain was cancelled, but the instance will still go";
                 retries.after_failure(problem).await;
             }

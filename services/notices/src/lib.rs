@@ -18,6 +18,7 @@ mod flags;
 mod hooks;
 mod notice;
 mod plan;
+mod retry;
 mod taint;
 mod worker;
 

@@ -22,7 +22,7 @@ use tonic::{Code, Status, Streaming, transport::Channel};
 use crate::{
     notice::InstanceId,
     plan::{NoticeDrain, NoticeSource},
-    worker::RetryPacer,
+    retry::RetryPacer,
 };
 
 const CALL_DEADLINE: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ pub struct TaintCallError(String);
 ///
 /// The drains of several Nodes end as the greatest of theirs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DrainEnding {
+pub enum FollowedDrain {
     NoNode,
     Drained,
     Failed,
@@ -140,20 +140,43 @@ impl TaintCaller {
         Ok(listing.await?.nodes)
     }
 
+    /// Whether these Nodes are within the taint service's `--drain-selector`. It changes nothing.
+    pub async fn would_drain(&self, nodes: &[Node]) -> Result<bool, TaintCallError> {
+        for node in nodes {
+            let request = DrainRequest {
+                node: node.name.clone(),
+                follow_only: true,
+                ..Default::default()
+            };
+            match self.call_drain(request).await {
+                Err(status) if status.code() == Code::FailedPrecondition => return Ok(false),
+                Err(status) if status.code() != Code::Aborted => return Err(self.failed(&status)),
+                // ABORTED says only that the node has no drain to follow.
+                Ok(_) | Err(_) => {}
+            }
+        }
+        Ok(true)
+    }
+
+    async fn call_drain(&self, request: DrainRequest) -> Result<Streaming<DrainResponse>, Status> {
+        let mut client = self.client().await?;
+        call_with_deadline(CALL_DEADLINE, request, |request| client.drain(request)).await
+    }
+
     /// Asks for a drain of each Node, or joins it, and follows it for at most `follow_for`.
     pub async fn drain(
         &self,
         nodes: &[Node],
         drain: &NoticeDrain,
         follow_for: Duration,
-    ) -> Result<DrainEnding, TaintCallError> {
+    ) -> Result<FollowedDrain, TaintCallError> {
         let drains = nodes
             .iter()
             .map(|node| self.drain_node(node, drain, follow_for));
         let endings = try_join_all(drains)
             .await
             .map_err(|status| self.failed(&status))?;
-        Ok(endings.into_iter().max().unwrap_or(DrainEnding::NoNode))
+        Ok(endings.into_iter().max().unwrap_or(FollowedDrain::NoNode))
     }
 
     async fn drain_node(
@@ -161,7 +184,7 @@ impl TaintCaller {
         node: &Node,
         drain: &NoticeDrain,
         follow_for: Duration,
-    ) -> Result<DrainEnding, Status> {
+    ) -> Result<FollowedDrain, Status> {
         let request = DrainRequest {
             node: node.name.clone(),
             source: drain.source.name().to_owned(),
@@ -179,19 +202,17 @@ impl TaintCaller {
             "asking for a drain"
         );
 
-        let mut client = self.client().await?;
-        let call = call_with_deadline(CALL_DEADLINE, request, |request| client.drain(request));
-        let progress = match call.await {
+        let progress = match self.call_drain(request).await {
             Ok(progress) => progress,
-            Err(status) if status.code() == Code::NotFound => return Ok(DrainEnding::NoNode),
+            Err(status) if status.code() == Code::NotFound => return Ok(FollowedDrain::NoNode),
             Err(status) if status.code() == Code::FailedPrecondition => {
-                tracing::warn!("leaving the instance alone: {}", text::status(&status));
-                return Ok(DrainEnding::Declined);
+                tracing::debug!("leaving the instance alone: {}", text::status(&status));
+                return Ok(FollowedDrain::Declined);
             }
             Err(status) => return Err(status),
         };
         let followed = timeout(follow_for, follow(progress)).await;
-        followed.unwrap_or(Ok(DrainEnding::UnderWay))
+        followed.unwrap_or(Ok(FollowedDrain::UnderWay))
     }
 
     /// Takes back these sources' requests.
@@ -252,24 +273,24 @@ impl TaintCaller {
 
 /// Reads a drain's progress to its end. Only a phase says that a drain has ended: a stream also
 /// ends, with any code, when the taint service stops.
-async fn follow(mut progress: Streaming<DrainResponse>) -> Result<DrainEnding, Status> {
+async fn follow(mut progress: Streaming<DrainResponse>) -> Result<FollowedDrain, Status> {
     loop {
         let response = match progress.message().await {
             Ok(Some(response)) => response,
             Ok(None) => return Err(Status::unavailable("the drain's progress broke off")),
-            Err(status) if status.code() == Code::Aborted => return Ok(DrainEnding::Cancelled),
-            Err(status) if status.code() == Code::NotFound => return Ok(DrainEnding::NoNode),
+            Err(status) if status.code() == Code::Aborted => return Ok(FollowedDrain::Cancelled),
+            Err(status) if status.code() == Code::NotFound => return Ok(FollowedDrain::NoNode),
             Err(status) => return Err(status),
         };
         match response.phase() {
             DrainPhase::Drained => {
                 tracing::info!(node = response.node, "the node is drained");
-                return Ok(DrainEnding::Drained);
+                return Ok(FollowedDrain::Drained);
             }
             DrainPhase::Failed => {
                 let why = text::one_line(&response.message);
                 tracing::warn!(node = response.node, "the drain failed: {why}");
-                return Ok(DrainEnding::Failed);
+                return Ok(FollowedDrain::Failed);
             }
             DrainPhase::Unspecified | DrainPhase::Queued | DrainPhase::Draining => {}
         }

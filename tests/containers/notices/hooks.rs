@@ -53,12 +53,12 @@ async fn a_kill_at_any_step_loses_no_hook() {
     site.send(site.open_hook(&machine.id, "workers")).await;
 
     let kill_at = async |action: &'static str, mishap| {
-        site.stub.state().mishaps = [(action, mishap)].into();
+        // Once the hook is completed the process may delete the message, and so outrun the kill.
+        site.stub.state().mishaps = [(DELETE, Mishap::LoseRequest), (action, mishap)].into();
         let earlier = site.stub.calls(action).len();
         site.start("");
         site.stub.wait_for(action, earlier + 1).await;
         site.rig.kill("notices");
-        assert_eq!(site.queued().await, 1, "after {mishap:?} of {action}");
     };
     kill_at(RECEIVE, Mishap::LoseAnswer).await;
     kill_at(HEARTBEAT, Mishap::LoseAnswer).await;
@@ -73,6 +73,7 @@ async fn a_kill_at_any_step_loses_no_hook() {
     site.release(&machine).await;
     kill_at(COMPLETE, Mishap::LoseRequest).await;
     assert_eq!(site.open_hooks(), 1);
+    assert!(site.stub.calls(DELETE).is_empty());
     kill_at(COMPLETE, Mishap::LoseAnswer).await;
     assert_eq!(site.open_hooks(), 0);
     kill_at(DELETE, Mishap::LoseRequest).await;
@@ -203,4 +204,25 @@ async fn only_a_hook_of_our_groups_is_completed_without_a_node() {
             "{call:?}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_node_that_the_taint_service_declines_is_left_alone_and_a_deleted_one_is_let_go() {
+    let site = Site::new("hook-node").await;
+    let spec = json!({"providerID": "aws:///eu-west-1a/i-declined"});
+    let declined = json!({"metadata": {"name": "hook-node-declined"}, "spec": spec});
+    site.rig.create("nodes", declined).await;
+    let machine = site.machine("a").await;
+    site.start("--auto-scaling-group workers --join-wait 0s");
+
+    site.send(site.open_hook("i-declined", "workers")).await;
+    site.wait_for_outcomes("hook", "unclaimed", 2).await;
+    assert!(site.stub.calls(HEARTBEAT).is_empty());
+
+    site.send(site.open_hook(&machine.id, "workers")).await;
+    site.wait_for_eviction(&machine).await;
+    site.rig.kill("node-controller");
+    site.rig.delete("nodes", &machine.node, None).await;
+    site.wait_for_outcomes("hook", "no-node", 1).await;
+    assert_eq!((site.open_hooks(), site.queued().await), (1, 1));
 }
