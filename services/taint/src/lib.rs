@@ -114,14 +114,15 @@ pub async fn run(args: TaintServiceArgs) -> Result<(), TaintServiceError> {
         evictor,
         drain_selector,
     }));
-    let leaders_work = async {
+    // On the heap, since each future that wraps this one would hold a copy on the stack.
+    let leaders_work = Box::pin(async {
         tokio::join!(
             drainer.run(),
             placer.run(&args.cache),
             overflow.run(),
             send_events
         );
-    };
+    });
     let work = async {
         tokio::select! {
             () = nodes.follow(&args.cache, health.clone()) => {}

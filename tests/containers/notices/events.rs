@@ -101,16 +101,9 @@ async fn a_stop_drains_and_a_start_takes_that_back_but_stale_notices_change_noth
     .await;
     assert!(site.is_cordoned(&machine).await);
 
-    // A taint service that does not list a drain's sources is asked to cancel nothing.
-    let lists_sources = site
-        .rig
-        .nodes("list -o json")
-        .await
-        .ok()
-        .contains("aws-state");
     MOTO.query("ec2", "StartInstances", &instance).await;
     handle(messages::state(&machine.id, "running")).await;
-    assert_eq!(site.is_cordoned(&machine).await, !lists_sources);
+    assert!(!site.is_cordoned(&machine).await);
 
     // The stop that a warning announced spends the warning's request.
     handle(messages::spot(&machine.id)).await;
@@ -121,7 +114,7 @@ async fn a_stop_drains_and_a_start_takes_that_back_but_stale_notices_change_noth
     assert!(site.is_cordoned(&machine).await);
     MOTO.query("ec2", "StartInstances", &instance).await;
     handle(messages::state(&machine.id, "running")).await;
-    assert_eq!(site.is_cordoned(&machine).await, !lists_sources);
+    assert!(!site.is_cordoned(&machine).await);
 
     // An operator's drain is not ours to take back.
     site.rig

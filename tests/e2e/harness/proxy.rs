@@ -6,6 +6,7 @@ use std::{
 };
 
 use axum::body::Body;
+use farnode_kube::{Bucket, client::Cluster};
 use futures::StreamExt;
 use tokio::sync::watch;
 
@@ -48,7 +49,12 @@ impl Proxy {
         rig.kubeconfig = rig.kubeconfig_with("proxied", |config| {
             config["clusters"][0]["cluster"]["server"] = json!(server)
         });
-        let client = rig.client.clone();
+        // A 429 is the caller's to see: that is how a budget refuses an eviction.
+        let cluster = Cluster::from_file(&rig.cluster.kubeconfig).await.unwrap();
+        let client = cluster
+            .without_retries()
+            .client(Bucket::per_second(1000, 1000))
+            .unwrap();
         let relay = proxy.clone();
         let routes =
             axum::Router::new().fallback(async move |request| relay.relay(&client, request).await);

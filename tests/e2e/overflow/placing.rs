@@ -167,14 +167,25 @@ async fn a_provider_that_hands_pods_back_or_is_not_ready_is_passed_over() {
     pool.enable(json!({"farnode.dev/overflow-after": "1s"}))
         .await;
     pool.a.script().refusal = Some(Status::invalid_argument("not here"));
+    let history = rig.history("pods", "spec.nodeName=shun-a").await;
     pool.deploy("web", 1).await;
     pool.wait_for_spread("web", [0, 0, 1]).await;
-    assert_eq!(
-        rig.list("pods", "fieldSelector=spec.nodeName=shun-a")
-            .await
-            .len(),
-        1
+    pool.wait_for_event("web", "NotOverflowed", "its provider refuses it")
+        .await;
+    let refused = history.wait(|pod| pod["deleted"] == true).await;
+    assert!(
+        history
+            .states()
+            .iter()
+            .all(|pod| uid_of(pod) == uid_of(&refused))
     );
+
+    // A new leader tries the provider again. This pod fails there, and stays for the next to see.
+    rig.restart("taint");
+    rig.job("batch", pool.template("batch"), json!({})).await;
+    pool.wait_for_spread("batch", [0, 0, 1]).await;
+    let failed = rig.list("pods", "fieldSelector=spec.nodeName=shun-a").await;
+    assert_eq!(failed.iter().map(phase).collect::<Vec<_>>(), ["Failed"]);
 
     let mut down = pool.node("-b", 64);
     down.conditions.push(proto::NodeCondition {
@@ -201,7 +212,6 @@ async fn a_provider_that_hands_pods_back_or_is_not_ready_is_passed_over() {
     )
     .await;
 
-    // The pod that was handed back is still there for the next leader to see.
     rig.restart("taint");
     pool.wait_for_spread("second", [0, 0, 1]).await;
 }

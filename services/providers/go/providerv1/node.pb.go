@@ -344,6 +344,9 @@ type GetInfoResponse struct {
 	// "containers" stands for containers of every kind. A path covers all below it.
 	// A pod that sets any of them gets one Event that lists those. At most 1,000.
 	IgnoredFields []string `protobuf:"bytes,5,rep,name=ignored_fields,json=ignoredFields,proto3" json:"ignored_fields,omitempty"`
+	// The fields for which the provider refuses a pod, as paths of the same form.
+	// Overflow sends it no pod that sets one. At most 100.
+	RefusedFields []string `protobuf:"bytes,6,rep,name=refused_fields,json=refusedFields,proto3" json:"refused_fields,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -409,6 +412,13 @@ func (x *GetInfoResponse) GetVolumeTypes() []string {
 func (x *GetInfoResponse) GetIgnoredFields() []string {
 	if x != nil {
 		return x.IgnoredFields
+	}
+	return nil
+}
+
+func (x *GetInfoResponse) GetRefusedFields() []string {
+	if x != nil {
+		return x.RefusedFields
 	}
 	return nil
 }
@@ -1112,13 +1122,14 @@ const file_farnode_provider_v1_node_proto_rawDesc = "" +
 	"\x1efarnode/provider/v1/node.proto\x12\x13farnode.provider.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"/\n" +
 	"\x0eGetInfoRequest\x12\x1d\n" +
 	"\n" +
-	"cluster_id\x18\x01 \x01(\tR\tclusterId\"\xce\x01\n" +
+	"cluster_id\x18\x01 \x01(\tR\tclusterId\"\xf5\x01\n" +
 	"\x0fGetInfoResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12C\n" +
 	"\fcapabilities\x18\x03 \x03(\x0e2\x1f.farnode.provider.v1.CapabilityR\fcapabilities\x12!\n" +
 	"\fvolume_types\x18\x04 \x03(\tR\vvolumeTypes\x12%\n" +
-	"\x0eignored_fields\x18\x05 \x03(\tR\rignoredFields\"\r\n" +
+	"\x0eignored_fields\x18\x05 \x03(\tR\rignoredFields\x12%\n" +
+	"\x0erefused_fields\x18\x06 \x03(\tR\rrefusedFields\"\r\n" +
 	"\vPingRequest\"\x0e\n" +
 	"\fPingResponse\"\x13\n" +
 	"\x11WatchNodesRequest\"\x90\x01\n" +

@@ -1,5 +1,5 @@
-//! Plans after each change, and sends the grants. It also takes the marks off granted pods that
-//! have landed at home.
+//! Plans after each change, and sends the grants. It also follows up those that came to nothing,
+//! since the pod landed at home or was refused.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -26,7 +26,10 @@ use super::{
     metrics,
     plan::{PlannedGrant, plan},
 };
-use crate::nodes::ClusterNodes;
+use crate::{
+    eviction::{EvictionMode, Evictor},
+    nodes::ClusterNodes,
+};
 
 /// Changes within this time share one plan.
 const DEBOUNCE: Duration = Duration::from_millis(20);
@@ -34,8 +37,8 @@ const DEBOUNCE: Duration = Duration::from_millis(20);
 /// After a long plan the next waits this many times as long, so that drains keep the thread.
 const REST_FACTOR: u32 = 2;
 
-/// How long until the marks of a pod at home are taken off again, if they are still there.
-const UNMARK_RETRY: Duration = Duration::from_secs(10);
+/// How long until a granted pod is unmarked or evicted again, if it still needs that.
+const FOLLOW_UP_RETRY: Duration = Duration::from_secs(10);
 
 const STAYS_REASON: &str = "NotOverflowed";
 
@@ -46,6 +49,7 @@ pub struct Granter<'a> {
     pub client: &'a Client,
     pub nodes: &'a ClusterNodes,
     pub events: &'a Recorder,
+    pub evictor: &'a Evictor,
 }
 
 impl Granter<'_> {
@@ -53,13 +57,12 @@ impl Granter<'_> {
     pub async fn run(&self) {
         let mut node_changes = self.nodes.changes();
         let mut writes = FuturesUnordered::new();
-        // When each pod's marks were last taken off, by its UID.
-        let mut unmarked = HashMap::new();
+        let mut followed_up = HashMap::new();
         loop {
             let began = Instant::now();
-            let mut wait = UNMARK_RETRY;
+            let mut wait = FOLLOW_UP_RETRY;
             if *node_changes.borrow_and_update()
-                && let Some(next) = self.round(&mut writes, &mut unmarked)
+                && let Some(next) = self.round(&mut writes, &mut followed_up)
             {
                 let until_next = Timestamp::now().duration_until(next);
                 wait = wait.min(until_next.try_into().unwrap_or_default());
@@ -89,7 +92,7 @@ impl Granter<'_> {
     fn round<'s>(
         &'s self,
         writes: &mut FuturesUnordered<PodWrite<'s>>,
-        unmarked: &mut HashMap<String, Instant>,
+        followed_up: &mut HashMap<String, Instant>,
     ) -> Option<Timestamp> {
         let nodes = self.providers_nodes();
         self.watches
@@ -103,7 +106,7 @@ impl Granter<'_> {
         }
         index.expire_reservations(now);
         self.announce_mistakes(index);
-        writes.extend(self.unmark_those_at_home(index, unmarked));
+        writes.extend(self.follow_up(index, followed_up));
 
         let plan = plan(index, &nodes, now);
         for grant in plan.grants {
@@ -160,38 +163,64 @@ impl Granter<'_> {
         Some(write.boxed())
     }
 
-    /// A granted pod is still free to take room at home. It must then neither count against the
-    /// limit, nor be the first to go when its ReplicaSet scales in.
-    fn unmark_those_at_home(
+    /// Starts the writes that granted pods need once they have a node. `followed_up` has when each
+    /// pod was last written, by its UID.
+    fn follow_up(
         &self,
         index: &OverflowIndex,
-        unmarked: &mut HashMap<String, Instant>,
+        followed_up: &mut HashMap<String, Instant>,
     ) -> Vec<PodWrite<'_>> {
-        unmarked.retain(|_, at| at.elapsed() < UNMARK_RETRY);
+        followed_up.retain(|_, at| at.elapsed() < FOLLOW_UP_RETRY);
         let mut writes = Vec::new();
         for (uid, pod) in &index.granted {
             let Some(node) = pod.node.as_ref().and_then(|name| self.nodes.get(name)) else {
                 continue;
             };
             let is_remote = provider_of(&node).is_some_and(|name| pod.grant.includes(name));
-            if is_remote || unmarked.contains_key(uid) {
+            if (is_remote && !pod.is_stranded) || followed_up.contains_key(uid) {
                 continue;
             }
-            unmarked.insert(uid.clone(), Instant::now());
+            followed_up.insert(uid.clone(), Instant::now());
 
             let name = (pod.namespace.clone(), pod.name.clone());
-            let patch = unmarking_patch(uid, pod.has_our_cost);
-            let write = async move {
-                if let Err(error) = self.patch(&name, patch).await
-                    && !error.is(404)
-                {
-                    let (namespace, pod) = &name;
-                    tracing::warn!(namespace, pod, %error, "cannot unmark a pod at home; retrying");
-                }
-            };
-            writes.push(write.boxed());
+            if is_remote {
+                writes.push(self.evict_stranded(name, uid.clone()).boxed());
+            } else {
+                let patch = unmarking_patch(uid, pod.has_our_cost);
+                writes.push(self.unmark(name, patch).boxed());
+            }
         }
         writes
+    }
+
+    /// A pod that has taken room at home must neither count against the limit, nor be the first to
+    /// go when its ReplicaSet scales in.
+    async fn unmark(&self, name: ObjectName, patch: Value) {
+        if let Err(error) = self.patch(&name, patch).await
+            && !error.is(404)
+        {
+            let (namespace, pod) = &name;
+            tracing::warn!(namespace, pod, %error, "cannot unmark a pod at home; retrying");
+        }
+    }
+
+    /// Our grant has bound the pod where it will never run. Its replacement passes that provider
+    /// over, and is free to take room at home.
+    async fn evict_stranded(&self, (namespace, name): ObjectName, uid: String) {
+        let mut pod = Pod::default();
+        pod.metadata.namespace = Some(namespace.clone());
+        pod.metadata.name = Some(name.clone());
+        pod.metadata.uid = Some(uid);
+        match self.evictor.evict(&pod, None, EvictionMode::Real).await {
+            Ok(()) => {
+                let message = "evicted, since its provider refuses it";
+                self.events
+                    .warning(events::about(&pod), STAYS_REASON, message);
+            }
+            Err(error) => {
+                tracing::warn!(namespace, pod = name, %error, "cannot evict a refused pod; retrying");
+            }
+        }
     }
 
     async fn patch(&self, (namespace, name): &ObjectName, patch: Value) -> Result<(), ApiError> {

@@ -70,6 +70,7 @@ impl Overflow<'_> {
             client: &self.client,
             nodes: &self.nodes,
             events: &self.events,
+            evictor: &self.evictor,
         };
         let returner = Returner {
             watches: &watches,
@@ -88,9 +89,9 @@ impl Overflow<'_> {
             backoff: args.overflow_backoff,
         };
         tokio::join!(
-            watches.run(self.cache, &self.client),
+            Box::pin(watches.run(self.cache, &self.client)),
             granter.run(),
-            returner.run()
+            Box::pin(returner.run())
         );
     }
 }

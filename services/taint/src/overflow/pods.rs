@@ -111,6 +111,8 @@ pub struct GrantedPod {
     pub requests: Amounts,
     /// When its provider handed it back, or refused it.
     pub returned_at: Option<Timestamp>,
+    /// It stays Pending at a provider that has refused it, and a controller would replace it.
+    pub is_stranded: bool,
     /// The UID of its ReplicaSet, if the pod could be moved home.
     pub movable_in: Option<String>,
 }
@@ -126,6 +128,9 @@ impl GrantedPod {
             node: pods::node_name(pod).map(str::to_owned),
             requests: live_requests(pod),
             returned_at: returned_at(pod),
+            is_stranded: is_refused(pod)
+                && pods::controller(&pod.metadata).is_some()
+                && pod.metadata.deletion_timestamp.is_none(),
             movable_in: movable_in(pod),
         })
     }
@@ -139,22 +144,47 @@ pub fn live_requests(pod: &Pod) -> Amounts {
     }
 }
 
-/// When the pod failed, if it never ran and neither a deletion nor its own deadline ended it.
-fn returned_at(pod: &Pod) -> Option<Timestamp> {
-    let status = pod.status.as_ref()?;
-    let has_run = pods::container_statuses(pod).any(|container| {
+fn has_run(pod: &Pod) -> bool {
+    pods::container_statuses(pod).any(|container| {
         let mut states = container.state.iter().chain(&container.last_state);
         states.any(|state| {
             let ended = state.terminated.as_ref();
             state.running.is_some() || ended.is_some_and(|ended| ended.started_at.is_some())
         })
+    })
+}
+
+/// Whether the pod is Pending for good. sync does not fail a refused pod that restarts always.
+fn is_refused(pod: &Pod) -> bool {
+    let mut reasons = pods::container_statuses(pod).filter_map(|container| {
+        container
+            .state
+            .as_ref()?
+            .waiting
+            .as_ref()?
+            .reason
+            .as_deref()
     });
-    let is_returned = status.phase.as_deref() == Some("Failed")
-        && status.reason.as_deref() != Some("DeadlineExceeded")
-        && pod.metadata.deletion_timestamp.is_none()
-        && !has_run;
-    // The cluster provider hands back a pod that may be deleted by its controller at once.
-    if !is_returned && status.reason.as_deref() != Some("RemoteUnschedulable") {
+    reasons
+        .any(|reason| ["ProviderRefused", "ProviderUnsupported", "PodTooLarge"].contains(&reason))
+        && !pods::is_terminal(pod.status.as_ref())
+        && !has_run(pod)
+}
+
+/// When the pod was refused, or failed without having run.
+fn returned_at(pod: &Pod) -> Option<Timestamp> {
+    let status = pod.status.as_ref()?;
+    let has_failed_unrun = match status.reason.as_deref() {
+        // The cluster provider's, for a pod that its controller may be deleting already.
+        Some("RemoteUnschedulable") => true,
+        Some("DeadlineExceeded") => false,
+        _ => {
+            status.phase.as_deref() == Some("Failed")
+                && pod.metadata.deletion_timestamp.is_none()
+                && !has_run(pod)
+        }
+    };
+    if !has_failed_unrun && !is_refused(pod) {
         return None;
     }
     let conditions = status.conditions.iter().flatten();

@@ -39,6 +39,8 @@ class Provider:
     """The volumes that it sets up, such as `emptyDir`."""
     ignored_fields: Collection[str] = ()
     """The fields that it runs pods without, such as `containers.image`. An Event lists them."""
+    refused_fields: Collection[str] = ()
+    """The fields for which it refuses a pod, such as `hostPID`. Overflow sends it no such pod."""
 
     def __init__(self, options: Namespace) -> None:
         self.options = options

@@ -63,6 +63,7 @@ class Services:
             capabilities=sorted(set(provider.capabilities)),
             volume_types=provider.volume_types,
             ignored_fields=provider.ignored_fields,
+            refused_fields=provider.refused_fields,
         )
 
     def _serve_one_cluster(self, caller: str) -> None:

@@ -101,18 +101,20 @@ class GetInfoRequest(_message.Message):
     def __init__(self, cluster_id: _Optional[str] = ...) -> None: ...
 
 class GetInfoResponse(_message.Message):
-    __slots__ = ("name", "version", "capabilities", "volume_types", "ignored_fields")
+    __slots__ = ("name", "version", "capabilities", "volume_types", "ignored_fields", "refused_fields")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     VOLUME_TYPES_FIELD_NUMBER: _ClassVar[int]
     IGNORED_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     capabilities: _containers.RepeatedScalarFieldContainer[Capability]
     volume_types: _containers.RepeatedScalarFieldContainer[str]
     ignored_fields: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., volume_types: _Optional[_Iterable[str]] = ..., ignored_fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    refused_fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., capabilities: _Optional[_Iterable[_Union[Capability, str]]] = ..., volume_types: _Optional[_Iterable[str]] = ..., ignored_fields: _Optional[_Iterable[str]] = ..., refused_fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PingRequest(_message.Message):
     __slots__ = ()
