@@ -10,6 +10,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod dev;
+mod drains;
 mod everything;
 #[allow(dead_code, unused_imports, reason = "only a part of it is needed")]
 #[path = "../e2e/harness/mod.rs"]

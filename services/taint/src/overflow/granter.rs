@@ -218,7 +218,7 @@ impl Granter<'_> {
                     .warning(events::about(&pod), STAYS_REASON, message);
             }
             Err(error) => {
-                tracing::warn!(namespace, pod = name, %error, "cannot evict a refused pod; retrying");
+                tracing::warn!(namespace, pod = name, %error, "cannot evict a refused pod");
             }
         }
     }

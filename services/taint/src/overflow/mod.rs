@@ -1,11 +1,10 @@
 //! Overflow: a pod that finds no room at home is *granted* a provider, by a toleration of that
-//! provider's taint. The scheduler does the rest. *Home* is wherever the pod could run without that.
+//! provider's taint. The scheduler does the rest. *Home* is where the pod can run without one.
 //!
 //! ```text
-//! cache:      Namespaces, unscheduled pods, claims, ─┐            ┌─▶ plan ─▶ granter ─▶ patches
-//!             the pods on the providers' nodes       ├─▶ index ───┤
-//! API server: the pods that have a grant ────────────┘            └─▶ returner ─▶ placeholders,
-//!                                                                                 evictions
+//! cache:      Namespaces, unscheduled pods,   ─┐          ┌─▶ plan ─▶ granter ─▶ patches
+//!             claims, the providers' pods      ├─▶ index ─┤
+//! API server: the pods that have a grant ──────┘          └─▶ returner ─▶ evictions
 //! ```
 //!
 //! The marks on granted pods are the only lasting state. They are watched at the API server, since

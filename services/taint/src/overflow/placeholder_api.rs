@@ -29,8 +29,8 @@ impl PlaceholderApi<'_> {
         answers::list(&self.pods(), &params).await
     }
 
-    /// Creates a ReplicaSet's placeholder. If the PriorityClass is missing, it creates that instead,
-    /// and leaves the placeholder to the next call.
+    /// Creates a ReplicaSet's placeholder. If the PriorityClass is missing, it creates that
+    /// instead, and leaves the placeholder to the next call.
     pub async fn create(
         &self,
         spec: &PodSpec,
