@@ -356,6 +356,10 @@ async fn overflow_works_within_the_charts_rights_and_policies(release: &Release)
         ),
         (with(json!({"image": "other"})), "the image"),
         (
+            json!({"imagePullSecrets": [{"name": "farnode-ca"}]}),
+            "pull secrets",
+        ),
+        (
             json!({"serviceAccountName": "farnode-sync", "serviceAccount": null}),
             "no token",
         ),

@@ -32,7 +32,7 @@ async fn replicas_are_counted_once_a_pass_and_a_later_deadline_takes_them_all() 
         wait_for_status(&rig, "crowd", hint).await;
         passes(&rig, &proxy, 2).await;
         let lists = proxy.requests(&["GET /api/v1/namespaces/crowd/pods"]).len();
-        assert!(lists <= passes(&rig, &proxy, 0).await, "{lists} lists");
+        assert!(lists < passes(&rig, &proxy, 0).await, "{lists} lists");
         assert_eq!(proxy.requests(&["/eviction"]).len(), 1);
 
         rig.nodes("drain crowd --deadline 100s").await.ok();
@@ -65,6 +65,17 @@ async fn refused_evictions_are_rare_and_an_opened_budget_is_used_at_once() {
     let (drained, ()) = tokio::join!(rig.nodes("drain refused --ignore-replicas"), async {
         assert_rare().await;
         wait_for_status(&rig, "refused", "The disruption budget web needs").await;
+
+        let ten_fewer = json!({"spec": {"minAvailable": REPLICAS - 10}});
+        rig.patch("poddisruptionbudgets", "web", ten_fewer).await;
+        rig.wait("poddisruptionbudgets", "web", |budget| {
+            budget["status"]["observedGeneration"] == 2
+        })
+        .await;
+        passes(&rig, &proxy, 3).await;
+        let mut left = pods_on(&rig, "refused").await;
+        left.retain(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+        assert_eq!(left.len(), REPLICAS as usize - 10);
 
         // No budget explains these refusals, as it would not those of an admission webhook.
         proxy.set_rule(|line| match line.contains("/eviction") {

@@ -9,7 +9,9 @@ use crate::{current, harness::*, released};
 fn start(rig: &Rig, binary: &Path, name: &str, line: &str) {
     let template = rig.command(name, line);
     let mut command = std::process::Command::new(binary);
-    command.args(template.get_args()).env("KUBECONFIG", &rig.kubeconfig);
+    command
+        .args(template.get_args())
+        .env("KUBECONFIG", &rig.kubeconfig);
     rig.adopt(name, command);
 }
 
@@ -37,8 +39,12 @@ async fn a_providers_drain_is_carried_out_and_taken_back_across_an_upgrade_and_a
             reason: "maintenance".into(),
             deadline: None,
         });
-        mock.ledger.offer(proto::Node { drain, ..node(name) });
-        rig.wait("nodes", name, |node| annotations(node).contains("Drained")).await;
+        mock.ledger.offer(proto::Node {
+            drain,
+            ..node(name)
+        });
+        rig.wait("nodes", name, |node| annotations(node).contains("Drained"))
+            .await;
 
         rig.kill("node-controller");
         mock.ledger.offer(node(name));

@@ -78,6 +78,7 @@ Everything that runs in a pod, as YAML: its name, gRPC port if it serves, flags,
 {{- if include "farnode.overflows" . }}
   {{- if not .Values.overflow.providers }}{{ fail "overflow.enabled needs overflow.providers: the providers that pods may go to" }}{{ end }}
   {{- $overflow = list "--overflow=true" (printf "--placeholder-namespace=%s" .Release.Namespace) (printf "--placeholder-class=%s" (include "farnode.clusterWideName" (list . "placeholder"))) }}
+  {{- $overflow = append $overflow (printf "--placeholder-account=%s" (include "farnode.nameOf" (list . "placeholder"))) }}
   {{- range .Values.overflow.providers }}
     {{- if not (has . $names) }}{{ fail (printf "overflow.providers names %s, which is not among the providers: %s" . (join ", " $names)) }}{{ end }}
     {{- $overflow = append $overflow (printf "--overflow-provider=%s" .) }}

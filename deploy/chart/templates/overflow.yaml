@@ -82,18 +82,18 @@ spec:
       expression: >-
         ['containers', 'securityContext', 'automountServiceAccountToken', 'enableServiceLinks', 'restartPolicy',
          'terminationGracePeriodSeconds', 'priorityClassName', 'priority', 'preemptionPolicy', 'schedulerName', 'nodeSelector',
-         'tolerations', 'affinity', 'dnsPolicy', 'serviceAccount', 'serviceAccountName', 'imagePullSecrets']
+         'tolerations', 'affinity', 'dnsPolicy', 'serviceAccount', 'serviceAccountName']
     - name: containerFields
       expression: >-
         ['name', 'image', 'imagePullPolicy', 'resources', 'securityContext', 'terminationMessagePath', 'terminationMessagePolicy']
   validations:
-    - message: a placeholder has no volumes, and nothing else but requests and placement rules
+    - message: a placeholder has no volumes or pull secrets, and nothing else but requests and placement rules
       expression: dyn(object.spec).all(k, k in variables.specFields)
     - message: a placeholder has no environment, command, mounts or ports
       expression: object.spec.containers.all(c, dyn(c).all(k, k in variables.containerFields))
-    - message: a placeholder has no token, and no account but the default one
+    - message: a placeholder has no token, and no account but the placeholders' own
       expression: >-
-        !object.spec.?automountServiceAccountToken.orValue(true) && object.spec.?serviceAccountName.orValue('default') == 'default'
+        !object.spec.?automountServiceAccountToken.orValue(true) && object.spec.?serviceAccountName.orValue('') == {{ include "farnode.nameOf" (list . "placeholder") | toJson }}
     - message: a placeholder has the image placeholder.invalid/none, and no privileges
       expression: >-
         object.spec.containers.all(c, c.image == 'placeholder.invalid/none' && !c.?securityContext.?allowPrivilegeEscalation.orValue(true))
@@ -102,6 +102,13 @@ spec:
         object.spec.?priorityClassName.orValue('') == {{ toJson $class }}
         && 'farnode.dev/placeholder' in object.metadata.?labels.orValue({})
         && !object.metadata.labels.exists(k, k.startsWith('app.kubernetes.io/'))
+---
+# The default account may have pull secrets, which the API server would add to a placeholder.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "farnode.metadata" (list . "placeholder") | nindent 2 }}
+automountServiceAccountToken: false
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass

@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use farnode_clients::call_with_deadline;
 use farnode_proto::{
-    taint::{CancelDrainRequest, DrainRequest, DrainResponse},
+    taint::{CancelDrainRequest, DrainRequest, DrainResponse, ListNodesRequest},
     time,
 };
+use farnode_rules::drains;
 use farnode_server::{
     Address, flags,
     text::{one_line, say},
@@ -111,6 +112,10 @@ pub async fn run(server: &Address, client: TaintClient, args: NodeDrainArgs) -> 
 }
 
 async fn cancel(mut client: TaintClient, node: String, source: String) -> Result<(), Status> {
+    if lacks_request(&mut client, &node, &source).await? {
+        say(format_args!("node/{} has no such request", one_line(&node)));
+        return Ok(());
+    }
     let request = CancelDrainRequest { node, source };
     let answer =
         call_with_deadline(DEADLINE, request, |request| client.cancel_drain(request)).await?;
@@ -136,6 +141,25 @@ async fn cancel(mut client: TaintClient, node: String, source: String) -> Result
     };
     say(format_args!("node/{name} {outcome}"));
     Ok(())
+}
+
+/// A taint service of the first release knows no sources, and would cancel the operator's request
+/// in place of another's. So that is only cancelled if the service lists it.
+async fn lacks_request(client: &mut TaintClient, node: &str, source: &str) -> Result<bool, Status> {
+    let source = source.trim().to_lowercase();
+    if source.is_empty() || source == drains::OPERATOR {
+        return Ok(false);
+    }
+    let mut nodes = call_with_deadline(DEADLINE, ListNodesRequest {}, |request| {
+        client.list_nodes(request)
+    })
+    .await?
+    .nodes;
+    nodes.retain(|listed| listed.name == node.trim() || listed.instance_id == node.trim());
+    Ok(!nodes.is_empty()
+        && !nodes
+            .iter()
+            .any(|node| node.drain_sources.contains(&source)))
 }
 
 /// Shows the drain until it ends. Once it has begun, a broken connection is opened again.

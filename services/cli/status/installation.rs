@@ -36,6 +36,7 @@ impl Installation {
                 && pods::is_set_to(&namespace.metadata, keys::OVERFLOW, "enabled")
         };
         self.overflow_namespaces.iter().any(is_enabled)
+            && !pods::is_of_daemon_set(&pod.metadata)
             && !pods::is_set_to(&pod.metadata, keys::OVERFLOW, "disabled")
     }
 

@@ -1,8 +1,9 @@
 //! What each namespace has overflowed, against its limit.
 
 use farnode_core::{keys, text::one_line};
+use farnode_kube::answers;
 use farnode_taint::summarize_overflow;
-use kube::Client;
+use kube::{Api, Client, api::ListParams};
 
 use crate::{cluster, output::table};
 
@@ -12,8 +13,13 @@ pub async fn section(client: &Client) -> Option<String> {
         cluster::list(client, keys::OVERFLOW, ""),
         cluster::list(client, keys::OVERFLOWED, "")
     );
+    let events = Api::namespaced(client.clone(), "default");
+    let of_mistakes = ListParams::default().fields("reason=InvalidOverflow");
+    let events = answers::list(&events, &of_mistakes)
+        .await
+        .unwrap_or_default();
     let summaries = match listed {
-        Ok((namespaces, pods)) => summarize_overflow(&namespaces, &pods),
+        Ok((namespaces, pods)) => summarize_overflow(&namespaces, &pods, &events),
         Err(error) => return Some(format!("Overflow is not shown: {error}")),
     };
     if summaries.is_empty() {

@@ -14,6 +14,9 @@ use super::{
 };
 use crate::cluster::provider_of;
 
+const OVERFLOW_HINT: &str =
+    "its namespace asks for overflow, so see its Event NotOverflowed. Without overflow:";
+
 /// A stage on a pod's way from its creation to running.
 #[derive(Debug, PartialEq)]
 pub enum Hop {
@@ -57,7 +60,11 @@ pub fn diagnose(pod: &Pod, installation: &Installation) -> PodDiagnosis {
     let status = pod.status.clone().unwrap_or_default();
 
     let Some(node_name) = &spec.node_name else {
-        return Hop::Scheduler.because(why_unscheduled(pod, &spec, &status, installation));
+        let mut why = why_unscheduled(&spec, &status, installation);
+        if installation.overflows(pod) {
+            why = format!("{OVERFLOW_HINT} {why}");
+        }
+        return Hop::Scheduler.because(why);
     };
     let Some(node) = installation.node(node_name) else {
         return Hop::Nobody.because(format!("{node_name} is not one of farnode's nodes"));
@@ -207,24 +214,13 @@ fn container_statuses(status: &PodStatus) -> impl Iterator<Item = &ContainerStat
 }
 
 /// What the scheduler says, after what keeps the pod off all of our nodes if anything does.
-fn why_unscheduled(
-    pod: &Pod,
-    spec: &PodSpec,
-    status: &PodStatus,
-    installation: &Installation,
-) -> String {
+fn why_unscheduled(spec: &PodSpec, status: &PodStatus, installation: &Installation) -> String {
     let mut conditions = status.conditions.iter().flatten();
     let scheduler_says = match conditions.find(|condition| condition.type_ == "PodScheduled") {
         Some(condition) => describe(&condition.reason, &condition.message),
         None => "it has not looked at the pod yet".to_owned(),
     };
 
-    if installation.overflows(pod) {
-        return format!(
-            "its namespace overflows: once its wait is over, an Event NotOverflowed says what \
-             keeps it at home. {scheduler_says}"
-        );
-    }
     let mut selected = installation.nodes_selected_by(spec);
     let Some(first) = selected.next() else {
         return format!(

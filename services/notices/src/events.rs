@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use farnode_proto::taint::{DrainPhase, Node};
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::time::Instant;
@@ -39,24 +40,37 @@ async fn carry_out_one(
     give_up_at: Instant,
 ) -> NoticeOutcome {
     let mut retries = RetryPacer::default();
+    let mut has_asked = None;
     loop {
-        match attempt(worker, &event, give_up_at).await {
-            Ok(Some(outcome)) => return outcome,
-            Ok(None) => retries.pause().await,
+        match attempt(worker, &event, has_asked).await {
+            Ok(EventProgress::Done(outcome)) => return outcome,
+            Ok(EventProgress::UnderWay(_)) if Instant::now() >= give_up_at => {
+                return NoticeOutcome::NotDrained;
+            }
+            Ok(EventProgress::UnderWay(source)) => has_asked = Some(source),
+            Ok(EventProgress::Again) => retries.pause().await,
             Err(error) => retries.after_failure(error).await,
         }
     }
 }
 
-/// Looks at the instance afresh, and acts. `None` asks for another attempt.
+enum EventProgress {
+    Done(NoticeOutcome),
+    /// This source has its request on the Node, and the drain goes on.
+    UnderWay(NoticeSource),
+    Again,
+}
+
+/// Looks at the instance afresh, and acts. `has_asked` is the source of an earlier attempt's
+/// request.
 async fn attempt(
     worker: &NoticeWorker,
     event: &InstanceEvent,
-    give_up_at: Instant,
-) -> Result<Option<NoticeOutcome>, TaintCallError> {
+    has_asked: Option<NoticeSource>,
+) -> Result<EventProgress, TaintCallError> {
     let nodes = worker.taint.nodes_of(&event.instance).await?;
     if nodes.is_empty() {
-        return Ok(Some(NoticeOutcome::Unclaimed));
+        return Ok(EventProgress::Done(NoticeOutcome::Unclaimed));
     }
     let ec2 = worker.aws.describe_instance(&event.instance).await;
     let ec2 = ec2.unwrap_or_else(|error| {
@@ -64,15 +78,27 @@ async fn attempt(
         Ec2Report::Unavailable
     });
 
-    let request = match worker.policy.event_action(event, ec2, Timestamp::now()) {
+    let is_ready = nodes.iter().any(|node| node.ready);
+    let request = match worker
+        .policy
+        .event_action(event, ec2, is_ready, Timestamp::now())
+    {
         EventAction::Drain(request) => request,
         EventAction::Withdraw(sources) => {
             worker.taint.withdraw(&nodes, sources).await?;
-            return Ok(Some(NoticeOutcome::Withdrawn));
+            return Ok(EventProgress::Done(NoticeOutcome::Withdrawn));
         }
-        EventAction::Ignore => return Ok(Some(NoticeOutcome::Ignored)),
-        EventAction::Wait => return Ok(None),
+        EventAction::Ignore => return Ok(EventProgress::Done(NoticeOutcome::Ignored)),
+        EventAction::Wait => return Ok(EventProgress::Again),
     };
+
+    // A spot instance goes whatever the operator wants, while maintenance can be put off.
+    let insists = request.source == NoticeSource::Spot;
+    let was_cancelled = has_asked == Some(request.source)
+        && nodes.iter().all(|node| lacks_request(node, request.source));
+    if was_cancelled && !insists {
+        return Ok(EventProgress::Done(NoticeOutcome::NotDrained));
+    }
 
     let ending = worker.taint.drain(&nodes, &request, LONGEST_FOLLOW).await?;
     if request.source == NoticeSource::State {
@@ -84,14 +110,21 @@ async fn attempt(
             .await?;
     }
     Ok(match ending {
-        FollowedDrain::Drained => Some(NoticeOutcome::Drained),
-        FollowedDrain::NoNode => Some(NoticeOutcome::NoNode),
-        FollowedDrain::Declined => Some(NoticeOutcome::Unclaimed),
-        FollowedDrain::UnderWay if Instant::now() < give_up_at => None,
-        // A spot instance goes whatever the operator wants, while maintenance can be put off.
-        FollowedDrain::Cancelled if request.source == NoticeSource::Spot => None,
-        FollowedDrain::UnderWay | FollowedDrain::Cancelled | FollowedDrain::Failed => {
-            Some(NoticeOutcome::NotDrained)
+        FollowedDrain::Drained => EventProgress::Done(NoticeOutcome::Drained),
+        FollowedDrain::NoNode => EventProgress::Done(NoticeOutcome::NoNode),
+        FollowedDrain::Declined => EventProgress::Done(NoticeOutcome::Unclaimed),
+        FollowedDrain::UnderWay => EventProgress::UnderWay(request.source),
+        FollowedDrain::Cancelled if insists => EventProgress::Again,
+        FollowedDrain::Cancelled | FollowedDrain::Failed => {
+            EventProgress::Done(NoticeOutcome::NotDrained)
         }
     })
+}
+
+/// A taint service of the first release lists no sources, so any drain of its may be ours.
+fn lacks_request(node: &Node, source: NoticeSource) -> bool {
+    if node.drain_sources.is_empty() {
+        return node.drain_phase() == DrainPhase::Unspecified;
+    }
+    !node.drain_sources.iter().any(|name| name == source.name())
 }

@@ -18,6 +18,9 @@ use crate::{
 /// How often a hook looks for a Node that may be joining.
 const JOIN_POLL: Duration = Duration::from_secs(1);
 
+const UNKNOWN_HOOK: &str =
+    "Auto Scaling does not know the hook or its group; check the credentials' account and region";
+
 /// Returns once the hook is completed, or is found to be over or not ours. Failures are retried.
 #[tracing::instrument(name = "hook", skip_all, fields(
     instance = %hook.instance,
@@ -73,6 +76,15 @@ async fn first_heartbeat(worker: &NoticeWorker, hook: &TerminationHook) -> HookS
     let mut retries = RetryPacer::default();
     loop {
         match worker.aws.record_heartbeat(hook).await {
+            Ok(HookState::Unknown) => {
+                tracing::warn!("{UNKNOWN_HOOK}");
+                let is_recent = is_trusted(hook.time, Timestamp::now());
+                return if is_recent {
+                    HookState::Open
+                } else {
+                    HookState::Over
+                };
+            }
             Ok(state) => return state,
             Err(error) if is_trusted(hook.time, Timestamp::now()) => {
                 tracing::warn!("{error}; the hook is recent, so it is taken to be open");
@@ -90,7 +102,7 @@ async fn keep_alive(worker: &NoticeWorker, hook: &TerminationHook) {
     loop {
         match worker.aws.record_heartbeat(hook).await {
             Ok(HookState::Over) => return,
-            Ok(HookState::Open) => {
+            Ok(HookState::Open | HookState::Unknown) => {
                 retries = RetryPacer::default();
                 sleep(worker.policy.heartbeat_interval).await;
             }
@@ -142,6 +154,7 @@ async fn complete(worker: &NoticeWorker, hook: &TerminationHook) {
         match worker.aws.complete_hook(hook).await {
             Ok(HookState::Open) => return tracing::info!("completed the hook"),
             Ok(HookState::Over) => return tracing::info!("the hook was over already"),
+            Ok(HookState::Unknown) => return tracing::warn!("{UNKNOWN_HOOK}"),
             Err(error) => retries.after_failure(error).await,
         }
     }

@@ -24,7 +24,7 @@ use tonic::{Request, Response, Status};
 use crate::{
     drain::{
         dry_run::dry_run,
-        follow::{OwnDrainRequest, follow},
+        follow::{DrainCaller, follow},
         order::DrainOrder,
         requests::{self, DrainSource},
         state,
@@ -213,8 +213,12 @@ impl TaintService for TaintApi {
             return Ok(Response::new(stream::iter(responses).boxed()));
         }
         if request.follow_only {
+            let caller = DrainCaller {
+                source: None,
+                timeout: order.timeout,
+            };
             return Ok(Response::new(
-                follow(self.nodes.clone(), node, None).boxed(),
+                follow(self.nodes.clone(), node, caller).boxed(),
             ));
         }
 
@@ -226,11 +230,11 @@ impl TaintService for TaintApi {
         }
         let ask = |node: &mut k8s::Node| state::request(node, &source, &order, Timestamp::now());
         let asked = self.nodes.edit(&name, ask).await.map_err(api_status)?;
-        let own = OwnDrainRequest {
-            source,
+        let caller = DrainCaller {
+            source: Some(source),
             timeout: order.timeout,
         };
-        let responses = follow(self.nodes.clone(), asked.object, Some(own));
+        let responses = follow(self.nodes.clone(), asked.object, caller);
         Ok(Response::new(responses.boxed()))
     }
 

@@ -153,4 +153,10 @@ async fn maintenance_drains_each_of_our_instances_and_an_operator_can_put_it_off
     assert_eq!(site.drain_state(&drained).await, "Drained");
     assert_eq!(site.drain_state(&put_off).await, "");
     assert_eq!(site.drain_state(&unnamed).await, "");
+
+    let closed = json!({"detail": {"statusCode": "closed"}});
+    site.send(merged(messages::maintenance(&[&drained.id]), closed))
+        .await;
+    site.wait_for_queued(0).await;
+    assert!(!site.is_cordoned(&drained).await);
 }

@@ -226,3 +226,20 @@ async fn a_node_that_the_taint_service_declines_is_left_alone_and_a_deleted_one_
     site.wait_for_outcomes("hook", "no-node", 1).await;
     assert_eq!((site.open_hooks(), site.queued().await), (1, 1));
 }
+
+#[tokio::test]
+async fn a_recent_hook_of_a_group_that_aws_does_not_know_still_drains_and_is_warned_of() {
+    let site = Site::new("notice-unknown").await;
+    let machine = site.machine("a").await;
+    site.release(&machine).await;
+    site.start("");
+    site.send(messages::hook(&machine.id, UNKNOWN_GROUP, "never-opened"))
+        .await;
+    site.wait_for_queued(0).await;
+    assert_eq!(site.drain_state(&machine).await, "Drained");
+    assert!(
+        site.rig
+            .log("notices")
+            .contains("check the credentials' account")
+    );
+}

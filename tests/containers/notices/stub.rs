@@ -14,6 +14,9 @@ use tokio::net::TcpListener;
 use super::moto;
 use crate::fixtures::*;
 
+/// A group that Auto Scaling does not know.
+pub const UNKNOWN_GROUP: &str = "elsewhere";
+
 pub const HEARTBEAT: &str = "RecordLifecycleActionHeartbeat";
 pub const COMPLETE: &str = "CompleteLifecycleAction";
 pub const DESCRIBE: &str = "DescribeInstances";
@@ -97,7 +100,17 @@ impl Stub {
             let token = &call.form["LifecycleActionToken"];
             let mut state = self.state();
             if !state.open_hooks.contains(token) {
-                return refusal("ValidationError", call);
+                let (status, body) = refusal("ValidationError", call);
+                let is_known = call.form["AutoScalingGroupName"] != UNKNOWN_GROUP;
+                let words = if is_known {
+                    "No active Lifecycle Action found"
+                } else {
+                    "Not found"
+                };
+                return (
+                    status,
+                    body.replace("<Message>", &format!("<Message>{words} ")),
+                );
             }
             if call.action == COMPLETE {
                 state.open_hooks.remove(token);

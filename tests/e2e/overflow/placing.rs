@@ -160,7 +160,7 @@ async fn a_granted_pod_that_finds_no_place_gets_the_next_provider_and_is_unmarke
 }
 
 #[tokio::test]
-async fn a_provider_that_hands_pods_back_or_is_not_ready_is_passed_over() {
+async fn a_provider_that_refuses_pods_or_is_not_ready_is_passed_over() {
     let pool = OverflowPool::new("shun", 0).await;
     let rig = &pool.rig;
     pool.taint("--overflow-backoff 1h").await;
@@ -235,9 +235,11 @@ async fn a_bad_annotation_gets_an_event_and_grants_nothing() {
         pool.enable(annotations).await;
         pool.wait_for_event("typo", "InvalidOverflow", words).await;
         pool.wait_for_event("p", "NotOverflowed", words).await;
+        let status = rig.tool("status").await.ok();
+        let is_flagged = |line: &str| line.starts_with("typo ") && line.contains("GRANTS NOTHING");
+        assert!(status.lines().any(is_flagged), "{status}");
     }
     assert!(!is_granted(&rig.get("pods", "p").await));
-    assert!(rig.tool("status").await.ok().contains("GRANTS NOTHING"));
 
     pool.enable(json!({"farnode.dev/overflow-limit": "pods=5"}))
         .await;
@@ -245,4 +247,31 @@ async fn a_bad_annotation_gets_an_event_and_grants_nothing() {
     farnode("taint --cache 127.0.0.1:1 --overflow")
         .await
         .fails_with("--overflow-provider");
+}
+
+#[tokio::test]
+async fn a_provider_that_has_handed_a_pod_back_is_tried_again_after_a_while() {
+    let pool = OverflowPool::new("handed", 0).await;
+    pool.taint("--overflow-backoff 8s").await;
+    let annotations =
+        json!({"farnode.dev/overflow-to": "handed-a", "farnode.dev/overflow-after": "1s"});
+    pool.enable(annotations).await;
+    pool.deploy("web", 1).await;
+    let first = pool.wait_for_spread("web", [0, 1, 0]).await.remove(0);
+
+    let handed_back_at = Timestamp::now();
+    pool.a.report(uid_of(&first), |status| {
+        status.disruption = Some(proto::Disruption {
+            reason: "RemoteUnschedulable".into(),
+            message: "no room".into(),
+        });
+    });
+    pool.a.exit(uid_of(&first), 1, "", true);
+    pool.rig
+        .wait("pods", name_of(&first), |pod| !is_ready(pod))
+        .await;
+    let second = pool.wait_for_spread("web", [0, 1, 0]).await.remove(0);
+    let grant = text(&second["metadata"]["annotations"]["farnode.dev/overflow-grant"]);
+    let granted_at = time(&serde_json::from_str::<Value>(grant).unwrap()["at"]);
+    assert!(handed_back_at.duration_until(granted_at).as_secs() >= 8);
 }

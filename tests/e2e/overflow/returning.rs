@@ -96,3 +96,43 @@ async fn a_move_that_fails_is_not_repeated_at_once() {
     pool.wait_for_spread("other", [2, 0, 0]).await;
     assert_eq!(pool.wait_for_spread("web", [1, 1, 0]).await, bounced);
 }
+
+#[tokio::test]
+async fn no_replica_moves_during_a_rollout_or_while_another_is_missing() {
+    let pool = OverflowPool::new("short", 0).await;
+    let rig = &pool.rig;
+    pool.taint("").await;
+    pool.enable(json!({"farnode.dev/overflow-return": "true"}))
+        .await;
+    for app in ["web", "rolling"] {
+        pool.deploy(app, 3).await;
+        pool.wait_for_spread(app, [0, 3, 0]).await;
+    }
+    // Its new pod fits no node, so the rollout never ends, and all three old ones serve.
+    let stuck = json!({"spec": {"template": {"spec": {"nodeSelector": {"no": "node"}}}}});
+    rig.patch("deployments", "rolling", stuck).await;
+    rig.wait("deployments", "rolling", |it| it["status"]["replicas"] == 4)
+        .await;
+    pool.wait_for_event("rolling", "NotOverflowed", "its selectors")
+        .await;
+
+    // Home has room, but starts nothing.
+    pool.home.script().refusal = Some(tonic::Status::unavailable("not yet"));
+    pool.resize_home(20).await;
+    pool.wait_for_spread("web", [0, 2, 0]).await;
+
+    // Another workload's whole move comes after any further one of the first two.
+    pool.resize_home(1).await;
+    pool.deploy("later", 2).await;
+    pool.wait_for_spread("later", [0, 2, 0]).await;
+    pool.resize_home(20).await;
+    pool.wait_for_spread("later", [0, 1, 0]).await;
+    let evicted = rig.list("events", "fieldSelector=reason=Returning").await;
+    let count = |app: &str| {
+        let names = evicted
+            .iter()
+            .map(|event| text(&event["involvedObject"]["name"]));
+        names.filter(|name| name.starts_with(app)).count()
+    };
+    assert_eq!([count("web"), count("rolling")], [1, 0]);
+}

@@ -5,7 +5,7 @@ use secrecy::ExposeSecret;
 use super::{
     client::{AwsCall, AwsClient},
     endpoints::AwsService,
-    error::AwsCallError,
+    error::{AwsCallError, NO_ACTIVE_HOOK},
 };
 use crate::notice::TerminationHook;
 
@@ -15,8 +15,10 @@ const API_VERSION: &str = "2011-01-01";
 #[derive(Clone, Copy, PartialEq)]
 pub enum HookState {
     Open,
-    /// It has been completed or has timed out, or its group is gone.
+    /// It has been completed, or has timed out.
     Over,
+    /// AWS does not know its group or its name, and would say so at every attempt.
+    Unknown,
 }
 
 impl AwsClient {
@@ -55,9 +57,8 @@ impl AwsClient {
         let call = AwsCall::query(AwsService::AutoScaling, API_VERSION, action, &parameters);
         match self.call(call).await {
             Ok(_) => Ok(HookState::Open),
-            // AWS has no code of its own for "No active Lifecycle Action found". Whatever else has
-            // this code is wrong with the hook itself, and would be so at every attempt.
-            Err(error) if error.has_code("ValidationError") => Ok(HookState::Over),
+            Err(error) if error.has_code(NO_ACTIVE_HOOK) => Ok(HookState::Over),
+            Err(error) if error.has_code("ValidationError") => Ok(HookState::Unknown),
             Err(error) => Err(error),
         }
     }

@@ -66,7 +66,7 @@ impl AwsCredentials {
             || is_set("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
         {
             CredentialOrigin::Container(without_machine())
-        } else if profile.get("credential_process").is_some() {
+        } else if is_set("AWS_PROFILE") || profile.get("credential_process").is_some() {
             CredentialOrigin::Chain(without_machine())
         } else {
             CredentialOrigin::Chain(Box::default())
@@ -109,7 +109,7 @@ impl AwsCredentials {
         };
         let why = match timeout(SEARCH_DEADLINE, self.ask_origin()).await {
             Ok(Ok(Some(credential))) => return Ok(credential),
-            Ok(Ok(None)) => "give the pod a role, or set AWS_PROFILE or AWS_ACCESS_KEY_ID",
+            Ok(Ok(None)) => "give the pod a role, or check AWS_PROFILE or AWS_ACCESS_KEY_ID",
             Ok(Err(error)) => &summary(&error),
             Err(_) => "the search took too long",
         };

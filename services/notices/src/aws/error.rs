@@ -2,6 +2,9 @@
 
 use serde_json::Value;
 
+/// AWS has no code of its own for this, so we make one up from its message.
+pub const NO_ACTIVE_HOOK: &str = "NoActiveLifecycleAction";
+
 /// The `AWS_*` variables or files cannot be used. The text says which, and what to try.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -52,6 +55,9 @@ impl AwsFailure {
                 .and_then(|rest| rest.split('<').next()),
         };
         let code = match code {
+            Some("ValidationError") if xml.contains("No active Lifecycle Action") => {
+                NO_ACTIVE_HOOK.to_owned()
+            }
             Some(code) if is_error_code(code) => code.to_owned(),
             _ => format!("HTTP {}", status.as_u16()),
         };

@@ -148,6 +148,7 @@ impl NoticePolicy {
         &self,
         event: &InstanceEvent,
         ec2: Ec2Report,
+        is_node_ready: bool,
         now: Timestamp,
     ) -> EventAction {
         use InstanceEventKind::*;
@@ -168,6 +169,15 @@ impl NoticePolicy {
             }
             (_, Ec2Report::Up { since }) if is_later(since, event.time) => EventAction::Ignore,
 
+            // Without EC2's word, only the Node can show that this is no late copy. If the instance
+            // is down, the Node soon turns NotReady.
+            (Down, Ec2Report::Unavailable | Ec2Report::NotFound) if is_node_ready => {
+                if is_trusted(event.time, now) {
+                    EventAction::Wait
+                } else {
+                    EventAction::Ignore
+                }
+            }
             // A warning that comes too late counts as a state change, which a start takes back.
             (Down, _) | (_, Ec2Report::Down) => {
                 let reason = "the EC2 instance is stopping or gone";

@@ -41,7 +41,7 @@ fn hook() -> TerminationHook {
 }
 
 fn action(kind: InstanceEventKind, ec2: Ec2Report, second: i64) -> EventAction {
-    policy().event_action(&event(kind), ec2, at(second))
+    policy().event_action(&event(kind), ec2, false, at(second))
 }
 
 #[test]
@@ -188,7 +188,7 @@ fn a_restarted_instance_ends_up_with_no_request_whatever_the_order() {
                 STOPS..STARTS => Ec2Report::Down,
                 STARTS.. => up_since(STARTS),
             };
-            match policy().event_action(&event, ec2, at(second)) {
+            match policy().event_action(&event, ec2, false, at(second)) {
                 EventAction::Drain(drain) => {
                     assert!(
                         second < STARTS,
@@ -224,5 +224,17 @@ fn an_unclaimed_message_comes_back_ever_more_rarely_until_it_is_too_old() {
     ] {
         assert_eq!(pause(&notice, 47 * 3600), Some(300));
         assert_eq!(pause(&notice, 48 * 3600), None);
+    }
+}
+
+#[test]
+fn a_stop_that_ec2_does_not_confirm_leaves_a_ready_node_alone() {
+    let stop = event(InstanceEventKind::Down);
+    for ec2 in [Ec2Report::Unavailable, Ec2Report::NotFound] {
+        for age in [0, 300, 3000] {
+            let now = after(stop.time, Duration::from_secs(age));
+            let action = policy().event_action(&stop, ec2, true, now);
+            assert!(matches!(action, EventAction::Wait | EventAction::Ignore));
+        }
     }
 }

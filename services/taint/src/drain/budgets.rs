@@ -37,6 +37,10 @@ impl ForeseenBudget {
         })
     }
 
+    fn allowed(&self) -> i32 {
+        self.status.disruptions_allowed.unwrap_or_default()
+    }
+
     fn healthy(&self) -> i32 {
         self.status.current_healthy.unwrap_or_default()
     }
@@ -64,14 +68,30 @@ impl BudgetForecast {
 
     /// Counts the pod's eviction against its budget, or says why that will refuse it.
     pub fn take(&mut self, pod: &Pod) -> Result<(), String> {
+        if let Some(budget) = self.budget_to_charge(pod)? {
+            budget.status.disruptions_allowed = Some(budget.allowed() - 1);
+            if pods::is_ready(pod) {
+                budget.status.current_healthy = Some(budget.healthy() - 1);
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`BudgetForecast::take`], but counts nothing.
+    pub fn check(&mut self, pod: &Pod) -> Result<(), String> {
+        self.budget_to_charge(pod)?;
+        Ok(())
+    }
+
+    fn budget_to_charge(&mut self, pod: &Pod) -> Result<Option<&mut ForeseenBudget>, String> {
         if ignores_budgets(pod) {
-            return Ok(());
+            return Ok(None);
         }
         let mut covering = self.0.iter_mut().filter(|budget| {
             budget.namespace == pod.metadata.namespace && budget.selector.matches(pod.labels())
         });
         let Some(budget) = covering.next() else {
-            return Ok(());
+            return Ok(None);
         };
         if let Some(second) = covering.next() {
             return Err(format!(
@@ -80,11 +100,10 @@ impl BudgetForecast {
             ));
         }
         if budget.is_free(pod) {
-            return Ok(());
+            return Ok(None);
         }
 
-        let allowed = budget.status.disruptions_allowed.unwrap_or_default();
-        if allowed <= 0 {
+        if budget.allowed() <= 0 {
             // These are the API server's words.
             return Err(format!(
                 "The disruption budget {} needs {} healthy pods and has {} currently",
@@ -93,11 +112,7 @@ impl BudgetForecast {
                 budget.healthy()
             ));
         }
-        budget.status.disruptions_allowed = Some(allowed - 1);
-        if pods::is_ready(pod) {
-            budget.status.current_healthy = Some(budget.healthy() - 1);
-        }
-        Ok(())
+        Ok(Some(budget))
     }
 }
 

@@ -22,7 +22,7 @@ use super::{
     messages::{count, needs_flag, with_pods},
     order::DrainOrder,
     pass::{EvictionPass, PassOutcome, refusal_allowance},
-    plan::{DrainPlanner, DrainQueueEntry, DrainVerdict, TERMINATING},
+    plan::{DrainPlanner, DrainQueueEntry, DrainVerdict, TERMINATING, are_stalled},
     record::{DrainRecord, LeftPod, RecordedPhase},
     refusals::RefusalHistory,
     requests, state,
@@ -76,7 +76,7 @@ struct UnfinishedDrain {
 impl UnfinishedDrain {
     fn read(node: Node) -> Option<Self> {
         let record = DrainRecord::read_unfinished(&node)?;
-        let merged = requests::merge(&node, record.typed_at());
+        let merged = requests::merge(&node, &record);
         Some(Self {
             node,
             record,
@@ -255,7 +255,10 @@ impl Drainer {
         };
         let all: Vec<_> = self
             .nodes_with_drains()
-            .filter_map(|node| Some(entry(&node, &DrainRecord::read(&node)?)))
+            .filter_map(|node| {
+                let record = DrainRecord::read(&node).filter(|record| !record.is_stalled)?;
+                Some(entry(&node, &record))
+            })
             .collect();
         entry(&drain.node, &drain.record).drains_to_wait_for(&all, self.max_concurrent) == 0
     }
@@ -314,7 +317,9 @@ impl Drainer {
         }
 
         let left = self.evict_all(drain, &verdicts, EvictionMode::Real).await;
+        let is_stalled = are_stalled(&verdicts, Timestamp::now());
         let note_progress = |record: &mut DrainRecord| {
+            record.is_stalled = is_stalled;
             record.message = format!("{} left", count(left.len(), "pod"));
             if let Some(problem) = &drain.problem {
                 record.message += &format!("; ignoring {problem}");

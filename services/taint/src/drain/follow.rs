@@ -22,9 +22,10 @@ use super::{
 };
 use crate::nodes::ClusterNodes;
 
-/// What a caller has asked for, if it does not merely follow.
-pub struct OwnDrainRequest {
-    pub source: DrainSource,
+/// What ends a caller's stream before the drain ends.
+pub struct DrainCaller {
+    /// The source whose request the caller has made, unless it merely follows.
+    pub source: Option<DrainSource>,
     pub timeout: Option<Duration>,
 }
 
@@ -33,7 +34,7 @@ pub struct OwnDrainRequest {
 pub fn follow(
     nodes: Arc<ClusterNodes>,
     from: Node,
-    own: Option<OwnDrainRequest>,
+    caller: DrainCaller,
 ) -> impl Stream<Item = Result<DrainResponse, Status>> {
     let mut changes = nodes.changes();
     changes.mark_changed();
@@ -41,7 +42,7 @@ pub fn follow(
         nodes,
         changes,
         node: Arc::new(from),
-        own,
+        caller,
         began: Instant::now(),
         last_sent: None,
     };
@@ -56,7 +57,7 @@ struct DrainFollower {
     changes: watch::Receiver<bool>,
     /// The newest state of the Node so far. At first it may be newer than the cache's.
     node: Arc<Node>,
-    own: Option<OwnDrainRequest>,
+    caller: DrainCaller,
     began: Instant,
     last_sent: Option<DrainRecord>,
 }
@@ -96,13 +97,13 @@ impl DrainFollower {
         Err(Status::deadline_exceeded(with_pods(&message, left)))
     }
 
-    /// The caller's timeout, if nothing would end the drain, since another source has none.
+    /// The caller's timeout, if another source keeps it from ending the drain.
     fn timeout_of_caller_alone(&self) -> Option<Duration> {
-        let timeout = self.own.as_ref()?.timeout?;
+        let timeout = self.caller.timeout?;
         let record = DrainRecord::read(&self.node)?;
-        let order = requests::merge(&self.node, record.typed_at()).order?;
-        let is_endless = order.timeout.is_none() && order.deadline.is_none();
-        (is_endless && requests::sources(&self.node).len() > 1).then_some(timeout)
+        let order = requests::merge(&self.node, &record).order?;
+        (order.timeout != Some(timeout) && requests::sources(&self.node).len() > 1)
+            .then_some(timeout)
     }
 
     async fn read_record(&mut self) -> Result<DrainRecord, Status> {
@@ -118,8 +119,8 @@ impl DrainFollower {
         let record = DrainRecord::read(&self.node).ok_or_else(|| {
             Status::aborted("the node has no drain; if it had one, that was cancelled")
         })?;
-        match &self.own {
-            Some(own) if !requests::has_request(&self.node, &own.source) => {
+        match &self.caller.source {
+            Some(source) if !requests::has_request(&self.node, source) => {
                 Err(Status::aborted("the request was cancelled"))
             }
             _ => Ok(record),

@@ -16,7 +16,8 @@ use farnode_rules::{decode::decode, pods};
 use futures::{StreamExt, future::join_all, stream};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use tokio::time::timeout;
+use serde::de::DeserializeOwned;
+use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
     budgets::BudgetForecast,
@@ -27,8 +28,8 @@ use crate::eviction::{EvictionMode, Evictor, replicas_unknown, workload::Workloa
 
 const EVICTIONS_AT_ONCE: usize = 16;
 
-/// How long a pass waits for the cache's budgets, before it goes on without them.
-const FORECAST_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a pass waits for a list from the cache, before it goes on without it.
+const CACHE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The state of a pod that the pass did not come to.
 const CHANGED: &str = "the drain has changed";
@@ -77,22 +78,29 @@ impl EvictionPass<'_> {
 
         let mut outcomes: Vec<_> = verdicts.iter().map(|(_, it)| before_eviction(it)).collect();
         let attempts = self.attempts(verdicts, history, &mut outcomes).await;
-        let mut forecast = self.forecast(&attempts).await;
+        let namespaces = attempts
+            .iter()
+            .filter_map(|it| it.pod.namespace())
+            .collect();
+        let budgets = self.cached("PodDisruptionBudget", &namespaces).await;
+        let mut forecast = BudgetForecast::new(budgets);
 
         let mut likely = Vec::new();
         let mut doubtful = Vec::new();
         for attempt in &attempts {
-            match history.doubt(attempt.pod, &mut forecast) {
-                Some(doubt) if !attempt.eviction.delete_if_blocked => {
-                    doubtful.push((attempt, doubt))
-                }
-                _ => likely.push(async move { (attempt, self.attempt(attempt).await) }),
+            match history.doubt(
+                attempt.pod,
+                attempt.eviction.delete_if_blocked,
+                &mut forecast,
+            ) {
+                Some(doubt) => doubtful.push((attempt, doubt)),
+                None => likely.push(async move { (attempt, self.attempt(attempt).await) }),
             }
         }
 
         let likely = stream::iter(likely).buffered(EVICTIONS_AT_ONCE);
         for (attempt, answer) in likely.collect::<Vec<_>>().await {
-            history.note(attempt.pod, &answer);
+            history.note(attempt.pod, attempt.eviction.delete_if_blocked, &answer);
             attempt.record(&answer, &mut outcomes);
         }
         self.try_doubtful(doubtful, history, &mut outcomes).await;
@@ -122,7 +130,7 @@ impl EvictionPass<'_> {
                 may_be_refused = false;
                 is_forecast_confirmed = doubt.is_foreseen;
             }
-            history.note(attempt.pod, &answer);
+            history.note(attempt.pod, attempt.eviction.delete_if_blocked, &answer);
             if doubt.is_foreseen {
                 history.explain(attempt.pod);
             }
@@ -158,10 +166,18 @@ impl EvictionPass<'_> {
             }
         }
 
+        let namespaces = replicas
+            .values()
+            .filter_map(|it| it[0].pod.namespace())
+            .collect();
+        let unscheduled = OnceCell::new();
         for mut fellows in replicas.into_values() {
             // A replica that is refused by itself must not keep the others from their turn.
             fellows.sort_by_key(|fellow| history.last_refused(fellow.pod));
-            match self.workload_to_spare(fellows[0].pod).await {
+            match self
+                .workload_to_spare(fellows[0].pod, &unscheduled, &namespaces)
+                .await
+            {
                 Ok(None) => attempts.append(&mut fellows),
                 Ok(workload) => {
                     let places = fellows.iter().map(|fellow| fellow.places[0]).collect();
@@ -183,12 +199,16 @@ impl EvictionPass<'_> {
     }
 
     /// The pod's workload, if that has other replicas. The error says why none may go now.
-    async fn workload_to_spare(&self, pod: &Pod) -> Result<Option<Workload>, String> {
+    async fn workload_to_spare(
+        &self,
+        pod: &Pod,
+        unscheduled: &OnceCell<Vec<Pod>>,
+        namespaces: &BTreeSet<String>,
+    ) -> Result<Option<Workload>, String> {
         if !(self.is_wanted)() {
             return Err(CHANGED.to_owned());
         }
-        let workloads = &self.evictor.workloads;
-        let workload = workloads.workload_of(&pod.metadata).await;
+        let workload = self.evictor.workloads.workload_of(&pod.metadata).await;
         let workload = workload.map_err(replicas_unknown)?;
         let Some(workload) = workload.filter(|workload| workload.spec.replicas > 1) else {
             return Ok(None);
@@ -197,32 +217,37 @@ impl EvictionPass<'_> {
             return Ok(Some(workload));
         };
 
-        let shortage = workload.shortage(available);
-        match workloads.unschedulable_replica(&workload).await {
-            Ok(Some(_)) => Err(format!(
-                "{shortage}, and the replacement has nowhere to go: make room, or pass \
-                 --ignore-replicas"
-            )),
-            _ => Err(shortage),
-        }
+        let unscheduled = unscheduled.get_or_init(|| self.cached("UnscheduledPod", namespaces));
+        let is_stuck_fellow = |other: &Pod| {
+            pods::controller(&other.metadata) == pods::controller(&pod.metadata)
+                && pods::unschedulable(other).is_some()
+        };
+        let advice = if unscheduled.await.iter().any(is_stuck_fellow) {
+            ", and the replacement has nowhere to go: make room, or pass --ignore-replicas"
+        } else {
+            "; --ignore-replicas does not wait for that"
+        };
+        Err(workload.shortage(available) + advice)
     }
 
-    /// Budgets that cannot be read are left out.
-    async fn forecast(&self, attempts: &[EvictionAttempt<'_>]) -> BudgetForecast {
-        let namespaces: BTreeSet<_> = attempts
-            .iter()
-            .filter_map(|attempt| attempt.pod.namespace())
-            .collect();
-        let lists = namespaces.into_iter().map(|namespace| {
+    /// The cache's objects of a kind in these namespaces. Those that cannot be read are left out.
+    async fn cached<K: DeserializeOwned>(
+        &self,
+        kind: &str,
+        namespaces: &BTreeSet<String>,
+    ) -> Vec<K> {
+        let lists = namespaces.iter().map(|namespace| {
             let selector = Selector {
-                namespace,
-                ..cache::select("PodDisruptionBudget", "")
+                namespace: namespace.clone(),
+                ..cache::select(kind, "")
             };
             cache::list(&self.evictor.workloads.cache, selector)
         });
-        let lists = timeout(FORECAST_TIMEOUT, join_all(lists)).await;
+        let lists = timeout(CACHE_TIMEOUT, join_all(lists)).await;
         let objects = lists.unwrap_or_default().into_iter().flatten().flatten();
-        BudgetForecast::new(objects.filter_map(|object| decode(&object.json).ok()))
+        objects
+            .filter_map(|object| decode(&object.json).ok())
+            .collect()
     }
 
     async fn attempt(&self, attempt: &EvictionAttempt<'_>) -> EvictionAnswer {
@@ -249,7 +274,10 @@ impl EvictionPass<'_> {
         };
         match result {
             Ok(()) => EvictionAnswer::Evicted,
-            Err(error) if error.code.is_some() => EvictionAnswer::Refused(error.message),
+            // Any other failure is the API server's own, and passes.
+            Err(error) if matches!(error.code, Some(400..=500)) => {
+                EvictionAnswer::Refused(error.message)
+            }
             Err(error) => EvictionAnswer::NotAsked(error.message),
         }
     }

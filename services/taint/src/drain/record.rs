@@ -55,6 +55,17 @@ pub struct DrainRecord {
     /// start over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     typed_at: Option<Timestamp>,
+    /// The sources whose deadline had passed when an earlier drain ended. The machine has outlived
+    /// that deadline, so it must not hurry the drains that others ask for later.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spent: Vec<String>,
+    /// Every pod that is left should have ended long ago, so the drain has given up its place.
+    #[serde(
+        default,
+        rename = "stalled",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_stalled: bool,
     /// The drain has closed the node to new pods, with a cordon and its taint.
     #[serde(rename = "closed")]
     pub has_closed_node: bool,
@@ -111,6 +122,8 @@ impl DrainRecord {
             requests: other_requests(node),
             ordered_at: now,
             typed_at: of_same_order.map(|old| old.typed_at()),
+            spent: Vec::new(),
+            is_stalled: false,
             has_closed_node: false,
             owns_cordon: false,
             timed_out: false,
@@ -148,6 +161,18 @@ impl DrainRecord {
     /// Whether the Node had the annotation `farnode.dev/drain` when this drain began.
     pub fn had_operator(&self) -> bool {
         self.order.first().is_some_and(Option::is_some)
+    }
+
+    pub fn is_spent(&self, source: &str) -> bool {
+        self.spent.iter().any(|spent| spent == source)
+    }
+
+    /// Whether this source's request is still the one that this drain began with.
+    pub fn matches_request(&self, node: &Node, source: &str) -> bool {
+        if source == drains::OPERATOR {
+            return self.order == operators_texts(node);
+        }
+        self.requests.get(source) == node.annotations().get(&drains::request_key(source))
     }
 
     /// Whether the Node's requests are still those that this drain began with.

@@ -27,6 +27,8 @@ pub struct RefusalHistory(HashMap<String, RefusedEviction>);
 
 struct RefusedEviction {
     at: Instant,
+    /// The attempt would have deleted a pod that a budget blocked.
+    was_deletion: bool,
     /// `None` once the forecast has explained it. The forecast then also says when that is over.
     unexplained: Option<String>,
 }
@@ -41,16 +43,32 @@ impl RefusalHistory {
         Some(self.0.get(uid(pod))?.at)
     }
 
-    /// `None` if the eviction is likely to succeed. The forecast then counts it.
-    pub fn doubt(&mut self, pod: &Pod, forecast: &mut BudgetForecast) -> Option<EvictionDoubt> {
-        let foreseen = forecast.take(pod).err();
+    /// `None` if the eviction is likely to succeed. The forecast then counts it. `deletes` says
+    /// that a pod which a budget blocks is deleted.
+    pub fn doubt(
+        &mut self,
+        pod: &Pod,
+        deletes: bool,
+        forecast: &mut BudgetForecast,
+    ) -> Option<EvictionDoubt> {
+        let refusal = self.0.get(uid(pod));
+        let last_refused = refusal.map(|refusal| refusal.at);
+        let unexplained = refusal
+            .filter(|refusal| refusal.was_deletion || !deletes)
+            .and_then(|refusal| refusal.unexplained.clone());
+
+        let foreseen = match &unexplained {
+            _ if deletes => None,
+            // A pod that is refused in any case must leave its budget to the others.
+            Some(_) => forecast.check(pod).err(),
+            None => forecast.take(pod).err(),
+        };
         if foreseen.is_some() {
             self.explain(pod);
         }
-        let unexplained = self.0.get(uid(pod)).and_then(|it| it.unexplained.clone());
         Some(EvictionDoubt {
             is_foreseen: foreseen.is_some(),
-            last_refused: self.last_refused(pod),
+            last_refused,
             why: foreseen.or(unexplained)?,
         })
     }
@@ -62,7 +80,7 @@ impl RefusalHistory {
         }
     }
 
-    pub fn note(&mut self, pod: &Pod, answer: &EvictionAnswer) {
+    pub fn note(&mut self, pod: &Pod, deletes: bool, answer: &EvictionAnswer) {
         match answer {
             EvictionAnswer::Evicted => {
                 self.0.remove(uid(pod));
@@ -70,6 +88,7 @@ impl RefusalHistory {
             EvictionAnswer::Refused(why) => {
                 let refusal = RefusedEviction {
                     at: Instant::now(),
+                    was_deletion: deletes,
                     unexplained: Some(why.clone()),
                 };
                 self.0.insert(uid(pod).to_owned(), refusal);

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-use super::order::DrainOrder;
+use super::{order::DrainOrder, record::DrainRecord};
 
 /// Who asks for a drain.
 #[derive(Clone, Debug, PartialEq)]
@@ -84,11 +84,17 @@ pub struct MergedRequests {
     pub problem: Option<String>,
 }
 
-pub fn merge(node: &Node, typed_at: Timestamp) -> MergedRequests {
+/// Requests that are spent count only if there is no other.
+pub fn merge(node: &Node, record: &DrainRecord) -> MergedRequests {
+    let mut counted = sources(node);
+    if counted.iter().any(|source| !record.is_spent(source)) {
+        counted.retain(|source| !record.is_spent(source));
+    }
+
     let mut orders = Vec::new();
     let mut problem = None;
-    for source in sources(node) {
-        match read(node, &source, typed_at) {
+    for source in counted {
+        match read(node, &source, record.typed_at()) {
             Ok(order) => orders.push(order),
             Err(error) => problem = Some(error),
         }

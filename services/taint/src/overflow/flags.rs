@@ -21,7 +21,8 @@ pub struct OverflowArgs {
     pub overflow_provider: Vec<String>,
 
     /// How long a provider is passed over after it has handed a pod back or turned NotReady, and
-    /// how long a replica waits after a move home has failed. Repeats double it, up to 64 times
+    /// how long a replica waits after a move home has failed. Each repeat doubles it, up to 64 times
+    /// its length
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration::period)]
     pub overflow_backoff: Duration,
 
@@ -32,8 +33,12 @@ pub struct OverflowArgs {
 
     /// The placeholders' PriorityClass. It is created if it is missing
     #[arg(long, value_name = "NAME", default_value = "farnode-placeholder")]
-    #[arg(value_parser = class_name)]
+    #[arg(value_parser = object_name)]
     pub placeholder_class: String,
+
+    /// The placeholders' service account, of which they get no token
+    #[arg(long, value_name = "NAME", default_value = "default", value_parser = object_name)]
+    pub placeholder_account: String,
 }
 
 impl OverflowArgs {
@@ -64,9 +69,9 @@ fn namespace_name(text: &str) -> Result<String, &'static str> {
     Ok(text.to_owned())
 }
 
-fn class_name(text: &str) -> Result<String, &'static str> {
+fn object_name(text: &str) -> Result<String, &'static str> {
     if !is_dns_subdomain(text) {
-        return Err("a PriorityClass's name has lower-case letters, digits, '-' or '.'");
+        return Err("a name has lower-case letters, digits, '-' or '.'");
     }
     Ok(text.to_owned())
 }

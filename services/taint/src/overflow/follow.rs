@@ -44,7 +44,7 @@ const RESIDENTS: &str = "Pod";
 const GRANTED: &str = "granted pods";
 
 /// Takes in an object's JSON, or its end. Returns whether that may change a plan.
-type TakeIn = fn(&mut OverflowIndex, ObjectName, Option<&str>) -> bool;
+type TakeIn = fn(&mut OverflowIndex, ObjectName, Option<&str>, Via) -> bool;
 
 pub struct OverflowWatches {
     pub index: Mutex<OverflowIndex>,
@@ -191,7 +191,7 @@ impl OverflowCacheStore<'_> {
     fn clear(&mut self) {
         let mut index = self.watches.index.lock();
         for name in self.names.drain() {
-            (self.take_in)(&mut index, name, None);
+            (self.take_in)(&mut index, name, None, Via::List);
         }
         self.watches.set_current(self.kind, true);
     }
@@ -204,14 +204,19 @@ impl CacheWatchStore for &mut OverflowCacheStore<'_> {
 
     fn update(&mut self, changes: Changes) {
         let mut index = self.watches.index.lock();
+        let via = if changes.is_snapshot {
+            Via::List
+        } else {
+            Via::Watch
+        };
         let mut has_changed = false;
         for name in changes.removed() {
             self.names.remove(name);
-            has_changed |= (self.take_in)(&mut index, name.clone(), None);
+            has_changed |= (self.take_in)(&mut index, name.clone(), None, via);
         }
         for object in &changes.applied {
             self.names.insert(name_of(object));
-            has_changed |= (self.take_in)(&mut index, name_of(object), Some(&object.json));
+            has_changed |= (self.take_in)(&mut index, name_of(object), Some(&object.json), via);
         }
         if has_changed {
             self.watches.changed.notify_one();
@@ -228,7 +233,12 @@ impl CacheWatchStore for &mut OverflowCacheStore<'_> {
     }
 }
 
-fn take_in_namespace(index: &mut OverflowIndex, (_, name): ObjectName, json: Option<&str>) -> bool {
+fn take_in_namespace(
+    index: &mut OverflowIndex,
+    (_, name): ObjectName,
+    json: Option<&str>,
+    _: Via,
+) -> bool {
     let namespace = json.and_then(|json| decode::<Namespace>(json).ok());
     let old = index.namespaces.remove(&name);
     if let Some(namespace) = namespace
@@ -237,7 +247,9 @@ fn take_in_namespace(index: &mut OverflowIndex, (_, name): ObjectName, json: Opt
         let policy = policy.and_then(|policy| policy.among(&index.providers));
         let entry = OverflowNamespace {
             about: events::about(&namespace),
-            is_announced: old.is_some_and(|old| old.is_announced && old.policy == policy),
+            announced_at: old
+                .filter(|old| old.policy == policy)
+                .and_then(|old| old.announced_at),
             policy,
         };
         index.namespaces.insert(name, entry);
@@ -245,10 +257,15 @@ fn take_in_namespace(index: &mut OverflowIndex, (_, name): ObjectName, json: Opt
     true
 }
 
-fn take_in_waiting(index: &mut OverflowIndex, name: ObjectName, json: Option<&str>) -> bool {
+fn take_in_waiting(
+    index: &mut OverflowIndex,
+    name: ObjectName,
+    json: Option<&str>,
+    via: Via,
+) -> bool {
     let pod = match json {
         Some(json) if index.namespaces.contains_key(&name.0) => {
-            WaitingPod::read(json, Timestamp::now())
+            WaitingPod::read(json, via, Timestamp::now())
         }
         _ => None,
     };
@@ -257,7 +274,7 @@ fn take_in_waiting(index: &mut OverflowIndex, name: ObjectName, json: Option<&st
     waits
 }
 
-fn take_in_claim(index: &mut OverflowIndex, name: ObjectName, json: Option<&str>) -> bool {
+fn take_in_claim(index: &mut OverflowIndex, name: ObjectName, json: Option<&str>, _: Via) -> bool {
     let claim = match json {
         Some(json) if index.namespaces.contains_key(&name.0) => decode(json).ok(),
         _ => None,
@@ -265,7 +282,12 @@ fn take_in_claim(index: &mut OverflowIndex, name: ObjectName, json: Option<&str>
     replace(&mut index.claims, name, claim.as_ref().map(ClaimFacts::of))
 }
 
-fn take_in_class(index: &mut OverflowIndex, (_, name): ObjectName, json: Option<&str>) -> bool {
+fn take_in_class(
+    index: &mut OverflowIndex,
+    (_, name): ObjectName,
+    json: Option<&str>,
+    _: Via,
+) -> bool {
     let class = json.and_then(|json| decode::<StorageClass>(json).ok());
     if class.is_some_and(|class| class.provisioner == keys::PROVISIONER) {
         index.own_classes.insert(name)
@@ -274,7 +296,12 @@ fn take_in_class(index: &mut OverflowIndex, (_, name): ObjectName, json: Option<
     }
 }
 
-fn take_in_resident(index: &mut OverflowIndex, name: ObjectName, json: Option<&str>) -> bool {
+fn take_in_resident(
+    index: &mut OverflowIndex,
+    name: ObjectName,
+    json: Option<&str>,
+    _: Via,
+) -> bool {
     replace(&mut index.residents, name, json.and_then(ResidentPod::read))
 }
 

@@ -23,6 +23,8 @@ pub struct OverflowGrant {
     pub providers: Vec<String>,
     /// When the last of them was.
     pub at: Timestamp,
+    /// A digest of what the scheduler had last said of the pod by then.
+    pub verdict: String,
     /// The pod's deletion cost is ours, and not its owner's.
     owns_cost: bool,
 }
@@ -63,16 +65,18 @@ pub fn toleration(provider: &str) -> Toleration {
 
 /// The merge patch that grants the provider. It lands only on this version of the pod, so never on
 /// one that has found a node since.
-pub fn granting_patch(pod: &Pod, provider: &str, now: Timestamp) -> Value {
+pub fn granting_patch(pod: &Pod, verdict: &str, provider: &str, now: Timestamp) -> Value {
     let mut grant = OverflowGrant::read(pod).unwrap_or_else(|| OverflowGrant {
         version: 1,
         uid: pod.uid().unwrap_or_default(),
         providers: Vec::new(),
         at: now,
+        verdict: String::new(),
         owns_cost: false,
     });
     grant.providers.push(provider.to_owned());
     grant.at = now;
+    verdict.clone_into(&mut grant.verdict);
 
     let mut annotations = json!({});
     if !pod.annotations().contains_key(DELETION_COST) {
@@ -130,9 +134,10 @@ mod tests {
             "uid": "u",
             "providers": ["a"],
             "at": "1970-01-01T00:00:00Z",
+            "verdict": "v",
             "ownsCost": true,
         });
-        let patch = granting_patch(&pod("u", json!({})), "a", Timestamp::UNIX_EPOCH);
+        let patch = granting_patch(&pod("u", json!({})), "v", "a", Timestamp::UNIX_EPOCH);
         let annotations = &patch["metadata"]["annotations"];
         assert_eq!(annotations[keys::OVERFLOW_GRANT], stored.to_string());
 
@@ -147,7 +152,7 @@ mod tests {
     #[test]
     fn the_owners_deletion_cost_stays() {
         let own = pod("u", json!({DELETION_COST: REMOTE_COST}));
-        let patch = granting_patch(&own, "a", Timestamp::UNIX_EPOCH);
+        let patch = granting_patch(&own, "v", "a", Timestamp::UNIX_EPOCH);
         let mut annotations = patch["metadata"]["annotations"].clone();
         assert!(annotations.get(DELETION_COST).is_none());
 

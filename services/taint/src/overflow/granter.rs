@@ -4,10 +4,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_clients::reflector::ObjectName;
-use farnode_kube::{
-    ApiError, answers,
-    events::{self, Recorder},
-};
+use farnode_kube::{ApiError, answers};
 use farnode_rules::nodes::provider_of;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use jiff::Timestamp;
@@ -20,11 +17,14 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
+    announcer::OverflowAnnouncer,
+    avoidance::later,
     follow::OverflowWatches,
     grant::{granting_patch, unmarking_patch},
     index::OverflowIndex,
     metrics,
     plan::{PlannedGrant, plan},
+    reservation::is_rejection,
 };
 use crate::{
     eviction::{EvictionMode, Evictor},
@@ -40,15 +40,13 @@ const REST_FACTOR: u32 = 2;
 /// How long until a granted pod is unmarked or evicted again, if it still needs that.
 const FOLLOW_UP_RETRY: Duration = Duration::from_secs(10);
 
-const STAYS_REASON: &str = "NotOverflowed";
-
 type PodWrite<'a> = BoxFuture<'a, ()>;
 
 pub struct Granter<'a> {
     pub watches: &'a OverflowWatches,
     pub client: &'a Client,
     pub nodes: &'a ClusterNodes,
-    pub events: &'a Recorder,
+    pub announcer: OverflowAnnouncer<'a>,
     pub evictor: &'a Evictor,
 }
 
@@ -105,18 +103,23 @@ impl Granter<'_> {
             return None;
         }
         index.expire_reservations(now);
-        self.announce_mistakes(index);
+        self.announcer.mistakes(index);
         writes.extend(self.follow_up(index, followed_up));
 
         let plan = plan(index, &nodes, now);
         for grant in plan.grants {
             writes.extend(self.send(index, grant, now));
         }
+        let mut next = plan.next;
         for (name, why) in plan.staying {
-            self.announce_stay(index, &name, why);
+            if !self.announcer.stay(index, &name, why) {
+                let soon = later(now, Duration::from_secs(1));
+                next = Some(next.map_or(soon, |next| next.min(soon)));
+                break;
+            }
         }
         metrics::show_usage(index);
-        plan.next
+        next
     }
 
     fn providers_nodes(&self) -> Vec<Arc<Node>> {
@@ -134,14 +137,14 @@ impl Granter<'_> {
     ) -> Option<PodWrite<'_>> {
         index.reserve(&grant.pod, &grant.provider, &grant.node);
         let waiting = index.waiting.get(&grant.pod)?;
-        let patch = granting_patch(&waiting.pod, &grant.provider, now);
+        let patch = granting_patch(&waiting.pod, &waiting.verdict, &grant.provider, now);
         let uid = waiting.uid().to_owned();
         let version = waiting.version().to_owned();
 
         let write = async move {
             let answer = self.patch(&grant.pod, patch).await;
             let index = &mut *self.watches.index.lock();
-            let is_rejected = index.note_answer(&uid, &version, &answer, Timestamp::now());
+            index.note_answer(&uid, &version, &answer, Timestamp::now());
             self.watches.changed.notify_one();
 
             let (namespace, pod) = &grant.pod;
@@ -152,9 +155,9 @@ impl Granter<'_> {
                     metrics::GRANTS.inc();
                     tracing::info!(namespace, pod, provider, "granted a provider");
                 }
-                Err(error) if is_rejected => {
+                Err(error) if is_rejection(&error) => {
                     let why = format!("the API server rejects its toleration: {error}");
-                    self.announce_stay(index, &grant.pod, why);
+                    self.announcer.stay(index, &grant.pod, why);
                 }
                 Err(error) if error.is(404) || error.is(409) => {}
                 Err(error) => tracing::warn!(namespace, pod, %error, "cannot grant; retrying"),
@@ -212,11 +215,7 @@ impl Granter<'_> {
         pod.metadata.name = Some(name.clone());
         pod.metadata.uid = Some(uid);
         match self.evictor.evict(&pod, None, EvictionMode::Real).await {
-            Ok(()) => {
-                let message = "evicted, since its provider refuses it";
-                self.events
-                    .warning(events::about(&pod), STAYS_REASON, message);
-            }
+            Ok(()) => self.announcer.evicted(&pod),
             Err(error) => {
                 tracing::warn!(namespace, pod = name, %error, "cannot evict a refused pod");
             }
@@ -227,31 +226,5 @@ impl Granter<'_> {
         let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
         answers::patch(&api, name, &PatchParams::default(), &Patch::Merge(patch)).await?;
         Ok(())
-    }
-
-    fn announce_mistakes(&self, index: &mut OverflowIndex) {
-        for (namespace, entry) in &mut index.namespaces {
-            if let Err(error) = &entry.policy
-                && !entry.is_announced
-            {
-                entry.is_announced = true;
-                let message = format!("no pod overflows until this is corrected: {error}");
-                tracing::warn!(namespace, "{message}");
-                self.events
-                    .warning(entry.about.clone(), "InvalidOverflow", &message);
-            }
-        }
-    }
-
-    /// Records an Event, unless the pod's last said the same.
-    fn announce_stay(&self, index: &mut OverflowIndex, name: &ObjectName, why: String) {
-        if let Some(waiting) = index.waiting.get_mut(name)
-            && waiting.announced.as_ref() != Some(&why)
-        {
-            let message = format!("the pod waits for room at home: {why}");
-            self.events
-                .warning(events::about(&waiting.pod), STAYS_REASON, &message);
-            waiting.announced = Some(why);
-        }
     }
 }

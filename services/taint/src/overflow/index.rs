@@ -6,8 +6,12 @@ use std::{
 };
 
 use farnode_clients::reflector::ObjectName;
+use farnode_core::Backoff;
 use farnode_kube::ApiError;
-use farnode_rules::resources::{self, Amounts};
+use farnode_rules::{
+    meta::is_older,
+    resources::{self, Amounts},
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 
@@ -16,19 +20,11 @@ use super::{
     claims::ClaimFacts,
     pods::{GrantedPod, ResidentPod, WaitingPod},
     policy::OverflowPolicy,
+    reservation::{GrantProgress, GrantReservation},
 };
 
-/// How long the scheduler gets to bind a granted pod. Room on a node is kept for it meanwhile.
-pub const BINDING_TIME: Duration = Duration::from_secs(5);
-
-/// A request that got no answer may be carried out for this long: the API server's own timeout, and
-/// a margin.
-const UNANSWERED_TIME: Duration = Duration::from_secs(70);
-
-const RESEND_AFTER: Duration = Duration::from_secs(1);
-
-/// How long a pod is left alone after the API server has rejected its grant.
-const REJECTED_PAUSE: Duration = Duration::from_secs(30);
+/// How long a pod is left alone after each failure in a row to send its grant.
+const RESEND: Backoff = Backoff::from_millis(1000, 300_000);
 
 pub struct OverflowIndex {
     /// The providers that the operator has listed.
@@ -51,32 +47,8 @@ pub struct OverflowNamespace {
     pub about: ObjectReference,
     /// The error says what is wrong with its annotations.
     pub policy: Result<OverflowPolicy, String>,
-    /// Whether that error has had its Event.
-    pub is_announced: bool,
-}
-
-/// Holds a pod's share of a limit and of a node, from the sending of its grant until the watches
-/// show what came of that.
-pub struct GrantReservation {
-    pub pod: ObjectName,
-    /// The version of the pod that the patch can land on.
-    pub version: String,
-    pub provider: String,
-    pub node: String,
-    pub requests: Amounts,
-    pub progress: GrantProgress,
-    /// `None` for as long as only a watch can say that the reservation is not needed.
-    pub expires: Option<Timestamp>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum GrantProgress {
-    Sending,
-    Answered,
-    /// The patch may have landed, or may yet land. Sending it again is harmless.
-    Unanswered {
-        resend_at: Timestamp,
-    },
+    /// When that error last had an Event.
+    pub announced_at: Option<Timestamp>,
 }
 
 impl OverflowIndex {
@@ -101,20 +73,14 @@ impl OverflowIndex {
             return;
         };
         if let Some(old) = old.filter(|old| old.uid() == pod.uid()) {
-            pod.since = old.since;
-            pod.not_before = old.not_before;
-            pod.announced = old.announced;
+            pod.history = old.history;
         }
+        // A patch lands only on the version that it names, so this pod's can no longer land.
         if let Some(reservation) = self.reservations.get(pod.uid())
-            && farnode_rules::meta::is_older(&reservation.version, pod.version())
+            && is_older(&reservation.version, pod.version())
+            && pod.grant.is_none()
         {
-            // The pod has moved on without this grant, which can now never land.
-            let is_void = pod.grant.as_ref().is_none_or(|grant| {
-                !grant.includes(&reservation.provider) && self.granted.contains_key(pod.uid())
-            });
-            if is_void {
-                self.reservations.remove(pod.uid());
-            }
+            self.reservations.remove(pod.uid());
         }
         self.waiting.insert(name, pod);
     }
@@ -128,18 +94,20 @@ impl OverflowIndex {
         };
         if pod.node.is_some() {
             self.reservations.remove(uid);
-        } else if let Some(reservation) = self.reservations.get_mut(uid) {
-            reservation.expires = Some(later(now, BINDING_TIME));
+        } else if let Some(reservation) = self.reservations.get_mut(uid)
+            && pod.grant.includes(&reservation.provider)
+        {
+            reservation.note_seen(now);
         }
         self.granted.insert(uid.to_owned(), pod);
     }
 
-    /// The granted pods have been listed anew. A grant that is still unseen is then of a pod that
-    /// is gone, or the watch will bring it at once.
+    /// The granted pods have been listed anew. An accepted grant that is still unseen is then of a
+    /// pod that is gone, or the watch will bring it at once.
     pub fn note_granted_listed(&mut self, now: Timestamp) {
         for reservation in self.reservations.values_mut() {
-            if reservation.progress == GrantProgress::Answered {
-                reservation.expires.get_or_insert(later(now, BINDING_TIME));
+            if reservation.progress == GrantProgress::Accepted {
+                reservation.note_seen(now);
             }
         }
     }
@@ -157,52 +125,39 @@ impl OverflowIndex {
             node: node.to_owned(),
             requests: pod.requests.clone(),
             progress: GrantProgress::Sending,
-            expires: earlier.and_then(|earlier| earlier.expires),
+            kept_until: earlier.map_or(Timestamp::MIN, |earlier| earlier.kept_until),
         };
         self.reservations.insert(pod.uid().to_owned(), reservation);
     }
 
-    /// Takes in the answer to the grant that was sent for this version of a pod. Returns whether
-    /// the API server has rejected the grant itself.
+    /// Takes in the answer to the grant that was sent for this version of a pod.
     pub fn note_answer(
         &mut self,
         uid: &str,
         version: &str,
         answer: &Result<(), ApiError>,
         now: Timestamp,
-    ) -> bool {
-        let is_seen = self.granted.contains_key(uid);
+    ) {
         let reservation = self.reservations.get_mut(uid);
         let Some(reservation) = reservation.filter(|it| it.version == version) else {
-            return false;
+            return;
         };
-        reservation.progress = GrantProgress::Answered;
-        let soon = Some(later(now, BINDING_TIME));
-        match answer.as_ref().map_err(|error| error.code) {
-            Ok(()) => reservation.expires = if is_seen { soon } else { None },
-            // What got there first may be an earlier attempt, or the last leader's grant.
-            Err(Some(404 | 409)) => reservation.expires = reservation.expires.max(soon),
-            Err(Some(400 | 403 | 413 | 422)) => {
-                reservation.expires.get_or_insert(now);
-                if let Some(pod) = self.waiting.get_mut(&reservation.pod) {
-                    pod.not_before = Some(later(now, REJECTED_PAUSE));
-                }
-                return true;
-            }
-            Err(_) => {
-                let resend_at = later(now, RESEND_AFTER);
-                reservation.progress = GrantProgress::Unanswered { resend_at };
-                reservation.expires = Some(later(now, UNANSWERED_TIME));
-            }
+        reservation.note_answer(answer, now);
+        if reservation.progress == GrantProgress::Failed
+            && let Some(pod) = self.waiting.get_mut(&reservation.pod)
+        {
+            pod.history.failures += 1;
+            let pause = RESEND.after(pod.history.failures);
+            pod.history.paused = Some((version.to_owned(), later(now, pause)));
         }
-        false
     }
 
     /// Call this only while the watches are current.
     pub fn expire_reservations(&mut self, now: Timestamp) {
         self.reservations.retain(|_, reservation| {
-            reservation.progress == GrantProgress::Sending
-                || reservation.expires.is_none_or(|expires| now < expires)
+            let pod = self.waiting.get(&reservation.pod);
+            let next_try = pod.and_then(WaitingPod::awaits_scheduler_until);
+            reservation.is_needed(next_try.is_some_and(|until| now < until), now)
         });
     }
 
@@ -223,7 +178,10 @@ impl OverflowIndex {
         // Each of the three sources can be ahead of the others, so a pod is counted by its UID.
         let mut pods = HashMap::new();
         for (uid, reservation) in &self.reservations {
-            pods.insert(uid, (&reservation.node, &reservation.requests));
+            // One namespace's failing grants must not take room from the others.
+            if reservation.progress != GrantProgress::Failed {
+                pods.insert(uid, (&reservation.node, &reservation.requests));
+            }
         }
         for (uid, pod) in &self.granted {
             if let Some(node) = &pod.node {

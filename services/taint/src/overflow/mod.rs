@@ -21,8 +21,10 @@ mod plan;
 mod pods;
 pub mod policy;
 pub mod report;
+mod reservation;
 
 // What the leader does.
+mod announcer;
 mod follow;
 mod granter;
 mod metrics;
@@ -38,7 +40,7 @@ use farnode_server::Address;
 use kube::Client;
 
 use self::{
-    flags::OverflowArgs, follow::OverflowWatches, granter::Granter,
+    announcer::OverflowAnnouncer, flags::OverflowArgs, follow::OverflowWatches, granter::Granter,
     placeholder_api::PlaceholderApi, returner::Returner,
 };
 use crate::{eviction::Evictor, nodes::ClusterNodes};
@@ -68,7 +70,7 @@ impl Overflow<'_> {
             watches: &watches,
             client: &self.client,
             nodes: &self.nodes,
-            events: &self.events,
+            announcer: OverflowAnnouncer::new(&self.events),
             evictor: &self.evictor,
         };
         let returner = Returner {
@@ -84,6 +86,7 @@ impl Overflow<'_> {
                     .as_deref()
                     .unwrap_or(self.namespace),
                 class: &args.placeholder_class,
+                account: &args.placeholder_account,
             },
             backoff: args.overflow_backoff,
         };

@@ -39,7 +39,13 @@ pub fn without_grant(spec: &PodSpec, grant: &OverflowGrant) -> PodSpec {
 }
 
 /// The placeholder for a replica with this spec and namespace, of the ReplicaSet with this UID.
-pub fn placeholder(spec: &PodSpec, namespace: &str, replica_set: &str, class: &str) -> Value {
+pub fn placeholder(
+    spec: &PodSpec,
+    namespace: &str,
+    replica_set: &str,
+    class: &str,
+    account: &str,
+) -> Value {
     let mut requests = Map::new();
     let mut limits = Map::new();
     for (name, amount) in resources::requests(spec) {
@@ -74,7 +80,9 @@ pub fn placeholder(spec: &PodSpec, namespace: &str, replica_set: &str, class: &s
             },
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
-            "restartPolicy": "Never",
+            // A provider that refuses such a pod leaves it Pending, so it keeps its room.
+            "restartPolicy": "Always",
+            "serviceAccountName": account,
             "terminationGracePeriodSeconds": 0,
             "priorityClassName": class,
             "schedulerName": spec.scheduler_name,
@@ -129,7 +137,13 @@ mod tests {
             }],
             "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
         });
-        let made = placeholder(&serde_json::from_value(spec).unwrap(), "shop", "uid", "low");
+        let made = placeholder(
+            &serde_json::from_value(spec).unwrap(),
+            "shop",
+            "uid",
+            "low",
+            "none",
+        );
         assert!(!made.to_string().contains("secret"), "{made}");
 
         let spec = &made["spec"];

@@ -21,6 +21,7 @@ pub struct PlaceholderApi<'a> {
     pub namespace: &'a str,
     /// Their PriorityClass.
     pub class: &'a str,
+    pub account: &'a str,
 }
 
 impl PlaceholderApi<'_> {
@@ -37,7 +38,7 @@ impl PlaceholderApi<'_> {
         namespace: &str,
         replica_set: &str,
     ) -> Result<(), ApiError> {
-        let pod = placeholder(spec, namespace, replica_set, self.class);
+        let pod = placeholder(spec, namespace, replica_set, self.class, self.account);
         match self.post(&self.pods(), &pod).await {
             Err(error) if error.message.contains("no PriorityClass") => {
                 let classes = Api::<PriorityClass>::all(self.client.clone());

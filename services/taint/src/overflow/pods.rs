@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use farnode_core::keys;
+use farnode_core::{digest, keys};
+use farnode_kube::reflector::Via;
 use farnode_pod::fields::{FieldUsage, all_paths};
 use farnode_rules::{
     decode::decode,
@@ -17,9 +18,13 @@ use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{
+    avoidance::later,
     claims::claims_of,
     grant::{OverflowGrant, has_our_cost},
 };
+
+/// How long a busy scheduler may take to come to a granted pod.
+const SCHEDULER_PATIENCE: Duration = Duration::from_secs(300);
 
 /// A pod for which the scheduler has found no node, and which may overflow.
 pub struct WaitingPod {
@@ -31,19 +36,28 @@ pub struct WaitingPod {
     volume_types: Vec<String>,
     /// The paths of the fields that it sets.
     pub fields: Vec<&'static str>,
+    /// A digest of the scheduler's latest message about it.
+    pub verdict: String,
+    pub history: WaitHistory,
+}
+
+/// What is remembered of a waiting pod from one version of it to the next.
+pub struct WaitHistory {
     /// When its wait began.
     pub since: Timestamp,
-    /// Set after the API server has rejected a grant.
-    pub not_before: Option<Timestamp>,
-    /// Why it stays at home, as its latest Event has it.
-    pub announced: Option<String>,
+    /// How often sending its grant has failed.
+    pub failures: u32,
+    /// The version for which that last failed, and until when that version is left alone.
+    pub paused: Option<(String, Timestamp)>,
+    /// Why it stays at home, as its latest Event has it, and the time of that.
+    pub announced: Option<(String, Timestamp)>,
 }
 
 impl WaitingPod {
     /// `None` for a pod that overflow leaves alone.
-    pub fn read(json: &str, now: Timestamp) -> Option<Self> {
+    pub fn read(json: &str, via: Via, now: Timestamp) -> Option<Self> {
         let mut pod: Pod = decode(json).ok()?;
-        let failed_at = pods::unschedulable(&pod)?.last_transition_time.clone();
+        let unschedulable = pods::unschedulable(&pod)?.clone();
         let is_left_alone = pod.metadata.deletion_timestamp.is_some()
             || pods::is_terminal(pod.status.as_ref())
             || pods::is_of_daemon_set(&pod.metadata)
@@ -53,8 +67,12 @@ impl WaitingPod {
         }
         pod.status = None;
 
-        // The condition's time is cut to whole seconds, and the wait must not end early.
-        let latest_start = failed_at.and_then(|at| at.0.checked_add(Duration::from_secs(1)).ok());
+        // The condition's time may be that of a scheduling gate, so it serves only where the start
+        // was not seen. It is cut to whole seconds, and the wait must not end early.
+        let since = match unschedulable.last_transition_time {
+            Some(at) if via == Via::List => later(at.0, Duration::from_secs(1)).min(now),
+            _ => now,
+        };
         let manifest: Value = serde_json::from_str(json).ok()?;
         let usage = FieldUsage::of_pod(&manifest["spec"]);
         let volumes = items(&manifest["spec"]["volumes"]);
@@ -63,9 +81,13 @@ impl WaitingPod {
             grant: OverflowGrant::read(&pod),
             volume_types: volumes.map(|volume| type_name(volume).to_owned()).collect(),
             fields: all_paths().filter(|path| usage.sets(path)).collect(),
-            since: latest_start.map_or(now, |start| start.min(now)),
-            not_before: None,
-            announced: None,
+            verdict: digest(unschedulable.message.unwrap_or_default()),
+            history: WaitHistory {
+                since,
+                failures: 0,
+                paused: None,
+                announced: None,
+            },
             pod,
         })
     }
@@ -77,6 +99,13 @@ impl WaitingPod {
     pub fn version(&self) -> &str {
         let version = self.pod.metadata.resource_version.as_deref();
         version.unwrap_or_default()
+    }
+
+    /// If the scheduler has not tried the pod since its latest grant, how long that is waited for.
+    /// Its message counts the nodes with each obstacle, so a new toleration changes it.
+    pub fn awaits_scheduler_until(&self) -> Option<Timestamp> {
+        let grant = self.grant.as_ref()?;
+        (grant.verdict == self.verdict).then(|| later(grant.at, SCHEDULER_PATIENCE))
     }
 
     pub fn priority(&self) -> i32 {
@@ -165,8 +194,7 @@ fn is_refused(pod: &Pod) -> bool {
             .reason
             .as_deref()
     });
-    reasons
-        .any(|reason| ["ProviderRefused", "ProviderUnsupported", "PodTooLarge"].contains(&reason))
+    reasons.any(|reason| ["ProviderRefused", "ProviderUnsupported"].contains(&reason))
         && !pods::is_terminal(pod.status.as_ref())
         && !has_run(pod)
 }
@@ -177,7 +205,8 @@ fn returned_at(pod: &Pod) -> Option<Timestamp> {
     let has_failed_unrun = match status.reason.as_deref() {
         // The cluster provider's, for a pod that its controller may be deleting already.
         Some("RemoteUnschedulable") => true,
-        Some("DeadlineExceeded") => false,
+        // These are the pod's own doing.
+        Some("DeadlineExceeded" | "PodTooLarge") => false,
         _ => {
             status.phase.as_deref() == Some("Failed")
                 && pod.metadata.deletion_timestamp.is_none()
@@ -220,5 +249,75 @@ impl ResidentPod {
             node: pods::node_name(&pod)?.to_owned(),
             requests: live_requests(&pod),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn replica(spec: Value, status: Value) -> Pod {
+        let owner = json!({
+            "apiVersion": "apps/v1",
+            "kind": "ReplicaSet",
+            "name": "r",
+            "uid": "r",
+            "controller": true,
+        });
+        let pod = json!({"metadata": {"ownerReferences": [owner]}, "spec": spec, "status": status});
+        let mut pod: Pod = serde_json::from_value(pod).unwrap();
+        let ready = json!({
+            "type": "Ready",
+            "status": "True",
+            "lastTransitionTime": Timestamp::UNIX_EPOCH,
+        });
+        let conditions = &mut pod.status.get_or_insert_default().conditions;
+        *conditions = serde_json::from_value(json!([ready])).unwrap();
+        pod
+    }
+
+    #[test]
+    fn only_a_pod_that_its_provider_never_ran_counts_against_that() {
+        let container = |state: Value| json!([{"name": "c", "state": state}]);
+        let waiting = |reason| container(json!({"waiting": {"reason": reason}}));
+        let crashed = json!({"terminated": {"exitCode": 1, "startedAt": Timestamp::UNIX_EPOCH}});
+        for (status, counts) in [
+            (
+                json!({"phase": "Failed", "reason": "RemoteUnschedulable"}),
+                true,
+            ),
+            (json!({"phase": "Failed", "reason": "OutOfcpu"}), true),
+            (
+                json!({"containerStatuses": waiting("ProviderRefused")}),
+                true,
+            ),
+            (json!({"containerStatuses": waiting("PodTooLarge")}), false),
+            (json!({"containerStatuses": waiting("ErrImagePull")}), false),
+            (
+                json!({"phase": "Failed", "reason": "DeadlineExceeded"}),
+                false,
+            ),
+            (json!({"phase": "Failed", "reason": "PodTooLarge"}), false),
+            (
+                json!({"phase": "Failed", "containerStatuses": container(crashed)}),
+                false,
+            ),
+        ] {
+            let pod = replica(json!({}), status.clone());
+            assert_eq!(returned_at(&pod).is_some(), counts, "{status}");
+        }
+    }
+
+    #[test]
+    fn a_replica_with_a_claim_does_not_move() {
+        assert!(movable_in(&replica(json!({}), json!({}))).is_some());
+        for volume in [
+            json!({"name": "v", "persistentVolumeClaim": {"claimName": "c"}}),
+            json!({"name": "v", "ephemeral": {}}),
+        ] {
+            assert!(movable_in(&replica(json!({"volumes": [volume]}), json!({}))).is_none());
+        }
     }
 }

@@ -85,12 +85,7 @@ impl OverflowPolicy {
     /// Holds the policy to the providers that the operator has listed, which are also its default.
     pub fn among(mut self, listed: &[String]) -> Result<Self, String> {
         if let Some(name) = self.providers.iter().find(|name| !listed.contains(name)) {
-            return Err(format!(
-                "{}: {} is not among the operator's overflow providers: {}",
-                keys::OVERFLOW_TO,
-                quoted(name),
-                listed.join(", ")
-            ));
+            return Err(format!("{}: {}", not_listed(name), listed.join(", ")));
         }
         if self.providers.is_empty() {
             self.providers = listed.to_vec();
@@ -106,6 +101,15 @@ impl OverflowPolicy {
             (wanted.millis() > 0 && total > *limit).then(|| format!("{resource}={limit}"))
         })
     }
+}
+
+/// How the error begins for a provider that the operator has not listed.
+pub fn not_listed(provider: &str) -> String {
+    let key = keys::OVERFLOW_TO;
+    format!(
+        "{key}: {} is not among the operator's overflow providers",
+        quoted(provider)
+    )
 }
 
 fn is_setting(key: &str) -> bool {

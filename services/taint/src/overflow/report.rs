@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use farnode_rules::resources::{self, Amounts};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Event, Namespace, Pod};
 use kube::ResourceExt;
 
-use super::{pods::GrantedPod, policy::OverflowPolicy};
+use super::{
+    pods::GrantedPod,
+    policy::{OverflowPolicy, not_listed},
+};
 
 /// One namespace's overflow, in words.
 #[derive(Debug, PartialEq)]
@@ -20,8 +23,13 @@ pub struct OverflowSummary {
 }
 
 /// A summary for each namespace that has opted in, or that still has overflowed pods. `pods` are
-/// those with the label `farnode.dev/overflowed`.
-pub fn summarize_overflow(namespaces: &[Namespace], pods: &[Pod]) -> Vec<OverflowSummary> {
+/// those with the label `farnode.dev/overflowed`, and `events` those with the reason
+/// `InvalidOverflow`.
+pub fn summarize_overflow(
+    namespaces: &[Namespace],
+    pods: &[Pod],
+    events: &[Event],
+) -> Vec<OverflowSummary> {
     let policies: BTreeMap<_, _> = namespaces
         .iter()
         .filter_map(|namespace| Some((namespace.name_any(), OverflowPolicy::read(namespace)?)))
@@ -39,7 +47,12 @@ pub fn summarize_overflow(namespaces: &[Namespace], pods: &[Pod]) -> Vec<Overflo
     let summarize = |(namespace, used): (String, Amounts)| {
         let policy = policies.get(&namespace);
         let notes = match policy {
-            Some(Ok(policy)) => settings(policy),
+            Some(Ok(policy)) => match unlisted_provider(&namespace, policy, events) {
+                Some(name) => {
+                    format!("GRANTS NOTHING, unless the operator has since listed {name}")
+                }
+                None => settings(policy),
+            },
             Some(Err(error)) => format!("GRANTS NOTHING: {error}"),
             None => "no longer enabled".to_owned(),
         };
@@ -50,6 +63,22 @@ pub fn summarize_overflow(namespaces: &[Namespace], pods: &[Pod]) -> Vec<Overflo
         }
     };
     usage.into_iter().map(summarize).collect()
+}
+
+/// A provider of the policy that the taint service has lately called unlisted. Only that service
+/// knows the operator's list.
+fn unlisted_provider<'a>(
+    namespace: &str,
+    policy: &'a OverflowPolicy,
+    events: &[Event],
+) -> Option<&'a String> {
+    let messages: Vec<_> = events
+        .iter()
+        .filter(|event| event.involved_object.name.as_deref() == Some(namespace))
+        .filter_map(|event| event.message.as_deref())
+        .collect();
+    let is_unlisted = |name: &&String| messages.iter().any(|it| it.contains(&not_listed(name)));
+    policy.providers.iter().find(is_unlisted)
 }
 
 /// Pods choose the names of other resources, so only those with a limit are shown.

@@ -42,8 +42,12 @@ const PERIOD: Duration = Duration::from_millis(500);
 const UNSETTLED_PAUSE: Duration = Duration::from_secs(1);
 const UNMOVABLE_PAUSE: Duration = Duration::from_secs(10);
 
-/// A move has failed if the replacement has no node after this long.
-const REPLACEMENT_TIME: Duration = Duration::from_secs(10);
+/// How long a replacement is waited for. Under a full quota it is made only when the evicted pod
+/// has gone.
+const REPLACEMENT_TIME: Duration = Duration::from_secs(45);
+
+/// The scheduler may try a replacement before it has seen the placeholder go.
+const UNSCHEDULABLE_TIME: Duration = Duration::from_secs(3);
 
 pub struct Returner<'a> {
     pub watches: &'a OverflowWatches,
@@ -163,7 +167,10 @@ impl Returner<'_> {
         let mut placeholders = HashMap::new();
         for pod in self.placeholders.list().await? {
             let replica_set = pod.labels()[keys::PLACEHOLDER].clone();
-            if wanted.contains_key(&replica_set) {
+            // One that has ended has given up its room.
+            let has_ended =
+                pods::is_terminal(pod.status.as_ref()) || pod.metadata.deletion_timestamp.is_some();
+            if wanted.contains_key(&replica_set) && !has_ended {
                 placeholders.insert(replica_set, pod);
             } else {
                 self.placeholders.delete(&pod).await?;
@@ -177,12 +184,14 @@ impl Returner<'_> {
             let outcome = match placeholders.get(replica_set) {
                 None => self.look_for_room(replica_set, name).await,
                 Some(found) if pods::node_name(found).is_some() && !has_moved => {
-                    has_moved = true;
-                    let outcome = self.move_home(replica_set, name, found).await;
-                    if outcome.is_ok() {
-                        history.failures = None;
+                    let evicted = self.evict(replica_set, name).await;
+                    // Also if the replica stays, since another workload may want the room.
+                    self.placeholders.delete(found).await?;
+                    has_moved = evicted.is_ok();
+                    match evicted {
+                        Ok(replica) => self.await_replacement(replica, history).await,
+                        Err(delay) => Err(delay),
                     }
-                    outcome
                 }
                 Some(_) => Ok(()),
             };
@@ -269,32 +278,37 @@ impl Returner<'_> {
         }
     }
 
-    async fn move_home(
+    async fn await_replacement(
         &self,
-        replica_set: &str,
-        name: &ObjectName,
-        placeholder: &Pod,
+        replica: EvictedReplica,
+        history: &mut ReturnHistory,
     ) -> Result<(), ReturnDelay> {
-        let evicted = self.evict(replica_set, name).await;
-        // Also if the replica stays, since another workload may have a use for the room.
-        self.placeholders.delete(placeholder).await?;
-        let replica = evicted?;
-
+        const NO_ROOM: &str = "found no room at home after all";
+        let workloads = &self.evictor.workloads;
         let workload = &replica.workload;
-        let give_up = Instant::now() + REPLACEMENT_TIME;
-        while Instant::now() < give_up {
+        let began = Instant::now();
+        let why = loop {
             sleep(PERIOD).await;
-            let scheduled = self.evictor.workloads.scheduled_replicas(workload).await?;
-            if scheduled.len() >= workload.spec.replicas {
-                // With a short wait, a replacement that found no room has overflowed by now.
-                if count_at_home(&scheduled) > replica.at_home {
-                    return Ok(());
-                }
-                break;
+            let scheduled = workloads.scheduled_replicas(workload).await?;
+            if count_at_home(&scheduled) > replica.at_home {
+                history.failures = None;
+                return Ok(());
             }
-        }
-        let why = "its replacement found no room at home after all, so the next move waits";
-        Err(ReturnDelay::Failed(replica.pod.into(), why.to_owned()))
+            // With a short wait, a replacement that found no room has overflowed by now.
+            if scheduled.len() >= workload.spec.replicas {
+                break NO_ROOM;
+            }
+            if began.elapsed() > UNSCHEDULABLE_TIME
+                && workloads.unschedulable_replica(workload).await?.is_some()
+            {
+                break NO_ROOM;
+            }
+            if began.elapsed() > REPLACEMENT_TIME {
+                break "is slow to appear";
+            }
+        };
+        let why = format!("its replacement {why}, so the next move waits");
+        Err(ReturnDelay::Failed(replica.pod.into(), why))
     }
 
     async fn evict(
@@ -309,9 +323,7 @@ impl Returner<'_> {
         };
         if let Err(error) = self.evictor.evict(&pod, None, EvictionMode::Real).await {
             let why = format!("there is room at home, but the pod cannot be evicted: {error}");
-            self.events
-                .warning(events::about(&pod), "NotReturned", &why);
-            return Err(ReturnDelay::Pause(UNMOVABLE_PAUSE.min(self.backoff)));
+            return Err(ReturnDelay::Failed(pod.into(), why));
         }
 
         metrics::RETURNS.inc();

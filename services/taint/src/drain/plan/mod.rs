@@ -22,6 +22,9 @@ const SHORTEST_DRAIN: Duration = Duration::from_secs(10);
 /// A pod that has come back despite the cordon is evicted again at this age.
 const RETURNED_POD_AGE: Duration = Duration::from_secs(30);
 
+/// A pod that is still there this long after its grace period is not about to go.
+const STALLED_AFTER: Duration = Duration::from_secs(300);
+
 /// Kubernetes' grace period for a pod that sets none.
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 
@@ -227,6 +230,14 @@ impl DrainPlanner<'_> {
             });
         is_new && pods::controller(&pod.metadata).is_some() && tolerates_cordon(pod)
     }
+}
+
+/// Whether all of these pods should have ended long ago, as on a node whose kubelet is dead.
+pub fn are_stalled(verdicts: &[(&Pod, DrainVerdict)], now: Timestamp) -> bool {
+    verdicts.iter().all(|(pod, _)| {
+        let ends_at = pod.metadata.deletion_timestamp.as_ref();
+        ends_at.is_some_and(|ends_at| between(ends_at.0, now) >= STALLED_AFTER)
+    })
 }
 
 fn is_marked_last(pod: &Pod) -> bool {

@@ -1,7 +1,10 @@
 //! How a drain begins, starts and is cancelled. Each step is a pure change to a Node.
 
 use farnode_core::keys;
-use farnode_rules::{drains::OPERATOR, taints};
+use farnode_rules::{
+    drains::{CONDITION, OPERATOR, PROVIDER},
+    taints,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
@@ -22,7 +25,7 @@ pub fn has_drain(node: &Node) -> bool {
 pub fn request(node: &mut Node, source: &str, order: &DrainOrder, now: Timestamp) {
     acknowledge(node, now);
     let running = match DrainRecord::read_unfinished(node) {
-        Some(record) if requests::has_request(node, source) => {
+        Some(record) if requests::has_request(node, source) && !record.is_spent(source) => {
             requests::read(node, source, record.typed_at()).ok()
         }
         _ => None,
@@ -40,7 +43,7 @@ pub fn request(node: &mut Node, source: &str, order: &DrainOrder, now: Timestamp
     };
     if running.as_ref() != Some(&order) {
         requests::write(node, source, &order);
-        begin(node, now);
+        begin(node, Some(source), now);
     }
 }
 
@@ -61,11 +64,20 @@ pub fn acknowledge(node: &mut Node, now: Timestamp) {
     if !has_drain(node) {
         return;
     }
+    if !node.annotations().contains_key(keys::DRAIN_STATUS) {
+        // A call writes its request together with a record. So this one's drain was cancelled by a
+        // taint service of the first release, perhaps weeks ago.
+        for source in requests::sources(node) {
+            if ![OPERATOR, PROVIDER, CONDITION].contains(&source.as_str()) {
+                requests::remove(node, &source);
+            }
+        }
+    }
     if requests::sources(node).is_empty() {
         return cancel(node);
     }
     let Some(record) = DrainRecord::read(node) else {
-        return begin(node, now);
+        return begin(node, None, now);
     };
     if record.was_uncordoned(node) {
         return cancel(node);
@@ -75,27 +87,40 @@ pub fn acknowledge(node: &mut Node, now: Timestamp) {
         requests::remove(node, OPERATOR);
     }
     if !record.matches_order(node) {
-        begin(node, now);
+        begin(node, None, now);
     }
 }
 
 /// Writes a new record for the Node's requests. If none can be read, the drain fails at once.
-fn begin(node: &mut Node, now: Timestamp) {
+/// `asking` is the source whose call this is.
+fn begin(node: &mut Node, asking: Option<&str>, now: Timestamp) {
     let mut record = DrainRecord::queued(node, now);
     if let Some(replaced) = DrainRecord::read(node) {
         record.has_closed_node = replaced.has_closed_node;
         record.owns_cordon = replaced.owns_cordon;
+        record.spent = requests::sources(node);
+        record
+            .spent
+            .retain(|source| asking != Some(source) && is_spent(node, source, &replaced, now));
         // A drain that starts over keeps its place among the running ones.
         if replaced.phase == RecordedPhase::Draining {
             record.phase = RecordedPhase::Draining;
         }
     }
-    let merged = requests::merge(node, record.typed_at());
+    let merged = requests::merge(node, &record);
     if merged.order.is_none() {
         record.phase = RecordedPhase::Failed;
         record.message = merged.problem.unwrap_or_default();
     }
     record.write(node);
+}
+
+fn is_spent(node: &Node, source: &str, replaced: &DrainRecord, now: Timestamp) -> bool {
+    let order = requests::read(node, source, replaced.typed_at());
+    let is_past = order.is_ok_and(|order| order.deadline.is_some_and(|deadline| deadline <= now));
+    is_past
+        && replaced.matches_request(node, source)
+        && (replaced.has_ended() || replaced.is_spent(source))
 }
 
 /// Starts a queued drain, and closes the node to new pods.

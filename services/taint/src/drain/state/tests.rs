@@ -142,7 +142,7 @@ fn removing_the_annotation_or_the_cordon_cancels() {
 
 fn order_of(node: &Node) -> DrainOrder {
     let record = DrainRecord::read_unfinished(node).unwrap();
-    requests::merge(node, record.typed_at()).order.unwrap()
+    requests::merge(node, &record).order.unwrap()
 }
 
 fn by(second: i64) -> DrainOrder {
@@ -228,4 +228,28 @@ fn a_mirror_is_not_the_operators_request() {
         assert_eq!(requests::sources(&node), [OPERATOR, drains::PROVIDER]);
         assert_eq!(requests::read(&node, OPERATOR, at(2)), Ok(order));
     }
+}
+
+#[test]
+fn a_deadline_that_the_machine_has_outlived_does_not_hurry_a_later_drain() {
+    let mut node = draining(Node::default(), &by(10));
+    let mut record = DrainRecord::read(&node).unwrap();
+    record.phase = RecordedPhase::Failed;
+    record.write(&mut node);
+
+    for source in ["hook", "other"] {
+        request(&mut node, source, &DrainOrder::default(), at(500));
+        assert_eq!(order_of(&node).deadline, None);
+    }
+    // Whoever asks anew means it.
+    request(&mut node, OPERATOR, &by(600), at(501));
+    assert_eq!(order_of(&node).deadline, Some(at(600)));
+}
+
+#[test]
+fn a_request_whose_drain_the_first_release_has_cancelled_is_not_revived() {
+    let left = json!({drains::request_key("aws-spot"): by(10).to_stored().to_json()});
+    let mut node = node(left, json!({}));
+    acknowledge(&mut node, at(500));
+    assert!(node.annotations().is_empty());
 }

@@ -1,6 +1,6 @@
 //! Decides which waiting pods are granted which provider now.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_clients::reflector::ObjectName;
 use farnode_rules::{
@@ -16,14 +16,18 @@ use super::{
     avoidance::later,
     claims::{ClaimPlace, claims_of},
     fit::{OverflowCandidate, OverflowNode, OverflowProvider},
-    index::{BINDING_TIME, GrantProgress, OverflowIndex},
+    index::OverflowIndex,
     pods::WaitingPod,
     policy::OverflowPolicy,
+    reservation::GrantProgress,
 };
 
 /// How many grants are on their way at once. One namespace's burst leaves room for the others.
 const MAX_SENDING: usize = 64;
 const MAX_SENDING_IN_NAMESPACE: usize = 16;
+
+/// The least time between two grants to one pod.
+const SHORTEST_SECOND_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
 pub struct OverflowPlan {
@@ -46,7 +50,7 @@ pub struct PlannedGrant {
 pub fn plan(index: &OverflowIndex, nodes: &[Arc<Node>], now: Timestamp) -> OverflowPlan {
     let mut plan = OverflowPlan::default();
     let mut wake_times = Vec::from_iter(index.avoidance.next_end(now));
-    wake_times.extend(index.reservations.values().filter_map(|it| it.expires));
+    wake_times.extend(index.reservations.values().map(|it| it.kept_until));
 
     let mut due = Vec::new();
     for (name, pod) in &index.waiting {
@@ -89,21 +93,28 @@ pub fn plan(index: &OverflowIndex, nodes: &[Arc<Node>], now: Timestamp) -> Overf
 /// When the pod's wait is over. `None` while a grant is under way, or if its namespace has left.
 fn due_at(index: &OverflowIndex, name: &ObjectName, pod: &WaitingPod) -> Option<Timestamp> {
     let policy = index.namespaces.get(&name.0)?.policy.as_ref();
-    if let Some(reservation) = index.reservations.get(pod.uid()) {
-        return match reservation.progress {
-            GrantProgress::Unanswered { resend_at } if reservation.version == pod.version() => {
-                Some(resend_at)
-            }
-            _ => None,
-        };
+    let reservation = index.reservations.get(pod.uid());
+    let is_under_way = reservation.is_some_and(|it| it.progress != GrantProgress::Failed);
+    let granted = index.granted.get(pod.uid());
+    let is_cache_behind =
+        granted.is_some_and(|it| it.node.is_some() || pod.grant.as_ref() != Some(&it.grant));
+    if is_under_way || is_cache_behind {
+        return None;
     }
+
     let wait = policy.map(|policy| policy.wait).unwrap_or_default();
     let end = match &pod.grant {
         // A pod that its provider has not taken waits anew for the next.
-        Some(grant) => later(grant.at, wait.max(BINDING_TIME)),
-        None => later(pod.since, wait),
+        Some(grant) => later(grant.at, wait.max(SHORTEST_SECOND_WAIT)),
+        None => later(pod.history.since, wait),
     };
-    Some(end).max(pod.not_before)
+    let paused_until = match &pod.history.paused {
+        Some((version, until)) if version == pod.version() => Some(*until),
+        _ => None,
+    };
+    Some(end)
+        .max(paused_until)
+        .max(pod.awaits_scheduler_until())
 }
 
 /// The limits and the room that are left, as one plan uses them up.
@@ -144,17 +155,11 @@ impl<'a> GrantPlanner<'a> {
         let index = self.index;
         let policy = index.namespaces[namespace].policy.as_ref();
         let policy = policy.map_err(|error| format!("its namespace has a mistake in {error}"))?;
-        if let Some(unanswered) = index.reservations.get(pod.uid()) {
-            return Ok(PlannedGrant {
-                pod: name.clone(),
-                provider: unanswered.provider.clone(),
-                node: unanswered.node.clone(),
-            });
-        }
-
         let candidate = candidate(index, namespace, pod)?;
         let (provider, node_index) = self.first_fit(namespace, policy, &candidate)?;
-        if !index.granted.contains_key(pod.uid()) {
+        let is_counted =
+            index.granted.contains_key(pod.uid()) || index.reservations.contains_key(pod.uid());
+        if !is_counted {
             let used = self.usage.entry(namespace.clone()).or_default();
             if let Some(limit) = policy.limit_passed_by(used, &pod.requests) {
                 return Err(format!("it would pass its namespace's limit of {limit}"));

@@ -1,7 +1,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use farnode_core::keys;
-use farnode_kube::ApiError;
+use farnode_kube::{ApiError, reflector::Via};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::{Value, json};
 
@@ -83,7 +83,7 @@ fn index(limit: &[(&str, &str)]) -> OverflowIndex {
     let namespace = OverflowNamespace {
         about: Default::default(),
         policy: Ok(policy),
-        is_announced: false,
+        announced_at: None,
     };
     index.namespaces.insert("n".into(), namespace);
     index
@@ -94,7 +94,10 @@ fn name_of(pod: &Value) -> ObjectName {
 }
 
 fn see_waiting(index: &mut OverflowIndex, pod: &Value, now: Timestamp) {
-    index.put_waiting(name_of(pod), WaitingPod::read(&pod.to_string(), now));
+    index.put_waiting(
+        name_of(pod),
+        WaitingPod::read(&pod.to_string(), Via::List, now),
+    );
 }
 
 fn see_granted(index: &mut OverflowIndex, pod: &Value, now: Timestamp) {
@@ -103,8 +106,11 @@ fn see_granted(index: &mut OverflowIndex, pod: &Value, now: Timestamp) {
 }
 
 fn grant(pod: &mut Value, provider: &str, now: Timestamp) {
-    let typed = serde_json::from_value(pod.clone()).unwrap();
-    merge(pod, granting_patch(&typed, provider, now));
+    let waiting = WaitingPod::read(&pod.to_string(), Via::List, now).unwrap();
+    merge(
+        pod,
+        granting_patch(&waiting.pod, &waiting.verdict, provider, now),
+    );
     touch(pod);
 }
 
@@ -138,6 +144,41 @@ fn a_wait_never_ends_early_and_survives_a_restart() {
 }
 
 #[test]
+fn the_time_behind_a_scheduling_gate_is_no_part_of_the_wait() {
+    let ungated = WaitingPod::read(&pod("p", json!({})).to_string(), Via::Watch, at(600));
+    assert_eq!(ungated.unwrap().history.since, at(600));
+}
+
+#[test]
+fn a_cache_that_is_behind_causes_no_second_write() {
+    let mut index = index(&[]);
+    let mut pod = pod("p", json!({}));
+    see_waiting(&mut index, &pod, at(0));
+    grant(&mut pod, "a", at(10));
+    pod["spec"]["nodeName"] = json!("a");
+    see_granted(&mut index, &pod, at(10));
+    assert!(plan(&index, &both(), at(20)).grants.is_empty());
+}
+
+#[test]
+fn a_grant_that_fails_is_sent_ever_more_rarely_and_to_a_provider_that_still_fits() {
+    let mut index = index(&[("pods", "1")]);
+    let pod = pod("p", json!({}));
+    see_waiting(&mut index, &pod, at(0));
+    let failure = Err(ApiError {
+        code: Some(500),
+        message: String::new(),
+    });
+    for (sent, next) in [(10, 11), (11, 13), (13, 17)] {
+        index.reserve(&name_of(&pod), "a", "a");
+        index.note_answer("p", "1", &failure, at(sent));
+        assert_eq!(plan(&index, &both(), at(sent)).next, Some(at(next)));
+    }
+    assert!(index.taken().is_empty());
+    assert_eq!(grants(&plan(&index, &both()[1..], at(17))), ["p:b"]);
+}
+
+#[test]
 fn some_pods_are_left_alone() {
     let daemon_set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d", "controller": true});
     let gated = json!({"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"});
@@ -150,7 +191,10 @@ fn some_pods_are_left_alone() {
         json!({"metadata": {"annotations": {keys::OVERFLOW: "Disabled"}}}),
     ] {
         let json = pod("p", patch).to_string();
-        assert!(WaitingPod::read(&json, at(0)).is_none(), "{json}");
+        assert!(
+            WaitingPod::read(&json, Via::List, at(0)).is_none(),
+            "{json}"
+        );
     }
 }
 
@@ -189,6 +233,11 @@ fn a_pod_that_its_provider_does_not_take_gets_the_next_and_counts_once() {
     grant(&mut pod, "a", at(10));
     see_waiting(&mut index, &pod, at(10));
     see_granted(&mut index, &pod, at(10));
+    // A scheduler that is merely slow is waited for.
+    assert!(plan(&index, &both(), at(200)).grants.is_empty());
+
+    pod["status"]["conditions"][0]["message"] = json!("tried again");
+    see_waiting(&mut index, &pod, at(11));
     assert!(plan(&index, &both(), at(19)).grants.is_empty());
     assert_eq!(grants(&plan(&index, &both(), at(20))), ["p:b"]);
 }
