@@ -134,3 +134,20 @@ async fn a_node_is_drained_while_it_has_a_condition() {
     set("event", "False", "").await;
     rig.wait("nodes", "event", is_untouched).await;
 }
+
+#[tokio::test]
+async fn a_deadline_that_passes_fails_only_its_own_request() {
+    let (rig, mock) = rig("outlived", "").await;
+    mock.script().slow_stops = true;
+    let uid = rig.pod("slow", json!({})).await;
+    rig.wait("pods", "slow", is_ready).await;
+
+    let (patient, ()) = tokio::join!(rig.nodes("drain outlived --force"), async {
+        mock.wait_for_call(&format!("stop {uid}")).await;
+        rig.nodes("drain outlived --source spot --deadline 3s")
+            .await
+            .fails_with("the deadline has passed, with 1 pod left; the drain goes on");
+        mock.exit(&uid, 0, "", true);
+    });
+    patient.ok();
+}

@@ -37,7 +37,7 @@ impl Installation {
         };
         self.overflow_namespaces.iter().any(is_enabled)
             && !pods::is_of_daemon_set(&pod.metadata)
-            && !pods::is_set_to(&pod.metadata, keys::OVERFLOW, "disabled")
+            && !pods::refuses_overflow(&pod.metadata)
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

@@ -165,6 +165,9 @@ fn node_row(node: &Node, lease: Option<&Lease>) -> [String; 5] {
     if node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true) {
         notes.push("cordoned".to_owned());
     }
+    if let Some(phase) = node.annotations().get(keys::DRAIN_STATE) {
+        notes.push(format!("drain: {}", one_line(phase)));
+    }
 
     let status = if is_node_ready(node) {
         "Ready"

@@ -85,7 +85,7 @@ async fn attempt(
     {
         EventAction::Drain(request) => request,
         EventAction::Withdraw(sources) => {
-            worker.taint.withdraw(&nodes, sources).await?;
+            worker.taint.withdraw(&nodes, sources, &event.tag).await?;
             return Ok(EventProgress::Done(NoticeOutcome::Withdrawn));
         }
         EventAction::Ignore => return Ok(EventProgress::Done(NoticeOutcome::Ignored)),
@@ -95,7 +95,9 @@ async fn attempt(
     // A spot instance goes whatever the operator wants, while maintenance can be put off.
     let insists = request.source == NoticeSource::Spot;
     let was_cancelled = has_asked == Some(request.source)
-        && nodes.iter().all(|node| lacks_request(node, request.source));
+        && nodes
+            .iter()
+            .all(|node| lacks_request(node, &request.source_name()));
     if was_cancelled && !insists {
         return Ok(EventProgress::Done(NoticeOutcome::NotDrained));
     }
@@ -106,7 +108,7 @@ async fn attempt(
         let nodes = worker.taint.nodes_of(&event.instance).await?;
         worker
             .taint
-            .withdraw(&nodes, NoticeSource::WARNINGS)
+            .withdraw(&nodes, NoticeSource::WARNINGS, "")
             .await?;
     }
     Ok(match ending {
@@ -122,9 +124,9 @@ async fn attempt(
 }
 
 /// A taint service of the first release lists no sources, so any drain of its may be ours.
-fn lacks_request(node: &Node, source: NoticeSource) -> bool {
+fn lacks_request(node: &Node, source: &str) -> bool {
     if node.drain_sources.is_empty() {
         return node.drain_phase() == DrainPhase::Unspecified;
     }
-    !node.drain_sources.iter().any(|name| name == source.name())
+    !node.drain_sources.iter().any(|name| name == source)
 }

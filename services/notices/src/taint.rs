@@ -187,7 +187,7 @@ impl TaintCaller {
     ) -> Result<FollowedDrain, Status> {
         let request = DrainRequest {
             node: node.name.clone(),
-            source: drain.source.name().to_owned(),
+            source: drain.source_name(),
             reason: drain.reason.clone(),
             deadline: drain.deadline.map(time::from_timestamp),
             delete_blocked: drain.delete_blocked,
@@ -215,17 +215,23 @@ impl TaintCaller {
         followed.unwrap_or(Ok(FollowedDrain::UnderWay))
     }
 
-    /// Takes back these sources' requests.
+    /// Takes back these sources' requests with this tag, or with any if it is empty.
     pub async fn withdraw(
         &self,
         nodes: &[Node],
         sources: &[NoticeSource],
+        tag: &str,
     ) -> Result<(), TaintCallError> {
         for node in nodes {
             for source in sources {
+                let start = format!("{}{tag}", source.name());
                 // An older taint service lists no sources, and would cancel anybody's drain.
-                if node.drain_sources.iter().any(|name| name == source.name()) {
-                    let cancelled = self.cancel(node, *source).await;
+                for name in node
+                    .drain_sources
+                    .iter()
+                    .filter(|it| it.starts_with(&start))
+                {
+                    let cancelled = self.cancel(node, name).await;
                     cancelled.map_err(|status| self.failed(&status))?;
                 }
             }
@@ -233,21 +239,17 @@ impl TaintCaller {
         Ok(())
     }
 
-    async fn cancel(&self, node: &Node, source: NoticeSource) -> Result<(), Status> {
+    async fn cancel(&self, node: &Node, source: &str) -> Result<(), Status> {
         let request = CancelDrainRequest {
             node: node.name.clone(),
-            source: source.name().to_owned(),
+            source: source.to_owned(),
         };
         let mut client = self.client().await?;
         call_with_deadline(CALL_DEADLINE, request, |request| {
             client.cancel_drain(request)
         })
         .await?;
-        tracing::info!(
-            node = node.name,
-            source = source.name(),
-            "took back a request to drain"
-        );
+        tracing::info!(node = node.name, source, "took back a request to drain");
         Ok(())
     }
 

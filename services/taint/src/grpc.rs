@@ -214,7 +214,8 @@ impl TaintService for TaintApi {
         }
         if request.follow_only {
             let caller = DrainCaller {
-                source: None,
+                source,
+                has_asked: false,
                 timeout: order.timeout,
             };
             return Ok(Response::new(
@@ -231,7 +232,8 @@ impl TaintService for TaintApi {
         let ask = |node: &mut k8s::Node| state::request(node, &source, &order, Timestamp::now());
         let asked = self.nodes.edit(&name, ask).await.map_err(api_status)?;
         let caller = DrainCaller {
-            source: Some(source),
+            source,
+            has_asked: true,
             timeout: order.timeout,
         };
         let responses = follow(self.nodes.clone(), asked.object, caller);

@@ -160,3 +160,27 @@ async fn maintenance_drains_each_of_our_instances_and_an_operator_can_put_it_off
     site.wait_for_queued(0).await;
     assert!(!site.is_cordoned(&drained).await);
 }
+
+#[tokio::test]
+async fn the_end_of_one_maintenance_does_not_take_back_anothers_request() {
+    let site = Site::new("notice-twice").await;
+    let machine = site.machine("a").await;
+    site.release(&machine).await;
+    site.start("");
+    for (arn, status, is_cordoned) in [
+        ("first", "upcoming", true),
+        ("second", "upcoming", true),
+        ("first", "closed", true),
+        ("second", "closed", false),
+    ] {
+        let detail = json!({"detail": {"eventArn": arn, "statusCode": status}});
+        site.send(merged(messages::maintenance(&[&machine.id]), detail))
+            .await;
+        site.wait_for_queued(0).await;
+        assert_eq!(
+            site.is_cordoned(&machine).await,
+            is_cordoned,
+            "{arn} {status}"
+        );
+    }
+}

@@ -140,17 +140,24 @@ async fn a_granted_pod_that_finds_no_place_gets_the_next_provider_and_is_unmarke
     let rig = &pool.rig;
     pool.taint("").await;
     pool.enable(json!({})).await;
-    let term = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "db"}}});
-    let near_db =
-        json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
-    pool.pod("client", json!({"spec": {"affinity": near_db}}))
+    // Only the scheduler knows of host ports.
+    let container = json!({"name": "main", "image": "none", "ports": [{"containerPort": 80, "hostPort": 8080}]});
+    for node in ["homely", "homely-a", "homely-b"] {
+        pool.pod(
+            node,
+            json!({"spec": {"nodeName": node, "containers": [container]}}),
+        )
+        .await;
+        rig.wait("pods", node, is_ready).await;
+    }
+    pool.pod("client", json!({"spec": {"containers": [container]}}))
         .await;
     rig.wait("pods", "client", |pod| {
         pod["spec"]["tolerations"].to_string().contains("homely-b")
     })
     .await;
 
-    pool.pod("db", json!({})).await;
+    rig.delete("pods", "homely", None).await;
     pool.wait_for_spread("client", [1, 0, 0]).await;
     rig.wait("pods", "client", |pod| {
         pod["metadata"]["annotations"].is_null()
@@ -213,6 +220,23 @@ async fn a_provider_that_refuses_pods_or_is_not_ready_is_passed_over() {
     .await;
 
     rig.restart("taint");
+    pool.wait_for_spread("second", [0, 0, 1]).await;
+}
+
+#[tokio::test]
+async fn a_provider_that_says_that_it_is_full_gets_no_more_pods() {
+    let pool = OverflowPool::new("brim", 0).await;
+    pool.taint("").await;
+    pool.enable(json!({"farnode.dev/overflow-after": "1s"}))
+        .await;
+    pool.a.script().refusal = Some(Status::resource_exhausted("quota"));
+    pool.pod("first", json!({})).await;
+    pool.rig
+        .wait("pods", "first", |pod| {
+            pod["status"].to_string().contains("ProviderFull")
+        })
+        .await;
+    pool.pod("second", json!({})).await;
     pool.wait_for_spread("second", [0, 0, 1]).await;
 }
 

@@ -152,6 +152,16 @@ pub fn is_set_to(object: &ObjectMeta, key: &str, word: &str) -> bool {
     values.any(|value| value.trim().eq_ignore_ascii_case(word))
 }
 
+/// Whether the pod keeps out of overflow. A mistyped value does, since a provider would be given
+/// the pod's Secrets.
+pub fn refuses_overflow(pod: &ObjectMeta) -> bool {
+    let mut values = [&pod.annotations, &pod.labels]
+        .into_iter()
+        .flatten()
+        .filter_map(|entries| entries.get(keys::OVERFLOW));
+    values.any(|value| !value.trim().eq_ignore_ascii_case("enabled"))
+}
+
 /// Whether it is a DaemonSet's pod that has not opted in to virtual nodes.
 pub fn is_unwelcome_daemon(pod: &ObjectMeta) -> bool {
     is_of_daemon_set(pod) && !is_marked(pod, keys::ALLOW_DAEMONSET)

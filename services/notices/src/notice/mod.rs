@@ -65,6 +65,8 @@ pub struct TerminationHook {
 pub struct InstanceEvent {
     pub instance: InstanceId,
     pub kind: InstanceEventKind,
+    /// Tells one maintenance from another, as the end of a source's name. Otherwise it is empty.
+    pub tag: String,
     pub time: Timestamp,
 }
 
@@ -147,6 +149,7 @@ fn from_event_bridge(event: &Value, time: Timestamp) -> Result<AwsNotice, Malfor
     };
     let instance = instance(detail, "instance-id")?;
     Ok(AwsNotice::Events(vec![InstanceEvent {
+        tag: String::new(),
         instance,
         kind,
         time,
@@ -178,6 +181,10 @@ fn maintenance(detail: &Value, time: Timestamp) -> Result<AwsNotice, MalformedNo
     }
 
     let ends = time_of(&detail["endTime"]);
+    let tag = match detail["eventArn"].as_str() {
+        Some(arn) => format!("-{}", &farnode_core::digest(arn)[..8]),
+        None => String::new(),
+    };
     let mut seen = BTreeSet::new();
     let mut events = Vec::new();
     for entity in detail["affectedEntities"].as_array().into_iter().flatten() {
@@ -195,6 +202,7 @@ fn maintenance(detail: &Value, time: Timestamp) -> Result<AwsNotice, MalformedNo
             events.push(InstanceEvent {
                 instance,
                 kind,
+                tag: tag.clone(),
                 time,
             });
         }

@@ -96,9 +96,18 @@ impl NoticeSource {
 #[derive(Debug, PartialEq)]
 pub struct NoticeDrain {
     pub source: NoticeSource,
+    /// What follows the source's name.
+    pub tag: String,
     pub reason: String,
     pub deadline: Option<Timestamp>,
     pub delete_blocked: bool,
+}
+
+impl NoticeDrain {
+    /// Its source, as the taint service knows it.
+    pub fn source_name(&self) -> String {
+        format!("{}{}", self.source.name(), self.tag)
+    }
 }
 
 /// What EC2 says of an instance now.
@@ -190,7 +199,10 @@ impl NoticePolicy {
             }
             (Maintenance { .. }, _) => {
                 let reason = "AWS has scheduled maintenance of the instance";
-                EventAction::Drain(self.drain(NoticeSource::Maintenance, reason, None))
+                EventAction::Drain(NoticeDrain {
+                    tag: event.tag.clone(),
+                    ..self.drain(NoticeSource::Maintenance, reason, None)
+                })
             }
         }
     }
@@ -203,6 +215,7 @@ impl NoticePolicy {
     ) -> NoticeDrain {
         NoticeDrain {
             source,
+            tag: String::new(),
             reason: one_line(reason),
             deadline,
             delete_blocked: self.delete_blocked && deadline.is_some(),

@@ -24,6 +24,7 @@ fn policy() -> NoticePolicy {
 
 fn event(kind: InstanceEventKind) -> InstanceEvent {
     InstanceEvent {
+        tag: String::new(),
         instance: InstanceId::parse("i-1").unwrap(),
         kind,
         time: at(0),

@@ -308,6 +308,11 @@ impl Drainer {
         }
 
         if let Some(cause) = drain.planner().overdue(Timestamp::now()) {
+            if let Some(spent) = requests::spent_by(&drain.node, &drain.record, Timestamp::now()) {
+                self.update_record(drain, |record| record.spent.clone_from(&spent))
+                    .await?;
+                return Ok(Next::After(Duration::ZERO));
+            }
             // These evictions only find out what blocks each pod.
             let left = self.evict_all(drain, &verdicts, EvictionMode::DryRun).await;
             let message = format!("{cause}, with {} left", count(left.len(), "pod"));

@@ -16,7 +16,7 @@ use tokio::{
 use tonic::{Code, Status};
 
 use super::{
-    messages::with_pods,
+    messages::{count, with_pods},
     record::{DrainRecord, LeftPod, RecordedPhase},
     requests::{self, DrainSource},
 };
@@ -24,8 +24,9 @@ use crate::nodes::ClusterNodes;
 
 /// What ends a caller's stream before the drain ends.
 pub struct DrainCaller {
-    /// The source whose request the caller has made, unless it merely follows.
-    pub source: Option<DrainSource>,
+    pub source: DrainSource,
+    /// It has made the source's request, and does not merely follow.
+    pub has_asked: bool,
     pub timeout: Option<Duration>,
 }
 
@@ -116,15 +117,24 @@ impl DrainFollower {
             // The API server was asked because the cache may just not have the Node yet.
             return Err(Status::not_found("the node was deleted"));
         }
-        let record = DrainRecord::read(&self.node).ok_or_else(|| {
+        let mut record = DrainRecord::read(&self.node).ok_or_else(|| {
             Status::aborted("the node has no drain; if it had one, that was cancelled")
         })?;
-        match &self.caller.source {
-            Some(source) if !requests::has_request(&self.node, source) => {
-                Err(Status::aborted("the request was cancelled"))
-            }
-            _ => Ok(record),
+        let DrainCaller {
+            source, has_asked, ..
+        } = &self.caller;
+        if *has_asked && !requests::has_request(&self.node, source) {
+            return Err(Status::aborted("the request was cancelled"));
         }
+        if record.is_spent(source) && !record.has_ended() {
+            record.phase = RecordedPhase::Failed;
+            record.timed_out = true;
+            record.message = format!(
+                "the deadline has passed, with {} left; the drain goes on for other sources",
+                count(record.left as usize, "pod")
+            );
+        }
+        Ok(record)
     }
 }
 

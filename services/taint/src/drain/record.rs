@@ -55,8 +55,8 @@ pub struct DrainRecord {
     /// start over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     typed_at: Option<Timestamp>,
-    /// The sources whose deadline had passed when an earlier drain ended. The machine has outlived
-    /// that deadline, so it must not hurry the drains that others ask for later.
+    /// The sources whose deadline the machine has outlived. They have failed, and must neither end
+    /// nor hurry the drain that others ask for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub spent: Vec<String>,
     /// Every pod that is left should have ended long ago, so the drain has given up its place.

@@ -132,3 +132,18 @@ pub fn remove(node: &mut Node, source: &str) {
         annotations.remove(&drains::request_key(source));
     }
 }
+
+/// The sources that are spent once those whose deadline has passed are, if that leaves the drain
+/// any source to go on for.
+pub fn spent_by(node: &Node, record: &DrainRecord, now: Timestamp) -> Option<Vec<String>> {
+    let mut spent = Vec::new();
+    let mut has_others = false;
+    for source in sources(node) {
+        match read(node, &source, record.typed_at()) {
+            Ok(order) if order.deadline.is_some_and(|at| at <= now) => spent.push(source),
+            Ok(_) => has_others = true,
+            Err(_) => {}
+        }
+    }
+    (has_others && spent != record.spent).then_some(spent)
+}

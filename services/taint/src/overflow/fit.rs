@@ -1,7 +1,7 @@
 //! Whether a provider can run a pod now.
 //!
-//! A grant cannot be taken back, so this checks all that one pod and one node show. Rules between
-//! pods, such as their affinities and host ports, are left to the scheduler.
+//! A grant cannot be taken back, so this checks all that it can. Host ports, the skew of spread
+//! constraints, and other pods' affinities are left to the scheduler.
 
 use std::{fmt, sync::Arc};
 
@@ -15,19 +15,23 @@ use farnode_rules::{
 use k8s_openapi::api::core::v1::{Node, PodSpec, Taint};
 use kube::ResourceExt;
 
-use super::{grant::provider_taint, pods::WaitingPod};
+use super::{
+    grant::provider_taint,
+    neighbours::{Neighbour, NeighbourRules},
+    pods::WaitingPod,
+};
 use crate::drain::record::is_cordoned;
 
 /// A provider that pods may overflow to.
-pub struct OverflowProvider {
+pub struct OverflowProvider<'a> {
     /// The taint that a grant of this provider tolerates.
     taint: Taint,
     /// What its nodes' annotations say that it can do.
     info: GetInfoResponse,
-    pub nodes: Vec<OverflowNode>,
+    pub nodes: Vec<OverflowNode<'a>>,
 }
 
-pub struct OverflowNode {
+pub struct OverflowNode<'a> {
     pub name: String,
     node: Arc<Node>,
     /// It is Ready, and has not lately been otherwise.
@@ -35,10 +39,17 @@ pub struct OverflowNode {
     allocatable: Amounts,
     /// What its pods request, and those that are on their way to it.
     pub taken: Amounts,
+    /// Those same pods.
+    pub pods: Vec<Neighbour<'a>>,
 }
 
-impl OverflowNode {
-    pub fn new(node: Arc<Node>, is_dependable: bool, taken: Amounts) -> Self {
+impl<'n> OverflowNode<'n> {
+    pub fn new(
+        node: Arc<Node>,
+        is_dependable: bool,
+        taken: Amounts,
+        pods: Vec<Neighbour<'n>>,
+    ) -> Self {
         let status = node.status.as_ref();
         Self {
             name: node.name_any(),
@@ -46,6 +57,7 @@ impl OverflowNode {
             node,
             is_dependable,
             taken,
+            pods,
         }
     }
 
@@ -75,6 +87,8 @@ enum NodeObstacle<'a> {
     Cordoned,
     NotTainted,
     Taint(&'a str),
+    Affinity,
+    AntiAffinity,
     Full(&'a str),
 }
 
@@ -93,6 +107,8 @@ impl fmt::Display for NodeObstacle<'_> {
                 keys::PROVIDER_TAINT
             ),
             Self::Taint(key) => write!(f, "has the taint {key}, which it does not tolerate"),
+            Self::Affinity => write!(f, "has none of the pods that its podAffinity requires"),
+            Self::AntiAffinity => write!(f, "has no node that its podAntiAffinity allows"),
             Self::Full(resource) => write!(f, "has too little free {resource}"),
         }
     }
@@ -103,10 +119,11 @@ pub struct OverflowCandidate<'a> {
     pub waiting: &'a WaitingPod,
     pub spec: &'a PodSpec,
     pub storage_nodes: Vec<&'a str>,
+    pub neighbour_rules: NeighbourRules<'a>,
 }
 
-impl OverflowProvider {
-    pub fn new(name: &str, nodes: Vec<OverflowNode>) -> Self {
+impl<'n> OverflowProvider<'n> {
+    pub fn new(name: &str, nodes: Vec<OverflowNode<'n>>) -> Self {
         Self {
             taint: provider_taint(name),
             info: nodes
@@ -194,6 +211,12 @@ impl OverflowProvider {
                 && !placement::tolerates(spec, taint)
         }) {
             return Some(NodeObstacle::Taint(&taint.key));
+        }
+        if !pod.neighbour_rules.may_be_near(labels, &node.pods) {
+            return Some(NodeObstacle::Affinity);
+        }
+        if !pod.neighbour_rules.may_be_apart(&node.pods) {
+            return Some(NodeObstacle::AntiAffinity);
         }
         node.lacks(&waiting.requests, &node.taken)
             .map(NodeObstacle::Full)

@@ -93,9 +93,8 @@ impl OverflowWatches {
     /// Runs until dropped.
     pub async fn run(&self, cache: &Address, client: &Client) {
         let mut namespaces = self.store(NAMESPACES, take_in_namespace);
-        let labelled = cache::select(NAMESPACES, keys::OVERFLOW);
         tokio::join!(
-            reflect(cache, labelled, &mut namespaces),
+            reflect(cache, cache::select(NAMESPACES, ""), &mut namespaces),
             self.follow(cache, WAITING, take_in_waiting),
             self.follow(cache, CLAIMS, take_in_claim),
             self.follow(cache, CLASSES, take_in_class),

@@ -18,6 +18,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use super::{
     avoidance::{Avoidance, later},
     claims::ClaimFacts,
+    neighbours::Neighbour,
     pods::{GrantedPod, ResidentPod, WaitingPod},
     policy::OverflowPolicy,
     reservation::{GrantProgress, GrantReservation},
@@ -171,6 +172,27 @@ impl OverflowIndex {
             .filter(|(uid, _)| !self.granted.contains_key(*uid))
             .map(|(_, reservation)| (&reservation.pod.0, &reservation.requests));
         totals(granted.chain(unseen))
+    }
+
+    /// The pods on each of the providers' nodes, and those on their way to it, by its name.
+    pub fn neighbours(&self) -> HashMap<&str, Vec<Neighbour<'_>>> {
+        let mut by_node: HashMap<&str, Vec<_>> = HashMap::new();
+        for ((namespace, _), pod) in &self.residents {
+            let labels = &pod.labels;
+            by_node
+                .entry(&pod.node)
+                .or_default()
+                .push(Neighbour { namespace, labels });
+        }
+        for reservation in self.reservations.values() {
+            if let Some(waiting) = self.waiting.get(&reservation.pod)
+                && reservation.progress != GrantProgress::Failed
+            {
+                let pods = by_node.entry(&reservation.node).or_default();
+                pods.push(Neighbour::of(&waiting.pod));
+            }
+        }
+        by_node
     }
 
     /// What is taken of each of the providers' nodes, by its name.

@@ -16,6 +16,7 @@ mod claims;
 mod fit;
 mod grant;
 mod index;
+mod neighbours;
 mod placeholder;
 mod plan;
 mod pods;

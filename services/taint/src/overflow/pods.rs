@@ -1,8 +1,8 @@
 //! What overflow keeps of the three sorts of pod that it looks at.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use farnode_core::{digest, keys};
+use farnode_core::digest;
 use farnode_kube::reflector::Via;
 use farnode_pod::fields::{FieldUsage, all_paths};
 use farnode_rules::{
@@ -61,7 +61,7 @@ impl WaitingPod {
         let is_left_alone = pod.metadata.deletion_timestamp.is_some()
             || pods::is_terminal(pod.status.as_ref())
             || pods::is_of_daemon_set(&pod.metadata)
-            || has_opted_out(&pod);
+            || pods::refuses_overflow(&pod.metadata);
         if is_left_alone {
             return None;
         }
@@ -124,10 +124,6 @@ impl WaitingPod {
     }
 }
 
-fn has_opted_out(pod: &Pod) -> bool {
-    pods::is_set_to(&pod.metadata, keys::OVERFLOW, "disabled")
-}
-
 /// A pod that has a grant.
 #[derive(PartialEq)]
 pub struct GrantedPod {
@@ -140,6 +136,8 @@ pub struct GrantedPod {
     pub requests: Amounts,
     /// When its provider handed it back, or refused it.
     pub returned_at: Option<Timestamp>,
+    /// Its provider has said that it has no room for it now.
+    pub finds_provider_full: bool,
     /// It stays Pending at a provider that has refused it, and a controller would replace it.
     pub is_stranded: bool,
     /// The UID of its ReplicaSet, if the pod could be moved home.
@@ -157,6 +155,7 @@ impl GrantedPod {
             node: pods::node_name(pod).map(str::to_owned),
             requests: live_requests(pod),
             returned_at: returned_at(pod),
+            finds_provider_full: waits_for(pod, "ProviderFull"),
             is_stranded: is_refused(pod)
                 && pods::controller(&pod.metadata).is_some()
                 && pod.metadata.deletion_timestamp.is_none(),
@@ -183,20 +182,17 @@ fn has_run(pod: &Pod) -> bool {
     })
 }
 
+fn waits_for(pod: &Pod, reason: &str) -> bool {
+    let mut reasons = pods::container_statuses(pod).filter_map(|container| {
+        let waiting = container.state.as_ref()?.waiting.as_ref()?;
+        waiting.reason.as_deref()
+    });
+    reasons.any(|given| given == reason) && !pods::is_terminal(pod.status.as_ref()) && !has_run(pod)
+}
+
 /// Whether the pod is Pending for good. sync does not fail a refused pod that restarts always.
 fn is_refused(pod: &Pod) -> bool {
-    let mut reasons = pods::container_statuses(pod).filter_map(|container| {
-        container
-            .state
-            .as_ref()?
-            .waiting
-            .as_ref()?
-            .reason
-            .as_deref()
-    });
-    reasons.any(|reason| ["ProviderRefused", "ProviderUnsupported"].contains(&reason))
-        && !pods::is_terminal(pod.status.as_ref())
-        && !has_run(pod)
+    waits_for(pod, "ProviderRefused") || waits_for(pod, "ProviderUnsupported")
 }
 
 /// When the pod was refused, or failed without having run.
@@ -229,25 +225,30 @@ pub fn movable_in(pod: &Pod) -> Option<String> {
         && pods::is_ready(pod)
         && pod.metadata.deletion_timestamp.is_none()
         && claims_of(pod).is_empty()
-        && !has_opted_out(pod);
+        && !pods::refuses_overflow(&pod.metadata);
     is_movable.then(|| owner.uid.clone())
 }
 
-/// Any pod on one of the providers' nodes.
+/// Any pod on one of the providers' nodes that has not ended.
 #[derive(PartialEq)]
 pub struct ResidentPod {
     pub uid: String,
     pub node: String,
     pub requests: Amounts,
+    pub labels: BTreeMap<String, String>,
 }
 
 impl ResidentPod {
     pub fn read(json: &str) -> Option<Self> {
         let pod: Pod = decode(json).ok()?;
+        if pods::is_terminal(pod.status.as_ref()) {
+            return None;
+        }
         Some(Self {
             uid: pod.uid()?,
             node: pods::node_name(&pod)?.to_owned(),
             requests: live_requests(&pod),
+            labels: pod.metadata.labels.unwrap_or_default(),
         })
     }
 }

@@ -39,13 +39,17 @@ pub struct OverflowPolicy {
 impl OverflowPolicy {
     /// `None` if the Namespace has not opted in. An error begins with the key that is wrong.
     pub fn read(namespace: &Namespace) -> Option<Result<Self, String>> {
-        let label = namespace.labels().get(keys::OVERFLOW)?;
+        let key = keys::OVERFLOW;
+        let Some(label) = namespace.labels().get(key) else {
+            let is_misplaced = namespace.annotations().contains_key(key);
+            return is_misplaced
+                .then(|| Err(format!("{key}: this is an annotation; make it a label")));
+        };
         match label.to_lowercase().as_str() {
             "enabled" => Some(Self::from_annotations(namespace)),
             "disabled" => None,
             _ => Some(Err(format!(
-                "{}: {label:?} is neither enabled nor disabled",
-                keys::OVERFLOW
+                "{key}: {label:?} is neither enabled nor disabled"
             ))),
         }
     }
@@ -263,6 +267,8 @@ mod tests {
             let error = enabled(json!({key: text})).unwrap_err();
             assert!(error.starts_with(key) && error.contains(words), "{error}");
         }
+        let misplaced = read(json!({}), json!({keys::OVERFLOW: "enabled"}));
+        assert!(misplaced.unwrap().unwrap_err().contains("make it a label"));
         for labels in [
             json!({keys::OVERFLOW: "true"}),
             json!({keys::OVERFLOW: "enabled", keys::OVERFLOW_TO: "a"}),

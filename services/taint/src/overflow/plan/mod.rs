@@ -1,6 +1,11 @@
 //! Decides which waiting pods are granted which provider now.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use farnode_clients::reflector::ObjectName;
 use farnode_rules::{
@@ -17,6 +22,7 @@ use super::{
     claims::{ClaimPlace, claims_of},
     fit::{OverflowCandidate, OverflowNode, OverflowProvider},
     index::OverflowIndex,
+    neighbours::{Neighbour, NeighbourRules},
     pods::WaitingPod,
     policy::OverflowPolicy,
     reservation::GrantProgress,
@@ -120,7 +126,9 @@ fn due_at(index: &OverflowIndex, name: &ObjectName, pod: &WaitingPod) -> Option<
 /// The limits and the room that are left, as one plan uses them up.
 struct GrantPlanner<'a> {
     index: &'a OverflowIndex,
-    providers: HashMap<&'a str, OverflowProvider>,
+    providers: HashMap<&'a str, OverflowProvider<'a>>,
+    /// The namespace and the node of each granted pod that its provider has no room for.
+    held_up: HashSet<(&'a str, &'a str)>,
     usage: HashMap<String, Amounts>,
     now: Timestamp,
 }
@@ -128,6 +136,7 @@ struct GrantPlanner<'a> {
 impl<'a> GrantPlanner<'a> {
     fn new(index: &'a OverflowIndex, nodes: &[Arc<Node>], now: Timestamp) -> Self {
         let mut taken = index.taken();
+        let mut neighbours = index.neighbours();
         let mut providers = HashMap::new();
         for name in &index.providers {
             let mut own = Vec::new();
@@ -136,21 +145,26 @@ impl<'a> GrantPlanner<'a> {
                 let is_dependable =
                     is_node_ready(node) && !index.avoidance.avoids_node(&node_name, now);
                 let taken = taken.remove(&node_name).unwrap_or_default();
-                own.push(OverflowNode::new(node.clone(), is_dependable, taken));
+                let pods = neighbours.remove(node_name.as_str()).unwrap_or_default();
+                own.push(OverflowNode::new(node.clone(), is_dependable, taken, pods));
             }
             own.sort_by(|a, b| a.name.cmp(&b.name));
             providers.insert(name.as_str(), OverflowProvider::new(name, own));
         }
+        let held_up = (index.granted.values())
+            .filter(|pod| pod.finds_provider_full)
+            .filter_map(|pod| Some((pod.namespace.as_str(), pod.node.as_deref()?)));
         Self {
             index,
             providers,
+            held_up: held_up.collect(),
             usage: index.usage(),
             now,
         }
     }
 
     /// Chooses a provider and counts the pod, or says why it stays.
-    fn grant(&mut self, name: &ObjectName, pod: &WaitingPod) -> Result<PlannedGrant, String> {
+    fn grant(&mut self, name: &ObjectName, pod: &'a WaitingPod) -> Result<PlannedGrant, String> {
         let (namespace, _) = name;
         let index = self.index;
         let policy = index.namespaces[namespace].policy.as_ref();
@@ -171,6 +185,7 @@ impl<'a> GrantPlanner<'a> {
         if let Some(chosen) = self.providers.get_mut(provider) {
             let node = &mut chosen.nodes[node_index];
             resources::add_to(&mut node.taken, &pod.requests);
+            node.pods.push(Neighbour::of(&pod.pod));
             node_name.clone_from(&node.name);
         }
         Ok(PlannedGrant {
@@ -194,7 +209,12 @@ impl<'a> GrantPlanner<'a> {
                 .index
                 .avoidance
                 .avoids_provider(namespace, name, self.now);
-            match self.providers[name.as_str()].place(pod) {
+            let provider = &self.providers[name.as_str()];
+            let is_held_up = |node: &OverflowNode| self.held_up.contains(&(namespace, &node.name));
+            match provider.place(pod) {
+                Ok(_) if provider.nodes.iter().any(is_held_up) => reasons.push(format!(
+                    "provider {name} has said that it is full to a pod of this namespace"
+                )),
                 Ok(_) if is_avoided => reasons.push(format!(
                     "provider {name} is passed over for a while, since it has handed back or \
                      refused a pod of this namespace"
@@ -238,6 +258,7 @@ fn candidate<'a>(
         waiting,
         spec,
         storage_nodes,
+        neighbour_rules: NeighbourRules::of(&waiting.pod),
     })
 }
 

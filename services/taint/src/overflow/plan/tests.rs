@@ -179,6 +179,48 @@ fn a_grant_that_fails_is_sent_ever_more_rarely_and_to_a_provider_that_still_fits
 }
 
 #[test]
+fn affinities_to_the_pods_of_a_node_are_judged() {
+    let plan_for = |sort: &str, app: &str| {
+        let selector = json!({"matchLabels": {"app": app}});
+        let term = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": selector});
+        let affinity = json!({sort: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+        let patch = json!({"metadata": {"labels": {"app": "web"}}, "spec": {"affinity": affinity}});
+        let mut index = index(&[]);
+        for name in ["p", "q", "r"] {
+            see_waiting(&mut index, &pod(name, patch.clone()), at(0));
+        }
+        plan(&index, &both(), at(10))
+    };
+    let apart = plan_for("podAntiAffinity", "web");
+    assert_eq!(grants(&apart), ["p:a", "q:b"]);
+    assert!(apart.staying[0].1.contains("podAntiAffinity"));
+    assert!(
+        plan_for("podAffinity", "db").staying[2]
+            .1
+            .contains("podAffinity")
+    );
+    assert_eq!(
+        grants(&plan_for("podAffinity", "web")),
+        ["p:a", "q:a", "r:a"]
+    );
+}
+
+#[test]
+fn a_provider_is_passed_over_while_it_is_too_full_for_a_granted_pod() {
+    let mut index = index(&[]);
+    see_waiting(&mut index, &pod("p", json!({})), at(0));
+    let mut earlier = pod("earlier", json!({}));
+    grant(&mut earlier, "a", at(0));
+    earlier["spec"]["nodeName"] = json!("a");
+    for (reason, expected) in [("ProviderFull", "p:b"), ("ContainerCreating", "p:a")] {
+        let waiting = json!({"name": "c", "state": {"waiting": {"reason": reason}}});
+        earlier["status"]["containerStatuses"] = json!([waiting]);
+        see_granted(&mut index, &earlier, at(1));
+        assert_eq!(grants(&plan(&index, &both(), at(10))), [expected]);
+    }
+}
+
+#[test]
 fn some_pods_are_left_alone() {
     let daemon_set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "d", "controller": true});
     let gated = json!({"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"});
@@ -189,6 +231,7 @@ fn some_pods_are_left_alone() {
         json!({"metadata": {"deletionTimestamp": at(1)}}),
         json!({"metadata": {"ownerReferences": [daemon_set]}}),
         json!({"metadata": {"annotations": {keys::OVERFLOW: "Disabled"}}}),
+        json!({"metadata": {"annotations": {keys::OVERFLOW: "false"}}}),
     ] {
         let json = pod("p", patch).to_string();
         assert!(
@@ -204,6 +247,7 @@ fn the_first_provider_is_filled_first_and_priority_gets_the_last_of_a_limit() {
     let resident = ResidentPod {
         uid: "other".into(),
         node: "a".into(),
+        labels: Default::default(),
         requests: [("cpu".into(), "2".parse().unwrap())].into(),
     };
     index
