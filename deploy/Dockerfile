@@ -5,7 +5,7 @@ COPY . .
 RUN cargo build --locked --release --bin farnode
 
 FROM debian:bookworm-slim
-# For API servers whose certificates come from a public authority.
+# For AWS, and for API servers whose certificates come from a public authority.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/farnode /usr/local/bin/
 USER 65532:65532

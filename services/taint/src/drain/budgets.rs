@@ -133,10 +133,12 @@ mod tests {
     use super::*;
 
     fn budget(app: &str, allowed: i32, healthy: i32) -> PodDisruptionBudget {
+        let status =
+            json!({"disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": 3});
         let budget = json!({
             "metadata": {"namespace": "n", "name": app},
             "spec": {"selector": {"matchLabels": {app: ""}}},
-            "status": {"disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": 3},
+            "status": status,
         });
         serde_json::from_value(budget).unwrap()
     }

@@ -17,7 +17,7 @@ use kube::ResourceExt;
 
 use super::{
     grant::provider_taint,
-    neighbours::{Neighbour, NeighbourRules},
+    neighbours::{Neighbour, RequiredAffinities},
     pods::WaitingPod,
 };
 use crate::drain::record::is_cordoned;
@@ -119,7 +119,7 @@ pub struct OverflowCandidate<'a> {
     pub waiting: &'a WaitingPod,
     pub spec: &'a PodSpec,
     pub storage_nodes: Vec<&'a str>,
-    pub neighbour_rules: NeighbourRules<'a>,
+    pub affinities: RequiredAffinities<'a>,
 }
 
 impl<'n> OverflowProvider<'n> {
@@ -212,10 +212,10 @@ impl<'n> OverflowProvider<'n> {
         }) {
             return Some(NodeObstacle::Taint(&taint.key));
         }
-        if !pod.neighbour_rules.may_be_near(labels, &node.pods) {
+        if !pod.affinities.may_be_near(labels, &node.pods) {
             return Some(NodeObstacle::Affinity);
         }
-        if !pod.neighbour_rules.may_be_apart(&node.pods) {
+        if !pod.affinities.may_be_apart(&node.pods) {
             return Some(NodeObstacle::AntiAffinity);
         }
         node.lacks(&waiting.requests, &node.taken)

@@ -21,8 +21,8 @@ pub struct OverflowArgs {
     pub overflow_provider: Vec<String>,
 
     /// How long a provider is passed over after it has handed a pod back or turned NotReady, and
-    /// how long a replica waits after a move home has failed. Each repeat doubles it, up to 64 times
-    /// its length
+    /// how long a replica waits after a move home has failed. Each repeat doubles it, up to 64
+    /// times its length
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration::period)]
     pub overflow_backoff: Duration,
 

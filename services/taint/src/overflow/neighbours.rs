@@ -32,7 +32,7 @@ impl<'a> Neighbour<'a> {
     }
 }
 
-pub struct NeighbourRules<'a> {
+pub struct RequiredAffinities<'a> {
     own: Neighbour<'a>,
     near: Vec<NeighbourTerm<'a>>,
     apart: Vec<NeighbourTerm<'a>>,
@@ -75,7 +75,7 @@ impl<'a> NeighbourTerm<'a> {
     }
 }
 
-impl<'a> NeighbourRules<'a> {
+impl<'a> RequiredAffinities<'a> {
     pub fn of(pod: &'a Pod) -> Self {
         let affinity = pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref());
         let near = affinity.and_then(|all| {

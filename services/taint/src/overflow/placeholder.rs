@@ -124,6 +124,7 @@ mod tests {
     #[test]
     fn a_placeholder_has_the_replicas_size_and_rules_and_none_of_its_content() {
         let term = json!({"topologyKey": "zone", "labelSelector": {}, "matchLabelKeys": ["a"]});
+        let apart = json!({"requiredDuringSchedulingIgnoredDuringExecution": [term]});
         let spec = json!({
             "serviceAccountName": "secret",
             "volumes": [{"name": "secret", "secret": {"secretName": "secret"}}],
@@ -135,7 +136,7 @@ mod tests {
                 "env": [{"name": "secret", "value": "secret"}],
                 "resources": {"requests": {"cpu": "1", "example.test/gpu": "2"}},
             }],
-            "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
+            "affinity": {"podAntiAffinity": apart},
         });
         let made = placeholder(
             &serde_json::from_value(spec).unwrap(),

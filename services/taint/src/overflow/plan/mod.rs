@@ -22,7 +22,7 @@ use super::{
     claims::{ClaimPlace, claims_of},
     fit::{OverflowCandidate, OverflowNode, OverflowProvider},
     index::OverflowIndex,
-    neighbours::{Neighbour, NeighbourRules},
+    neighbours::{Neighbour, RequiredAffinities},
     pods::WaitingPod,
     policy::OverflowPolicy,
     reservation::GrantProgress,
@@ -258,7 +258,7 @@ fn candidate<'a>(
         waiting,
         spec,
         storage_nodes,
-        neighbour_rules: NeighbourRules::of(&waiting.pod),
+        affinities: RequiredAffinities::of(&waiting.pod),
     })
 }
 
