@@ -26,19 +26,21 @@ async fn passes(rig: &Rig, proxy: &Proxy, more: usize) -> usize {
 
 #[tokio::test]
 async fn replicas_are_counted_once_a_pass_and_a_later_deadline_takes_them_all() {
-    let (rig, _mock, proxy) = crowded("crowd").await;
-    let (patient, ()) = tokio::join!(rig.nodes("drain crowd"), async {
+    let (rig, _mock, proxy) = crowded("packed").await;
+    let (patient, ()) = tokio::join!(rig.nodes("drain packed"), async {
         let hint = "the replacement has nowhere to go: make room, or pass --ignore-replicas";
-        wait_for_status(&rig, "crowd", hint).await;
+        wait_for_status(&rig, "packed", hint).await;
         passes(&rig, &proxy, 2).await;
-        let lists = proxy.requests(&["GET /api/v1/namespaces/crowd/pods"]).len();
+        let lists = proxy
+            .requests(&["GET /api/v1/namespaces/packed/pods"])
+            .len();
         assert!(lists < passes(&rig, &proxy, 0).await, "{lists} lists");
         assert_eq!(proxy.requests(&["/eviction"]).len(), 1);
 
-        rig.nodes("drain crowd --deadline 100s").await.ok();
+        rig.nodes("drain packed --deadline 100s").await.ok();
     });
     assert!(patient.ok().contains("--ignore-replicas"));
-    assert!(pods_on(&rig, "crowd").await.is_empty());
+    assert!(pods_on(&rig, "packed").await.is_empty());
     assert_eq!(proxy.requests(&["/eviction"]).len(), REPLICAS as usize);
 }
 

@@ -38,6 +38,8 @@ pub struct WaitingPod {
     pub fields: Vec<&'static str>,
     /// A digest of the scheduler's latest message about it.
     pub verdict: String,
+    /// That message is known to be about an earlier spec. Kubernetes 1.34 and later say so.
+    is_verdict_outdated: bool,
     pub history: WaitHistory,
 }
 
@@ -81,6 +83,8 @@ impl WaitingPod {
             grant: OverflowGrant::read(&pod),
             volume_types: volumes.map(|volume| type_name(volume).to_owned()).collect(),
             fields: all_paths().filter(|path| usage.sets(path)).collect(),
+            is_verdict_outdated: (unschedulable.observed_generation)
+                .is_some_and(|observed| Some(observed) < pod.metadata.generation),
             verdict: digest(unschedulable.message.unwrap_or_default()),
             history: WaitHistory {
                 since,
@@ -105,7 +109,8 @@ impl WaitingPod {
     /// Its message counts the nodes with each obstacle, so a new toleration changes it.
     pub fn awaits_scheduler_until(&self) -> Option<Timestamp> {
         let grant = self.grant.as_ref()?;
-        (grant.verdict == self.verdict).then(|| later(grant.at, SCHEDULER_PATIENCE))
+        let is_untried = grant.verdict == self.verdict || self.is_verdict_outdated;
+        is_untried.then(|| later(grant.at, SCHEDULER_PATIENCE))
     }
 
     pub fn priority(&self) -> i32 {

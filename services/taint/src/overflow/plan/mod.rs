@@ -32,8 +32,8 @@ use super::{
 const MAX_SENDING: usize = 64;
 const MAX_SENDING_IN_NAMESPACE: usize = 16;
 
-/// The least time between two grants to one pod.
-const SHORTEST_SECOND_WAIT: Duration = Duration::from_secs(5);
+/// The least time between two grants to one pod. The scheduler's own back-off is up to 10 s.
+const SHORTEST_SECOND_WAIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 pub struct OverflowPlan {

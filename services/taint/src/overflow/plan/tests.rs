@@ -280,10 +280,17 @@ fn a_pod_that_its_provider_does_not_take_gets_the_next_and_counts_once() {
     // A scheduler that is merely slow is waited for.
     assert!(plan(&index, &both(), at(200)).grants.is_empty());
 
+    // So is one whose attempt began before the grant.
+    pod["metadata"]["generation"] = json!(2);
     pod["status"]["conditions"][0]["message"] = json!("tried again");
+    pod["status"]["conditions"][0]["observedGeneration"] = json!(1);
     see_waiting(&mut index, &pod, at(11));
-    assert!(plan(&index, &both(), at(19)).grants.is_empty());
-    assert_eq!(grants(&plan(&index, &both(), at(20))), ["p:b"]);
+    assert!(plan(&index, &both(), at(200)).grants.is_empty());
+
+    pod["status"]["conditions"][0]["observedGeneration"] = json!(2);
+    see_waiting(&mut index, &pod, at(11));
+    assert!(plan(&index, &both(), at(24)).grants.is_empty());
+    assert_eq!(grants(&plan(&index, &both(), at(25))), ["p:b"]);
 }
 
 #[test]
