@@ -37,7 +37,7 @@ where
 
 /// The name of the node's provider, which is empty if the node is not one of ours.
 pub fn provider_of(node: &Node) -> &str {
-    node.labels().get(keys::PROVIDER).map_or("", String::as_str)
+    farnode_rules::nodes::provider_of(node).unwrap_or_default()
 }
 
 /// `NAMESPACE/NAME`.

@@ -14,6 +14,8 @@ pub struct Installation {
     pub leaders: Vec<Leader>,
     /// Those with the label for overflow. It is empty for a user who may not list Namespaces.
     pub overflow_namespaces: Vec<Namespace>,
+    /// Why those could not be listed.
+    pub namespaces_error: Option<ApiError>,
 }
 
 impl Installation {
@@ -26,6 +28,7 @@ impl Installation {
         Ok(Self {
             nodes,
             leaders,
+            namespaces_error: overflow_namespaces.as_ref().err().cloned(),
             overflow_namespaces: overflow_namespaces.unwrap_or_default(),
         })
     }

@@ -101,7 +101,7 @@ async fn print_overview(client: &Client, installation: &Installation) -> Result<
         cluster::list(client, "", "status.phase=Pending")
     )?;
     say(overview::render(installation, &node_leases, &pending_pods));
-    if let Some(overflow) = overflow::section(client).await {
+    if let Some(overflow) = overflow::section(client, installation).await {
         say(format_args!("\n{overflow}"));
     }
     Ok(())

@@ -5,21 +5,22 @@ use farnode_kube::answers;
 use farnode_taint::summarize_overflow;
 use kube::{Api, Client, api::ListParams};
 
+use super::installation::Installation;
 use crate::{cluster, output::table};
 
 /// `None` if no namespace uses overflow. Lacking the right to list Namespaces fails only this part.
-pub async fn section(client: &Client) -> Option<String> {
-    let listed = tokio::try_join!(
-        cluster::list(client, keys::OVERFLOW, ""),
-        cluster::list(client, keys::OVERFLOWED, "")
-    );
+pub async fn section(client: &Client, installation: &Installation) -> Option<String> {
+    let listed = match &installation.namespaces_error {
+        Some(error) => Err(error.clone()),
+        None => cluster::list(client, keys::OVERFLOWED, "").await,
+    };
     let events = Api::namespaced(client.clone(), "default");
     let of_mistakes = ListParams::default().fields("reason=InvalidOverflow");
     let events = answers::list(&events, &of_mistakes)
         .await
         .unwrap_or_default();
     let summaries = match listed {
-        Ok((namespaces, pods)) => summarize_overflow(&namespaces, &pods, &events),
+        Ok(pods) => summarize_overflow(&installation.overflow_namespaces, &pods, &events),
         Err(error) => return Some(format!("Overflow is not shown: {error}")),
     };
     if summaries.is_empty() {

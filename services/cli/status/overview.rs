@@ -9,7 +9,7 @@ use farnode_core::{
     text::{clip, one_line},
 };
 use farnode_kube::election;
-use farnode_rules::nodes::is_node_ready;
+use farnode_rules::nodes::{is_cordoned, is_node_ready};
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, Pod},
@@ -162,7 +162,7 @@ fn node_row(node: &Node, lease: Option<&Lease>) -> [String; 5] {
     if lease.is_some_and(is_heartbeat_late) {
         notes.push("no heartbeat: is node-controller running?".to_owned());
     }
-    if node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true) {
+    if is_cordoned(node) {
         notes.push("cordoned".to_owned());
     }
     if let Some(phase) = node.annotations().get(keys::DRAIN_STATE) {

@@ -17,7 +17,10 @@ use farnode_kube::{
     watch::WatchTarget,
 };
 use farnode_kubelet_api::ServedNodes;
-use farnode_rules::{meta::is_older, nodes::version};
+use farnode_rules::{
+    meta::is_older,
+    nodes::{provider_of, version},
+};
 use farnode_server::Health;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Client, ResourceExt};
@@ -26,7 +29,7 @@ use tokio::sync::watch;
 
 use crate::{
     heartbeat::{OwnedNode, OwnedNodes},
-    plan::{NodeReport, owner},
+    plan::NodeReport,
 };
 
 pub struct NodeInventory {
@@ -195,7 +198,7 @@ impl NodeInventory {
             reports.remove(name);
         }
         if let Some(last) = state.deleted.get(name)
-            && owner(last) == Some(provider)
+            && provider_of(last) == Some(provider)
         {
             state.deleted.remove(name);
             // Another provider may have been waiting for the name.
@@ -281,7 +284,7 @@ impl NodeInventory {
         state.deleted.remove(&name);
         // If the Node has changed hands, its former provider has things to let go of.
         if let Some(previous) = state.live.get(&name)
-            && owner(previous) != owner(&node)
+            && provider_of(previous) != provider_of(&node)
             && let Some(provider) = self.our_provider_of(previous)
         {
             self.queue(provider).add(name.clone());
@@ -292,7 +295,7 @@ impl NodeInventory {
 
     /// The Node's provider, if that is one of this service's.
     fn our_provider_of(&self, node: &Node) -> Option<&ProviderName> {
-        let (provider, _) = self.queues.get_key_value(owner(node)?)?;
+        let (provider, _) = self.queues.get_key_value(provider_of(node)?)?;
         Some(provider)
     }
 
@@ -312,7 +315,7 @@ impl NodeInventory {
 
     /// Queues a node for its owner, and for every provider that has reported its name.
     fn queue_node(&self, state: &InventoryState, name: &NodeName) {
-        let owner = state.live.get(name).and_then(|node| owner(node));
+        let owner = state.live.get(name).and_then(|node| provider_of(node));
         for (provider, queue) in &self.queues {
             if owner == Some(provider) || state.has_report(provider, name) {
                 queue.add(name.clone());
@@ -324,7 +327,7 @@ impl NodeInventory {
     fn queue_all_of(&self, state: &InventoryState, provider: &ProviderName) {
         let queue = self.queue(provider);
         for (name, node) in state.live.iter().chain(&state.deleted) {
-            if owner(node) == Some(provider) {
+            if provider_of(node) == Some(provider) {
                 queue.add(name.clone());
             }
         }

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 
 use farnode_core::{keys, non_empty};
 use farnode_proto::provider::ConditionStatus;
-use farnode_rules::meta::api_time;
+use farnode_rules::{
+    meta::api_time,
+    nodes::{is_cordoned, provider_of},
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeSpec};
 use kube::{ResourceExt, api::ObjectMeta};
@@ -71,7 +74,7 @@ pub fn next_step(
     in_cluster: NodeInCluster,
     renderer: &NodeRenderer,
 ) -> NodeStep {
-    let is_ours = |node| owner(node) == Some(renderer.provider);
+    let is_ours = |node| provider_of(node) == Some(renderer.provider);
     match in_cluster {
         NodeInCluster::Live(live) if is_ours(live) => maintain(report, live, renderer),
         NodeInCluster::Deleted(last) if is_ours(last) => recreate(report, last, renderer),
@@ -90,11 +93,6 @@ pub fn next_step(
     }
 }
 
-/// The provider that a Node is labelled with.
-pub fn owner(node: &Node) -> Option<&str> {
-    node.labels().get(keys::PROVIDER).map(String::as_str)
-}
-
 /// Whether the provider has withdrawn the node. The Node's annotation remembers that across a
 /// restart of the provider or of this service.
 pub fn is_withdrawn(report: &NodeReport, node: &Node) -> bool {
@@ -110,7 +108,7 @@ pub fn is_withdrawn(report: &NodeReport, node: &Node) -> bool {
 /// Tells the operator that somebody else's Node has the name which `provider` offers.
 pub fn clash_message(other: &Node, provider: &str) -> String {
     let name = other.name_any();
-    match owner(other) {
+    match provider_of(other) {
         Some(owner) => {
             format!("the Node {name} belongs to provider {owner}; rename one of the two nodes")
         }
@@ -152,9 +150,7 @@ fn recreate(report: &NodeReport, last: &Node, renderer: &NodeRenderer) -> NodeSt
 
 /// `farnode uninstall` marks a Node as it cordons it. Whoever uncordons it calls that off.
 fn is_being_uninstalled(node: &Node) -> bool {
-    let spec = node.spec.as_ref();
-    let is_cordoned = spec.is_some_and(|spec| spec.unschedulable == Some(true));
-    is_cordoned && node.annotations().contains_key(keys::UNINSTALL)
+    is_cordoned(node) && node.annotations().contains_key(keys::UNINSTALL)
 }
 
 /// A new Node with the labels, annotations, cordon and taints of a deleted one.

@@ -11,7 +11,7 @@ use farnode_kube::{
 };
 use farnode_kubelet_api::{CertificateProblem, NodePorts};
 use farnode_proto::provider::ConditionStatus;
-use farnode_rules::pods;
+use farnode_rules::{nodes::provider_of, pods};
 use farnode_server::VERSION;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -247,7 +247,7 @@ impl NodeReconciler {
             }
             Err(error) if error.is(409) => {
                 let existing = self.nodes.get(name).await?;
-                if plan::owner(&existing).is_none() {
+                if provider_of(&existing).is_none() {
                     return Ok(Some(existing));
                 }
                 // The watch is behind. Taking the Node in queues it for another plan.
@@ -326,7 +326,7 @@ impl NodeReconciler {
 
         tracing::error!(%provider, node = %name, "{problem}");
         if let Some(live) = entry.live.as_deref()
-            && plan::owner(live) == Some(provider)
+            && provider_of(live) == Some(provider)
         {
             self.recorders[provider].warning(events::about(live), "NodeSyncFailed", &problem);
         }

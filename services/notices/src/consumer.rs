@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use farnode_core::text::one_line;
+use farnode_core::{duration::elapsed, text::one_line};
 use farnode_server::Health;
 use farnode_telemetry::metrics;
 use jiff::Timestamp;
@@ -21,7 +21,7 @@ use crate::{
     aws::{LONGEST_POLL, QueueMessage},
     events, hooks,
     notice::{AwsNotice, MalformedNotice},
-    plan::{elapsed, unclaimed_pause},
+    plan::unclaimed_pause,
     retry::RetryPacer,
     worker::{NoticeOutcome, NoticeWorker},
 };

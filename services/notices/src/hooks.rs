@@ -2,14 +2,14 @@
 
 use std::{pin::pin, time::Duration};
 
-use farnode_core::text::one_line;
+use farnode_core::{duration::elapsed, text::one_line};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
 use crate::{
     aws::HookState,
     notice::TerminationHook,
-    plan::{elapsed, is_trusted},
+    plan::is_trusted,
     retry::RetryPacer,
     taint::{FollowedDrain, LONGEST_FOLLOW},
     worker::{NoticeOutcome, NoticeWorker},

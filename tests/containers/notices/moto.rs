@@ -1,9 +1,7 @@
 //! moto, which stands in for AWS on loopback.
 
 use std::{
-    fs,
     net::TcpStream,
-    path::PathBuf,
     process::Command,
     sync::{Arc, LazyLock},
     time::{Duration, Instant},
@@ -43,7 +41,7 @@ pub fn element<'a>(xml: &'a str, name: &str) -> &'a str {
 
 impl Moto {
     pub fn start(name: &str) -> Arc<Self> {
-        let python = install().join("bin/python");
+        let python = venv::install(&PACKAGES).join("bin/python");
         let port = free_port().unwrap();
         let mut command = Command::new(python);
         command
@@ -123,31 +121,4 @@ async fn send(service: &str, request: reqwest::RequestBuilder) -> String {
     let body = response.text().await.unwrap();
     assert!(status.is_success(), "moto answered {status}: {body}");
     body
-}
-
-/// Installs moto into farnode's cache, unless it is there, and returns its directory.
-fn install() -> PathBuf {
-    let venv = debian::cache().join(format!("python-{}", PACKAGES.join("+")));
-    fs::create_dir_all(debian::cache()).unwrap();
-    let lock = fs::File::create(debian::cache().join("moto.lock")).unwrap();
-    lock.lock().unwrap();
-    if venv.join("complete").exists() {
-        return venv;
-    }
-    let script = r#"
-        python3 -m venv --clear "$0"
-        "$0/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
-        touch "$0/complete""#;
-    let mut shell = Command::new("sh");
-    let output = shell
-        .args(["-ec", script])
-        .arg(&venv)
-        .args(PACKAGES)
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "cannot install {PACKAGES:?}: {output:?}"
-    );
-    venv
 }

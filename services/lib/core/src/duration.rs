@@ -1,6 +1,8 @@
-//! Durations as people write and read them.
+//! Durations as people write and read them, and between two times.
 
 use std::time::Duration;
+
+use jiff::Timestamp;
 
 /// The longest duration that is accepted, so that any can be added to any clock.
 pub const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -37,6 +39,16 @@ pub fn show(duration: Duration) -> String {
 /// A duration in the syntax of flags, with no rounding.
 pub fn show_exactly(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
+}
+
+/// The time from `start` to `end`, or zero if `end` comes first.
+pub fn elapsed(start: Timestamp, end: Timestamp) -> Duration {
+    end.duration_since(start).try_into().unwrap_or_default()
+}
+
+/// The time that is so much later, or the last that there is.
+pub fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
 #[cfg(test)]

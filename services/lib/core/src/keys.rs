@@ -105,6 +105,9 @@ pub const MIRROR: &str = "farnode.dev/mirror";
 /// The provisioner of the StorageClasses whose claims get their storage from a provider.
 pub const PROVISIONER: &str = "farnode.dev/provider";
 
+/// Annotation of a claim, by which the scheduler tells a provisioner where its pod will run.
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+
 /// Finalizer of a claim: its provider may have data for it.
 pub const CLAIM_FINALIZER: &str = "farnode.dev/claim";
 

@@ -12,6 +12,12 @@ pub fn is_node_ready(node: &Node) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
+/// Whether the Node is marked unschedulable.
+pub fn is_cordoned(node: &Node) -> bool {
+    let spec = node.spec.as_ref();
+    spec.is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
 /// The provider that the Node is labelled with.
 pub fn provider_of(node: &Node) -> Option<&str> {
     let labels = node.metadata.labels.as_ref()?;

@@ -6,7 +6,10 @@
 
 use std::{str::FromStr, time::Duration};
 
-use farnode_core::text::one_line;
+use farnode_core::{
+    duration::{elapsed, later},
+    text::one_line,
+};
 use jiff::Timestamp;
 
 use crate::notice::{AwsNotice, InstanceEvent, InstanceEventKind, TerminationHook};
@@ -143,12 +146,12 @@ impl NoticePolicy {
     /// When a hook's drain is given its deadline.
     pub fn hook_hurries_at(&self, hook: &TerminationHook) -> Timestamp {
         let last_stretch = LAST_STRETCH.min(self.hook_timeout / 2);
-        after(hook.time, self.hook_timeout - last_stretch)
+        later(hook.time, self.hook_timeout - last_stretch)
     }
 
     pub fn hook_drain(&self, hook: &TerminationHook, now: Timestamp) -> NoticeDrain {
         let is_urgent = now >= self.hook_hurries_at(hook);
-        let deadline = is_urgent.then(|| after(hook.time, self.hook_timeout));
+        let deadline = is_urgent.then(|| later(hook.time, self.hook_timeout));
         let reason = format!("Auto Scaling is taking the instance out of {}", hook.group);
         self.drain(NoticeSource::Hook, &reason, deadline)
     }
@@ -194,7 +197,7 @@ impl NoticePolicy {
             }
             (SpotWarning, _) => {
                 let reason = "EC2 is interrupting the spot instance";
-                let deadline = after(event.time, SPOT_WARNING);
+                let deadline = later(event.time, SPOT_WARNING);
                 EventAction::Drain(self.drain(NoticeSource::Spot, reason, Some(deadline)))
             }
             (Maintenance { .. }, _) => {
@@ -240,15 +243,6 @@ pub fn unclaimed_pause(notice: &AwsNotice, age: Duration) -> Option<Duration> {
         _ => LONGEST_HOOK,
     };
     (age < life).then(|| (age / 4).clamp(SHORTEST_UNCLAIMED_PAUSE, LONGEST_UNCLAIMED_PAUSE))
-}
-
-/// The time from `start` to `end`, or zero if `end` comes first.
-pub fn elapsed(start: Timestamp, end: Timestamp) -> Duration {
-    end.duration_since(start).try_into().unwrap_or_default()
-}
-
-fn after(time: Timestamp, delay: Duration) -> Timestamp {
-    time.checked_add(delay).unwrap_or(Timestamp::MAX)
 }
 
 /// Events give their time in whole seconds, so fractions of one decide nothing.

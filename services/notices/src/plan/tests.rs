@@ -233,7 +233,7 @@ fn a_stop_that_ec2_does_not_confirm_leaves_a_ready_node_alone() {
     let stop = event(InstanceEventKind::Down);
     for ec2 in [Ec2Report::Unavailable, Ec2Report::NotFound] {
         for age in [0, 300, 3000] {
-            let now = after(stop.time, Duration::from_secs(age));
+            let now = later(stop.time, Duration::from_secs(age));
             let action = policy().event_action(&stop, ec2, true, now);
             assert!(matches!(action, EventAction::Wait | EventAction::Ignore));
         }

@@ -6,9 +6,6 @@ use farnode_rules::pods;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use serde_json::{Value, json};
 
-/// The annotation in which the scheduler tells a provisioner where the claim's pod will run.
-pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-
 const STORAGE_PROVISIONER: &str = "volume.kubernetes.io/storage-provisioner";
 
 /// Kubernetes keeps this finalizer on a claim for as long as a pod uses it.
@@ -76,7 +73,7 @@ impl VolumeClaim {
         if !self.awaits_us() {
             return None;
         }
-        self.annotation(SELECTED_NODE)
+        self.annotation(keys::SELECTED_NODE)
     }
 
     /// Whether Kubernetes waits for us to make its volume.

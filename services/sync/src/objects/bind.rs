@@ -16,10 +16,7 @@ use k8s_openapi::api::{core::v1::PersistentVolume, storage::v1::StorageClass};
 use kube::{Api, Client, ResourceExt, api::PostParams};
 
 use super::{claim_api, table::CopyTable};
-use crate::{
-    core::claim::{SELECTED_NODE, VolumeClaim},
-    index::Index,
-};
+use crate::{core::claim::VolumeClaim, index::Index};
 
 const WORKERS: usize = 8;
 
@@ -109,7 +106,7 @@ impl ClaimBinder {
     async fn decline(&self, claim: &VolumeClaim, why: &str) -> Result<(), ApiError> {
         self.warn(claim, why);
         claim_api::edit(&self.client, claim, |claim| {
-            claim.annotations_mut().remove(SELECTED_NODE);
+            claim.annotations_mut().remove(keys::SELECTED_NODE);
         })
         .await
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use farnode_core::{keys, text::clip};
 use farnode_proto::taint as proto;
-use farnode_rules::drains;
+use farnode_rules::{drains, nodes::is_cordoned};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
@@ -220,12 +220,6 @@ fn other_requests(node: &Node) -> BTreeMap<String, String> {
     drains::stored_requests(node)
         .map(|(source, json)| (source.to_owned(), json.to_owned()))
         .collect()
-}
-
-pub fn is_cordoned(node: &Node) -> bool {
-    node.spec
-        .as_ref()
-        .is_some_and(|spec| spec.unschedulable == Some(true))
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use farnode_clients::reflector::ObjectName;
+use farnode_core::duration::later;
 use farnode_kube::{
     Bucket,
     events::{self, Recorder},
@@ -10,7 +11,7 @@ use farnode_kube::{
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 
-use super::{avoidance::later, index::OverflowIndex};
+use super::index::OverflowIndex;
 
 /// Kubernetes deletes an Event after an hour.
 const REPEAT_AFTER: Duration = Duration::from_secs(30 * 60);

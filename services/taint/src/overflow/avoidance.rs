@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use farnode_core::Backoff;
+use farnode_core::{Backoff, duration::later};
 use farnode_rules::nodes::{is_node_ready, provider_of};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -38,10 +38,6 @@ impl FailureStreak {
     fn is_forgotten(&self, now: Timestamp, first_wait: Duration) -> bool {
         now >= later(self.until, first_wait * MEMORY)
     }
-}
-
-pub fn later(time: Timestamp, by: Duration) -> Timestamp {
-    time.checked_add(by).unwrap_or(Timestamp::MAX)
 }
 
 pub struct Avoidance {

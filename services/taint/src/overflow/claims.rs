@@ -6,9 +6,6 @@ use farnode_core::keys;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::ResourceExt;
 
-/// The node that the scheduler has chosen for a claim's first pod.
-const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
-
 /// What overflow needs to know of a claim.
 #[derive(PartialEq)]
 pub struct ClaimFacts {
@@ -34,7 +31,7 @@ impl ClaimFacts {
             class: spec.storage_class_name,
             is_bound: spec.volume_name.is_some_and(|name| !name.is_empty()),
             has_provider: claim.labels().contains_key(keys::PROVIDER),
-            selected_node: claim.annotations().get(SELECTED_NODE).cloned(),
+            selected_node: claim.annotations().get(keys::SELECTED_NODE).cloned(),
         }
     }
 

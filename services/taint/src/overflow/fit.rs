@@ -8,6 +8,7 @@ use std::{fmt, sync::Arc};
 use farnode_core::keys;
 use farnode_proto::provider::{Capability, GetInfoResponse};
 use farnode_rules::{
+    nodes::is_cordoned,
     placement,
     resources::{self, Amounts},
     support,
@@ -20,7 +21,6 @@ use super::{
     neighbours::{Neighbour, RequiredAffinities},
     pods::WaitingPod,
 };
-use crate::drain::record::is_cordoned;
 
 /// A provider that pods may overflow to.
 pub struct OverflowProvider<'a> {

@@ -4,6 +4,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use farnode_clients::reflector::ObjectName;
+use farnode_core::duration::{elapsed, later};
 use farnode_kube::{ApiError, answers};
 use farnode_rules::nodes::provider_of;
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
@@ -18,7 +19,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{
     announcer::OverflowAnnouncer,
-    avoidance::later,
     follow::OverflowWatches,
     grant::{granting_patch, unmarking_patch},
     index::OverflowIndex,
@@ -62,8 +62,7 @@ impl Granter<'_> {
             if *node_changes.borrow_and_update()
                 && let Some(next) = self.round(&mut writes, &mut followed_up)
             {
-                let until_next = Timestamp::now().duration_until(next);
-                wait = wait.min(until_next.try_into().unwrap_or_default());
+                wait = wait.min(elapsed(Timestamp::now(), next));
             }
             let rested = Instant::now() + DEBOUNCE.max(began.elapsed() * REST_FACTOR);
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use farnode_clients::reflector::ObjectName;
-use farnode_core::Backoff;
+use farnode_core::{Backoff, duration::later};
 use farnode_kube::ApiError;
 use farnode_rules::{
     meta::is_older,
@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::{
-    avoidance::{Avoidance, later},
+    avoidance::Avoidance,
     claims::ClaimFacts,
     neighbours::Neighbour,
     pods::{GrantedPod, ResidentPod, WaitingPod},

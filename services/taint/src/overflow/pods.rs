@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use farnode_core::digest;
+use farnode_core::{digest, duration::later};
 use farnode_kube::reflector::Via;
 use farnode_pod::fields::{FieldUsage, all_paths};
 use farnode_rules::{
@@ -18,7 +18,6 @@ use kube::ResourceExt;
 use serde_json::Value;
 
 use super::{
-    avoidance::later,
     claims::claims_of,
     grant::{OverflowGrant, has_our_cost},
 };

@@ -4,11 +4,10 @@
 use std::time::Duration;
 
 use farnode_clients::reflector::ObjectName;
+use farnode_core::duration::later;
 use farnode_kube::ApiError;
 use farnode_rules::resources::Amounts;
 use jiff::Timestamp;
-
-use super::avoidance::later;
 
 /// How long a watch that works may take to bring a change.
 const WATCH_DELAY: Duration = Duration::from_secs(5);

@@ -10,7 +10,10 @@ use std::{
 };
 
 use farnode_clients::reflector::ObjectName;
-use farnode_core::keys;
+use farnode_core::{
+    duration::{self, later},
+    keys,
+};
 use farnode_kube::{
     ApiError, answers,
     events::{self, Recorder},
@@ -22,13 +25,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    avoidance::{FailureStreak, later},
-    follow::OverflowWatches,
-    grant::OverflowGrant,
-    metrics,
-    placeholder::without_grant,
-    placeholder_api::PlaceholderApi,
-    pods::movable_in,
+    avoidance::FailureStreak, follow::OverflowWatches, grant::OverflowGrant, metrics,
+    placeholder::without_grant, placeholder_api::PlaceholderApi, pods::movable_in,
 };
 use crate::{
     eviction::{EvictionMode, Evictor, workload::Workload},
@@ -154,7 +152,7 @@ impl Returner<'_> {
             }
         }
         // After a failed move a ReplicaSet has no overflowed replica for a while.
-        let memory = farnode_core::duration::LONGEST.min(self.backoff * 128);
+        let memory = duration::LONGEST.min(self.backoff * 128);
         histories.retain(|_, history| now < later(history.last_seen, memory));
         wanted
     }

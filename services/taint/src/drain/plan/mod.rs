@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use farnode_core::{duration, keys};
+use farnode_core::{
+    duration::{self, elapsed},
+    keys,
+};
 use farnode_rules::{
     placement,
     pods::{self, is_ready},
@@ -63,7 +66,7 @@ pub struct DrainPlanner<'a> {
 impl DrainPlanner<'_> {
     /// Why the drain is over, if its time is up.
     pub fn overdue(&self, now: Timestamp) -> Option<String> {
-        let taken = between(self.ordered_at, now);
+        let taken = elapsed(self.ordered_at, now);
         if let Some(timeout) = self.order.timeout
             && taken >= timeout
         {
@@ -156,8 +159,8 @@ impl DrainPlanner<'_> {
             // The API server counts a new grace period from the first deletion, and cuts one that
             // has run out already to a second. In that case the pod keeps its own until the end.
             let remaining = ends_at.as_second() - now.as_second();
-            let elapsed = own_grace.unwrap_or_default().saturating_sub(remaining);
-            if i64::from(grace) > elapsed.saturating_add(1) || grace == 1 {
+            let used_up = own_grace.unwrap_or_default().saturating_sub(remaining);
+            if i64::from(grace) > used_up.saturating_add(1) || grace == 1 {
                 return DrainVerdict::Evict(PlannedEviction {
                     grace_seconds: Some(grace),
                     ..Default::default()
@@ -172,7 +175,7 @@ impl DrainPlanner<'_> {
 
     /// The grace period that ends in time for the deadline, if that is shorter than the pod's own.
     fn shortened_grace(&self, own_grace: Option<i64>, now: Timestamp) -> Option<u32> {
-        let available = between(now, self.order.deadline?).saturating_sub(DEADLINE_MARGIN);
+        let available = elapsed(now, self.order.deadline?).saturating_sub(DEADLINE_MARGIN);
         let seconds = u32::try_from(available.as_secs())
             .unwrap_or(u32::MAX)
             .max(1);
@@ -191,8 +194,8 @@ impl DrainPlanner<'_> {
         };
         let grace = Duration::from_secs(own_grace.unwrap_or(DEFAULT_GRACE_SECONDS).unsigned_abs());
         let needed = grace.saturating_add(DEADLINE_MARGIN * 2);
-        let half_of_drain = between(self.ordered_at, deadline) / 2;
-        between(now, deadline) <= needed.min(half_of_drain)
+        let half_of_drain = elapsed(self.ordered_at, deadline) / 2;
+        elapsed(now, deadline) <= needed.min(half_of_drain)
     }
 
     /// What evicting the pod would lose, and the flags that allow it, if the order lacks any.
@@ -226,7 +229,7 @@ impl DrainPlanner<'_> {
             .creation_timestamp
             .as_ref()
             .is_some_and(|created| {
-                created.0 > self.ordered_at && between(created.0, now) < RETURNED_POD_AGE
+                created.0 > self.ordered_at && elapsed(created.0, now) < RETURNED_POD_AGE
             });
         is_new && pods::controller(&pod.metadata).is_some() && tolerates_cordon(pod)
     }
@@ -236,7 +239,7 @@ impl DrainPlanner<'_> {
 pub fn are_stalled(verdicts: &[(&Pod, DrainVerdict)], now: Timestamp) -> bool {
     verdicts.iter().all(|(pod, _)| {
         let ends_at = pod.metadata.deletion_timestamp.as_ref();
-        ends_at.is_some_and(|ends_at| between(ends_at.0, now) >= STALLED_AFTER)
+        ends_at.is_some_and(|ends_at| elapsed(ends_at.0, now) >= STALLED_AFTER)
     })
 }
 
@@ -271,11 +274,6 @@ fn tolerates_cordon(pod: &Pod) -> bool {
         };
         placement::tolerates(spec, &taint)
     })
-}
-
-/// The time from one moment to another, or zero if the second is earlier.
-fn between(from: Timestamp, to: Timestamp) -> Duration {
-    from.duration_until(to).try_into().unwrap_or_default()
 }
 
 /// What decides a drain's place in the queue.

@@ -204,7 +204,8 @@ fn the_queue_is_first_come_first_served() {
 
 #[test]
 fn a_drain_is_stalled_once_all_its_pods_should_have_ended_long_ago() {
-    let (terminating, web) = (pod("terminating"), pod("web"));
+    let terminating = pod("terminating");
+    let web = pod("web");
     let left = [&terminating, &web].map(|pod| (pod, DrainVerdict::Wait(String::new())));
     assert!(!are_stalled(&left[..1], at(899)) && are_stalled(&left[..1], at(900)));
     assert!(!are_stalled(&left, at(900)));

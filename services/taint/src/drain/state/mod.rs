@@ -3,6 +3,7 @@
 use farnode_core::keys;
 use farnode_rules::{
     drains::{CONDITION, OPERATOR, PROVIDER},
+    nodes::is_cordoned,
     taints,
 };
 use jiff::Timestamp;
@@ -11,7 +12,7 @@ use kube::ResourceExt;
 
 use super::{
     order::DrainOrder,
-    record::{DrainRecord, RecordedPhase, is_cordoned},
+    record::{DrainRecord, RecordedPhase},
     requests,
 };
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use farnode_clients::reflector::ObjectName;
+use farnode_core::duration::later;
 use farnode_rules::{
     nodes::{is_node_ready, provider_of},
     placement::{self, MAX_PLACEMENT_RULES},
@@ -18,7 +19,6 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::{
-    avoidance::later,
     claims::{ClaimPlace, claims_of},
     fit::{OverflowCandidate, OverflowNode, OverflowProvider},
     index::OverflowIndex,
