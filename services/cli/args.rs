@@ -63,6 +63,9 @@ pub enum Command {
     #[cfg(target_os = "linux")]
     #[command(name = farnode_provider_container::helper::SUBCOMMAND, hide = true)]
     ContainerHelper(farnode_provider_container::helper::ContainerHelperArgs),
+    #[cfg(target_os = "linux")]
+    #[command(name = farnode_provider_slurm::SUBCOMMAND, hide = true, subcommand)]
+    SlurmHelper(farnode_provider_slurm::SlurmHelper),
 }
 
 #[derive(clap::Subcommand)]
@@ -78,6 +81,9 @@ pub enum ProviderCommand {
     /// One node, whose containers are images under runc, with no daemon and no need for root
     #[cfg(target_os = "linux")]
     Container(Box<farnode_provider_container::ContainerProviderArgs>),
+    /// A Slurm cluster's partitions as nodes, whose pods are batch jobs
+    #[cfg(target_os = "linux")]
+    Slurm(Box<farnode_provider_slurm::SlurmProviderArgs>),
     /// A second Kubernetes cluster, as one node or several
     Cluster(farnode_provider_cluster::ClusterProviderArgs),
     /// Any number of nodes, whose pods only pretend to run

@@ -62,6 +62,13 @@ fn runtime_for(command: &Command) -> io::Result<Runtime> {
         | Command::Dev(_) => Builder::new_multi_thread(),
         #[cfg(target_os = "linux")]
         Command::Provider(ProviderCommand::Container(_)) => Builder::new_multi_thread(),
+        // A login node has many cores, and they are shared.
+        #[cfg(target_os = "linux")]
+        Command::Provider(ProviderCommand::Slurm(_)) => {
+            let mut builder = Builder::new_multi_thread();
+            builder.worker_threads(2).max_blocking_threads(16);
+            builder
+        }
         // One thread is plenty for the rest, and saves memory and the wake-ups between threads.
         // Some of them enter a user namespace, which Linux refuses to a process with more threads.
         _ => Builder::new_current_thread(),
@@ -89,6 +96,8 @@ async fn dispatch(command: Command) -> anyhow::Result<()> {
 
         #[cfg(target_os = "linux")]
         Command::ContainerHelper(args) => farnode_provider_container::helper::run(args).await?,
+        #[cfg(target_os = "linux")]
+        Command::SlurmHelper(helper) => helper.run().await?,
         Command::Supervisor(args) => farnode_provider_process::supervisor::run(args).await?,
         Command::Init => farnode_provider_process::init::run().await?,
         Command::Janitor => farnode_dev::janitor::run()?,
@@ -104,6 +113,8 @@ async fn run_provider(provider: ProviderCommand) -> anyhow::Result<()> {
         ProviderCommand::Sim(args) => farnode_provider_sim::run(args).await?,
         #[cfg(target_os = "linux")]
         ProviderCommand::Container(args) => farnode_provider_container::run(*args).await?,
+        #[cfg(target_os = "linux")]
+        ProviderCommand::Slurm(args) => farnode_provider_slurm::run(*args).await?,
     }
     Ok(())
 }

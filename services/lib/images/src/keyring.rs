@@ -5,6 +5,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use serde_json::Value;
 
 use crate::digest::Digest;
+use crate::error::{ImageError, ImageErrorKind};
 use crate::name::{canonical_registry, split_port};
 
 /// The credentials in a pod's pull secrets. It has no `Debug`, so that no log can show them.
@@ -46,6 +47,27 @@ impl Keyring {
         // In descending order, a host's name comes before a glob, and a path before its own prefix.
         entries.sort_by(|(left, _), (right, _)| right.cmp(left));
         Self { entries }
+    }
+
+    /// Makes an attempt with each of the matching credentials, until one is not denied. If none
+    /// match, it makes one attempt without any.
+    pub(crate) async fn try_each<'a, T, F>(
+        &'a self,
+        repository: &str,
+        attempt: impl Fn(Option<&'a RegistryCredentials>) -> F,
+    ) -> Result<T, ImageError>
+    where
+        F: Future<Output = Result<T, ImageError>>,
+    {
+        let mut candidates = self.matching(repository).into_iter();
+        let mut outcome = attempt(candidates.next()).await;
+        for credentials in candidates {
+            if !matches!(&outcome, Err(error) if error.kind() == ImageErrorKind::Denied) {
+                break;
+            }
+            outcome = attempt(Some(credentials)).await;
+        }
+        outcome
     }
 
     /// The credentials to try for `HOST[:PORT]/PATH`, the most specific first.

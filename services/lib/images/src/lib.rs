@@ -9,6 +9,7 @@
 //! All state is in the directory of an [`ImageStore`]. There is no daemon: any number of processes
 //! use one store at a time, through file locks, and any of them may be killed at any instant. An
 //! [`Image`] lists layers that overlayfs can mount with `userxattr`, and holds a lease on them.
+//! For a runtime that unpacks images itself, an [`ImageDownload`] saves one without any store.
 //!
 //! | module | job |
 //! | --- | --- |
@@ -42,5 +43,8 @@ pub use keyring::Keyring;
 pub use manifest::ImageConfig;
 pub use name::{ImageName, InvalidName};
 pub use owners::Owners;
-pub use pull::{PullProgress, PullSettings, RegistryMirror, check_authorities, proxy_variables};
+pub use pull::{
+    DownloadedImage, ImageDownload, PullArgs, PullProgress, PullSettings, RegistryMirror,
+    byte_amount, check_authorities, proxy_variables,
+};
 pub use store::{Freed, Image, ImageStore, Listing};

@@ -1,5 +1,7 @@
 //! The fixed limits on what an image may hold. Its size is limited by a setting.
 
+use rustix::process::{Resource, Rlimit, setrlimit};
+
 use crate::error::ImageError;
 
 /// The most bytes in a manifest or an index.
@@ -34,6 +36,21 @@ pub const MAX_ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 
 /// How many credentials are remembered for one image of one repository. The oldest go first.
 pub const MAX_REMEMBERED_CREDENTIALS: usize = 100;
+
+/// The memory of a process that pulls. A pull needs a small part of this, but the allocator reserves
+/// half of it at the start.
+const MAX_PULLER_BYTES: u64 = 2 << 30;
+
+/// Limits the memory of a process whose only job is a pull, since oci-client reads a registry's
+/// manifests and errors whole, however long they are.
+pub fn limit_own_memory() {
+    let limit = Rlimit {
+        current: Some(MAX_PULLER_BYTES),
+        maximum: Some(MAX_PULLER_BYTES),
+    };
+    // This fails only if the limit is lower already.
+    let _ = setrlimit(Resource::Data, limit);
+}
 
 /// Fails if `size` is above `limit`. `what` names the document or file in the error.
 pub(crate) fn check_size(what: &str, size: u64, limit: u64) -> Result<(), ImageError> {

@@ -18,6 +18,8 @@
 //! | [`supervisor`] | runs one pod's containers, probes and hooks, and records their status |
 //! | [`runtime`] | the traits through which it does so |
 //! | [`volumes`], [`mounts`] | a pod's volumes on disk, and what one run sees of them |
+//! | [`bare`], `host_path` | the same without a sandbox, and for paths of the machine |
+//! | [`init`] | the parent of a container's processes, for runtimes that have no exec |
 //! | [`service_links`] | a namespace's variables, which its pods share |
 //! | `logs` | log files: the supervisor writes them, and the provider reads them |
 //! | [`machine`] | this machine's capacity and processes |
@@ -25,8 +27,12 @@
 
 #![warn(missing_docs)]
 
+pub mod bare;
 pub mod descriptors;
 pub mod files;
+#[cfg(target_os = "linux")]
+pub mod host_path;
+pub mod init;
 mod logs;
 pub mod machine;
 pub mod mounts;

@@ -12,6 +12,7 @@ use std::{
 };
 
 use farnode_proto::provider::{Container, Mount, Pod, Volume};
+use rustix::{fs::AtFlags, io::Errno};
 
 pub use crate::open_below::{MissingParts, open_below};
 use crate::{
@@ -150,6 +151,22 @@ impl Mounts {
     pub fn enclosing<'a>(&self, path: &'a Path) -> Option<(&Bind, &'a Path)> {
         let mut others = self.binds.iter().rev().filter(|bind| bind.target != path);
         others.find_map(|bind| Some((bind, path.strip_prefix(&bind.target).ok()?)))
+    }
+
+    /// Makes a working directory that lies in an emptyDir.
+    pub fn make_working_dir(&self, path: &Path, user: Option<User>) -> io::Result<()> {
+        let Some((outer, rest)) = self.enclosing(path) else {
+            return Ok(());
+        };
+        if !outer.is_untrusted || self.binds.iter().any(|bind| bind.target == path) {
+            return Ok(());
+        }
+        // A link of the pod's own is fine here: the init follows it, inside the sandbox.
+        let existing = rustix::fs::statat(&outer.handle, rest, AtFlags::SYMLINK_NOFOLLOW);
+        if let Err(Errno::NOENT) = existing {
+            open_below(&outer.handle, rest, MissingParts::directories(user))?;
+        }
+        Ok(())
     }
 
     /// Makes the mount points that lie inside volumes, where a sandbox could not, or not safely.

@@ -22,7 +22,7 @@
 
 use std::{
     ffi::OsStr,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{self, ErrorKind},
     os::unix::fs::{PermissionsExt, chown},
     path::{Path, PathBuf},
@@ -51,8 +51,12 @@ impl StateDir {
     pub fn open(root: &Path, version: &str) -> io::Result<Self> {
         let root = initialize(root, version)?;
         let lock = File::create(root.join("lock"))?;
-        lock.try_lock()
-            .map_err(|_| io::Error::other("another provider is using it"))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::other("another provider is using it"),
+            TryLockError::Error(error) => {
+                io::Error::other(format!("its file system cannot lock files: {error}"))
+            }
+        })?;
         private_dir(&root.join("tmp"))?;
         private_dir(&root.join("pods"))?;
         Ok(Self { root, _lock: lock })

@@ -29,6 +29,23 @@ pub fn command_line(
     words
 }
 
+/// Fails unless the container names a program, for a `provider` that ignores images. Arguments
+/// alone are run as they would be in an image with no entry point.
+pub fn require_program(spec: &Container, provider: &str) -> Result<(), String> {
+    let starts_with_program = spec
+        .args
+        .first()
+        .is_some_and(|first| !first.starts_with('-'));
+    if !spec.command.is_empty() || starts_with_program {
+        return Ok(());
+    }
+    Err(format!(
+        "container {} has no command: {provider} ignores images, so set `command` to a program on \
+         its machine",
+        spec.name
+    ))
+}
+
 /// The container's environment: `PATH`, then `defaults` in their order, then the spec's variables.
 /// A later value replaces an earlier one.
 pub fn environment<'a>(

@@ -34,7 +34,7 @@ pub mod resolver;
 mod role;
 
 pub use crash_loop::CrashLoop;
-pub use lifecycle::{ContainerAction, ContainerOutcome, Lifecycle, Milestone, StopCause, Wait};
-pub use prepare::PrepareError;
+pub use lifecycle::{ContainerAction, ContainerOutcome, Lifecycle, Milestone, StopCause};
+pub use prepare::{PrepareError, Wait};
 pub use probe::ProbeTally;
 pub use role::ContainerRole;

@@ -72,6 +72,17 @@ pub enum PullPolicy {
     Never,
 }
 
+impl PullPolicy {
+    /// The policy that the API server gives a container that states none, by its image's full name.
+    pub fn default_for(image: &str) -> Self {
+        if image.ends_with(":latest") {
+            Self::Always
+        } else {
+            Self::IfNotPresent
+        }
+    }
+}
+
 /// A port of a container.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]

@@ -1,8 +1,13 @@
 //! What can keep a container from starting, without ending it.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Serialize};
+
+use crate::crash_loop::kubelet_backoff;
 
 /// Why a run could not be prepared. Its text is the message of the container's waiting state.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,7 +43,44 @@ pub enum PrepareError {
     TargetNotRunning(String),
 }
 
+/// A time for which a container is held back.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wait {
+    /// When it is over.
+    pub until: Instant,
+    /// The reason of the container's waiting state.
+    pub reason: &'static str,
+    /// The message of that state.
+    pub message: String,
+}
+
 impl PrepareError {
+    /// What a container sits out, in order, after so many failures in a row. `base` is the first
+    /// back-off.
+    pub fn waits(&self, failures: u32, base: Duration, now: Instant) -> Vec<Wait> {
+        let failure = |length| Wait {
+            until: now + length,
+            reason: self.reason(),
+            message: self.to_string(),
+        };
+        let back_off = kubelet_backoff(base).after(failures);
+        match self {
+            // The failure itself shows for long enough to be seen, and to become an Event.
+            Self::Pull { image, .. } => vec![
+                failure(base / 3),
+                Wait {
+                    until: now + back_off,
+                    reason: "ImagePullBackOff",
+                    message: format!("Back-off pulling image {image:?}: {self}"),
+                },
+            ],
+            // These arise after a pull. The next attempt may pull again, and registries limit
+            // how often, so they back off too.
+            Self::Config(_) | Self::Create(_) => vec![failure(back_off)],
+            _ => vec![failure(base)],
+        }
+    }
+
     /// The reason of the container's waiting state, as a kubelet names it.
     pub fn reason(&self) -> &'static str {
         match self {

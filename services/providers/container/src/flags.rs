@@ -1,15 +1,14 @@
 //! The flags of `farnode provider container`.
 
 use std::{
-    fs,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     time::Duration,
 };
 
-use farnode_core::{duration, names, quantity::Amount};
-use farnode_images::{PullSettings, RegistryMirror};
-use farnode_pod_runner::machine::Capacity;
+use farnode_core::{duration, names};
+use farnode_images::PullArgs;
+use farnode_pod_runner::{host_path::ListedPath, machine::Capacity};
 use farnode_server::ServerArgs;
 
 use crate::{
@@ -20,7 +19,6 @@ use crate::{
         links::PodRange,
         network_settings::{DNS_PORT, Forward, NetworkSettings},
     },
-    runtime::host_path::ListedPath,
 };
 
 /// The flags of `farnode provider container`.
@@ -97,33 +95,8 @@ pub struct ContainerProviderArgs {
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Images")]
 pub(crate) struct ImageArgs {
-    /// Pull a registry's images from another, as in docker.io=mirror.lan:5000. Repeat it, or
-    /// separate by commas
-    #[arg(long, value_name = "HOST=HOST:PORT", value_delimiter = ',')]
-    registry_mirror: Vec<RegistryMirror>,
-
-    /// Authorities to trust for registries, besides the machine's, as PEM. Repeat it for more
-    #[arg(long, value_name = "FILE")]
-    registry_ca_file: Vec<PathBuf>,
-
-    /// A registry beyond loopback that is spoken to without TLS. Repeat it, or separate by commas
-    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',', value_parser = registry_host)]
-    plain_http_registry: Vec<String>,
-
-    /// Above this size, pulled images that no pod uses are removed, the least recently used first
-    #[arg(long, value_name = "QUANTITY")]
-    #[arg(default_value_t = byte_amount(PullSettings::DEFAULT_STORE_LIMIT))]
-    image_store_limit: Amount,
-
-    /// The most that one image may take, unpacked
-    #[arg(long, value_name = "QUANTITY")]
-    #[arg(default_value_t = byte_amount(PullSettings::DEFAULT_IMAGE_SIZE_LIMIT))]
-    image_size_limit: Amount,
-
-    /// A pull that gets nothing for this long fails
-    #[arg(long, value_name = "DURATION", value_parser = duration::period)]
-    #[arg(default_value = duration::show(PullSettings::DEFAULT_STALL_TIMEOUT))]
-    pull_stall_timeout: Duration,
+    #[command(flatten)]
+    pub pulls: PullArgs,
 
     /// The time until a pull's first Event of progress. It doubles up to 6 times this
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration::period)]
@@ -180,11 +153,6 @@ pub(crate) enum Egress {
     None,
 }
 
-/// A count of bytes as a quantity, which the help shows as `20Gi`.
-pub(crate) fn byte_amount(bytes: u64) -> Amount {
-    bytes.to_string().parse().unwrap_or_default()
-}
-
 fn domain(text: &str) -> Result<String, &'static str> {
     let domain = text.trim().trim_end_matches('.').to_ascii_lowercase();
     if names::is_dns_subdomain(&domain) {
@@ -211,15 +179,6 @@ fn name_server(text: &str) -> Result<SocketAddr, &'static str> {
             .parse()
             .map_err(|_| "expected IP or IP:PORT, as in 192.168.1.1:53"),
     }
-}
-
-fn registry_host(text: &str) -> Result<String, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let host = text.trim_start_matches("http://").trim_end_matches('/');
-    if host.is_empty() || host.contains(['/', '@', ' ']) {
-        return Err("expected HOST or HOST:PORT, as an image's name begins");
-    }
-    Ok(host.to_owned())
 }
 
 impl ContainerProviderArgs {
@@ -256,54 +215,5 @@ impl NetworkArgs {
         kept.sort();
         kept.dedup();
         kept
-    }
-}
-
-impl ImageArgs {
-    /// All that a pull needs. The authorities' files are read and checked here, since a puller may
-    /// run as a user who cannot read them.
-    pub fn settings(&self) -> Result<PullSettings, ContainerProviderError> {
-        let mut authorities = Vec::new();
-        for file in &self.registry_ca_file {
-            let unusable = |why: &dyn std::fmt::Display| {
-                ContainerProviderError::Setup(format!(
-                    "--registry-ca-file {}: {why}",
-                    file.display()
-                ))
-            };
-            let pem = fs::read_to_string(file).map_err(|error| unusable(&error))?;
-            farnode_images::check_authorities(&pem).map_err(|error| unusable(&error))?;
-            authorities.push(pem);
-        }
-
-        Ok(PullSettings {
-            mirrors: self.registry_mirror.clone(),
-            authorities,
-            plain_http: self.plain_http_registry.clone(),
-            proxy_variables: farnode_images::proxy_variables(),
-            stall_timeout: self.pull_stall_timeout,
-            image_size_limit: self.image_size_limit.whole(),
-            store_limit: self.image_store_limit.whole(),
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::Args as _;
-
-    use super::*;
-
-    #[test]
-    fn the_image_stores_defaults_are_shown_as_people_write_them() {
-        let command = ImageArgs::augment_args(clap::Command::new("test"));
-        for (id, expected) in [
-            ("image_store_limit", "20Gi"),
-            ("image_size_limit", "32Gi"),
-            ("pull_stall_timeout", "1m"),
-        ] {
-            let flag = command.get_arguments().find(|flag| flag.get_id() == id);
-            assert_eq!(flag.unwrap().get_default_values(), [expected]);
-        }
     }
 }

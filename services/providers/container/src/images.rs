@@ -7,12 +7,11 @@ use std::{
 };
 
 use farnode_core::quantity::Amount;
-use farnode_images::{Freed, ImageName, ImageStore, Listing, PullSettings};
+use farnode_images::{Freed, ImageName, ImageStore, Listing, PullSettings, byte_amount};
 use farnode_pod_runner::{state, volumes::User};
 
 use crate::{
     error::{ActionContext, ContainerProviderError},
-    flags::byte_amount,
     layout::{Layout, STATE_VERSION, refuse_foreign},
     node::{Node, id_range::IdRange},
     puller,

@@ -5,7 +5,7 @@ use std::{io, path::Path, sync::Arc};
 
 use farnode_pod::fields::ShippedProvider;
 use farnode_pod_runner::{
-    provider::{Launcher, Usages, relay},
+    provider::{Launcher, Monitor, Usages, relay},
     state::PodDir,
     volumes::{ATTACHED_TYPES, User},
 };
@@ -16,10 +16,7 @@ use farnode_proto::{
         UpdateServicesResponse,
     },
 };
-use farnode_provider_kit::{
-    Status, async_trait,
-    streams::{Incoming, Outgoing},
-};
+use farnode_provider_kit::{Reporter, Status, async_trait};
 use tokio::process::Command;
 
 use crate::{
@@ -33,6 +30,16 @@ pub struct ContainerLauncher {
     pub settings: RuncSettings,
     pub claims: Arc<ClaimStore>,
     pub services: Arc<ServiceFeed>,
+}
+
+impl ContainerLauncher {
+    fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
+        let mut command = self.node.helper("launch")?;
+        command
+            .arg(serde_json::to_string(&self.settings)?)
+            .arg(&dir.0);
+        Ok(command.into())
+    }
 }
 
 #[async_trait]
@@ -86,12 +93,10 @@ impl Launcher for ContainerLauncher {
         )
     }
 
-    fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
-        let mut command = self.node.helper("launch")?;
-        command
-            .arg(serde_json::to_string(&self.settings)?)
-            .arg(&dir.0);
-        Ok(command.into())
+    async fn keep(&self, monitor: &Monitor, reporter: &Reporter) {
+        monitor
+            .keep_supervisor(reporter, &|dir| self.supervisor(dir))
+            .await;
     }
 
     fn supervisor_user(&self) -> Option<User> {
@@ -100,15 +105,6 @@ impl Launcher for ContainerLauncher {
 
     fn remove_tree(&self, path: &Path) -> io::Result<()> {
         self.node.remove_tree(path)
-    }
-
-    async fn port_forward(
-        &self,
-        dir: &PodDir,
-        port: u16,
-        input: Incoming<Vec<u8>>,
-    ) -> Result<Outgoing<Vec<u8>>, Status> {
-        relay::port_forward(dir, port, input).await
     }
 
     async fn usages(&self, pods: Vec<(PodDir, PodStatus)>) -> Usages {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use farnode_pod_runner::{
+    host_path::ListedPath,
     machine,
     provider::{self, SupervisedPods},
     state::StateDir,
@@ -25,7 +26,7 @@ use crate::{
     layout::{STATE_VERSION, refuse_foreign, write_json},
     node::{Node, refuse_other_user, services::feed::ServiceFeed, watchdog::NetworkWatchdog},
     puller,
-    runtime::{RuncSettings, host_path::ListedPath},
+    runtime::RuncSettings,
     shutdown::shut_down,
 };
 
@@ -54,7 +55,11 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
         .check(args.capacity.pods)
         .map_err(ContainerProviderError::Setup)?;
     check_published(&network.published)?;
-    let pull_settings = args.images.settings()?;
+    let pull_settings = args
+        .images
+        .pulls
+        .settings()
+        .map_err(|error| ContainerProviderError::Setup(error.to_string()))?;
     let host_paths = args.host_paths()?;
 
     refuse_foreign(&args.state_dir).map_err(unusable)?;
@@ -99,7 +104,8 @@ async fn serve(name: &str, args: &ContainerProviderArgs) -> Result<(), Container
         claims: claims.clone(),
         services,
     });
-    let backend = SupervisedPods::recover(state, name, launcher, &ledger).map_err(unusable)?;
+    let backend = SupervisedPods::recover(state, vec![name.to_owned()], launcher, &ledger)
+        .map_err(unusable)?;
     let server = farnode_provider_kit::mount(server, ledger, Arc::new(backend));
     let upkeep = async {
         tokio::join!(watchdog.run(), collect_images(node), scan_claims(claims));

@@ -15,18 +15,12 @@ use farnode_images::{
     Image, ImageId, ImageName, ImageStore, Keyring, Owners, PullProgress, PullSettings,
 };
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::layout::{Layout, read_json};
 
 /// Progress is reported no more often than this.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-
-/// The puller's memory limit, since oci-client reads a registry's manifests and errors whole,
-/// however long they are. A pull needs a small part of this, but the allocator reserves half of it
-/// at the start.
-const MAX_MEMORY_BYTES: u64 = 2 << 30;
 
 /// The variables that name the machine's certificate authorities, with their values.
 pub fn trust_variables() -> Vec<(String, PathBuf)> {
@@ -76,12 +70,7 @@ pub fn open_store(
 
 /// Serves the one request on the standard input. A failed pull is a report, and no error.
 pub async fn run() -> io::Result<()> {
-    let limit = Rlimit {
-        current: Some(MAX_MEMORY_BYTES),
-        maximum: Some(MAX_MEMORY_BYTES),
-    };
-    // This fails only if the limit is lower already.
-    let _ = setrlimit(Resource::Data, limit);
+    farnode_images::limits::limit_own_memory();
 
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;

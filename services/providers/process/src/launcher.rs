@@ -2,15 +2,15 @@
 
 use std::{io, net::SocketAddr, process::Stdio};
 
-use farnode_pod::fields::ShippedProvider;
+use farnode_pod::{command, fields::ShippedProvider};
 use farnode_pod_runner::{
     port_forward,
-    provider::{Launcher, Usages},
+    provider::{Launcher, Monitor, Usages},
     state::PodDir,
 };
 use farnode_proto::provider::{Container, PodStatus};
 use farnode_provider_kit::{
-    Status, async_trait,
+    Reporter, Status, async_trait,
     streams::{Incoming, Outgoing},
 };
 use tokio::{net::TcpStream, process::Command};
@@ -21,6 +21,18 @@ use crate::{settings::ProcessSettings, stats, supervisor};
 /// since a supervisor of the first release, which may still be running, serves neither.
 pub struct ProcessLauncher {
     pub settings: ProcessSettings,
+}
+
+impl ProcessLauncher {
+    fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
+        let mut command = Command::new(&self.settings.program);
+        command
+            .arg(supervisor::SUBCOMMAND)
+            .arg(serde_json::to_string(&self.settings)?)
+            .arg(&dir.0)
+            .stdout(Stdio::null());
+        Ok(command)
+    }
 }
 
 #[async_trait]
@@ -34,17 +46,13 @@ impl Launcher for ProcessLauncher {
     }
 
     fn check_resolved(&self, spec: &Container) -> Result<(), String> {
-        supervisor::check_command(spec)
+        command::require_program(spec, "the process provider")
     }
 
-    fn supervisor(&self, dir: &PodDir) -> io::Result<Command> {
-        let mut command = Command::new(&self.settings.program);
-        command
-            .arg(supervisor::SUBCOMMAND)
-            .arg(serde_json::to_string(&self.settings)?)
-            .arg(&dir.0)
-            .stdout(Stdio::null());
-        Ok(command)
+    async fn keep(&self, monitor: &Monitor, reporter: &Reporter) {
+        monitor
+            .keep_supervisor(reporter, &|dir| self.supervisor(dir))
+            .await;
     }
 
     async fn port_forward(

@@ -12,7 +12,7 @@
 //! | --- | --- |
 //! | the provider | `flags` and `isolation` become `settings`; `serve`, `launcher`, `stats` |
 //! | a supervisor | [`supervisor`], which gets `settings` as JSON on its command line |
-//! | an init | [`init`], which its supervisor drives through `init_protocol` |
+//! | an init | [`init`], which its supervisor drives |
 //!
 //! `container_id` lets the provider and a new supervisor find a container's processes again.
 
@@ -22,7 +22,6 @@ mod container_id;
 mod error;
 mod flags;
 pub mod init;
-mod init_protocol;
 mod isolation;
 mod launcher;
 mod serve;

@@ -1,8 +1,9 @@
 //! Starts the provider, or halts its pods.
 
-use std::{io, net::IpAddr, path::Path, sync::Arc};
+use std::{io, path::Path, sync::Arc};
 
 use farnode_pod_runner::{
+    machine,
     provider::{self, SupervisedPods},
     state::StateDir,
 };
@@ -46,7 +47,7 @@ async fn serve(args: &ProcessProviderArgs, node: &str) -> Result<(), ProcessProv
     )
     .await?;
 
-    let ips = match args.pod_ip.or_else(own_ip) {
+    let ips = match args.pod_ip.or_else(machine::own_ip) {
         Some(ip) => vec![ip.to_string()],
         None => Vec::new(),
     };
@@ -71,16 +72,8 @@ async fn serve(args: &ProcessProviderArgs, node: &str) -> Result<(), ProcessProv
     };
 
     let launcher = Arc::new(ProcessLauncher { settings });
-    let backend = SupervisedPods::recover(state, node, launcher, &ledger).map_err(unusable)?;
+    let backend = SupervisedPods::recover(state, vec![node.to_owned()], launcher, &ledger)
+        .map_err(unusable)?;
     let server = farnode_provider_kit::mount(server, ledger, Arc::new(backend));
     Ok(server.run(std::future::pending()).await?)
-}
-
-/// The machine's address. Never loopback, which would spoil a Service's endpoints.
-fn own_ip() -> Option<IpAddr> {
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
-    let usable = interfaces.filter(|own| !own.is_loopback() && !own.is_link_local());
-    // An interface that is up is preferred, then IPv4, then the lowest index.
-    let best = usable.min_by_key(|own| (!own.is_oper_up(), own.ip().is_ipv6(), own.index))?;
-    Some(best.ip())
 }

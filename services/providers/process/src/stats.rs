@@ -1,9 +1,6 @@
 //! What containers use, from /proc.
 
-use farnode_pod_runner::{
-    machine::{self, ProcessTree},
-    provider::Usages,
-};
+use farnode_pod_runner::{machine::ProcessTree, provider::Usages};
 use farnode_proto::provider::{ContainerStatus, PodStatus, Usage};
 
 use crate::container_id;
@@ -33,16 +30,5 @@ fn measure(tree: &ProcessTree, container: &ContainerStatus) -> Option<Usage> {
         recorded
     };
 
-    let mut ticks = 0;
-    let mut memory = 0;
-    for process in tree.family(root.pid) {
-        // The init and bubblewrap share the root's session. What they use themselves is not the
-        // container's, but the time of the children that they have reaped is.
-        ticks += process.reaped_ticks;
-        if process.session != root.session {
-            ticks += process.own_ticks;
-            memory += process.resident_bytes;
-        }
-    }
-    Some(machine::usage(ticks, memory))
+    Some(tree.usage_of_container(root))
 }

@@ -8,7 +8,9 @@ mod blob;
 mod chunks;
 mod download_lock;
 mod failure;
+mod flags;
 mod gate;
+mod layout;
 mod registry;
 mod route;
 mod settings;
@@ -20,6 +22,8 @@ use tokio::sync::mpsc;
 
 use self::blob::BlobDownload;
 use self::download_lock::DownloadLock;
+pub use self::flags::{PullArgs, byte_amount};
+pub use self::layout::{DownloadedImage, ImageDownload};
 use self::registry::Registry;
 use self::route::Route;
 pub use self::settings::{PullSettings, RegistryMirror, check_authorities, proxy_variables};
@@ -66,7 +70,8 @@ impl ImageStore {
             route: &route,
             progress,
         };
-        let outcome = pull.with_keyring(keyring).await;
+        let attempt = |credentials| pull.with_credentials(credentials);
+        let outcome = keyring.try_each(&route.repository(), attempt).await;
 
         // The layers of a failed pull stay for its next attempt, unless the image does not fit.
         let _ = if outcome.as_ref().is_err_and(is_out_of_room) {
@@ -87,31 +92,13 @@ struct Pull<'a> {
 }
 
 impl Pull<'_> {
-    async fn with_keyring(&self, keyring: &Keyring) -> Result<Image, ImageError> {
-        let mut candidates = keyring.matching(&self.route.repository()).into_iter();
-        let mut outcome = self.with_credentials(candidates.next()).await;
-        for credentials in candidates {
-            if !matches!(&outcome, Err(error) if error.kind() == ImageErrorKind::Denied) {
-                break;
-            }
-            outcome = self.with_credentials(Some(credentials)).await;
-        }
-        outcome
-    }
-
     async fn with_credentials(
         &self,
         credentials: Option<&RegistryCredentials>,
     ) -> Result<Image, ImageError> {
         let registry = Registry::connect(self.route, credentials).await?;
         let repository = self.route.repository();
-        let origin = match credentials {
-            None => ImageOrigin::Anonymous,
-            Some(credentials) => ImageOrigin::Authenticated {
-                accepted_by: &repository,
-                credentials,
-            },
-        };
+        let origin = ImageOrigin::of_pull(&repository, credentials);
         if let Some(image) = self.unchanged_image(&registry, origin).await? {
             return Ok(image);
         }

@@ -46,5 +46,5 @@ pub use self::images::Image;
 pub(crate) use self::images::ResolvedName;
 pub(crate) use self::layers::{LayerStack, NextLayer, PinnedLayer};
 pub(crate) use self::lock::Lock;
-pub(crate) use self::records::ImageOrigin;
-pub(crate) use self::scratch::Scratch;
+pub(crate) use self::records::{Access, ImageOrigin};
+pub(crate) use self::scratch::{Scratch, random_name};

@@ -29,8 +29,8 @@ pub(super) struct ImageRecord {
 }
 
 /// Who may use an image under one repository's name.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Access {
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Access {
     /// The manifest or index that first led to the image.
     pub digest: Digest,
     pub imported: bool,
@@ -40,8 +40,8 @@ pub(super) struct Access {
 }
 
 /// Credentials that have pulled an image, as a hash.
-#[derive(PartialEq, Serialize, Deserialize)]
-pub(super) struct KnownCredentials {
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct KnownCredentials {
     /// The repository that accepted them, which is a mirror's if one was used.
     pub accepted_by: String,
     pub fingerprint: Digest,
@@ -82,39 +82,65 @@ impl ImageRecord {
 
     /// Whether a pod with this keyring may use the image without asking the registry.
     pub fn admits(&self, repository: &str, keyring: &Keyring) -> bool {
-        let Some(access) = self.repositories.get(repository) else {
-            return false;
-        };
-        let is_held = |known: &KnownCredentials| {
-            let mut held = keyring.matching(&known.accepted_by).into_iter();
-            held.any(|credentials| credentials.fingerprint(&self.salt) == known.fingerprint)
-        };
-        access.imported || access.anonymous || access.credentials.iter().any(is_held)
+        let access = self.repositories.get(repository);
+        access.is_some_and(|access| access.admits(keyring, &self.salt))
     }
 
     /// Remembers that the image was obtained from a repository, and how.
     pub fn grant(&mut self, repository: String, digest: &Digest, origin: ImageOrigin) {
-        let access = self.repositories.entry(repository).or_insert(Access {
-            digest: digest.clone(),
-            imported: false,
-            anonymous: false,
-            credentials: Vec::new(),
-        });
-        match origin {
-            ImageOrigin::Imported => access.imported = true,
-            ImageOrigin::Anonymous => access.anonymous = true,
-            ImageOrigin::Authenticated {
-                accepted_by,
+        let access = self.repositories.entry(repository);
+        access
+            .or_insert_with(|| Access::new(digest))
+            .grant(origin, &self.salt);
+    }
+}
+
+impl<'a> ImageOrigin<'a> {
+    /// That of a pull which the repository has answered.
+    pub fn of_pull(repository: &'a str, credentials: Option<&'a RegistryCredentials>) -> Self {
+        match credentials {
+            None => Self::Anonymous,
+            Some(credentials) => Self::Authenticated {
+                accepted_by: repository,
                 credentials,
-            } => access.remember(KnownCredentials {
-                accepted_by: accepted_by.to_owned(),
-                fingerprint: credentials.fingerprint(&self.salt),
-            }),
+            },
         }
     }
 }
 
 impl Access {
+    /// Access for nobody yet.
+    pub fn new(digest: &Digest) -> Self {
+        Self {
+            digest: digest.clone(),
+            imported: false,
+            anonymous: false,
+            credentials: Vec::new(),
+        }
+    }
+
+    pub fn admits(&self, keyring: &Keyring, salt: &str) -> bool {
+        let is_held = |known: &KnownCredentials| {
+            let mut held = keyring.matching(&known.accepted_by).into_iter();
+            held.any(|credentials| credentials.fingerprint(salt) == known.fingerprint)
+        };
+        self.imported || self.anonymous || self.credentials.iter().any(is_held)
+    }
+
+    pub fn grant(&mut self, origin: ImageOrigin, salt: &str) {
+        match origin {
+            ImageOrigin::Imported => self.imported = true,
+            ImageOrigin::Anonymous => self.anonymous = true,
+            ImageOrigin::Authenticated {
+                accepted_by,
+                credentials,
+            } => self.remember(KnownCredentials {
+                accepted_by: accepted_by.to_owned(),
+                fingerprint: credentials.fingerprint(salt),
+            }),
+        }
+    }
+
     fn remember(&mut self, known: KnownCredentials) {
         if !self.credentials.contains(&known) {
             self.credentials.push(known);

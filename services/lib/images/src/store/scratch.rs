@@ -39,7 +39,7 @@ impl Drop for Scratch {
 }
 
 /// 128 random bits, in hexadecimal.
-pub(super) fn random_name() -> Result<String, ImageError> {
+pub(crate) fn random_name() -> Result<String, ImageError> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes)
         .map_err(|error| ImageError::new(format!("cannot get random numbers: {error}")))?;

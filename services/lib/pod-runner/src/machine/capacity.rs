@@ -66,7 +66,7 @@ fn own_memory() -> String {
 }
 
 /// The size of the file system that holds the path, or 0 if that is unknown.
-fn disk_bytes(path: &Path) -> u64 {
+pub fn disk_bytes(path: &Path) -> u64 {
     rustix::fs::statvfs(path).map_or(0, |disk| disk.f_blocks.saturating_mul(disk.f_frsize))
 }
 

@@ -7,8 +7,17 @@ use std::{
 
 use rustix::process::{Pid, WaitOptions};
 
-/// A program's full path. A bare name is sought on `PATH`. The error says that it is not installed.
+/// Like [`locate_program`], with any links in the path resolved.
 pub fn find_program(program: &Path) -> Result<PathBuf, String> {
+    let found = locate_program(program)?;
+    found
+        .canonicalize()
+        .map_err(|error| format!("{}: {error}", found.display()))
+}
+
+/// A program's full path, which keeps its name for a wrapper that goes by that. A bare name is
+/// sought on `PATH`. The error says that it is not installed.
+pub fn locate_program(program: &Path) -> Result<PathBuf, String> {
     let found = if program.components().count() > 1 {
         Some(program.to_owned())
     } else {
@@ -18,7 +27,8 @@ pub fn find_program(program: &Path) -> Result<PathBuf, String> {
             .find(|file| file.is_file())
     };
     found
-        .and_then(|file| file.canonicalize().ok())
+        .filter(|file| file.exists())
+        .and_then(|file| std::path::absolute(file).ok())
         .ok_or_else(|| format!("{} is not installed", program.display()))
 }
 

@@ -5,10 +5,12 @@
 mod capacity;
 mod children;
 mod process_tree;
+mod shared_network;
 mod system;
 
-pub use capacity::Capacity;
-pub use children::{find_program, reap_child};
+pub use capacity::{Capacity, disk_bytes};
+pub use children::{find_program, locate_program, reap_child};
 pub use process_tree::{ProcessInfo, ProcessTree, process, processes};
+pub use shared_network::{hostname, hosts_file, own_ip};
 pub(crate) use system::own_usage;
 pub use system::{boot_id, size_field, usage};

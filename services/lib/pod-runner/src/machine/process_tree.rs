@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, fs};
 
+use farnode_proto::provider::Usage;
 use rustix::process::Pid;
+
+use super::system::usage;
 
 // Fields of /proc/PID/stat, counted from 0 after the process's name. See proc_pid_stat(5).
 const PARENT: usize = 1;
@@ -92,6 +95,22 @@ impl ProcessTree {
     /// Every process, in no order.
     pub fn all(&self) -> impl Iterator<Item = &ProcessInfo> {
         self.processes.values()
+    }
+
+    /// What a container uses whose init is `root`, or is in the sandbox that `root` has made.
+    pub fn usage_of_container(&self, root: &ProcessInfo) -> Usage {
+        let mut ticks = 0;
+        let mut memory = 0;
+        for process in self.family(root.pid) {
+            // The init and the sandbox share the root's session. What they use themselves is not
+            // the container's, but the time of the children that they have reaped is.
+            ticks += process.reaped_ticks;
+            if process.session != root.session {
+                ticks += process.own_ticks;
+                memory += process.resident_bytes;
+            }
+        }
+        usage(ticks, memory)
     }
 
     /// A process and all that descend from it. Empty if it has gone.

@@ -65,11 +65,11 @@ const CAPABILITIES: &[Capability] = &[
     Capability::HostNames,
 ];
 
-/// The back end of a provider with one node, each of whose pods has a supervisor.
+/// The back end of a provider each of whose pods has a supervisor.
 pub struct SupervisedPods {
     pub(super) ledger: Ledger,
     state: Arc<StateDir>,
-    node: String,
+    nodes: Vec<String>,
     pub(super) launcher: Arc<dyn Launcher>,
     /// By the pod's UID.
     monitors: Mutex<HashMap<String, Arc<Monitor>>>,
@@ -92,7 +92,7 @@ impl SupervisedPods {
     /// is lost.
     pub fn recover(
         state: StateDir,
-        node: &str,
+        nodes: Vec<String>,
         launcher: Arc<dyn Launcher>,
         ledger: &Ledger,
     ) -> io::Result<Self> {
@@ -104,7 +104,7 @@ impl SupervisedPods {
         let mut records = Vec::new();
         for dir in state.pods()? {
             let (pod, revision) = dir.read_pod()?;
-            let recorded = dir.read_status()?;
+            let recorded = launcher.recorded_status(&dir)?;
             records.push(RecoveredPod {
                 dir,
                 pod,
@@ -126,14 +126,14 @@ impl SupervisedPods {
                     monitor::merge(recorded, status);
                 }
             });
-            monitors.insert(pod.uid, Monitor::start(dir, reporter, launcher.clone()));
+            monitors.insert(pod.uid, start_monitor(dir, reporter, launcher.clone()));
         }
         let service_links = ServiceLinkFiles::new(state.path(), launcher.supervisor_user());
         Ok(Self {
             service_links: Arc::new(service_links.into()),
             ledger: ledger.clone(),
             state: state.into(),
-            node: node.to_owned(),
+            nodes,
             launcher,
             monitors: monitors.into(),
             greeting: Mutex::default(),
@@ -146,10 +146,10 @@ impl SupervisedPods {
     }
 
     fn check(&self, pod: &Pod) -> Result<(), Status> {
-        if pod.node_name != self.node {
+        if !self.nodes.contains(&pod.node_name) {
             return Err(Status::invalid_argument(format!(
-                "this provider's only node is {}",
-                self.node
+                "this provider has no such node, only {}",
+                self.nodes.join(", ")
             )));
         }
         paths::check(pod).map_err(Status::invalid_argument)?;
@@ -183,6 +183,16 @@ impl SupervisedPods {
     }
 }
 
+fn start_monitor(dir: PodDir, reporter: Reporter, launcher: Arc<dyn Launcher>) -> Arc<Monitor> {
+    let monitor = Arc::new(Monitor::new(dir));
+    let kept = monitor.clone();
+    tokio::spawn(async move {
+        launcher.keep(&kept, &reporter).await;
+        kept.mark_ended();
+    });
+    monitor
+}
+
 /// Does file work off the async threads.
 async fn on_disk<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
@@ -201,7 +211,8 @@ impl Backend for SupervisedPods {
     fn info(&self) -> GetInfoResponse {
         let capabilities = CAPABILITIES
             .iter()
-            .chain(self.launcher.further_capabilities());
+            .chain(self.launcher.further_capabilities())
+            .filter(|capability| !self.launcher.missing_capabilities().contains(capability));
         let volume_types = ["emptyDir"]
             .iter()
             .chain(self.launcher.further_volume_types());
@@ -215,6 +226,10 @@ impl Backend for SupervisedPods {
             ignored_fields: paths_with(self.launcher.field_decisions(), FieldDecision::Ignored),
             refused_fields: paths_with(self.launcher.field_decisions(), FieldDecision::Refused),
         }
+    }
+
+    async fn ping(&self) -> Result<(), Status> {
+        self.launcher.ping().await
     }
 
     fn greet(&self, cluster_id: &str) -> Result<(), Status> {
@@ -284,7 +299,7 @@ impl Backend for SupervisedPods {
         let owner = self.launcher.supervisor_user();
         let dir = on_disk(move || state.create(&pod, &revision, owner)).await?;
 
-        let monitor = Monitor::start(dir, reporter, self.launcher.clone());
+        let monitor = start_monitor(dir, reporter, self.launcher.clone());
         self.monitors.lock().insert(uid, monitor);
         Ok(())
     }
@@ -307,7 +322,10 @@ impl Backend for SupervisedPods {
     async fn stop(&self, uid: &str, grace: Duration) -> Result<(), Status> {
         let monitor = self.monitor(uid)?;
         let dir = monitor.dir.clone();
-        let kill_at = Timestamp::now() + grace;
+        let mut kill_at = Timestamp::now() + grace;
+        if !grace.is_zero() {
+            kill_at += self.launcher.order_delay();
+        }
         on_disk(move || if_present(dir.write_stop(kill_at))).await?;
         monitor.notify();
         Ok(())

@@ -1,27 +1,28 @@
 //! What each provider adds to the runner.
 
-use std::{collections::HashMap, io, path::Path};
+use std::{io, path::Path, time::Duration};
 
 use farnode_pod::fields::ShippedProvider;
 use farnode_proto::{
     object::Key,
     provider::{
-        ApplyObjectRequest, Capability, Container, Pod, PodStatus, UpdateServicesRequest,
-        UpdateServicesResponse, Usage,
+        ApplyObjectRequest, Capability, Container, Pod, PodStatus, ProbeCount,
+        UpdateServicesRequest, UpdateServicesResponse, Usage,
     },
 };
 use farnode_provider_kit::{
-    Status, async_trait,
+    Reporter, Status, async_trait,
     streams::{Incoming, Outgoing},
 };
-use tokio::process::Command;
+use tokio::net::UnixStream;
 
-use crate::{files, ownership::User, state::PodDir};
+use super::{
+    monitor::Monitor,
+    relay::{self, Usages},
+};
+use crate::{files, machine, ownership::User, state::PodDir};
 
-/// What containers use, by their pod's UID and their name.
-pub type Usages = HashMap<(String, String), Usage>;
-
-/// What differs between the providers whose supervisors run on their own machine.
+/// What differs between the providers whose pods have supervisors.
 #[async_trait]
 pub trait Launcher: Send + Sync + 'static {
     /// The kind of provider, such as `process`.
@@ -33,6 +34,16 @@ pub trait Launcher: Send + Sync + 'static {
     /// What it can do besides what the runner does.
     fn further_capabilities(&self) -> &'static [Capability] {
         &[]
+    }
+
+    /// What the runner does, and it cannot.
+    fn missing_capabilities(&self) -> &'static [Capability] {
+        &[]
+    }
+
+    /// Succeeds while it can reach what runs its pods.
+    async fn ping(&self) -> Result<(), Status> {
+        Ok(())
     }
 
     /// The volume types that its runtime attaches, as a manifest spells them.
@@ -74,9 +85,24 @@ pub trait Launcher: Send + Sync + 'static {
         Ok(())
     }
 
-    /// The command that becomes the pod's supervisor. It is given an empty environment, and a
-    /// standard input that must reach [`Sockets::from_launcher`](crate::supervisor::Sockets).
-    fn supervisor(&self, dir: &PodDir) -> io::Result<Command>;
+    /// The status to list a pod with when the provider starts. An error keeps it from starting.
+    fn recorded_status(&self, dir: &PodDir) -> io::Result<Option<PodStatus>> {
+        dir.read_status()
+    }
+
+    /// Gives the pod a supervisor, and reports on it until nothing of it runs. For a supervisor on
+    /// this machine, that is [`Monitor::keep_supervisor`].
+    async fn keep(&self, monitor: &Monitor, reporter: &Reporter);
+
+    /// How long a supervisor may take to learn of a stop. It is added to the grace period.
+    fn order_delay(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Connects to the socket on which the pod's supervisor serves exec, attach and port-forward.
+    async fn dial(&self, dir: &PodDir) -> Result<UnixStream, Status> {
+        relay::dial(dir)
+    }
 
     /// Whom supervisors run as, if not the provider's user.
     fn supervisor_user(&self) -> Option<User> {
@@ -94,8 +120,20 @@ pub trait Launcher: Send + Sync + 'static {
         dir: &PodDir,
         port: u16,
         input: Incoming<Vec<u8>>,
-    ) -> Result<Outgoing<Vec<u8>>, Status>;
+    ) -> Result<Outgoing<Vec<u8>>, Status> {
+        relay::port_forward(self.dial(dir).await?, port, input).await
+    }
 
     /// Measures the running containers of these pods, as far as it can.
     async fn usages(&self, pods: Vec<(PodDir, PodStatus)>) -> Usages;
+
+    /// What a node uses as a whole. `None` stands for the sum of its containers.
+    fn node_usage(&self) -> Option<Usage> {
+        machine::own_usage()
+    }
+
+    /// The counts of a pod's probes, without its UID. There are none if they cannot be had.
+    async fn probe_counts(&self, dir: &PodDir) -> Vec<ProbeCount> {
+        relay::probe_counts(&dir.streams_socket()).await
+    }
 }

@@ -1,7 +1,7 @@
 //! The provider's end: the contract's calls, as changes to the state directory.
 //!
-//! `backend` records pods and stops, and gives each pod a `monitor`, which starts its supervisor
-//! through the `launcher` and reports what that records. `streams` answers the calls for logs, exec
+//! `backend` records pods and stops, and gives each pod a `monitor`, with which the `launcher`
+//! starts its supervisor and reports what that records. `streams` answers the calls for logs, exec
 //! and stats, some of which `relay` passes on to the supervisor.
 
 mod backend;
@@ -16,7 +16,9 @@ use farnode_server::{Address, ServerArgs};
 pub use self::{
     backend::SupervisedPods,
     halt::{KillLeftovers, halt},
-    launcher::{Launcher, Usages},
+    launcher::Launcher,
+    monitor::{Monitor, merge},
+    relay::Usages,
 };
 use crate::state::StateDir;
 

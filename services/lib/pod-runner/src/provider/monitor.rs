@@ -7,7 +7,6 @@ use std::{
     fs::{self, File},
     io::{self, ErrorKind},
     os::fd::OwnedFd,
-    sync::Arc,
 };
 
 use farnode_core::{Backoff, text::one_line};
@@ -16,11 +15,11 @@ use farnode_provider_kit::Reporter;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
+    process::Command,
     sync::{Notify, watch},
     time::{Instant, sleep},
 };
 
-use super::launcher::Launcher;
 use crate::{files, state::PodDir, supervisor::SupervisorOrder};
 
 const RESPAWN: Backoff = Backoff::from_millis(20, 5000);
@@ -29,8 +28,12 @@ const RESPAWN: Backoff = Backoff::from_millis(20, 5000);
 /// log.
 const DEATHS_BEFORE_REPORT: u32 = 5;
 
+/// Makes the command that becomes a pod's supervisor.
+type SupervisorCommand<'a> = &'a (dyn Fn(&PodDir) -> io::Result<Command> + Sync);
+
 /// The provider's handle on one pod's supervisor.
 pub struct Monitor {
+    /// The pod's directory.
     pub dir: PodDir,
     /// Wakes the task that tells the supervisor to read the pod's files again.
     reread: Notify,
@@ -38,7 +41,7 @@ pub struct Monitor {
     ended: watch::Sender<bool>,
 }
 
-/// Copies what the supervisor owns into a pod's status.
+/// Copies what is on record into a pod's status.
 pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
     // A run is on record before its process exists, and has an ID once it does. Until then it is
     // not reported as running.
@@ -53,6 +56,8 @@ pub fn merge(mut recorded: PodStatus, status: &mut PodStatus) {
     status.reason = recorded.reason;
     status.message = recorded.message;
     status.ips = recorded.ips;
+    status.host_ips = recorded.host_ips;
+    status.disruption = recorded.disruption;
     status.events = recorded.events;
     status.resize_problem = recorded.resize_problem;
 }
@@ -76,28 +81,38 @@ fn explain_old_supervisor(dir: &PodDir, recorded: &mut PodStatus) {
 }
 
 impl Monitor {
-    pub fn start(dir: PodDir, reporter: Reporter, launcher: Arc<dyn Launcher>) -> Arc<Self> {
-        let monitor = Arc::new(Self {
+    pub(super) fn new(dir: PodDir) -> Self {
+        Self {
             dir,
             reread: Notify::new(),
             ended: watch::Sender::new(false),
-        });
-        tokio::spawn(monitor.clone().run(reporter, launcher));
-        monitor
+        }
     }
 
     /// Has the supervisor read the pod's files again.
-    pub fn notify(&self) {
+    pub(super) fn notify(&self) {
         self.reread.notify_one();
     }
 
+    /// Resolves once there is a new revision or a stop in the pod's files. Safe to cancel.
+    pub async fn new_orders(&self) {
+        self.reread.notified().await;
+    }
+
+    pub(super) fn mark_ended(&self) {
+        self.ended.send_replace(true);
+    }
+
     /// Resolves once nothing of the pod runs.
-    pub async fn ended(&self) {
+    pub(super) async fn ended(&self) {
         let _ = self.ended.subscribe().wait_for(|ended| *ended).await;
     }
 
-    /// Follows one supervisor after another, until the pod has stopped.
-    async fn run(self: Arc<Self>, reporter: Reporter, launcher: Arc<dyn Launcher>) {
+    /// Follows one supervisor on this machine after another, until the pod has stopped.
+    ///
+    /// `command` makes a new one. That is given an empty environment, and a standard input that
+    /// must reach [`Sockets::from_launcher`](crate::supervisor::Sockets).
+    pub async fn keep_supervisor(&self, reporter: &Reporter, command: SupervisorCommand<'_>) {
         let explain = |reason: &str, message: String| {
             reporter.report(|status| {
                 status.reason = reason.to_owned();
@@ -108,7 +123,7 @@ impl Monitor {
         let mut failures = 0u32;
         while !reporter.read(|status| status.stopped) {
             let began = Instant::now();
-            let result = self.follow_supervisor(&reporter, &*launcher).await;
+            let result = self.follow_supervisor(reporter, command).await;
             if began.elapsed() > RESPAWN.longest {
                 failures = 0;
             }
@@ -138,7 +153,6 @@ impl Monitor {
             }
             sleep(RESPAWN.after(failures)).await;
         }
-        self.ended.send_replace(true);
     }
 
     fn last_log_line(&self) -> Option<String> {
@@ -150,11 +164,11 @@ impl Monitor {
     async fn follow_supervisor(
         &self,
         reporter: &Reporter,
-        launcher: &dyn Launcher,
+        command: SupervisorCommand<'_>,
     ) -> io::Result<()> {
         let mut socket = match files::connect(&self.dir.supervisor_socket())? {
             Some(socket) => socket,
-            None => launch(launcher, &self.dir)?,
+            None => launch(command, &self.dir)?,
         };
         // An order may have been written just before the last provider died.
         self.notify();
@@ -170,7 +184,7 @@ impl Monitor {
             let mut notifications = [0; 64];
             tokio::select! {
                 read = socket.read(&mut notifications) => is_alive = matches!(read, Ok(1..)),
-                () = self.reread.notified() => {
+                () = self.new_orders() => {
                     let _ = socket.write_u8(SupervisorOrder::Reread as u8).await;
                 }
             }
@@ -181,15 +195,14 @@ impl Monitor {
 /// Starts a supervisor, and returns a connection to it. The supervisor inherits the listening
 /// socket, so from the first instant that accepts exactly as long as the supervisor lives. With the
 /// lock on the state directory, this keeps a pod from ever having two.
-fn launch(launcher: &dyn Launcher, dir: &PodDir) -> io::Result<UnixStream> {
+fn launch(command: SupervisorCommand, dir: &PodDir) -> io::Result<UnixStream> {
     let listener = files::listen(&dir.supervisor_socket())?;
     let socket = files::connect(&dir.supervisor_socket())?.ok_or(ErrorKind::ConnectionRefused)?;
     let log = File::options()
         .create(true)
         .append(true)
         .open(dir.supervisor_log())?;
-    launcher
-        .supervisor(dir)?
+    command(dir)?
         .env_clear()
         .current_dir("/")
         .stdin(OwnedFd::from(listener))

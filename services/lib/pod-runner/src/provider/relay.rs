@@ -1,12 +1,12 @@
 //! Passes calls on to a pod's supervisor, which holds its processes and its network.
 
-use std::time::Duration;
+use std::{collections::HashMap, path::Path, time::Duration};
 
 use farnode_clients::{Hangup, Requests};
 use farnode_proto::provider::{
     AttachRequest, ExecRequest, PodStatus, PortForwardRequest, ProbeCount, ProcessStart,
-    StatsRequest, StatsResponse, process_input::Kind as Input, process_output::Kind as Output,
-    stream_provider_client::StreamProviderClient,
+    StatsRequest, StatsResponse, Usage, process_input::Kind as Input,
+    process_output::Kind as Output, stream_provider_client::StreamProviderClient,
 };
 use farnode_provider_kit::{
     Status,
@@ -14,18 +14,24 @@ use farnode_provider_kit::{
 };
 use farnode_server::Connection;
 use futures::{StreamExt, TryStreamExt, future, stream};
+use tokio::net::UnixStream;
 use tonic::transport::Channel;
 
-use super::launcher::Usages;
 use crate::{files, state::PodDir};
+
+/// What containers use, by their pod's UID and their name.
+pub type Usages = HashMap<(String, String), Usage>;
 
 /// A supervisor that takes longer is left out of the node's stats.
 const STATS_TIMEOUT: Duration = Duration::from_secs(3);
 
-async fn connect(dir: &PodDir) -> Result<(StreamProviderClient<Channel>, Hangup), Status> {
-    let Ok(Some(socket)) = files::connect(&dir.streams_socket()) else {
-        return Err(Status::failed_precondition("the pod is not running"));
-    };
+/// Connects to a supervisor on this machine. Fails with FAILED_PRECONDITION if the pod has none.
+pub(super) fn dial(dir: &PodDir) -> Result<UnixStream, Status> {
+    let socket = files::connect(&dir.streams_socket()).ok().flatten();
+    socket.ok_or_else(|| Status::failed_precondition("the pod is not running"))
+}
+
+async fn connect(socket: UnixStream) -> Result<(StreamProviderClient<Channel>, Hangup), Status> {
     let opened = farnode_clients::over(Connection::Right(socket), "localhost").await;
     let (channel, hangup) = opened.map_err(|error| Status::unavailable(error.to_string()))?;
     Ok((StreamProviderClient::new(channel), hangup))
@@ -47,11 +53,11 @@ fn contents<R: Send + 'static, T: Send + 'static>(
 }
 
 pub(super) async fn exec(
-    dir: &PodDir,
+    socket: UnixStream,
     start: ProcessStart,
     input: Incoming<Input>,
 ) -> Result<Outgoing<Output>, Status> {
-    let (mut client, hangup) = connect(dir).await?;
+    let (mut client, hangup) = connect(socket).await?;
     let requests = stream::iter([Input::Start(start)])
         .chain(input)
         .map(|kind| ExecRequest { input: kind.into() });
@@ -62,11 +68,11 @@ pub(super) async fn exec(
 }
 
 pub(super) async fn attach(
-    dir: &PodDir,
+    socket: UnixStream,
     start: ProcessStart,
     input: Incoming<Input>,
 ) -> Result<Outgoing<Output>, Status> {
-    let (mut client, hangup) = connect(dir).await?;
+    let (mut client, hangup) = connect(socket).await?;
     let requests = stream::iter([Input::Start(start)])
         .chain(input)
         .map(|kind| AttachRequest { input: kind.into() });
@@ -76,14 +82,13 @@ pub(super) async fn attach(
     }))
 }
 
-/// Has the supervisor connect to a port in its pod's network. Fails with FAILED_PRECONDITION if the
-/// pod has no supervisor.
-pub async fn port_forward(
-    dir: &PodDir,
+/// Has the supervisor connect to a port in its pod's network.
+pub(super) async fn port_forward(
+    socket: UnixStream,
     port: u16,
     input: Incoming<Vec<u8>>,
 ) -> Result<Outgoing<Vec<u8>>, Status> {
-    let (mut client, hangup) = connect(dir).await?;
+    let (mut client, hangup) = connect(socket).await?;
     let first = PortForwardRequest {
         port: port.into(),
         ..Default::default()
@@ -101,11 +106,8 @@ pub async fn port_forward(
 /// Asks each pod's supervisor what its containers use. A pod whose supervisor does not answer is
 /// left out.
 pub async fn usages(pods: Vec<(PodDir, PodStatus)>) -> Usages {
-    let answers = future::join_all(
-        pods.iter()
-            .map(|(dir, _)| stats(dir, StatsRequest::default())),
-    )
-    .await;
+    let ask = async |dir: &PodDir| stats(&dir.streams_socket(), StatsRequest::default()).await;
+    let answers = future::join_all(pods.iter().map(|(dir, _)| ask(dir))).await;
 
     let mut usages = Usages::new();
     for ((_, pod), answer) in pods.iter().zip(answers) {
@@ -121,21 +123,19 @@ pub async fn usages(pods: Vec<(PodDir, PodStatus)>) -> Usages {
     usages
 }
 
-/// Asks a pod's supervisor for the counts of its probes. There are none if it does not answer.
-pub(super) async fn probe_counts(dir: PodDir, uid: String) -> Vec<ProbeCount> {
+/// Asks the supervisor at a socket of this machine for the counts of its probes. There are none if
+/// it does not answer.
+pub async fn probe_counts(socket: &Path) -> Vec<ProbeCount> {
     let request = StatsRequest {
         probes_only: true,
         ..Default::default()
     };
-    let mut counts = stats(&dir, request).await.unwrap_or_default().probes;
-    for count in &mut counts {
-        count.uid.clone_from(&uid);
-    }
-    counts
+    stats(socket, request).await.unwrap_or_default().probes
 }
 
-async fn stats(dir: &PodDir, request: StatsRequest) -> Option<StatsResponse> {
-    let (mut client, _hangup) = connect(dir).await.ok()?;
+/// Asks the supervisor at a socket of this machine for its stats. `None` if it does not answer.
+pub async fn stats(socket: &Path, request: StatsRequest) -> Option<StatsResponse> {
+    let (mut client, _hangup) = connect(files::connect(socket).ok()??).await.ok()?;
     let call = client.stats(request);
     let in_time = tokio::time::timeout(STATS_TIMEOUT, call).await.ok()?;
     Some(in_time.ok()?.into_inner())

@@ -10,7 +10,7 @@ use farnode_provider_kit::{
 };
 
 use super::{backend::SupervisedPods, relay};
-use crate::{logs, machine, state::PodDir};
+use crate::{logs, state::PodDir};
 
 impl SupervisedPods {
     fn dir(&self, uid: &str) -> Result<PodDir, Status> {
@@ -31,7 +31,8 @@ impl Streams for SupervisedPods {
         start: ProcessStart,
         input: Incoming<Input>,
     ) -> Result<Outgoing<Output>, Status> {
-        relay::exec(&self.dir(&start.uid)?, start, input).await
+        let socket = self.launcher.dial(&self.dir(&start.uid)?).await?;
+        relay::exec(socket, start, input).await
     }
 
     async fn attach(
@@ -39,7 +40,8 @@ impl Streams for SupervisedPods {
         start: ProcessStart,
         input: Incoming<Input>,
     ) -> Result<Outgoing<Output>, Status> {
-        relay::attach(&self.dir(&start.uid)?, start, input).await
+        let socket = self.launcher.dial(&self.dir(&start.uid)?).await?;
+        relay::attach(socket, start, input).await
     }
 
     async fn port_forward(
@@ -62,7 +64,13 @@ impl Streams for SupervisedPods {
             if !pod.stopped
                 && let Ok(dir) = self.dir(&pod.uid)
             {
-                asking.push(relay::probe_counts(dir, pod.uid));
+                asking.push(async move {
+                    let mut counts = self.launcher.probe_counts(&dir).await;
+                    for count in &mut counts {
+                        count.uid.clone_from(&pod.uid);
+                    }
+                    counts
+                });
             }
         }
         Ok(futures::future::join_all(asking).await.concat())
@@ -93,7 +101,7 @@ impl Streams for SupervisedPods {
             }
         }
         Ok(StatsResponse {
-            node: machine::own_usage(),
+            node: self.launcher.node_usage(),
             containers,
             ..Default::default()
         })

@@ -24,15 +24,19 @@ mod run;
 mod sessions;
 mod stdin;
 
-use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, os::fd::AsFd, sync::Arc, time::Duration};
 
 use farnode_proto::provider::{ContainerStatus, Pod, PodStatus, RestartPolicy, Revision};
 use farnode_provider_kit::streams;
 use futures::{StreamExt, future, stream::FuturesUnordered};
-use tokio::{net::UnixListener, sync::oneshot};
+use tokio::{
+    net::UnixListener,
+    sync::{mpsc, oneshot},
+};
 use tokio_stream::wrappers::UnixListenerStream;
 
 use self::context::Context;
+pub use self::orders::Cue;
 pub(crate) use self::orders::SupervisorOrder;
 use crate::{files, runtime::Runtime, state::PodDir, tasks::run_and_drain};
 
@@ -77,6 +81,40 @@ pub async fn supervise(
     backoff_base: Duration,
 ) -> io::Result<()> {
     let shutdown = farnode_server::shutdown_signal()?;
+    let take_orders = async |context: &Context| {
+        let halt_on_signal = async {
+            shutdown.await;
+            context.halt();
+            future::pending().await
+        };
+        tokio::select! {
+            never = orders::follow(context, sockets.orders) => never,
+            never = halt_on_signal => never,
+        }
+    };
+    run_pod(dir, runtime, sockets.streams, backoff_base, take_orders).await
+}
+
+/// Like [`supervise`], for a supervisor that is far from its provider. The caller watches the pod's
+/// files and the process's signals, and passes on what it finds.
+pub async fn supervise_on_cues(
+    dir: PodDir,
+    runtime: Arc<dyn Runtime>,
+    streams: UnixListener,
+    backoff_base: Duration,
+    cues: mpsc::Receiver<Cue>,
+) -> io::Result<()> {
+    let take_orders = async |context: &Context| orders::follow_cues(context, cues).await;
+    run_pod(dir, runtime, Some(streams), backoff_base, take_orders).await
+}
+
+async fn run_pod(
+    dir: PodDir,
+    runtime: Arc<dyn Runtime>,
+    streams: Option<UnixListener>,
+    backoff_base: Duration,
+    take_orders: impl AsyncFnOnce(&Context) -> Infallible,
+) -> io::Result<()> {
     let (pod, revision) = dir.read_pod()?;
     let recorded = dir.read_status()?.unwrap_or_default();
     let mut status = resume(&pod, recorded, &*runtime);
@@ -94,23 +132,17 @@ pub async fn supervise(
         context.kill_in(Duration::ZERO);
     }
 
-    let halt_on_signal = async {
-        shutdown.await;
-        context.halt();
-        future::pending().await
-    };
     let (ended, on_end) = oneshot::channel();
-    let sessions = serve_sessions(&context, sockets.streams, on_end);
+    let sessions = serve_sessions(&context, streams, on_end);
     let life = async {
         run_containers(&context).await;
         let _ = ended.send(());
     };
     tokio::select! {
         () = run_and_drain(life, sessions, FLUSH) => Ok(()),
-        never = orders::follow(&context, sockets.orders) => never,
+        never = take_orders(&context) => match never {},
         never = eviction::watch(&context) => never,
         never = resize::refuse_for_pod(&context) => never,
-        never = halt_on_signal => never,
     }
 }
 

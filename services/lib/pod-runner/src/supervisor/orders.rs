@@ -1,4 +1,4 @@
-//! Takes in what the provider wants: from the pod's files, when a socket or a timer says to look.
+//! Takes in what the provider wants: from the pod's files, when a socket, a cue or a timer says to look.
 
 use std::{cell::Cell, time::Duration};
 
@@ -6,12 +6,13 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
+    sync::mpsc,
 };
 
 use super::context::Context;
 
 /// How often the supervisor checks that its pod is still on record. It then also reads its orders,
-/// if it has no socket to be told through, or if the last reading failed.
+/// if nothing tells it of new ones, or if the last reading failed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The bytes that a supervisor takes on its socket. Supervisors outlive upgrades, so their values
@@ -24,10 +25,42 @@ pub enum SupervisorOrder {
     Halt = b'h',
 }
 
+/// What a supervisor is told by the process that it runs in.
+pub enum Cue {
+    /// The pod's files have changed.
+    Reread,
+    /// The machine is about to be taken away. Stop the containers, with this grace period.
+    Stop(Duration),
+}
+
+/// Takes in cues for as long as it is polled. Never returns.
+pub async fn follow_cues<T>(context: &Context, mut cues: mpsc::Receiver<Cue>) -> T {
+    let orders = OrderReader {
+        context,
+        listener: None,
+        is_told: true,
+        last_failed: Cell::new(false),
+    };
+    let obey = async {
+        while let Some(cue) = cues.recv().await {
+            match cue {
+                Cue::Reread => orders.reread().await,
+                Cue::Stop(grace) => context.kill_in(grace),
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        never = orders.check_periodically() => never,
+        never = obey => never,
+    }
+}
+
 /// Takes in orders for as long as it is polled. Never returns.
 pub async fn follow<T>(context: &Context, listener: Option<UnixListener>) -> T {
     let orders = OrderReader {
         context,
+        is_told: listener.is_some(),
         listener,
         last_failed: Cell::new(false),
     };
@@ -40,6 +73,8 @@ pub async fn follow<T>(context: &Context, listener: Option<UnixListener>) -> T {
 struct OrderReader<'a> {
     context: &'a Context,
     listener: Option<UnixListener>,
+    /// Something says when there are new orders.
+    is_told: bool,
     /// The last reading of the pod's files, or the writing of its volumes, failed.
     last_failed: Cell<bool>,
 }
@@ -63,7 +98,7 @@ impl OrderReader<'_> {
                 // No provider could ever find these processes again, and the cluster would start
                 // others.
                 self.context.kill_in(Duration::ZERO);
-            } else if self.last_failed.get() || self.listener.is_none() {
+            } else if self.last_failed.get() || !self.is_told {
                 self.reread().await;
             }
         }

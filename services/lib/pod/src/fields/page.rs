@@ -16,13 +16,14 @@ Look up a field of a pod's spec here to see what each provider does with it.
 | ignored | The pod runs without it, and gets one Event, `FieldsIgnored`, that lists all such fields. |
 
 `containers` stands for containers of every kind. `a.{b,c}` is two fields, and `a.*` is all of `a`.
-*Bare* is the process provider without a sandbox. An empty value is never refused or listed, and
-nor is a *neutral* one: `false`, unless the row names others. [Pods](pods.md) has the rules.
+*Bare* is the process provider without a sandbox, and *bare slurm* is `--runtime none`. An empty
+value is never refused or listed, and nor is a *neutral* one: `false`, unless the row names others.
+[Pods](pods.md) has the rules.
 ";
 
 const HEADER: &str = "\
-| field | container | process | bare | cluster | sim | note |
-| --- | --- | --- | --- | --- | --- | --- |
+| field | container | process | bare | slurm | bare slurm | cluster | sim | note |
+| --- | --- | --- | --- | --- | --- | --- | --- | --- |
 ";
 
 fn page() -> String {
@@ -33,7 +34,7 @@ fn page() -> String {
         if let Some(heading) = line.strip_prefix("== ") {
             page += &format!("\n## {heading}\n\n{HEADER}");
         } else if let Some(row) = FieldRow::parse(line) {
-            let note = line.split('|').nth(7).unwrap_or_default();
+            let note = line.split('|').nth(9).unwrap_or_default();
             page += &page_row(row, note.trim());
         }
     }

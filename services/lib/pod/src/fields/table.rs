@@ -22,6 +22,10 @@ pub enum ShippedProvider {
     Process,
     /// The process provider, without bubblewrap.
     BareProcess,
+    /// The Slurm provider, with Apptainer.
+    Slurm,
+    /// The Slurm provider, with `--runtime none`.
+    BareSlurm,
     /// The cluster provider.
     Cluster,
     /// The sim provider.
@@ -34,6 +38,7 @@ impl ShippedProvider {
         match self {
             Self::Container => "container",
             Self::Process | Self::BareProcess => "process",
+            Self::Slurm | Self::BareSlurm => "slurm",
             Self::Cluster => "cluster",
             Self::Sim => "sim",
         }
@@ -44,7 +49,7 @@ impl ShippedProvider {
 #[derive(Clone, Copy)]
 pub(super) struct FieldRow {
     /// By [`ShippedProvider`].
-    pub decisions: [FieldDecision; 5],
+    pub decisions: [FieldDecision; 7],
     /// Its paths, as they are written.
     pub pattern: &'static str,
     /// The values that ask for nothing, separated by spaces.
@@ -72,7 +77,7 @@ impl FieldRow {
     /// `None` for a line that is no row, such as a comment or a heading.
     pub fn parse(line: &'static str) -> Option<Self> {
         let mut cells = line.split('|').map(str::trim);
-        let mut decisions = [FieldDecision::Honoured; 5];
+        let mut decisions = [FieldDecision::Honoured; 7];
         for decision in &mut decisions {
             *decision = match cells.next()? {
                 "honoured" => FieldDecision::Honoured,

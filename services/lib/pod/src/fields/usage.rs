@@ -140,7 +140,15 @@ mod tests {
     #[test]
     fn no_provider_has_anything_to_say_of_kubernetes_defaults() {
         use ShippedProvider::*;
-        for provider in [Container, Process, BareProcess, Cluster, Sim] {
+        for provider in [
+            Container,
+            Process,
+            BareProcess,
+            Slurm,
+            BareSlurm,
+            Cluster,
+            Sim,
+        ] {
             assert_eq!(ignored(&plain_spec(), provider), [""; 0], "{provider:?}");
             let refused = FieldUsage::of_pod(&plain_spec()).refused_by(provider);
             assert_eq!(refused, [""; 0], "{provider:?}");

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use farnode_proto::provider::{ContainerStatus, Pod, RestartPolicy, RestartRule};
 
 use crate::{
-    crash_loop::{CRASH_LOOP_REASON, CrashLoop, crash_loop_message, kubelet_backoff},
-    prepare::PrepareError,
+    crash_loop::{CRASH_LOOP_REASON, CrashLoop, crash_loop_message},
+    prepare::{PrepareError, Wait},
     role::ContainerRole,
 };
 
@@ -24,17 +24,6 @@ pub enum ContainerAction {
     Start,
     /// Record the outcome: the container does not run again under this supervisor.
     Finish(ContainerOutcome),
-}
-
-/// A time for which a container is held back.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Wait {
-    /// When it is over.
-    pub until: Instant,
-    /// The reason of the container's waiting state.
-    pub reason: &'static str,
-    /// The message of that state.
-    pub message: String,
 }
 
 /// Why a container will not run again.
@@ -188,28 +177,8 @@ impl Lifecycle {
             container.unblocks_next = true;
         }
 
-        let failure = |length| Wait {
-            until: now + length,
-            reason: error.reason(),
-            message: error.to_string(),
-        };
         container.failed_preparations = container.failed_preparations.saturating_add(1);
-        let back_off = kubelet_backoff(base).after(container.failed_preparations);
-        container.waits = match error {
-            // The failure itself shows for long enough to be seen, and to become an Event.
-            PrepareError::Pull { image, .. } => vec![
-                failure(base / 3),
-                Wait {
-                    until: now + back_off,
-                    reason: "ImagePullBackOff",
-                    message: format!("Back-off pulling image {image:?}: {error}"),
-                },
-            ],
-            // These arise after a pull. The next attempt may pull again, and registries limit
-            // how often, so they back off too.
-            PrepareError::Config(_) | PrepareError::Create(_) => vec![failure(back_off)],
-            _ => vec![failure(base)],
-        };
+        container.waits = error.waits(container.failed_preparations, base, now);
     }
 
     /// Notes how far a run has come, which may let the next container start.

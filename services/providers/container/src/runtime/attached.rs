@@ -9,6 +9,7 @@ use std::{
 use farnode_pod::manifest::VolumeSpec;
 use farnode_pod_runner::{
     files::descriptor_path,
+    host_path,
     mounts::{AttachedVolume, AttachedVolumes},
 };
 use farnode_proto::{
@@ -17,7 +18,7 @@ use farnode_proto::{
 };
 use rustix::fs::{AtFlags, Gid, chownat};
 
-use super::{context::RuncPodContext, host_path, walk::walk};
+use super::{context::RuncPodContext, walk::walk};
 use crate::error::ActionContext;
 
 /// What a pod's `fsGroup` may do with every file, and with every directory. Set-group-ID on a

@@ -44,7 +44,7 @@ pub async fn obtain(
     let store = open_store(&context.settings.layout, context.settings.highest_id)
         .map_err(|error| failed(&error))?;
 
-    let policy = stated_policy.unwrap_or_else(|| default_policy(&name));
+    let policy = stated_policy.unwrap_or_else(|| PullPolicy::default_for(&name.to_string()));
     if policy != PullPolicy::Always {
         let keyring = Keyring::parse(docker_configs(pod));
         let found = store
@@ -74,15 +74,6 @@ pub async fn obtain(
     let message = format!("Successfully pulled image {image:?} in {took}. Image size: {size}");
     events.record(false, "Pulled", &message);
     Ok(pulled)
-}
-
-/// The policy that the API server gives a container that states none.
-fn default_policy(name: &ImageName) -> PullPolicy {
-    if name.to_string().ends_with(":latest") {
-        PullPolicy::Always
-    } else {
-        PullPolicy::IfNotPresent
-    }
 }
 
 fn docker_configs(pod: &Pod) -> impl Iterator<Item = &str> {

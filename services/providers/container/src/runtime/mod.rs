@@ -17,7 +17,6 @@ mod container;
 mod context;
 mod devices;
 mod host_image;
-pub mod host_path;
 mod host_ports;
 mod image;
 mod image_volumes;

@@ -2,9 +2,9 @@
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
+use farnode_pod_runner::host_path::ListedPath;
 use serde::{Deserialize, Serialize};
 
-use super::host_path::ListedPath;
 use crate::{
     layout::Layout,
     node::{links::PodRange, network_settings::NodeAddresses},

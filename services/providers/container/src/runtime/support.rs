@@ -5,11 +5,11 @@ use farnode_pod::{
     fields::{FieldUsage, ShippedProvider},
     manifest::{ContainerSpec, PodSpec, spec_json},
 };
+use farnode_pod_runner::host_path::{self, ListedPath};
 use farnode_proto::provider::Pod;
 
 use super::{
     capabilities,
-    host_path::{self, ListedPath},
     host_ports::{self, MAX_HOST_PORTS},
     sysctls,
 };

@@ -1,11 +1,9 @@
 //! A pod's supervisor: the pod runner, on a runtime whose containers are processes of this machine.
 
 mod bubblewrap;
-mod links;
 mod pid_namespace;
 mod ports;
 mod runtime;
-mod sandbox;
 
 use std::{fs, io, os::unix::fs::PermissionsExt, path::PathBuf, sync::Arc};
 
@@ -15,7 +13,6 @@ use farnode_pod_runner::{
 };
 
 use self::runtime::HostRuntime;
-pub(crate) use self::runtime::check_command;
 use crate::settings::ProcessSettings;
 
 /// The hidden subcommand of the farnode binary that runs [`run`].

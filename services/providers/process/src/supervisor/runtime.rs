@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    fs, io,
+    io,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -10,7 +10,6 @@ use std::{
     },
 };
 
-use farnode_core::text::one_line;
 use farnode_pod::{
     PrepareError, command,
     fields::FieldUsage,
@@ -19,7 +18,10 @@ use farnode_pod::{
 };
 use farnode_pod_runner::{
     Runtime,
-    mounts::{AttachedVolumes, MissingParts, Mounts, absolute, open_below, through_var_run},
+    bare::BareFiles,
+    init::{ContainerSetup, Init, Spawn},
+    machine,
+    mounts::{AttachedVolumes, Mounts, absolute, through_var_run},
     runtime::{Events, Prepared, Started},
     state::PodDir,
     stdio::Wiring,
@@ -27,17 +29,14 @@ use farnode_pod_runner::{
 };
 use farnode_proto::provider::{Container, ContainerStatus, Pod};
 use farnode_provider_kit::async_trait;
-use rustix::{fs::AtFlags, io::Errno};
 use tokio::{process::Command, sync::Mutex};
 
 use super::{
     bubblewrap::{self, SandboxParts},
-    links,
     pid_namespace::JoinedNamespaces,
     ports,
-    sandbox::Init,
 };
-use crate::{container_id, init_protocol::Spawn, settings::ProcessSettings};
+use crate::{container_id, init, settings::ProcessSettings};
 
 /// The runtime of one pod. Clones share its state.
 #[derive(Clone)]
@@ -60,23 +59,6 @@ struct PreparedProcess {
 
 /// The name under which the pause sandbox has its files. No container's name has an underscore.
 const PAUSE: &str = "_pause";
-
-/// Fails unless the container names a program. Arguments alone are run as they would be in an image
-/// with no entry point.
-pub fn check_command(spec: &Container) -> Result<(), String> {
-    let starts_with_program = spec
-        .args
-        .first()
-        .is_some_and(|first| !first.starts_with('-'));
-    if !spec.command.is_empty() || starts_with_program {
-        return Ok(());
-    }
-    Err(format!(
-        "container {} has no command: the process provider ignores images, so set `command` to a \
-         program on its machine",
-        spec.name
-    ))
-}
 
 /// How a container sees the machine.
 struct MachineView {
@@ -111,7 +93,7 @@ impl Runtime for HostRuntime {
     fn admit_ephemeral(&self, pod: &Pod, spec: &Container) -> Result<(), String> {
         let column = self.settings.isolation.field_decisions();
         FieldUsage::of_ephemeral(&spec_json(pod), &spec.name).admit_to(column)?;
-        check_command(spec)
+        command::require_program(spec, "the process provider")
     }
 
     fn ips(&self) -> Vec<String> {
@@ -144,14 +126,9 @@ impl Prepared for PreparedProcess {
             stdin: spec.stdin,
             terminal: spec.tty,
         };
-        let (process, pid) = match init.spawn(words, wiring).await {
-            Ok(spawned) => spawned,
-            Err(error) => {
-                // If bubblewrap or the init has said why it failed, that is the better error.
-                let last_output = init.shut_down().await;
-                return Err(last_output.map_or(error, io::Error::other));
-            }
-        };
+        let (process, pid) = init
+            .start_command(words, wiring, ContainerSetup::default())
+            .await?;
 
         // Under bubblewrap the command's PID is one of the sandbox's own namespace.
         let leader = match runtime.settings.isolation.bubblewrap {
@@ -252,7 +229,7 @@ impl HostRuntime {
         let home = homes.join(&spec.name);
         make_traversable_dir(&homes, user)?;
         make_dir(&home, 0o700, user.into())?;
-        let hostname = hostname(pod, manifest);
+        let hostname = machine::hostname(pod, manifest);
         let view = match &self.settings.isolation.bubblewrap {
             Some(program) => {
                 let own = SandboxParts {
@@ -283,7 +260,9 @@ impl HostRuntime {
             stop_signal: manifest.stop_signal_of(&spec.name).to_owned(),
             ..Default::default()
         };
-        Init::start(view.farnode, template, mounts.termination_log.clone())
+        let mut command = view.farnode;
+        command.arg(init::SUBCOMMAND).env_clear();
+        Init::start(command, template, mounts.termination_log.clone())
     }
 
     fn sandboxed_view(
@@ -295,7 +274,7 @@ impl HostRuntime {
         own: &SandboxParts,
     ) -> io::Result<MachineView> {
         for (path, text) in [
-            (&own.hosts, self.hosts_file(pod)),
+            (&own.hosts, machine::hosts_file(pod, &self.settings.ips)),
             (&own.hostname_file, format!("{}\n", own.hostname)),
         ] {
             write_file(path, text.as_bytes(), 0o644, FileOwner::default())?;
@@ -307,7 +286,7 @@ impl HostRuntime {
             "" => bubblewrap::HOME.into(),
             wanted => through_var_run(&absolute(wanted)),
         };
-        self.make_working_dir(mounts, &working_dir)?;
+        mounts.make_working_dir(&working_dir, self.settings.isolation.user)?;
 
         let farnode = bubblewrap::command(program, &self.settings, mounts, own, &working_dir)?;
         Ok(MachineView {
@@ -324,80 +303,13 @@ impl HostRuntime {
         mounts: &Mounts,
         home: PathBuf,
     ) -> io::Result<MachineView> {
-        let root = self.dir.run(&spec.name).join("root");
-        make_dir(&root, 0o755, FileOwner::default())?;
-        links::make(mounts, &root, self.settings.isolation.user)?;
-
-        let mut working_dir = home.clone();
-        if !spec.working_dir.is_empty() {
-            let wanted = absolute(&spec.working_dir);
-            self.make_working_dir(mounts, &wanted)?;
-            // A directory of a volume is preferred to the machine's of the same path.
-            let in_root = root.join(wanted.strip_prefix("/").unwrap_or(&wanted));
-            if in_root.is_dir() {
-                working_dir = in_root;
-            } else if wanted.is_dir() {
-                working_dir = wanted;
-            }
-        }
+        let files = BareFiles::make(&self.dir, spec, mounts, self.settings.isolation.user)?;
         Ok(MachineView {
             farnode: Command::new(&self.settings.program),
-            working_dir,
+            working_dir: files.working_dir.unwrap_or_else(|| home.clone()),
             home,
-            root,
+            root: files.root,
         })
-    }
-
-    /// Makes a working directory that lies in an emptyDir.
-    fn make_working_dir(&self, mounts: &Mounts, path: &Path) -> io::Result<()> {
-        let Some((outer, rest)) = mounts.enclosing(path) else {
-            return Ok(());
-        };
-        if !outer.is_untrusted || mounts.binds.iter().any(|bind| bind.target == path) {
-            return Ok(());
-        }
-        // A link of the pod's own is fine here: the init follows it, inside the sandbox.
-        let existing = rustix::fs::statat(&outer.handle, rest, AtFlags::SYMLINK_NOFOLLOW);
-        if let Err(Errno::NOENT) = existing {
-            let missing = MissingParts::directories(self.settings.isolation.user);
-            open_below(&outer.handle, rest, missing)?;
-        }
-        Ok(())
-    }
-
-    /// The machine's hosts file, with the pod's own name and aliases.
-    fn hosts_file(&self, pod: &Pod) -> String {
-        let ip = self
-            .settings
-            .ips
-            .first()
-            .map_or("127.0.0.1", String::as_str);
-        let machines = fs::read_to_string("/etc/hosts").unwrap_or_default();
-        let names = match &pod.host_names {
-            Some(names) => names.hosts_file.join(" "),
-            None => pod.hostname.clone(),
-        };
-        let mut lines = vec![
-            machines.trim_end().to_owned(),
-            one_line(&format!("{ip} {names}")),
-        ];
-        lines.extend(pod.host_aliases.iter().map(|alias| one_line(alias)));
-        lines.join("\n") + "\n"
-    }
-}
-
-/// What `hostname` prints in the pod.
-fn hostname(pod: &Pod, manifest: &PodSpec) -> String {
-    if manifest.host_network {
-        return rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned();
-    }
-    match &pod.host_names {
-        Some(names) if resolver::check_length(names).is_ok() => names.kernel.clone(),
-        _ if pod.hostname.is_empty() => pod.uid.clone(),
-        _ => pod.hostname.clone(),
     }
 }
 

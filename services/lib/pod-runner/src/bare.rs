@@ -3,18 +3,53 @@
 use std::{
     fs::{self, File},
     io,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
-use farnode_pod_runner::{
-    mounts::{MissingParts, Mounts, open_below},
-    volumes::User,
-};
+use farnode_proto::provider::Container;
 use rustix::fs::{AtFlags, readlinkat, symlinkat, unlinkat};
 
-/// Links each of a run's mounts from its path below `root`. `user` owns the directories that have
-/// to be made in an emptyDir.
-pub fn make(mounts: &Mounts, root: &Path, user: Option<User>) -> io::Result<()> {
+use crate::{
+    mounts::{MissingParts, Mounts, absolute, open_below},
+    ownership::{FileOwner, User},
+    state::PodDir,
+    volumes::make_dir,
+};
+
+/// Where a run with no sandbox has its files.
+pub struct BareFiles {
+    /// The directory below which it finds its mounts: its `FARNODE_ROOT`.
+    pub root: PathBuf,
+    /// Its `workingDir`, if it names one that exists.
+    pub working_dir: Option<PathBuf>,
+}
+
+impl BareFiles {
+    /// Links the run's mounts. `user` owns the directories that have to be made in an emptyDir.
+    pub fn make(
+        dir: &PodDir,
+        spec: &Container,
+        mounts: &Mounts,
+        user: Option<User>,
+    ) -> io::Result<Self> {
+        let root = dir.run(&spec.name).join("root");
+        make_dir(&root, 0o755, FileOwner::default())?;
+        link_mounts(mounts, &root, user)?;
+
+        let mut working_dir = None;
+        if !spec.working_dir.is_empty() {
+            let wanted = absolute(&spec.working_dir);
+            mounts.make_working_dir(&wanted, user)?;
+            // A directory of a volume is preferred to the machine's of the same path.
+            let in_root = root.join(wanted.strip_prefix("/").unwrap_or(&wanted));
+            working_dir = [in_root, wanted].into_iter().find(|path| path.is_dir());
+        }
+        Ok(Self { root, working_dir })
+    }
+}
+
+/// Links each of a run's mounts from its path below `root`.
+fn link_mounts(mounts: &Mounts, root: &Path, user: Option<User>) -> io::Result<()> {
     let linker = Linker {
         mounts,
         root: File::open(root)?,

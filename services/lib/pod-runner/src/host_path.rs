@@ -9,15 +9,16 @@ use std::{
 };
 
 use farnode_pod::manifest::HostPath;
-use farnode_pod_runner::{
-    files::descriptor_path,
-    mounts::{AttachedVolume, MissingParts, absolute, open_below},
-};
 use rustix::{
     fs::{Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, open, openat2},
     io::Errno,
 };
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    files::descriptor_path,
+    mounts::{AttachedVolume, MissingParts, absolute, open_below},
+};
 
 /// Opens anything, a socket or a device too, and does nothing to it.
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -129,7 +130,7 @@ fn open_or_make(root: &ListedPath, rest: &Path, kind: &str) -> io::Result<File> 
 fn check_not_hidden(path: &Path, hidden: &[PathBuf]) -> io::Result<()> {
     let overlaps = |secret: &PathBuf| secret.starts_with(path) || path.starts_with(secret);
     if hidden.iter().any(overlaps) {
-        let why = "it would show the provider's state directory, or a path of --hide";
+        let why = "it would show the provider's state directory, or another path that it hides";
         return Err(io::Error::other(why));
     }
     Ok(())

@@ -11,11 +11,6 @@ use std::{
 };
 
 use farnode_core::text::one_line;
-use farnode_pod_runner::{
-    descriptors,
-    runtime::{ExitWatcher, Process, Sandbox, Signals},
-    stdio::{StreamEnds, Wiring},
-};
 use farnode_provider_kit::async_trait;
 use rustix::{
     fs::{Mode, OFlags},
@@ -30,19 +25,24 @@ use tokio::{
     sync::Mutex,
 };
 
-use super::pid_namespace::SandboxMembers;
+use super::{
+    members::SandboxMembers,
+    protocol::{ContainerSetup, KILL, Reply, Spawn, TERM, async_socket},
+};
 use crate::{
-    init,
-    init_protocol::{KILL, Reply, Spawn, TERM, async_socket},
+    descriptors,
+    runtime::{ExitWatcher, Process, Sandbox, Signals},
+    stdio::{StreamEnds, Wiring},
 };
 
-/// How much of the error output of bubblewrap or the init is read.
+/// How much of the error output of the sandbox or the init is read.
 const MAX_ERROR_BYTES: u64 = 4096;
 
-/// The supervisor's end of a container's [`init`].
+/// The supervisor's end of a container's init.
 pub struct Init {
-    /// The init, or the bubblewrap around it.
+    /// The init, or the sandbox's program around it.
     child: Mutex<Child>,
+    /// That child's ID.
     pub pid: Pid,
     socket: UnixStream,
     /// What every process of the run is started with, but for its command and its terminal.
@@ -59,16 +59,14 @@ struct InitSignals(OwnedWriteHalf);
 struct InitReplies(Lines<BufReader<OwnedReadHalf>>);
 
 impl Init {
-    /// `farnode` is a command that runs the farnode program where the container is to be.
+    /// `command` runs the init where the container is to be.
     pub fn start(
-        mut farnode: Command,
+        mut command: Command,
         template: Spawn,
         termination_log: PathBuf,
     ) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        let child = farnode
-            .arg(init::SUBCOMMAND)
-            .env_clear()
+        let child = command
             .process_group(0)
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
@@ -88,8 +86,29 @@ impl Init {
         })
     }
 
-    /// Starts a process, and returns it with its ID in the init's namespace.
-    pub async fn spawn(&self, command: Vec<String>, wiring: Wiring) -> io::Result<(Process, Pid)> {
+    /// Starts the container's own command, and returns it with its ID in the init's namespace. After
+    /// an error, nothing of the container is left.
+    pub async fn start_command(
+        &self,
+        command: Vec<String>,
+        wiring: Wiring,
+        setup: ContainerSetup,
+    ) -> io::Result<(Process, Pid)> {
+        let error = match self.spawn(command, wiring, setup).await {
+            Ok(spawned) => return Ok(spawned),
+            Err(error) => error,
+        };
+        // If the sandbox or the init has said why it failed, that is the better error.
+        let last_output = self.shut_down().await;
+        Err(last_output.map_or(error, io::Error::other))
+    }
+
+    async fn spawn(
+        &self,
+        command: Vec<String>,
+        wiring: Wiring,
+        setup: ContainerSetup,
+    ) -> io::Result<(Process, Pid)> {
         let (streams, ends) = if wiring.terminal {
             terminal()?
         } else {
@@ -112,6 +131,7 @@ impl Init {
             let request = Spawn {
                 command,
                 terminal: wiring.terminal,
+                setup,
                 ..self.template.clone()
             };
             let line = format!("{}\n", serde_json::to_string(&request)?);
@@ -136,7 +156,7 @@ impl Init {
     /// Returns once the init runs, and so its sandbox is complete.
     pub async fn until_ready(&self) -> io::Result<()> {
         // Only the init can refuse an empty command.
-        let _ = self.spawn(Vec::new(), Wiring::default()).await;
+        let _ = self.exec(Vec::new(), Wiring::default()).await;
         if self.child.lock().await.try_wait()?.is_none() {
             return Ok(());
         }
@@ -160,8 +180,8 @@ impl Init {
     }
 
     /// Kills every process of the container, and waits until none is left. Returns the error output
-    /// of bubblewrap or the init, if there is any.
-    pub async fn shut_down(&self) -> Option<String> {
+    /// of the sandbox or the init, if there is any.
+    async fn shut_down(&self) -> Option<String> {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
         let mut child = self.child.lock().await;
         // A pod without a sandbox can stop its init, which then does not hear the hang-up.
@@ -189,7 +209,9 @@ impl Init {
 #[async_trait]
 impl Sandbox for Init {
     async fn exec(&self, command: Vec<String>, wiring: Wiring) -> io::Result<Process> {
-        let (process, _pid) = self.spawn(command, wiring).await?;
+        let (process, _pid) = self
+            .spawn(command, wiring, ContainerSetup::default())
+            .await?;
         Ok(process)
     }
 
