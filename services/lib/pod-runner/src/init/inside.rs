@@ -246,6 +246,7 @@ fn spawn(request: Spawn, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Pi
         Ok(())
     };
     // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
-    let child = unsafe { command.pre_exec(own_session) }.spawn()?;
+    let child = unsafe { command.pre_exec(own_session) }.spawn();
+    let child = child.map_err(|error| io::Error::other(format!("{program:?}: {error}")))?;
     Ok(Pid::from_child(&child))
 }
