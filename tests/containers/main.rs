@@ -31,6 +31,7 @@ mod pulls;
 mod remote;
 mod security;
 mod services;
+mod slurm;
 mod store;
 mod streams;
 mod survival;
