@@ -37,8 +37,8 @@ pub const MAX_ZSTD_WINDOW_BYTES: u64 = 128 << 20;
 /// How many credentials are remembered for one image of one repository. The oldest go first.
 pub const MAX_REMEMBERED_CREDENTIALS: usize = 100;
 
-/// The memory of a process that pulls. A pull needs a small part of this, but the allocator reserves
-/// half of it at the start.
+/// The memory of a process that pulls. A pull needs a small part of this, but the allocator
+/// reserves half of it at the start.
 const MAX_PULLER_BYTES: u64 = 2 << 30;
 
 /// Limits the memory of a process whose only job is a pull, since oci-client reads a registry's

@@ -23,7 +23,7 @@
 //! | [`service_links`] | a namespace's variables, which its pods share |
 //! | `logs` | log files: the supervisor writes them, and the provider reads them |
 //! | [`machine`] | this machine's capacity and processes |
-//! | [`files`], [`descriptors`], [`stdio`], [`port_forward`], [`stop_signal`] | what runtimes share |
+//! | [`files`], [`spare`], [`descriptors`], [`stdio`], [`port_forward`], [`stop_signal`] | what runtimes share |
 
 #![warn(missing_docs)]
 
@@ -43,7 +43,7 @@ pub mod provider;
 mod remove;
 pub mod runtime;
 pub mod service_links;
-mod spare;
+pub mod spare;
 pub mod state;
 pub mod stdio;
 pub mod stop_signal;

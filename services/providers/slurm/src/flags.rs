@@ -16,12 +16,13 @@ pub struct SlurmProviderArgs {
     #[arg(long, value_name = "NAME", value_parser = names::node_name)]
     pub(crate) node: String,
 
-    /// Where pods' records, files, logs and images are kept. Compute nodes must mount it at the same
-    /// path. Unless --listen is given, it serves on provider.sock there
+    /// Where pods' records, files, logs and images are kept. Compute nodes must mount it at the
+    /// same path. Unless --listen is given, it serves on provider.sock there
     #[arg(long, value_name = "DIR")]
     pub(crate) state_dir: PathBuf,
 
-    /// A partition to offer as a node. Repeat it, or separate by commas [default: the site's default]
+    /// A partition to offer as a node. Repeat it, or separate by commas [default: the site's
+    /// default]
     #[arg(long, value_name = "P", value_delimiter = ',', value_parser = partition_name)]
     pub(crate) partition: Vec<String>,
 
@@ -54,7 +55,8 @@ pub struct SlurmProviderArgs {
     pub(crate) poll_interval: Duration,
 
     /// The least time between two runs of sbatch
-    #[arg(long, value_name = "DURATION", default_value = "500ms", value_parser = duration::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "500ms")]
+    #[arg(value_parser = duration::duration)]
     pub(crate) submit_interval: Duration,
 
     /// How long one of Slurm's commands may take
@@ -107,7 +109,8 @@ pub(crate) struct QueueCaps {
     pub pods: Vec<PartitionCap<u32>>,
 
     /// The extended resource by which pods request GPUs
-    #[arg(long, value_name = "NAME", default_value = "nvidia.com/gpu", value_parser = resource_name)]
+    #[arg(long, value_name = "NAME", default_value = "nvidia.com/gpu")]
+    #[arg(value_parser = resource_name)]
     pub gpu_resource: String,
 }
 

@@ -74,6 +74,7 @@ impl Launcher for SlurmLauncher {
     }
 
     fn admit(&self, pod: &Pod) -> Result<(), String> {
+        self.site.pod_arrived.notify_one();
         self.site
             .settings
             .check_paths(&PodSpec::of(pod)?, pod.all_containers())?;

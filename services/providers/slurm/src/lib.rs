@@ -4,7 +4,7 @@
 //! login node                       shared file system        compute node
 //!
 //! follower, one a pod ── writes ─▶ the pod's directory ◀───▶ job: the pod runner's supervisor
-//!  │   ▲   └─ images ────────────▶ SIF files ──────────────▶      └─▶ [Apptainer ─▶] init ─▶ command
+//!  │   ▲   └─ images ────────────▶ SIF files ──────────────▶      └─▶ [Apptainer ─▶] init
 //!  │   └─ rounds ◀─ squeue                                        ▲
 //!  └─ submitter ─▶ sbatch          steps ─▶ srun ─────────────────┘ exec, attach, port-forward
 //! ```

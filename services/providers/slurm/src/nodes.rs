@@ -94,7 +94,8 @@ fn choose(args: &SlurmProviderArgs, all: &[Partition]) -> Result<NodePartitions,
     Ok(chosen)
 }
 
-/// A partition's node. During an outage it stays Ready, so that it keeps its pods, and gets no more.
+/// A partition's node. During an outage it stays Ready, so that it keeps its pods, and gets no
+/// more.
 pub fn offer(
     args: &SlurmProviderArgs,
     name: &str,

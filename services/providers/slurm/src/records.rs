@@ -4,13 +4,15 @@
 //! ```text
 //! job.sh               the batch script of every job
 //! partitions.json      the chosen partitions, as sinfo last described them
+//! sweep                empty; present while a job with no pod to run may be in the queue
 //! images/              see `images::cache`
 //! pods/UID/
 //!   follower.pb        a FollowerRecord: the job's ID, and the status shown   (by the provider)
 //!   settings.json      JobSettings                                            (by the provider)
 //!   images.json        PodImageFiles                                          (by the provider)
-//!   claim              a symbolic link to `provider`, or to `JOB-RANDOM`      (by whoever is first)
+//!   claim              a symbolic link to `provider`, or to `JOB-RANDOM`      (by the first)
 //!   report.pb          a JobReport, anew at each heartbeat                    (by the job)
+//!   claim.spare, report.spare   room for those two on a full disk
 //! ```
 
 use std::{
@@ -46,6 +48,8 @@ pub const SETTINGS_FILE: &str = "settings.json";
 pub const IMAGES_FILE: &str = "images.json";
 pub const REPORT_FILE: &str = "report.pb";
 const CLAIM_FILE: &str = "claim";
+const SPARE_CLAIM_FILE: &str = "claim.spare";
+const PROVIDERS_CLAIM: &str = "provider";
 
 /// What the provider remembers of a pod.
 #[derive(Clone, PartialEq, Message)]
@@ -65,6 +69,9 @@ pub struct FollowerRecord {
     /// The job has been seen to start.
     #[prost(bool, tag = "5")]
     pub has_started: bool,
+    /// The Event about the job's present condition, so that it is added once.
+    #[prost(string, tag = "6")]
+    pub warning: String,
 }
 
 impl FollowerRecord {
@@ -127,18 +134,33 @@ pub fn refresh(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Makes the link with which the provider can take the claim, also once the quota is used up.
+pub fn prepare_claim(dir: &PodDir) -> io::Result<()> {
+    let path = dir.0.join(SPARE_CLAIM_FILE);
+    if path.is_symlink() {
+        return Ok(());
+    }
+    symlink(PROVIDERS_CLAIM, path)
+}
+
 /// Takes a pod's claim, and says whether the caller has it.
 ///
-/// Making a symbolic link is atomic on network file systems. Its error cannot be trusted there,
+/// Making a link is atomic on network file systems. Its error cannot be trusted there,
 /// since a request that is sent again finds its own link. So the link is read back.
 pub fn take_claim(dir: &PodDir, claimant: Claimant) -> io::Result<bool> {
-    let target = match claimant {
-        Claimant::Provider => "provider".to_owned(),
-        // A job that is started again keeps its ID, and must lose.
-        Claimant::Job(id) => format!("{id}-{:x}", fastrand::u64(..)),
-    };
     let path = dir.0.join(CLAIM_FILE);
-    let made = symlink(&target, &path);
+    let (target, made) = match claimant {
+        Claimant::Provider => (
+            PROVIDERS_CLAIM.to_owned(),
+            fs::hard_link(dir.0.join(SPARE_CLAIM_FILE), &path),
+        ),
+        Claimant::Job(id) => {
+            // A job that is started again keeps its ID, and must lose.
+            let target = format!("{id}-{:x}", fastrand::u64(..));
+            let made = symlink(&target, &path);
+            (target, made)
+        }
+    };
     let holder = fs::read_link(&path).map_err(|error| made.err().unwrap_or(error))?;
     File::open(&dir.0)?.sync_all()?;
     Ok(holder == Path::new(&target))
@@ -215,8 +237,14 @@ mod tests {
             racers.map(|racer| racer.join().unwrap())
         });
         assert_eq!(winners.iter().filter(|won| **won).count(), 1);
+        prepare_claim(&dir).unwrap();
         assert!(!take_claim(&dir, Claimant::Provider).unwrap());
         assert_eq!(read_claim(&dir).unwrap(), Some(Claimant::Job(7)));
+
+        fs::remove_file(dir.0.join(CLAIM_FILE)).unwrap();
+        assert!(take_claim(&dir, Claimant::Provider).unwrap());
+        assert!(!take_claim(&dir, Claimant::Job(7)).unwrap());
+        assert_eq!(read_claim(&dir).unwrap(), Some(Claimant::Provider));
     }
 
     /// These bytes are what `slurm-1` writes. Every later release must open them.
@@ -233,7 +261,8 @@ mod tests {
         assert_eq!(report.interruption(), Interruption::Terminated);
         assert!(report.is_done && report.socket == "/s");
 
-        let images = r#"{"c": {"image": "a", "file": {"Ok": {"path": "/a.sif", "reference": "r", "config": {"Cmd": ["sh"]}}}}}"#;
+        let images = r#"{"c": {"image": "a", "file": {"Ok":
+            {"path": "/a.sif", "reference": "r", "config": {"Cmd": ["sh"]}}}}}"#;
         let images: PodImageFiles = serde_json::from_str(images).unwrap();
         assert_eq!(
             images["c"].file.clone().unwrap().config.unwrap().cmd,

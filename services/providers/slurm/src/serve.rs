@@ -17,7 +17,7 @@ use farnode_pod_runner::{
 use farnode_provider_kit::Ledger;
 use farnode_server::{Server, tls};
 use rustix::fs::Mode;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::sleep};
 
 use crate::{
     core::options::OptionPolicy,
@@ -27,7 +27,7 @@ use crate::{
     images::cache::ImageCache,
     launcher::SlurmLauncher,
     nodes::{self, NodePartitions},
-    records::{STATE_VERSION, read_follower},
+    records::{STATE_VERSION, off_thread, read_follower},
     settings::JobSettings,
     slurm::{
         commands::{SlurmCommands, SlurmPrograms},
@@ -37,7 +37,7 @@ use crate::{
     },
 };
 
-/// How often the partitions are read again, while there are rounds.
+/// The least time between two readings of the partitions.
 const PARTITIONS_INTERVAL: Duration = Duration::from_secs(600);
 
 /// The kinds of file system that live in one machine's memory: tmpfs and ramfs. See statfs(2).
@@ -91,12 +91,8 @@ pub async fn run(args: SlurmProviderArgs) -> Result<(), SlurmProviderError> {
     let rounds = Arc::new(Rounds::new(
         commands.clone(),
         args.poll_interval,
-        state.path().join("pods"),
+        state.path(),
     ));
-    if !state.pods().map_err(unusable)?.is_empty() {
-        // The last provider may have died before it could cancel a job.
-        rounds.request_sweep();
-    }
     let open_cache = |apptainer| ImageCache::open(state.path(), apptainer, pull_settings);
     let images = settings
         .apptainer
@@ -114,6 +110,7 @@ pub async fn run(args: SlurmProviderArgs) -> Result<(), SlurmProviderError> {
             grants: args.pods_may_set.clone(),
         },
         partitions: partitions.into(),
+        pod_arrived: Notify::new(),
         submitter: Submitter::new(rounds.clone(), args.submit_interval),
         commands: commands.clone(),
         rounds,
@@ -129,7 +126,11 @@ pub async fn run(args: SlurmProviderArgs) -> Result<(), SlurmProviderError> {
     let backend =
         SupervisedPods::recover(state, node_names, launcher, &ledger).map_err(unusable)?;
     let server = farnode_provider_kit::mount(server, ledger.clone(), Arc::new(backend));
-    Ok(server.run(make_rounds(&args, &site, &ledger)).await?)
+    let upkeep = async {
+        let after_round = |outage: Option<&str>| offer_nodes(&args, &site, &ledger, outage);
+        tokio::join!(site.rounds.run(after_round), refresh_partitions(&site));
+    };
+    Ok(server.run(upkeep).await?)
 }
 
 fn find_slurm() -> Result<SlurmPrograms, SlurmProviderError> {
@@ -170,7 +171,7 @@ fn job_settings(
             .is_some_and(|home| home.starts_with(&listed.real))
         {
             return Err(Setup(format!(
-                "--host-path {} would show pods your home, with its keys; list a directory below that",
+                "--host-path {} would show pods your home, with its keys; list a directory in it",
                 listed.real.display()
             )));
         }
@@ -234,20 +235,20 @@ fn offer_nodes(args: &SlurmProviderArgs, site: &SlurmSite, ledger: &Ledger, outa
     }
 }
 
-/// Makes rounds for ever, and keeps the nodes in step with what they find.
-async fn make_rounds(args: &SlurmProviderArgs, site: &SlurmSite, ledger: &Ledger) {
-    let mut last_read = Instant::now();
-    let after_round = async |outage: Option<&str>| {
-        if outage.is_none() && last_read.elapsed() >= PARTITIONS_INTERVAL {
-            last_read = Instant::now();
-            let all = site.commands.partitions().await.unwrap_or_default();
-            for chosen in site.partitions.lock().values_mut() {
-                if let Some(newer) = all.iter().find(|newer| newer.name == chosen.name) {
-                    chosen.clone_from(newer);
-                }
+/// Reads the partitions again when pods arrive, for ever. An idle provider asks Slurm nothing.
+async fn refresh_partitions(site: &SlurmSite) {
+    loop {
+        sleep(PARTITIONS_INTERVAL).await;
+        site.pod_arrived.notified().await;
+        let all = site.commands.partitions().await.unwrap_or_default();
+        let mut partitions = site.partitions.lock().clone();
+        for chosen in partitions.values_mut() {
+            if let Some(newer) = all.iter().find(|newer| newer.name == chosen.name) {
+                chosen.clone_from(newer);
             }
         }
-        offer_nodes(args, site, ledger, outage);
-    };
-    site.rounds.run(after_round).await;
+        site.partitions.lock().clone_from(&partitions);
+        let state = site.state.clone();
+        let _ = off_thread(move || nodes::remember(&partitions, &state)).await;
+    }
 }

@@ -86,8 +86,8 @@ impl Init {
         })
     }
 
-    /// Starts the container's own command, and returns it with its ID in the init's namespace. After
-    /// an error, nothing of the container is left.
+    /// Starts the container's own command, and returns it with its ID in the init's namespace.
+    /// After an error, nothing of the container is left.
     pub async fn start_command(
         &self,
         command: Vec<String>,

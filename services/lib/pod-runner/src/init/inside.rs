@@ -41,8 +41,8 @@ type Exits = RefCell<HashMap<Pid, oneshot::Sender<i32>>>;
 /// Starts the processes that the supervisor asks for on standard input. Once that hangs up, it
 /// kills all that are left, and returns. It fails only before it has started any.
 ///
-/// With `ignores_signals`, only SIGKILL ends it sooner. It must run on one thread, since reaping and
-/// spawning may not overlap.
+/// With `ignores_signals`, only SIGKILL ends it sooner. It must run on one thread, since reaping
+/// and spawning may not overlap.
 pub async fn run(ignores_signals: bool) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;

@@ -97,7 +97,10 @@ impl SupervisedPods {
         ledger: &Ledger,
     ) -> io::Result<Self> {
         for path in state.unfinished()? {
-            launcher.remove_tree(&path)?;
+            // A child of the last provider may still be writing there.
+            if let Err(error) = launcher.remove_tree(&path) {
+                tracing::warn!(path = %path.display(), %error, "cannot delete unfinished files");
+            }
         }
 
         // Every record is read before any supervisor starts, so that an error starts none.

@@ -36,7 +36,7 @@ use tokio::{
 use tokio_stream::wrappers::UnixListenerStream;
 
 use self::context::Context;
-pub use self::orders::Cue;
+pub use self::orders::RelayedOrder;
 pub(crate) use self::orders::SupervisorOrder;
 use crate::{files, runtime::Runtime, state::PodDir, tasks::run_and_drain};
 
@@ -97,14 +97,14 @@ pub async fn supervise(
 
 /// Like [`supervise`], for a supervisor that is far from its provider. The caller watches the pod's
 /// files and the process's signals, and passes on what it finds.
-pub async fn supervise_on_cues(
+pub async fn supervise_remotely(
     dir: PodDir,
     runtime: Arc<dyn Runtime>,
     streams: UnixListener,
     backoff_base: Duration,
-    cues: mpsc::Receiver<Cue>,
+    relayed: mpsc::Receiver<RelayedOrder>,
 ) -> io::Result<()> {
-    let take_orders = async |context: &Context| orders::follow_cues(context, cues).await;
+    let take_orders = async |context: &Context| orders::follow_relayed(context, relayed).await;
     run_pod(dir, runtime, Some(streams), backoff_base, take_orders).await
 }
 

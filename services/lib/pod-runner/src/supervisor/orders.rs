@@ -1,4 +1,5 @@
-//! Takes in what the provider wants: from the pod's files, when a socket, a cue or a timer says to look.
+//! Takes in what the provider wants: from the pod's files, when a socket, a channel or a timer says
+//! to look.
 
 use std::{cell::Cell, time::Duration};
 
@@ -26,15 +27,15 @@ pub enum SupervisorOrder {
 }
 
 /// What a supervisor is told by the process that it runs in.
-pub enum Cue {
+pub enum RelayedOrder {
     /// The pod's files have changed.
     Reread,
     /// The machine is about to be taken away. Stop the containers, with this grace period.
     Stop(Duration),
 }
 
-/// Takes in cues for as long as it is polled. Never returns.
-pub async fn follow_cues<T>(context: &Context, mut cues: mpsc::Receiver<Cue>) -> T {
+/// Takes in relayed orders for as long as it is polled. Never returns.
+pub async fn follow_relayed<T>(context: &Context, mut relayed: mpsc::Receiver<RelayedOrder>) -> T {
     let orders = OrderReader {
         context,
         listener: None,
@@ -42,10 +43,10 @@ pub async fn follow_cues<T>(context: &Context, mut cues: mpsc::Receiver<Cue>) ->
         last_failed: Cell::new(false),
     };
     let obey = async {
-        while let Some(cue) = cues.recv().await {
-            match cue {
-                Cue::Reread => orders.reread().await,
-                Cue::Stop(grace) => context.kill_in(grace),
+        while let Some(order) = relayed.recv().await {
+            match order {
+                RelayedOrder::Reread => orders.reread().await,
+                RelayedOrder::Stop(grace) => context.kill_in(grace),
             }
         }
         std::future::pending().await

@@ -17,6 +17,8 @@ pub enum PodEnding {
     Preempted,
     NodeFailure,
     Cancelled,
+    /// Something has ended its job, and Slurm does not say what.
+    Terminated,
     /// Slurm no longer lists its job, which has left no result.
     Lost,
     /// Its job has exited and left no result.
@@ -48,6 +50,10 @@ impl PodEnding {
             Self::Preempted => ("Preempted", of_job("was preempted")),
             Self::NodeFailure => ("NodeFailure", of_job("was on a machine that failed")),
             Self::Cancelled => ("JobCancelled", of_job("was cancelled, and not by farnode")),
+            Self::Terminated => (
+                "JobCancelled",
+                of_job("was ended, and Slurm does not say why"),
+            ),
             Self::Lost => ("JobLost", of_job("is no longer listed, and left no result")),
             Self::Failed => (
                 "JobFailed",
@@ -60,7 +66,7 @@ impl PodEnding {
         status.disruption = None;
         if matches!(
             self,
-            Self::Preempted | Self::NodeFailure | Self::Cancelled | Self::Lost
+            Self::Preempted | Self::NodeFailure | Self::Cancelled | Self::Terminated | Self::Lost
         ) {
             status.disruption = Some(Disruption {
                 reason: status.reason.clone(),

@@ -18,7 +18,7 @@ const LIMITS: &[&str] = &[
     "resource temporarily unavailable",
 ];
 
-/// From Slurm's table of errors, and names of limits on one job.
+/// From Slurm's table of errors, and the names of limits that one job alone is beyond.
 const REJECTIONS: &[&str] = &[
     "invalid account",
     "invalid qos",
@@ -34,10 +34,15 @@ const REJECTIONS: &[&str] = &[
     "memory required by task is not available",
     "time limit is invalid",
     "time limit specification required",
-    "perjob",
-    "pernode",
+    "qosmax",
     "qosmin",
+    "assocmax",
+    "peraccount",
 ];
+
+/// Names of a group's limits, such as its budget of hours. One job is beyond them, but maybe not
+/// for good.
+const GROUP_LIMITS: &[&str] = &["qosgrp", "assocgrp"];
 
 impl SubmitFailure {
     pub fn of(message: &str) -> Self {
@@ -47,7 +52,7 @@ impl SubmitFailure {
             Self::Limit
         } else if has_any(REJECTIONS) {
             Self::Rejected
-        } else if message.contains("job submit limit") {
+        } else if message.contains("job submit limit") && !has_any(GROUP_LIMITS) {
             // The general error for any limit, from a Slurm that has not named the one.
             Self::Limit
         } else {
@@ -67,6 +72,8 @@ mod tests {
         for (message, expected) in [
             (format!("QOSMaxSubmitJobPerUserLimit {policy}"), Limit),
             (format!("AssocGrpSubmitJobsLimit {policy}"), Limit),
+            (format!("QOSMaxGRESPerUser {policy}"), Rejected),
+            (format!("AssocGrpCPUMinutesLimit {policy}"), Unclear),
             (policy.to_owned(), Limit),
             (format!("QOSMaxWallDurationPerJobLimit {policy}"), Rejected),
             (

@@ -165,7 +165,10 @@ mod tests {
         sidecar["restartPolicy"] = "Always".into();
         let spec = json!({
             "initContainers": [sidecar, container(json!({"memory": "1Gi"}))],
-            "containers": [container(json!({"cpu": "1", "nvidia.com/gpu": "1"})), container(json!({"cpu": "1"}))],
+            "containers": [
+                container(json!({"cpu": "1", "nvidia.com/gpu": "1"})),
+                container(json!({"cpu": "1"})),
+            ],
         });
         assert_eq!(
             outcome("/", &[], spec),

@@ -53,10 +53,10 @@ pub fn warning_seconds(grace: Duration) -> u16 {
 }
 
 /// When a pod is stopped, so that it has ended by its job's limit.
-#[derive(Debug, PartialEq)]
 pub struct LimitStop {
     pub begins_at: Timestamp,
-    pub kills_at: Timestamp,
+    grace: Duration,
+    end: Timestamp,
 }
 
 impl LimitStop {
@@ -66,8 +66,15 @@ impl LimitStop {
         let grace = grace.min(duration::elapsed(start, end) / 2);
         Self {
             begins_at: end - MARGIN - grace,
-            kills_at: end - MARGIN,
+            grace,
+            end,
         }
+    }
+
+    /// The pod's grace if it begins to stop now. It is less if the warning came late.
+    pub fn grace_at(&self, now: Timestamp) -> Duration {
+        self.grace
+            .min(duration::elapsed(now, self.end - MARGIN / 2))
     }
 }
 
@@ -101,7 +108,9 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         for (grace, begins) in [(0, 595), (30, 565), (3600, 295)] {
             let stop = LimitStop::new(at(0), at(600), Duration::from_secs(grace));
-            assert_eq!([stop.begins_at, stop.kills_at], [at(begins), at(595)]);
+            assert_eq!(stop.begins_at, at(begins));
+            assert_eq!(at(begins) + stop.grace_at(at(begins + 1)), at(595));
+            assert_eq!(stop.grace_at(at(598)), Duration::ZERO);
         }
     }
 }

@@ -1,11 +1,11 @@
 //! Takes one pod from its images to its end.
 //!
 //! At each pass the follower gathers the facts, carries out the step that `core::plan` gives for
-//! them, and reports. `observer` reads the pod's files, `submission` runs `sbatch`, and `display`
+//! them, and reports. `observer` reads the pod's files, `submission` runs `sbatch`, and `recorder`
 //! keeps the status that is shown.
 
-mod display;
 mod observer;
+mod recorder;
 mod site;
 mod submission;
 
@@ -23,23 +23,23 @@ use tokio::{
 
 pub use self::site::SlurmSite;
 use self::{
-    display::PodDisplay,
     observer::{Observer, PodObservation},
+    recorder::PodRecorder,
     submission::PodSubmission,
 };
 use crate::{
     core::{
         ending::PodEnding,
-        listing::JobId,
+        listing::{JobId, ListedJob},
         plan::{Claimant, JobFacts, JobStep},
     },
-    images::of_pod::{ImageNews, PodImages, is_ready},
+    images::of_pod::{ImageUpdate, PodImages, is_ready},
     records::{
         IMAGES_FILE, PodImageFiles, READ_INTERVAL, off_thread, read_json, refresh, take_claim,
         write_json,
     },
-    slurm::rounds::RoundResult,
-    subprocess::last_words,
+    slurm::{rounds::RoundResult, submitter::SubmitTurn},
+    subprocess::output_tail,
 };
 
 /// Reports on a pod until nothing of it runs, or ever will.
@@ -52,7 +52,7 @@ pub async fn follow(site: &SlurmSite, monitor: &Monitor, reporter: &Reporter) {
             return;
         };
         if is_deleted(dir).await {
-            site.rounds.request_sweep();
+            site.rounds.request_sweep().await;
             reporter.report(|status| {
                 status.reason = "StateLost".to_owned();
                 status.message = "the pod's state directory was deleted".to_owned();
@@ -64,6 +64,12 @@ pub async fn follow(site: &SlurmSite, monitor: &Monitor, reporter: &Reporter) {
             tracing::warn!(dir = %dir.0.display(), %error, "cannot use a pod's files; retrying");
             has_warned = true;
         }
+        reporter.report(|status| {
+            if status.disruption.is_none() {
+                status.reason = "SupervisorFailed".to_owned();
+                status.message = format!("cannot use the pod's files: {error}");
+            }
+        });
         sleep(READ_INTERVAL).await;
     }
 }
@@ -83,12 +89,14 @@ struct Follower<'a> {
     dir: &'a PodDir,
     /// The newest revision, less its volumes.
     pod: Pod,
-    display: PodDisplay,
+    recorder: PodRecorder,
     observer: Observer,
     submission: PodSubmission<'a>,
     /// `None` if the runtime needs no images.
     images: Option<PodImages>,
     image_files: PodImageFiles,
+    /// What the job can read of them.
+    saved_image_files: PodImageFiles,
     /// Held from the first submission on.
     rounds: Option<watch::Receiver<RoundResult>>,
     last_cancel: Option<Instant>,
@@ -98,26 +106,28 @@ impl<'a> Follower<'a> {
     async fn run(site: &'a SlurmSite, monitor: &'a Monitor, reporter: &Reporter) -> io::Result<()> {
         let dir = &monitor.dir;
         let images_file = dir.0.join(IMAGES_FILE);
+        let image_files: PodImageFiles = off_thread(move || read_json(&images_file))
+            .await?
+            .unwrap_or_default();
         let images = site.images.clone();
         let mut follower = Self {
             site,
             dir,
             pod: Pod::default(),
-            display: PodDisplay::load(dir, reporter.clone()).await?,
+            recorder: PodRecorder::load(dir, reporter.clone()).await?,
             observer: Observer::new(dir.clone(), site.settings.heartbeat),
             submission: PodSubmission::new(site),
             images: images.map(|cache| PodImages::new(cache, site.settings.clone())),
-            image_files: off_thread(move || read_json(&images_file))
-                .await?
-                .unwrap_or_default(),
+            saved_image_files: image_files.clone(),
+            image_files,
             rounds: None,
             last_cancel: None,
         };
         follower.read_revision().await?;
         loop {
             follower.pass().await?;
-            follower.display.publish().await;
-            if follower.display.has_stopped() {
+            follower.recorder.publish().await;
+            if follower.recorder.has_stopped() {
                 return Ok(());
             }
             follower.wait(monitor).await?;
@@ -135,7 +145,7 @@ impl<'a> Follower<'a> {
     }
 
     async fn pass(&mut self) -> io::Result<()> {
-        if self.display.record.was_submitted && self.rounds.is_none() {
+        if self.recorder.record.was_submitted && self.rounds.is_none() {
             self.rounds = Some(self.site.rounds.subscribe());
         }
         // The files are read after the listing, so they hold all that a job wrote before it ended.
@@ -145,17 +155,27 @@ impl<'a> Follower<'a> {
             .map(|rounds| rounds.borrow_and_update().clone());
         let round = round.unwrap_or_default();
         let seen = self.observer.observe().await?;
-        let listing = round.listing_since(self.observer.listing_must_follow);
+        let listing = self.observer.fresh_listing(&round);
         let listed =
             listing.map(|listing| listing.get(&self.pod.uid).map_or(&[][..], Vec::as_slice));
-        let facts = seen.facts(self.display.record.submission(), listed);
+        let facts = seen.facts(self.recorder.record.submission(), listed);
 
         let step = facts.next_step();
+        if let Err(error) = self.save_image_files().await
+            && step == JobStep::Submit
+            && self.has_images()
+        {
+            self.submission.leave_queue();
+            let message = format!("cannot write to the state directory: {error}");
+            self.recorder.show_reason("Submitting", message);
+            return Ok(());
+        }
         if step != JobStep::Submit {
             self.submission.leave_queue();
         }
         if let Some(Claimant::Job(id)) = facts.claimant {
-            self.display.show_started(id, facts.job(id), &seen);
+            self.recorder
+                .show_started(&self.pod, id, facts.job(id), &seen);
         }
         self.carry_out(step, &facts, seen).await
     }
@@ -167,41 +187,42 @@ impl<'a> Follower<'a> {
         seen: PodObservation,
     ) -> io::Result<()> {
         match step {
-            JobStep::Submit if !self.has_images() => self.display.show_reason("", String::new()),
+            JobStep::Submit if !self.has_images() => self.recorder.clear_reason(),
             JobStep::Submit => match self.submission.join_queue(&self.pod) {
                 Ok(()) => self
-                    .display
-                    .show_reason("Submitting", self.submission.obstacle()),
-                Err(why) => self.revoke(PodEnding::Rejected(why)).await?,
+                    .recorder
+                    .show_reason("Submitting", self.submission.why_waiting()),
+                Err(why) => self.revoke(PodEnding::Rejected(why), facts).await?,
             },
             JobStep::AwaitRound => self
-                .display
-                .show_reason("Submitting", self.submission.obstacle()),
+                .recorder
+                .show_reason("Submitting", self.submission.why_waiting()),
             JobStep::Adopt(id) => {
-                self.display.show_submitted(id);
-                self.display.show_queued(facts.job(id), None);
+                self.recorder.show_submitted(id);
+                self.recorder.show_queued(facts.job(id), None);
             }
             JobStep::AwaitStart(id) => self
-                .display
+                .recorder
                 .show_queued(facts.job(id), self.site.rounds.outage()),
-            JobStep::Revoke(ending) => self.revoke(ending).await?,
-            JobStep::EndRevoked => self.end_revoked(),
+            JobStep::Revoke(ending) => self.revoke(ending, facts).await?,
+            JobStep::EndRevoked => self.end_revoked().await,
             JobStep::Follow => {}
             JobStep::Cancel(id) => self.cancel(id).await,
             JobStep::AwaitSilence(ending) => {
-                self.display.explain(&ending, "");
+                self.explain(&ending, facts).await;
                 if ending == PodEnding::NodeFailure {
-                    // The machine may only have lost touch with the controller.
+                    // The machine may only have lost touch with the controller. The reason goes on
+                    // record first, or the stop would pass for the cluster's.
+                    self.recorder.save().await?;
                     let dir = self.dir.clone();
                     off_thread(move || dir.write_stop(Timestamp::now())).await?;
                 }
             }
             JobStep::End(ending) => {
-                let output = job_output(self.site, self.dir, &ending).await?;
-                self.display.explain(&ending, &output);
-                self.display.show_end(&ending, seen.status);
+                self.explain(&ending, facts).await;
+                self.recorder.show_end(&ending, seen.status);
                 if facts.listed.is_some_and(|jobs| jobs.len() > 1) || self.submission.has_failed() {
-                    self.site.rounds.request_sweep();
+                    self.site.rounds.request_sweep().await;
                 }
             }
         }
@@ -214,30 +235,39 @@ impl<'a> Follower<'a> {
             || containers.all(|spec| is_ready(&self.image_files, &spec.name, &spec.image))
     }
 
+    async fn explain(&mut self, ending: &PodEnding, facts: &JobFacts<'_>) {
+        let mut failure = String::new();
+        if *ending == PodEnding::Failed {
+            let listed = facts.job(self.recorder.record.job);
+            failure = explain_failure(self.site, self.dir, listed).await;
+        }
+        self.recorder.explain(ending, &failure);
+    }
+
     /// Ends the pod, unless a job claims it first.
-    async fn revoke(&mut self, ending: PodEnding) -> io::Result<()> {
-        let output = job_output(self.site, self.dir, &ending).await?;
-        self.display.explain(&ending, &output);
+    async fn revoke(&mut self, ending: PodEnding, facts: &JobFacts<'_>) -> io::Result<()> {
+        self.explain(&ending, facts).await;
         // The claim does not say why it was taken, so the reason goes on record first. A full disk
         // must not keep a pod from being deleted.
-        let _ = self.display.save().await;
+        let _ = self.recorder.save().await;
 
         let dir = self.dir.clone();
         // With no submission there is no job to race with.
-        let has_claim = !self.display.record.was_submitted
+        let has_claim = !self.recorder.record.was_submitted
             || off_thread(move || take_claim(&dir, Claimant::Provider)).await?;
         if has_claim {
-            self.end_revoked();
+            self.end_revoked().await;
         } else {
-            self.display.explain(&PodEnding::Ordinary, "");
+            self.recorder.clear_reason();
         }
         Ok(())
     }
 
-    fn end_revoked(&mut self) {
-        self.display.show_end(&PodEnding::Ordinary, None);
-        if self.display.record.was_submitted {
-            self.site.rounds.request_sweep();
+    /// Ends a pod whose claim the provider has. Its reason is on record already.
+    async fn end_revoked(&mut self) {
+        self.recorder.show_end(&PodEnding::Ordinary, None);
+        if self.recorder.record.was_submitted {
+            self.site.rounds.request_sweep().await;
         }
     }
 
@@ -263,7 +293,7 @@ impl<'a> Follower<'a> {
                 None => pending().await,
             }
         };
-        let image_news = async {
+        let image_update = async {
             match &mut self.images {
                 Some(images) => images.next().await,
                 None => pending().await,
@@ -272,10 +302,9 @@ impl<'a> Follower<'a> {
         tokio::select! {
             biased;
             () = monitor.new_orders() => self.read_revision().await?,
-            Some(news) = image_news => self.take_in(news).await?,
+            Some(update) = image_update => self.apply_image_update(update),
             turn = self.submission.turn() => {
-                self.submission.submit(turn, &self.pod, self.dir, &mut self.display).await;
-                self.observer.listing_must_follow = Instant::now();
+                self.submit(turn).await;
             }
             Ok(()) = next_round => {}
             () = sleep(READ_INTERVAL) => {}
@@ -283,39 +312,56 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    async fn take_in(&mut self, news: ImageNews) -> io::Result<()> {
-        match news {
-            ImageNews::Event(reason, message) => self.display.add_event(false, reason, message),
-            ImageNews::Waiting(container, wait) => {
-                self.display.show_image_wait(&container, Some(wait))
+    async fn submit(&mut self, turn: SubmitTurn) {
+        self.submission
+            .submit(turn, &self.pod, self.dir, &mut self.recorder)
+            .await;
+        self.observer.expect_new_job();
+    }
+
+    fn apply_image_update(&mut self, update: ImageUpdate) {
+        match update {
+            ImageUpdate::Event(reason, message) => self.recorder.add_event(false, reason, message),
+            ImageUpdate::Waiting(container, wait) => {
+                self.recorder.show_image_wait(&container, Some(wait))
             }
-            ImageNews::Outcome(container, outcome) => {
+            ImageUpdate::Outcome(container, outcome) => {
                 if outcome.file.is_ok() {
-                    self.display.show_image_wait(&container, None);
+                    self.recorder.show_image_wait(&container, None);
                 }
                 self.image_files.insert(container, *outcome);
-                let path = self.dir.0.join(IMAGES_FILE);
-                let files = self.image_files.clone();
-                off_thread(move || write_json(&path, &files)).await?;
             }
+        }
+    }
+
+    /// After a failure, as on a full disk, the next pass tries again.
+    async fn save_image_files(&mut self) -> io::Result<()> {
+        if self.saved_image_files != self.image_files {
+            let path = self.dir.0.join(IMAGES_FILE);
+            let files = self.image_files.clone();
+            off_thread(move || write_json(&path, &files)).await?;
+            self.saved_image_files.clone_from(&self.image_files);
         }
         Ok(())
     }
 }
 
-/// What explains a job that has failed.
-async fn job_output(site: &SlurmSite, dir: &PodDir, ending: &PodEnding) -> io::Result<String> {
-    if *ending != PodEnding::Failed {
-        return Ok(String::new());
-    }
-    let log = dir.supervisor_log();
-    Ok(match if_present(tokio::fs::read(log).await)? {
-        Some(output) if output.is_empty() => "it was killed, perhaps for its memory".to_owned(),
-        Some(output) => last_words(&output),
-        None => format!(
-            "it could not open the state directory {}, which compute nodes must mount at the \
-                 same path",
+/// What explains a job that has failed: its last output, and Slurm's reason.
+async fn explain_failure(site: &SlurmSite, dir: &PodDir, listed: Option<&ListedJob>) -> String {
+    let output = match if_present(tokio::fs::read(dir.supervisor_log()).await) {
+        Ok(Some(output)) if output.is_empty() => {
+            "it wrote no error, so it may have been killed for its memory".to_owned()
+        }
+        Ok(Some(output)) => output_tail(&output),
+        Ok(None) => format!(
+            "it wrote nothing to the state directory {}; check that compute nodes mount that at \
+             the same path, and that there is room",
             site.state.display()
         ),
-    })
+        Err(error) => format!("its log cannot be read: {error}"),
+    };
+    match listed.filter(|job| !job.reason.is_empty()) {
+        Some(job) => format!("{output} (Slurm's reason: {})", job.reason),
+        None => output,
+    }
 }

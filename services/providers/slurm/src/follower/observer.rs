@@ -11,10 +11,11 @@ use tokio::time::Instant;
 use crate::{
     core::{
         ending::KILLED,
-        listing::ListedJob,
+        listing::{JobListing, ListedJob},
         plan::{Claimant, JobFacts, StopOrder, Submission},
     },
     records::{JobReport, off_thread, read_claim, read_report, refresh},
+    slurm::rounds::RoundResult,
 };
 
 /// How long after the time of its kill a supervisor may take to end its pod.
@@ -81,7 +82,7 @@ pub struct Observer {
     /// The time between heartbeats, until the job says its own.
     heartbeat: Duration,
     /// A listing that was asked for before this time may lack the pod's job.
-    pub listing_must_follow: Instant,
+    listing_must_follow: Instant,
     /// The job's last heartbeat, and when we first saw it. Our own clock is the only one used.
     last_beat: Option<(u64, Instant)>,
 }
@@ -94,6 +95,16 @@ impl Observer {
             listing_must_follow: Instant::now(),
             last_beat: None,
         }
+    }
+
+    /// Notes that the pod may have got a job, which earlier listings lack.
+    pub fn expect_new_job(&mut self) {
+        self.listing_must_follow = Instant::now();
+    }
+
+    /// The last listing, unless it may lack the pod's job.
+    pub fn fresh_listing<'a>(&self, round: &'a RoundResult) -> Option<&'a JobListing> {
+        round.listing_since(self.listing_must_follow)
     }
 
     pub async fn observe(&mut self) -> io::Result<PodObservation> {
@@ -114,7 +125,7 @@ impl Observer {
             }
             earlier => {
                 if earlier.is_none() {
-                    self.listing_must_follow = Instant::now();
+                    self.expect_new_job();
                 }
                 self.last_beat = Some((seen.report.beat, Instant::now()));
             }

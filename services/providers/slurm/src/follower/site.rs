@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use farnode_proto::provider::Pod;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use crate::{
     core::{options::OptionPolicy, partition::Partition, request::JobRequest},
@@ -22,6 +23,8 @@ pub struct SlurmSite {
     pub policy: OptionPolicy,
     /// The chosen partitions, by the names of their nodes.
     pub partitions: Mutex<BTreeMap<String, Partition>>,
+    /// Signalled for each new pod, also one that is refused.
+    pub pod_arrived: Notify,
     pub commands: Arc<SlurmCommands>,
     pub rounds: Arc<Rounds>,
     pub submitter: Submitter,

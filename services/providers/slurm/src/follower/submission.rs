@@ -8,10 +8,10 @@ use farnode_proto::provider::Pod;
 use futures::{FutureExt, future::BoxFuture};
 use tokio::time::{Instant, sleep_until};
 
-use super::{display::PodDisplay, site::SlurmSite};
+use super::{recorder::PodRecorder, site::SlurmSite};
 use crate::{
     core::refusal::SubmitFailure,
-    records::{SETTINGS_FILE, off_thread, write_json},
+    records::{SETTINGS_FILE, off_thread, prepare_claim, write_json},
     slurm::submitter::{SubmitLane, SubmitTurn},
 };
 
@@ -78,7 +78,7 @@ impl<'a> PodSubmission<'a> {
     }
 
     /// Why the pod has no job yet, for its owner.
-    pub fn obstacle(&self) -> String {
+    pub fn why_waiting(&self) -> String {
         if let Some(why) = self.site.rounds.outage() {
             return format!("Slurm does not answer: {why}");
         }
@@ -99,13 +99,13 @@ impl<'a> PodSubmission<'a> {
         _turn: SubmitTurn,
         pod: &Pod,
         dir: &PodDir,
-        display: &mut PodDisplay,
+        recorder: &mut PodRecorder,
     ) {
         let request = match self.site.request_of(pod) {
             Ok(request) => request,
             Err(why) => return self.note_failure(SubmitFailure::Rejected, why),
         };
-        if let Err(error) = record_attempt(self.site, dir, display).await {
+        if let Err(error) = record_attempt(self.site, dir, recorder).await {
             let why = format!("cannot write to the state directory: {error}");
             return self.note_failure(SubmitFailure::Unclear, why);
         }
@@ -115,7 +115,7 @@ impl<'a> PodSubmission<'a> {
                 if let Some(lane) = self.lane.take() {
                     lane.set_limit(None);
                 }
-                display.show_submitted(job);
+                recorder.show_submitted(job);
             }
             Err(why) => self.note_failure(SubmitFailure::of(&why), why),
         }
@@ -148,16 +148,20 @@ impl<'a> PodSubmission<'a> {
 async fn record_attempt(
     site: &SlurmSite,
     dir: &PodDir,
-    display: &mut PodDisplay,
+    recorder: &mut PodRecorder,
 ) -> io::Result<()> {
-    let path = dir.0.join(SETTINGS_FILE);
+    let dir = dir.clone();
     let settings = site.settings.clone();
-    off_thread(move || write_json(&path, &*settings)).await?;
+    off_thread(move || {
+        prepare_claim(&dir)?;
+        write_json(&dir.0.join(SETTINGS_FILE), &*settings)
+    })
+    .await?;
 
-    let was_submitted = std::mem::replace(&mut display.record.was_submitted, true);
-    let saved = display.save().await;
+    let was_submitted = std::mem::replace(&mut recorder.record.was_submitted, true);
+    let saved = recorder.save().await;
     if saved.is_err() {
-        display.record.was_submitted = was_submitted;
+        recorder.record.was_submitted = was_submitted;
     }
     saved
 }

@@ -11,6 +11,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    env,
     error::Error,
     fs::{self, File},
     io,
@@ -171,6 +172,11 @@ impl ImageCache {
             return Ok(());
         }
         let _permit = self.builds.acquire().await?;
+        // It unpacks the image there, and would leave that behind if it were killed.
+        let unpacked = env::var_os("APPTAINER_TMPDIR").map_or_else(env::temp_dir, PathBuf::from);
+        let unpacked = tempfile::Builder::new()
+            .prefix("farnode-build-")
+            .tempdir_in(unpacked)?;
         let mut apptainer = Command::new(&self.apptainer);
         // With relative paths, a colon in the state directory's name cannot pass for a tag.
         apptainer
@@ -181,6 +187,7 @@ impl ImageCache {
                 "image.sif",
                 "oci:layout",
             ])
+            .env("APPTAINER_TMPDIR", unpacked.path())
             .current_dir(scratch)
             .stdin(Stdio::null());
         output_of(apptainer, BUILD_TIMEOUT)
@@ -203,7 +210,8 @@ impl ImageCache {
     }
 }
 
-/// Deletes the files that no pod needs, the least recently used first, until all are within the limit.
+/// Deletes the files that no pod needs, the least recently used first, until all are within the
+/// limit.
 fn collect(state: &Path, limit: u64) -> io::Result<()> {
     let mut files = Vec::new();
     for entry in fs::read_dir(state.join("images"))? {

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// What has happened to one container's image.
-pub enum ImageNews {
+pub enum ImageUpdate {
     /// An Event of the type Normal, with its reason.
     Event(&'static str, String),
     /// An attempt has ended, for the container of this name.
@@ -46,8 +46,8 @@ pub struct PodImages {
     settings: Arc<JobSettings>,
     /// By the container's name.
     tasks: HashMap<String, (WantedImage, AbortOnDropHandle<()>)>,
-    sender: mpsc::Sender<ImageNews>,
-    news: mpsc::Receiver<ImageNews>,
+    sender: mpsc::Sender<ImageUpdate>,
+    updates: mpsc::Receiver<ImageUpdate>,
 }
 
 /// Whether the container of this name has this image.
@@ -59,13 +59,13 @@ pub fn is_ready(files: &PodImageFiles, container: &str, image: &str) -> bool {
 
 impl PodImages {
     pub fn new(cache: Arc<ImageCache>, settings: Arc<JobSettings>) -> Self {
-        let (sender, news) = mpsc::channel(4);
+        let (sender, updates) = mpsc::channel(4);
         Self {
             cache,
             settings,
             tasks: HashMap::new(),
             sender,
-            news,
+            updates,
         }
     }
 
@@ -107,9 +107,9 @@ impl PodImages {
         }
     }
 
-    /// The next news. Safe to cancel.
-    pub async fn next(&mut self) -> Option<ImageNews> {
-        self.news.recv().await
+    /// The next update. Safe to cancel.
+    pub async fn next(&mut self) -> Option<ImageUpdate> {
+        self.updates.recv().await
     }
 }
 
@@ -118,7 +118,7 @@ struct ImageAttempts {
     wanted: WantedImage,
     cache: Arc<ImageCache>,
     settings: Arc<JobSettings>,
-    sender: mpsc::Sender<ImageNews>,
+    sender: mpsc::Sender<ImageUpdate>,
 }
 
 impl ImageAttempts {
@@ -130,7 +130,7 @@ impl ImageAttempts {
                 image: self.wanted.image.clone(),
                 file: file.clone(),
             };
-            self.tell(ImageNews::Outcome(container.clone(), outcome.into()))
+            self.tell(ImageUpdate::Outcome(container.clone(), outcome.into()))
                 .await;
             let Err(error) = file else {
                 return;
@@ -138,14 +138,15 @@ impl ImageAttempts {
             let now = Instant::now().into_std();
             for wait in error.waits(failures, self.settings.restart_backoff, now) {
                 let until = wait.until.into();
-                self.tell(ImageNews::Waiting(container.clone(), wait)).await;
+                self.tell(ImageUpdate::Waiting(container.clone(), wait))
+                    .await;
                 sleep_until(until).await;
             }
         }
     }
 
-    async fn tell(&self, news: ImageNews) {
-        let _ = self.sender.send(news).await;
+    async fn tell(&self, update: ImageUpdate) {
+        let _ = self.sender.send(update).await;
     }
 
     async fn attempt(&self) -> Result<ImageFile, PrepareError> {
@@ -176,7 +177,7 @@ impl ImageAttempts {
             && let Some(present) = self.cache.find(&name, docker_configs).await
         {
             let message = format!("Container image {image:?} already present on machine");
-            self.tell(ImageNews::Event("Pulled", message)).await;
+            self.tell(ImageUpdate::Event("Pulled", message)).await;
             return Ok(present);
         }
         if policy == PullPolicy::Never {
@@ -185,7 +186,7 @@ impl ImageAttempts {
             });
         }
 
-        self.tell(ImageNews::Event(
+        self.tell(ImageUpdate::Event(
             "Pulling",
             format!("Pulling image {image:?}"),
         ))
@@ -195,7 +196,7 @@ impl ImageAttempts {
         let pulled = pulled.map_err(|error| failed(error.to_string()))?;
         let took = duration::show(Duration::from_millis(began.elapsed().as_millis() as u64));
         let message = format!("Successfully pulled image {image:?} in {took}");
-        self.tell(ImageNews::Event("Pulled", message)).await;
+        self.tell(ImageUpdate::Event("Pulled", message)).await;
         Ok(pulled)
     }
 

@@ -20,6 +20,7 @@ use farnode_pod_runner::{
 use farnode_proto::provider::{Container, Pod};
 use tokio::process::Command;
 
+use super::variables;
 use crate::{records::ImageFile, settings::JobSettings};
 
 /// Where a container has what is farnode's. No volume can be mounted there.
@@ -107,10 +108,10 @@ impl ApptainerRun<'_> {
             apptainer.arg("--writable-tmpfs");
         }
         if self.has_gpus {
-            let is_amd = self.settings.gpu_resource.starts_with("amd.com/");
+            let is_amd = variables::is_amd(&self.settings.gpu_resource);
             apptainer.arg(if is_amd { "--rocm" } else { "--nv" });
         }
-        // Unless it is setuid, Apptainer mounts a SIF file with FUSE, and fails if that is closed.
+        // Most installations mount a SIF file with FUSE, and fail if that is closed.
         if File::options()
             .read(true)
             .write(true)

@@ -1,8 +1,13 @@
 //! Writes a job's reports.
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    path::PathBuf,
+    time::Duration,
+};
 
-use farnode_pod_runner::{files, provider::relay, state::PodDir};
+use farnode_pod_runner::{files, provider::relay, spare, state::PodDir};
 use farnode_proto::provider::StatsRequest;
 use parking_lot::Mutex;
 use prost::Message;
@@ -10,7 +15,7 @@ use tokio::time::sleep;
 
 use crate::{
     core::plan::Interruption,
-    records::{JobReport, READ_INTERVAL, REPORT_FILE},
+    records::{JobReport, READ_INTERVAL, REPORT_FILE, off_thread},
 };
 
 /// A job's report, and its file.
@@ -35,6 +40,7 @@ impl Heartbeat {
             period,
             report: report.into(),
         };
+        spare::set_aside(&dir.0.join(REPORT_FILE))?;
         heartbeat.write()?;
         Ok(heartbeat)
     }
@@ -51,8 +57,10 @@ impl Heartbeat {
                 report.containers = stats.containers;
                 report.probes = probes;
             }
-            // A full disk is no reason to end the pod.
+            // Neither failure is a reason to end the pod.
             let _ = self.write();
+            let dir = self.dir.clone();
+            let _ = off_thread(move || flush_logs(&dir)).await;
             sleep(self.period).await;
         }
     }
@@ -73,6 +81,22 @@ impl Heartbeat {
     fn write(&self) -> io::Result<()> {
         let mut report = self.report.lock();
         report.beat += 1;
-        files::replace(&self.dir.0.join(REPORT_FILE), &report.encode_to_vec())
+        let path = self.dir.0.join(REPORT_FILE);
+        files::replace(&path, &report.encode_to_vec()).or_else(|_| {
+            // The spare is small.
+            report.containers.clear();
+            report.probes.clear();
+            spare::exchange(&path, &report.encode_to_vec())
+        })
     }
+}
+
+/// A network file system shows other machines only what has been flushed.
+fn flush_logs(dir: &PodDir) -> io::Result<()> {
+    for container in fs::read_dir(dir.0.join("logs"))? {
+        for log in fs::read_dir(container?.path())? {
+            File::open(log?.path())?.sync_data()?;
+        }
+    }
+    Ok(())
 }

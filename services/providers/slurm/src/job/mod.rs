@@ -1,11 +1,12 @@
 //! A pod's batch job: it claims the pod, and is then its supervisor.
 //!
-//! `cues` tells the supervisor of new orders and of the job's end, and `heartbeat` writes the job's
-//! reports. `runtime` starts containers, under `apptainer` or bare, each with its `variables`.
+//! `orders` tells the supervisor of new orders and of the job's end, and `heartbeat` writes the
+//! job's reports. `runtime` starts containers, under `apptainer` or bare, each with its
+//! `variables`.
 
 mod apptainer;
-mod cues;
 mod heartbeat;
+mod orders;
 mod runtime;
 mod variables;
 
@@ -14,12 +15,12 @@ use std::{env, io, sync::Arc, time::Duration};
 use farnode_pod_runner::{
     files,
     state::PodDir,
-    supervisor::{Cue, supervise_on_cues},
+    supervisor::{RelayedOrder, supervise_remotely},
 };
 use farnode_proto::time::to_duration;
 use tokio::{net::UnixListener, sync::mpsc, time::sleep};
 
-use self::{cues::JobSignals, heartbeat::Heartbeat, runtime::JobRuntime};
+use self::{heartbeat::Heartbeat, orders::JobSignals, runtime::JobRuntime};
 use crate::{
     core::{listing::JobId, plan::Claimant},
     records::{SETTINGS_FILE, read_json, take_claim},
@@ -79,9 +80,9 @@ async fn supervise(runtime: JobRuntime, signals: JobSignals) -> io::Result<()> {
     let streams = UnixListener::from_std(files::listen(&socket)?)?;
     let heartbeat = Heartbeat::start(&dir, socket, settings.heartbeat)?;
 
-    let (cues, received) = mpsc::channel(4);
+    let (orders, received) = mpsc::channel(4);
     let life = async {
-        supervise_on_cues(
+        supervise_remotely(
             dir.clone(),
             Arc::new(runtime),
             streams,
@@ -98,14 +99,14 @@ async fn supervise(runtime: JobRuntime, signals: JobSignals) -> io::Result<()> {
         if !matches!(dir.read_stop(), Ok(Some(_))) {
             heartbeat.interrupted(interruption);
         }
-        let _ = cues.send(Cue::Stop(grace)).await;
+        let _ = orders.send(RelayedOrder::Stop(grace)).await;
         std::future::pending().await
     };
     tokio::select! {
         biased;
         never = stop_when_interrupted => never,
         ended = life => ended?,
-        never = cues::watch_orders(&dir, &cues) => never,
+        never = orders::watch_orders(&dir, &orders) => never,
         never = heartbeat.run() => never,
     }
     heartbeat.finish().await;

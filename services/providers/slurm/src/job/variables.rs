@@ -16,8 +16,10 @@ const JOB_VARIABLES: [&str; 9] = [
     "SLURM_GPUS_ON_NODE",
 ];
 
-/// The variables in which Slurm lists the job's GPUs.
-const GPU_VARIABLES: [&str; 2] = ["CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+/// Whether the resource stands for AMD's GPUs, and not for NVIDIA's.
+pub fn is_amd(gpu_resource: &str) -> bool {
+    gpu_resource.starts_with("amd.com/")
+}
 
 /// How many GPUs a container requests.
 pub fn gpus_of(spec: &Container, resource: &str) -> usize {
@@ -50,14 +52,18 @@ pub fn for_container(
         .chain(&pod.containers)
         .take_while(|other| other.name != spec.name);
     let taken: usize = earlier.map(|other| gpus_of(other, gpu_resource)).sum();
-    for name in GPU_VARIABLES {
-        if let Some(devices) = job_value(name) {
-            let own = devices
-                .split(',')
-                .skip(taken)
-                .take(gpus_of(spec, gpu_resource));
-            variables.push((name.to_owned(), Vec::from_iter(own).join(",")));
-        }
+    // AMD's libraries would apply both variables, one after the other.
+    let name = if is_amd(gpu_resource) {
+        "ROCR_VISIBLE_DEVICES"
+    } else {
+        "CUDA_VISIBLE_DEVICES"
+    };
+    if let Some(devices) = job_value(name) {
+        let own = devices
+            .split(',')
+            .skip(taken)
+            .take(gpus_of(spec, gpu_resource));
+        variables.push((name.to_owned(), Vec::from_iter(own).join(",")));
     }
     variables
 }

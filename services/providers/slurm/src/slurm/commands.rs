@@ -64,12 +64,10 @@ pub fn slurm_command(program: &Path) -> Command {
             command.env_remove(&name);
         }
     }
-    // In a group of its own, it is spared a Ctrl-C that is meant for the provider.
     command
         .env("SLURM_TIME_FORMAT", "%s")
         .stdin(Stdio::null())
-        .current_dir("/")
-        .process_group(0);
+        .current_dir("/");
     command
 }
 

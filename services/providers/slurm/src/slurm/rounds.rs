@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -48,6 +48,8 @@ pub struct Rounds {
     pub interval: Duration,
     /// The directory of the pods' directories.
     pods: PathBuf,
+    /// The file that keeps `owes_sweep` through a restart.
+    sweep_file: PathBuf,
     /// Rounds are made for as long as this has a receiver.
     result: watch::Sender<RoundResult>,
     /// A job that has no pod to run may be waiting in the queue.
@@ -56,13 +58,15 @@ pub struct Rounds {
 }
 
 impl Rounds {
-    pub fn new(commands: Arc<SlurmCommands>, interval: Duration, pods: PathBuf) -> Self {
+    pub fn new(commands: Arc<SlurmCommands>, interval: Duration, state: &Path) -> Self {
+        let sweep_file = state.join("sweep");
         Self {
             commands,
             interval,
-            pods,
+            pods: state.join("pods"),
             result: watch::Sender::default(),
-            owes_sweep: AtomicBool::new(false),
+            owes_sweep: sweep_file.exists().into(),
+            sweep_file,
             wake: Notify::new(),
         }
     }
@@ -80,24 +84,25 @@ impl Rounds {
     }
 
     /// Has rounds go on until one has cancelled the jobs that have no pod to run.
-    pub fn request_sweep(&self) {
+    pub async fn request_sweep(&self) {
         self.owes_sweep.store(true, Ordering::SeqCst);
+        let _ = tokio::fs::write(&self.sweep_file, "").await;
         self.wake.notify_one();
     }
 
     /// Makes rounds for ever. `after_round` gets the outage, if there is one.
-    pub async fn run(&self, mut after_round: impl AsyncFnMut(Option<&str>)) {
+    pub async fn run(&self, after_round: impl Fn(Option<&str>)) {
         loop {
             while self.result.receiver_count() == 0 && !self.owes_sweep.load(Ordering::SeqCst) {
                 // Nothing would find out that the outage has ended.
                 if self.outage().is_some() {
                     self.result.send_replace(RoundResult::default());
-                    after_round(None).await;
+                    after_round(None);
                 }
                 self.wake.notified().await;
             }
             self.round().await;
-            after_round(self.outage().as_deref()).await;
+            after_round(self.outage().as_deref());
             sleep(self.interval).await;
         }
     }
@@ -127,6 +132,8 @@ impl Rounds {
         if let Err(error) = self.sweep(listing).await {
             tracing::warn!(%error, "cannot cancel the jobs that have no pod to run");
             self.owes_sweep.store(true, Ordering::SeqCst);
+        } else if owed_sweep && !self.owes_sweep.load(Ordering::SeqCst) {
+            let _ = tokio::fs::remove_file(&self.sweep_file).await;
         }
     }
 

@@ -15,7 +15,7 @@ use tokio::{
 use super::commands::SlurmCommands;
 use crate::{
     core::listing::JobId,
-    subprocess::{SUBCOMMAND, last_words, read_all},
+    subprocess::{SUBCOMMAND, output_tail, read_all},
 };
 
 /// Each is a process on the login node.
@@ -109,7 +109,7 @@ async fn until_connected(
     if errors.is_empty() {
         return Err("srun did not start a step in time".to_owned());
     }
-    Err(last_words(&errors))
+    Err(output_tail(&errors))
 }
 
 /// The step's own work: joins its standard streams to the socket, until either ends.

@@ -39,6 +39,8 @@ pub enum Interruption {
     TimeLimit = 1,
     /// It got SIGTERM. Only Slurm knows why.
     Terminated = 2,
+    /// It has been preempted, with some time to end by itself.
+    Preempted = 3,
 }
 
 /// Whether the cluster wants the pod stopped.
@@ -112,7 +114,8 @@ impl JobFacts<'_> {
         match (self.submission, self.listed) {
             (Submission::NotTried, _) => JobStep::Submit,
             (Submission::Unclear, None) => JobStep::AwaitRound,
-            // Slurm also keeps a record of some jobs that it has refused, so ended ones do not count.
+            // Slurm also keeps a record of some jobs that it has refused, so ended ones do not
+            // count.
             (Submission::Unclear, Some(jobs)) => {
                 let is_alive = |job: &&ListedJob| !matches!(job.state, JobState::Ended(_));
                 jobs.iter()
@@ -122,7 +125,7 @@ impl JobFacts<'_> {
             (Submission::Accepted(id), None) => JobStep::AwaitStart(id),
             (Submission::Accepted(id), Some(_)) => match self.job(id).map(|job| &job.state) {
                 None => JobStep::Revoke(PodEnding::Lost),
-                // With no container to show it, that would be no reason at all.
+                // `OOMKilled` is a container's reason, and none has started.
                 Some(JobState::Ended(JobEnd::OutOfMemory)) => JobStep::Revoke(PodEnding::Failed),
                 Some(JobState::Ended(end)) => JobStep::Revoke((*end).into()),
                 Some(_) => JobStep::AwaitStart(id),
@@ -145,7 +148,7 @@ impl JobFacts<'_> {
                 JobStep::End(self.unless_asked(PodEnding::Lost))
             }
             Some(JobState::Completing) if self.missed_beats >= ABANDONED_BEATS => {
-                JobStep::End(self.unless_asked(PodEnding::Cancelled))
+                JobStep::End(self.unless_asked(PodEnding::Terminated))
             }
             None | Some(JobState::Completing) => JobStep::Follow,
             Some(_) if self.stop == StopOrder::Overdue => JobStep::Cancel(id),
@@ -153,20 +156,27 @@ impl JobFacts<'_> {
         }
     }
 
-    /// The job's own record is enough, unless something has signalled it or its containers.
     fn after_last_record(&self, id: JobId) -> JobStep {
-        let unexplained = match self.interruption {
-            Interruption::TimeLimit => return JobStep::End(PodEnding::TimeLimit),
-            _ if self.stop != StopOrder::None => return JobStep::End(PodEnding::Ordinary),
-            Interruption::Terminated => PodEnding::Cancelled,
-            Interruption::None if self.has_killed_container => PodEnding::Ordinary,
-            Interruption::None => return JobStep::End(PodEnding::Ordinary),
-        };
+        match self.interruption {
+            Interruption::TimeLimit => JobStep::End(PodEnding::TimeLimit),
+            Interruption::Preempted => JobStep::End(PodEnding::Preempted),
+            _ if self.stop != StopOrder::None => JobStep::End(PodEnding::Ordinary),
+            Interruption::Terminated => self.end_as_slurm_says(id, PodEnding::Terminated),
+            // Only Slurm knows whether the container was killed for its memory.
+            Interruption::None if self.has_killed_container => {
+                self.end_as_slurm_says(id, PodEnding::Ordinary)
+            }
+            Interruption::None => JobStep::End(PodEnding::Ordinary),
+        }
+    }
+
+    /// Waits for Slurm to say why the job has ended. If it gives no reason, `otherwise` holds.
+    fn end_as_slurm_says(&self, id: JobId, otherwise: PodEnding) -> JobStep {
         match self.job(id).map(|job| &job.state) {
-            Some(JobState::Ended(JobEnd::Exited)) => JobStep::End(unexplained),
+            Some(JobState::Ended(JobEnd::Exited)) => JobStep::End(otherwise),
             Some(JobState::Ended(end)) => JobStep::End((*end).into()),
-            None if self.listed.is_some() => JobStep::End(unexplained),
-            _ if self.missed_beats >= ABANDONED_BEATS => JobStep::End(unexplained),
+            None if self.listed.is_some() => JobStep::End(otherwise),
+            _ if self.missed_beats >= ABANDONED_BEATS => JobStep::End(otherwise),
             _ => JobStep::Follow,
         }
     }

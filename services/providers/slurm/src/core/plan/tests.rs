@@ -54,7 +54,7 @@ fn a_signalled_job_waits_for_slurm_to_say_why() {
             JobState::Ended(JobEnd::Preempted),
             End(PodEnding::Preempted),
         ),
-        (JobState::Ended(JobEnd::Exited), End(PodEnding::Cancelled)),
+        (JobState::Ended(JobEnd::Exited), End(PodEnding::Terminated)),
     ] {
         let listed = [job(1, state)];
         let mut facts = started(Some(&listed));
@@ -119,6 +119,7 @@ fn whatever_the_facts_no_pod_is_repeated_or_ended_while_it_may_run() {
                 .choice([
                     Interruption::None,
                     Interruption::TimeLimit,
+                    Interruption::Preempted,
                     Interruption::Terminated,
                 ])
                 .unwrap(),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use farnode_core::duration::elapsed;
-use farnode_pod_runner::{state::PodDir, supervisor::Cue};
+use farnode_pod_runner::{state::PodDir, supervisor::RelayedOrder};
 use jiff::Timestamp;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -31,8 +31,8 @@ use crate::{
 /// A longer wait for `squeue` would use up the pod's grace period.
 const SQUEUE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Sends a cue whenever there is a new revision or a stop. Never returns.
-pub async fn watch_orders<T>(dir: &PodDir, cues: &mpsc::Sender<Cue>) -> T {
+/// Has the supervisor read its files whenever there is a new revision or a stop. Never returns.
+pub async fn watch_orders<T>(dir: &PodDir, orders: &mpsc::Sender<RelayedOrder>) -> T {
     // Only opening a file makes an NFS client ask its server.
     let version_of = |name: &str| -> Option<(u64, SystemTime)> {
         let metadata = File::open(dir.0.join(name)).ok()?.metadata().ok()?;
@@ -44,7 +44,7 @@ pub async fn watch_orders<T>(dir: &PodDir, cues: &mpsc::Sender<Cue>) -> T {
         let versions = Some(["pod.pb", "stop"].map(version_of));
         if versions != known {
             known = versions;
-            let _ = cues.send(Cue::Reread).await;
+            let _ = orders.send(RelayedOrder::Reread).await;
         }
         sleep(READ_INTERVAL).await;
     }
@@ -72,48 +72,62 @@ impl JobSignals {
         settings: &JobSettings,
         grace: Duration,
     ) -> (Interruption, Duration) {
-        let near_limit = async {
+        let near_end = async {
             loop {
                 self.warning.recv().await;
-                if let Some(grace) = until_near_limit(job, settings, grace).await {
-                    return grace;
+                if let Some(stop) = until_near_end(job, settings, grace).await {
+                    return stop;
                 }
             }
         };
         tokio::select! {
             _ = self.terminate.recv() => (Interruption::Terminated, grace),
-            grace = near_limit => (Interruption::TimeLimit, grace),
+            stop = near_end => stop,
         }
     }
 }
 
-/// Waits until the pod must begin to stop, and returns its grace. `None` if the job has no limit.
+/// Waits until the pod must begin to stop, and returns why and its grace. `None` if the job has no
+/// limit.
 ///
 /// Slurm's warning can be a minute early, and an administrator can extend a job. So Slurm is asked
-/// for the limit, and again before it is acted on. If it does not answer, its last word holds.
-async fn until_near_limit(job: JobId, settings: &JobSettings, grace: Duration) -> Option<Duration> {
+/// for the end, and again before it is acted on. If it does not answer, its last word holds.
+async fn until_near_end(
+    job: JobId,
+    settings: &JobSettings,
+    grace: Duration,
+) -> Option<(Interruption, Duration)> {
+    let mut cause = Interruption::TimeLimit;
     let mut stop = None;
     loop {
         if let Ok(times) = ask_for_times(job, settings).await {
-            let (start, end) = times.split_once('|')?;
-            stop = Some(LimitStop::new(parse_time(start)?, parse_time(end)?, grace));
+            let mut times = times.split('|').map(parse_time);
+            stop = Some(LimitStop::new(times.next()??, times.next()??, grace));
+            // Where a partition has a `GraceTime`, preemption moves the job's end forward.
+            if times.next().flatten().is_some() {
+                cause = Interruption::Preempted;
+            }
         }
         let Some(stop) = &stop else {
-            return Some(grace);
+            return Some((cause, grace));
         };
         let now = Timestamp::now();
         if now >= stop.begins_at {
-            return Some(elapsed(stop.begins_at, stop.kills_at));
+            return Some((cause, stop.grace_at(now)));
         }
         sleep(elapsed(now, stop.begins_at)).await;
     }
 }
 
-/// The job's start and end, with a bar between them.
+/// When the job started, will end and was preempted, with bars between them.
 async fn ask_for_times(job: JobId, settings: &JobSettings) -> Result<String, String> {
     let mut squeue = slurm_command(&settings.squeue);
     squeue
-        .args(["--noheader", "--all", "--format=%S|%e"])
+        .args([
+            "--noheader",
+            "--all",
+            "--Format=StartTime:|,EndTime:|,PreemptTime:",
+        ])
         .arg(format!("--jobs={job}"))
         .envs(&settings.tool_variables);
     output_of(squeue, SQUEUE_TIMEOUT).await

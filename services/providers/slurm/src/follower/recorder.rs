@@ -4,7 +4,7 @@ use std::io;
 
 use farnode_pod::Wait;
 use farnode_pod_runner::{files, provider::merge, state::PodDir};
-use farnode_proto::provider::{ContainerStatus, PodStatus, container_status::State};
+use farnode_proto::provider::{ContainerStatus, Pod, PodStatus, container_status::State};
 use farnode_provider_kit::Reporter;
 use prost::Message;
 
@@ -20,16 +20,14 @@ use crate::{
 
 /// A pod's record, which is saved before its status is reported. So a restarted provider takes
 /// nothing back, and repeats no Event.
-pub struct PodDisplay {
+pub struct PodRecorder {
     pub record: FollowerRecord,
     saved: FollowerRecord,
     dir: PodDir,
     reporter: Reporter,
-    /// What has been said of the job's present condition, so that it is said once.
-    warning: Option<String>,
 }
 
-impl PodDisplay {
+impl PodRecorder {
     pub async fn load(dir: &PodDir, reporter: Reporter) -> io::Result<Self> {
         let own_dir = dir.clone();
         let saved = off_thread(move || read_follower(&own_dir)).await?;
@@ -42,7 +40,6 @@ impl PodDisplay {
             saved,
             dir: dir.clone(),
             reporter,
-            warning: None,
         })
     }
 
@@ -77,6 +74,11 @@ impl PodDisplay {
     pub fn show_reason(&mut self, reason: &str, message: String) {
         self.record.shown.reason = reason.to_owned();
         self.record.shown.message = message;
+    }
+
+    pub fn clear_reason(&mut self) {
+        self.show_reason("", String::new());
+        self.record.shown.disruption = None;
     }
 
     /// Says why a container waits for its image, or that it no longer does. Once the job runs, that
@@ -117,12 +119,18 @@ impl PodDisplay {
     }
 
     /// Shows what the supervisor of the job that has the claim has recorded.
-    pub fn show_started(&mut self, job: JobId, listed: Option<&ListedJob>, seen: &PodObservation) {
+    pub fn show_started(
+        &mut self,
+        pod: &Pod,
+        job: JobId,
+        listed: Option<&ListedJob>,
+        seen: &PodObservation,
+    ) {
         if !self.record.has_started {
             if self.record.job != job {
                 self.show_submitted(job);
             }
-            self.explain(&PodEnding::Ordinary, "");
+            self.clear_reason();
             self.record.has_started = true;
             self.add_event(false, "JobStarted", format!("Slurm job {job} has started"));
         }
@@ -142,7 +150,7 @@ impl PodDisplay {
         shown.host_ips.clone_from(&recorded.ips);
         // From the containers alone, the cluster would conclude how the pod has ended. But one that
         // exits with 0 when its job is preempted has not succeeded.
-        if !may_have_ended(&recorded.containers) {
+        if !may_have_ended(pod, &recorded.containers) {
             shown.containers.clone_from(&recorded.containers);
         }
         if listed.is_some_and(|job| job.state == JobState::Suspended) {
@@ -158,22 +166,21 @@ impl PodDisplay {
     fn warn_of(&mut self, listed: Option<&ListedJob>, interruption: Interruption) {
         let (reason, what) = match listed.map(|job| &job.state) {
             Some(JobState::Suspended) => ("JobSuspended", "is suspended".to_owned()),
-            Some(JobState::Unknown(word)) => (
-                "JobStateUnknown",
-                format!("has the state {word}, which farnode does not know"),
-            ),
+            Some(JobState::Unknown(word)) => {
+                ("JobStateUnknown", format!("has the unknown state {word}"))
+            }
             _ if interruption == Interruption::TimeLimit => (
                 "JobTimeLimit",
                 "is near its time limit, so the pod is stopping".to_owned(),
             ),
             _ => {
-                self.warning = None;
+                self.record.warning.clear();
                 return;
             }
         };
         let message = format!("Slurm job {} {what}", self.record.job);
-        if self.warning.as_ref() != Some(&message) {
-            self.warning = Some(message.clone());
+        if self.record.warning != message {
+            self.record.warning.clone_from(&message);
             self.add_event(true, reason, message);
         }
     }
@@ -195,13 +202,53 @@ impl PodDisplay {
     }
 }
 
-/// Whether a container has ended, and none runs or waits to be tried again.
-fn may_have_ended(containers: &[ContainerStatus]) -> bool {
-    let is_active = |container: &ContainerStatus| {
-        matches!(container.state, Some(State::Running(_) | State::Waiting(_)))
+/// Whether the cluster could take these statuses for those of a pod that has ended. Sidecars and
+/// ephemeral containers that wait do not keep it from that.
+fn may_have_ended(pod: &Pod, containers: &[ContainerStatus]) -> bool {
+    let keeps_pod_alive = |container: &ContainerStatus| match container.state {
+        Some(State::Running(_)) => true,
+        Some(State::Waiting(_)) => pod
+            .all_containers()
+            .any(|spec| spec.name == container.name && !spec.sidecar),
+        _ => false,
     };
-    containers
+    let has_end = containers
         .iter()
-        .any(|container| container.terminated().is_some())
-        && !containers.iter().any(is_active)
+        .any(|container| container.terminated().is_some());
+    has_end && !containers.iter().any(keeps_pod_alive)
+}
+
+#[cfg(test)]
+mod tests {
+    use farnode_proto::provider::Container;
+
+    use super::*;
+
+    #[test]
+    fn only_an_app_or_init_container_that_waits_keeps_a_pod_from_seeming_ended() {
+        let spec = |name: &str| Container {
+            name: name.to_owned(),
+            sidecar: name == "sidecar",
+            ..Default::default()
+        };
+        let pod = Pod {
+            init_containers: vec![spec("sidecar")],
+            containers: vec![spec("main"), spec("other")],
+            ephemeral_containers: vec![spec("debug")],
+            ..Default::default()
+        };
+        let mut main = ContainerStatus::new("main");
+        main.terminate(0, "", String::new());
+        for (name, expected) in [("sidecar", true), ("debug", true), ("other", false)] {
+            let mut beside = ContainerStatus::new(name);
+            beside.wait("CrashLoopBackOff", String::new());
+            assert_eq!(
+                may_have_ended(&pod, &[main.clone(), beside.clone()]),
+                expected,
+                "{name}"
+            );
+            beside.start();
+            assert!(!may_have_ended(&pod, &[main.clone(), beside]));
+        }
+    }
 }
