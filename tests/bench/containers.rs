@@ -88,7 +88,7 @@ pub async fn run() -> Samples {
 
 fn import_image(stage: &Stage, state: &Path) {
     let layout = stage.dir.join("image");
-    image::write_layout(&layout);
+    image::write_layout(&layout, &[image::SLEEP, "3600"]);
     let import = Command::new(FARNODE)
         .args(["images", "--state-dir"])
         .arg(state)

@@ -101,8 +101,8 @@ impl Contender {
         contender
     }
 
-    /// farnode's services, for a provider that listens on `unix:sim` and offers one node. Returns
-    /// once that is Ready.
+    /// farnode's services, for a provider that listens on `unix:sim` and offers nodes. Returns
+    /// once one of them is Ready.
     pub async fn around(provider: LoggedProcess, stage: &mut Stage) -> Self {
         let mut processes = vec![provider];
         for line in [CACHE].iter().chain(&ELECTED) {
@@ -110,7 +110,7 @@ impl Contender {
             processes.push(spawn(FARNODE.as_ref(), &line, stage));
         }
         let nodes = stage.view("/api/v1/nodes", None);
-        let is_ready = async || nodes.0.lock().unwrap().ready == 1;
+        let is_ready = async || nodes.0.lock().unwrap().ready >= 1;
         wait_until("the node", &mut processes, is_ready)
             .await
             .unwrap();

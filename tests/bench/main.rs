@@ -5,6 +5,9 @@
 
 mod containers;
 mod contender;
+#[allow(dead_code, reason = "only the tests need most of the packages")]
+#[path = "../containers/fixtures/debian.rs"]
+mod debian;
 mod floor;
 mod image;
 #[path = "../containers/fixtures/pod_network.rs"]
@@ -15,6 +18,10 @@ mod scenarios;
 #[path = "../e2e/harness/scratch.rs"]
 mod scratch;
 mod services;
+#[allow(dead_code, reason = "only the tests inject faults")]
+#[path = "../containers/slurm/site/mod.rs"]
+mod site;
+mod slurm;
 mod stage;
 mod taint;
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt::Write, path::Path};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 
-use crate::{containers, contender::Kind, scenarios::*, services, taint};
+use crate::{containers, contender::Kind, scenarios::*, services, slurm, taint};
 
 /// farnode's median, over the other contender's if there is one, may be at most the limit.
 const TARGETS: &[(&str, Option<Kind>, f64)] = &[
@@ -43,6 +43,8 @@ const TARGETS: &[(&str, Option<Kind>, f64)] = &[
     (taint::GRANT_DELAY, None, 1000.0),
     (taint::REFUSALS, None, 10.0),
     (taint::LEFT, None, 0.0),
+    (slurm::NOT_ONCE, None, 0.0),
+    (slurm::PEAK_MEMORY, None, 60.0),
 ];
 
 /// The rows of the table that has every contender.
@@ -60,7 +62,7 @@ const COMPARED: [&str; 10] = [
 ];
 
 /// The tables of farnode alone: the heading of each, and its rows.
-const ALONE: [(&str, &[&str]); 4] = [
+const ALONE: [(&str, &[&str]); 5] = [
     (
         "farnode",
         &[
@@ -101,6 +103,16 @@ const ALONE: [(&str, &[&str]); 4] = [
             taint::REFUSALS,
             taint::BUDGET_OPENED,
             taint::LEFT,
+        ],
+    ),
+    (
+        "the Slurm provider, with 300 short Jobs in two partitions",
+        &[
+            slurm::NOT_ONCE,
+            slurm::PEAK_MEMORY,
+            slurm::TIME,
+            slurm::SUBMISSIONS,
+            slurm::ROUNDS,
         ],
     ),
 ];

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::{
     containers,
     contender::{Contender, Kind, signal_to},
-    services,
+    services, slurm,
     stage::{Stage, send},
     taint,
 };
@@ -71,6 +71,7 @@ pub enum Scenario {
     Services,
     Overflow,
     Drains,
+    Slurm,
 }
 
 pub type Samples = Vec<(&'static str, f64)>;
@@ -99,6 +100,7 @@ impl Scenario {
             Self::Services => services::run().await,
             Self::Overflow => taint::overflow().await,
             Self::Drains => taint::drains().await,
+            Self::Slurm => Box::pin(slurm::run()).await,
         }
     }
 }
