@@ -162,44 +162,77 @@ async fn a_job_that_leaves_no_result_is_explained_by_what_slurm_says() {
     assert_eq!(rig.site.calls("sbatch").len(), 3);
 }
 
-/// The site's `KillWait` is 3 s, and Slurm's shortest limit is a minute.
-#[tokio::test]
-async fn the_end_of_the_time_limit_gives_a_pod_its_hook_and_its_grace() {
-    needs_root!();
-    let rig = SlurmRig::start("limit", "").await;
-    let script = "trap 'note term; sleep 6; note saved; exit 7' TERM; note up; sleep 600 & wait";
-    let hook = json!({"exec": {"command": ["sh", "-c", "echo hook >> /data/limited"]}});
-    let limited = rig
-        .noting("limited", script)
-        .container(json!({"lifecycle": {"preStop": hook}}))
+/// Slurm's shortest limit is a minute.
+async fn the_time_limit_comes(rig: &SlurmRig) {
+    let pod = rig
+        .slow_to_stop("limited")
         .annotation(&option("time-limit"), "1m")
         .restart("Always")
         .grace(20);
-    let limited = rig.launch(limited).await;
-    // This has a timer of 15 s, which passes meanwhile.
-    a_deleted_pods_job_is_cancelled_if_it_does_not_end(&rig).await;
-
-    let deadline = Pod::idle("deadline").spec(json!({"activeDeadlineSeconds": 10}));
-    let uid = rig.launch(deadline).await;
-    assert_failed(&rig.ends_as("deadline", "Failed").await, "DeadlineExceeded");
-    rig.ended_jobs_of(&uid).await;
-
+    let uid = rig.launch(pod).await;
     let pod = rig.ends_as("limited", "Failed").await;
     assert_failed(&pod, "DeadlineExceeded");
-    assert_eq!(rig.site.noted("limited"), ["up", "hook", "term", "saved"]);
-    let ending = main_ending(&pod);
-    assert_eq!(ending["exitCode"], 7);
-    // Slurm may warn a job a minute early, but the pod is stopped only after 35 s, and takes 6 s.
-    let id = &rig.ended_jobs_of(&limited).await[0].id;
-    let show_start = format!("SLURM_TIME_FORMAT=%s slurm squeue -h -t all -j {id} -o %S");
-    let started: i64 = rig
-        .login_shell(&show_start)
-        .await
-        .ok()
-        .trim()
-        .parse()
-        .unwrap();
-    let finished: Timestamp = text(&ending["finishedAt"]).parse().unwrap();
-    assert!(finished.as_second() - started >= 40, "{ending}");
+    rig.assert_stopped_gently(&pod);
     rig.event("limited", "JobTimeLimit").await;
+
+    // Slurm may warn a job a minute early, but the pod is stopped only after 35 s, and takes 6 s.
+    let id = &rig.ended_jobs_of(&uid).await[0].id;
+    let show_start = format!("SLURM_TIME_FORMAT=%s slurm squeue -h -t all -j {id} -o %S");
+    let started = rig.login_shell(&show_start).await.ok();
+    let started: i64 = started.trim().parse().unwrap();
+    let finished: Timestamp = text(&main_ending(&pod)["finishedAt"]).parse().unwrap();
+    assert!(finished.as_second() - started >= 40, "{}", pod["status"]);
+}
+
+async fn a_partition_gives_preempted_jobs_time(rig: &SlurmRig) {
+    rig.slurm("scontrol update partition=gpu gracetime=30")
+        .await;
+    let pod = rig.slow_to_stop("preempted").on(&rig.node("gpu")).grace(20);
+    running(rig, pod).await;
+    rig.occupy_gpu_machine("urgent").await;
+    let pod = rig.ends_as("preempted", "Failed").await;
+    assert_disrupted(&pod, "Preempted");
+    rig.assert_stopped_gently(&pod);
+}
+
+async fn the_pods_own_deadline_comes(rig: &SlurmRig) {
+    let pod = Pod::idle("deadline").spec(json!({"activeDeadlineSeconds": 10}));
+    let uid = rig.launch(pod).await;
+    assert_failed(&rig.ends_as("deadline", "Failed").await, "DeadlineExceeded");
+    rig.ended_jobs_of(&uid).await;
+}
+
+/// Each of these waits for a long timer, so they share a test.
+#[tokio::test]
+async fn the_time_limit_and_a_preemption_with_notice_give_a_pod_its_hook_and_its_grace() {
+    needs_root!();
+    // Without this, Slurm tells a batch script nothing until the partition's grace is over.
+    let rig = SlurmRig::new("limit", "SlurmctldParameters=preempt_send_user_signal").await;
+    rig.serve(rig.provider(""), "").await;
+    join_all([
+        the_time_limit_comes(&rig).boxed_local(),
+        a_partition_gives_preempted_jobs_time(&rig).boxed_local(),
+        the_pods_own_deadline_comes(&rig).boxed_local(),
+        a_deleted_pods_job_is_cancelled_if_it_does_not_end(&rig).boxed_local(),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn a_deleted_pods_job_is_cancelled_although_the_provider_restarts_first() {
+    needs_root!();
+    let rig = SlurmRig::start("forgotten", "").await;
+    rig.occupy_gpu_machine("gpu").await;
+    let uid = rig.launch(Pod::idle("a").on(&rig.node("gpu"))).await;
+    rig.shows("a", "Queued", "Resources").await;
+    rig.site.inject("scancel", "exit 1");
+    rig.remove("a").await;
+    let dir = rig.state.join("pods").join(&uid);
+    until("the pod's files to go", async || !dir.exists()).await;
+
+    rig.kill_provider().await;
+    rig.job_in(&uid, "PENDING").await;
+    rig.site.mend("scancel");
+    rig.revive_provider().await;
+    rig.job_in(&uid, "CANCELLED").await;
 }

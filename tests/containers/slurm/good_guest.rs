@@ -89,6 +89,15 @@ async fn at_a_limit_of_the_qos_one_pod_tries_each_round_and_the_others_wait_behi
         rig.ends_as(name, "Succeeded").await;
         assert_eq!(rig.site.noted(name), ["ran"]);
     }
+
+    // Waiting does not help against a limit on the size of what the account runs.
+    let limit = "QOSMaxGRESPerUser";
+    let script = AT_THE_LIMIT.replace("QOSMaxSubmitJobPerUserLimit", limit);
+    rig.site.inject("sbatch", &script);
+    rig.launch(Pod::idle("large")).await;
+    let pod = rig.ends_as("large", "Failed").await;
+    assert_failed(&pod, "JobRejected");
+    assert_contains(message(&pod), limit);
 }
 
 #[tokio::test]

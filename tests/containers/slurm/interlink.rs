@@ -119,32 +119,28 @@ async fn fault_5_exit_codes_are_the_containers_own() {
     join_all([0, 1, 3, 255].map(exits_with)).await;
 }
 
-/// The site's `KillWait` is 3 s.
 #[tokio::test]
 async fn fault_6_a_deletion_gives_a_pod_its_hook_and_its_grace() {
     needs_root!();
     let rig = SlurmRig::start("deleted", "").await;
     let history = rig.history("pods", "").await;
-    let delete = async |(pod, code): (Pod, u8)| {
+    let delete = async |pod: Pod| {
         let name = pod.name.clone();
         let uid = rig.launch(pod).await;
         rig.has_noted(&name, "up").await;
         rig.remove(&name).await;
         let is_last = |pod: &Value| name_of(pod) == name && pod["deleted"] == true;
         let last = history.wait(is_last).await;
-        assert_eq!(main_ending(&last)["exitCode"], code, "{}", last["status"]);
         assert!(!is_disrupted(&last));
         rig.ended_jobs_of(&uid).await;
+        last
     };
 
-    let script = "trap 'note term; sleep 6; note saved; exit 7' TERM; note up; sleep 600 & wait";
-    let hook = json!({"exec": {"command": ["sh", "-c", "echo hook >> /data/slow"]}});
-    let slow = rig
-        .noting("slow", script)
-        .container(json!({"lifecycle": {"preStop": hook}}));
     let deaf = rig.noting("deaf", "trap '' TERM; note up; sleep 600");
-    join_all([(slow.grace(3600), 7), (deaf.grace(2), 137)].map(delete)).await;
-    assert_eq!(rig.site.noted("slow"), ["up", "hook", "term", "saved"]);
+    let pods = [rig.slow_to_stop("slow").grace(3600), deaf.grace(2)];
+    let ended = join_all(pods.map(delete)).await;
+    rig.assert_stopped_gently(&ended[0]);
+    assert_eq!(main_ending(&ended[1])["exitCode"], 137);
     assert_eq!(rig.left_on_compute_node("cpu").await, "");
 }
 

@@ -55,8 +55,8 @@ async fn each_chosen_partition_is_a_node_with_its_totals_and_its_gpus() {
     rig.create("pods", manifest).await;
     rig.ends_as("gpus", "Succeeded").await;
     for (container, expected) in [
-        ("main", "gpu 0 0\n"),
-        ("second", "gpu 1 1\n"),
+        ("main", "gpu 0\n"),
+        ("second", "gpu 1\n"),
         ("without", "gpu\n"),
     ] {
         let logs = rig.kubectl(&format!("logs gpus -c {container}")).await;
@@ -86,4 +86,8 @@ async fn the_operators_caps_are_the_capacity_and_the_default_partition_is_the_si
     ] {
         assert_eq!(capacity(&rig, partition, "amd.com/gpu").await, expected);
     }
+    let script = "echo ${CUDA_VISIBLE_DEVICES-unset} $ROCR_VISIBLE_DEVICES";
+    let both_gpus = json!({"resources": {"limits": {"amd.com/gpu": 2}}});
+    let pod = Pod::shell("amd", script).container(both_gpus);
+    assert_eq!(rig.run(pod.on(&rig.node("gpu"))).await, "unset 0,1");
 }

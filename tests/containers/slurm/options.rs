@@ -160,7 +160,7 @@ async fn a_pod_that_could_never_run_or_sets_what_it_may_not_is_refused_without_a
     needs_root!();
     // The caps are far above any machine, so only the provider can tell.
     let flags = "--partition cpu --partition Both_Kinds --cpu 1000 --memory 1Ti --gpus 100 \
-        --pods-may-set time-limit,constraint --pods-may-set qos=low \
+        --pods-may-set time-limit=2h --pods-may-set constraint --pods-may-set qos=low \
         --job-default account=everybody";
     let rig = SlurmRig::start("refusals", flags).await;
     let both = rig.node("both-kinds");
@@ -176,6 +176,7 @@ async fn a_pod_that_could_never_run_or_sets_what_it_may_not_is_refused_without_a
         (Pod::idle("gpus").container(with_gpus(3)).on(&both), "GPU"),
         (torn.on(&both), "Both_Kinds"),
         (annotated("long", "time-limit", "61m"), "time limit"),
+        (annotated("longer", "time-limit", "3h"), "time-limit"),
         (annotated("malformed", "time-limit", "soon"), "time-limit"),
         (annotated("unknown", "flags", "--exclusive"), "flags"),
         (annotated("forbidden", "account", "physics"), "account"),
@@ -191,6 +192,7 @@ async fn a_pod_that_could_never_run_or_sets_what_it_may_not_is_refused_without_a
 
     let whole_machine = sized("whole", json!({"cpu": 16, "memory": "16000Mi"}))
         .script("echo fits")
+        .annotation(&option("time-limit"), "1h")
         .annotation(&option("qos"), "low");
     assert_eq!(rig.run(whole_machine).await, "fits");
 

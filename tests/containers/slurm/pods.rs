@@ -98,6 +98,16 @@ async fn config_maps_and_tokens_stay_current(rig: &SlurmRig) {
     assert_eq!(review["status"]["authenticated"], true, "{review}");
 }
 
+async fn a_new_image_replaces_a_container_inside_its_job(rig: &SlurmRig) {
+    let pod = Pod::idle("updated").restart("Always");
+    let uid = uid_of(&rig.launch_ready(pod).await).to_owned();
+    let image = PUBLIC.push("slurm/updated:2", &catalog::saying("second version"));
+    let line = format!("set image pod/updated main={image}");
+    rig.kubectl(&line).await.ok();
+    rig.prints("updated", "cat /word", "second version").await;
+    assert_eq!(rig.submissions_of(&uid), 1);
+}
+
 async fn kubectl_debug_adds_a_container_to_the_job(rig: &SlurmRig) {
     let uid = uid_of(&rig.launch_ready(Pod::idle("debugged")).await).to_owned();
     // This image is new to the provider, which has to fetch it for a job that runs.
@@ -123,6 +133,7 @@ async fn one_job_has_init_containers_sidecars_restarts_probes_hooks_and_live_vol
         a_container_restarts_inside_its_job(&rig).boxed_local(),
         probes_and_hooks_run_on_the_compute_node(&rig).boxed_local(),
         config_maps_and_tokens_stay_current(&rig).boxed_local(),
+        a_new_image_replaces_a_container_inside_its_job(&rig).boxed_local(),
         kubectl_debug_adds_a_container_to_the_job(&rig).boxed_local(),
     ])
     .await;

@@ -27,6 +27,8 @@ pub struct SlurmRig {
     prefix: String,
     /// The provider's state directory.
     pub state: PathBuf,
+    /// The provider's socket, if it is not in the state directory.
+    pub listen: Option<PathBuf>,
 }
 
 impl SlurmRig {
@@ -44,6 +46,7 @@ impl SlurmRig {
         let site = Box::pin(SlurmSite::start(&rig.dir, settings, &rig.cluster.janitor)).await;
         Self {
             state: site.dir.join("home/state"),
+            listen: None,
             site,
             rig,
             prefix,
@@ -76,6 +79,9 @@ impl SlurmRig {
             .arg(format!("--registry-mirror=docker.io={}", PUBLIC.address))
             .env("FARNODE_LOG_LEVEL", "trace")
             .env("PROVIDERS_OWN", "variable");
+        if let Some(socket) = &self.listen {
+            command.arg(format!("--listen=unix:{}", socket.display()));
+        }
         for (flag, value) in TIMERS {
             if !flags.contains(flag) {
                 command.args([flag, value]);
@@ -90,7 +96,8 @@ impl SlurmRig {
         // The services look for a provider in the rig's directory.
         let link = self.dir.join(format!("{}.sock", self.name));
         let _ = fs::remove_file(&link);
-        symlink(self.state.join("provider.sock"), link).unwrap();
+        let default = self.state.join("provider.sock");
+        symlink(self.listen.as_ref().unwrap_or(&default), link).unwrap();
         self.adopt(&self.name, provider);
         self.provider_serves().await;
     }
@@ -138,6 +145,23 @@ impl SlurmRig {
         );
         Pod::shell(name, &format!("{functions}\n{script}"))
             .data_volume(json!({"hostPath": {"path": self.site.data()}}))
+    }
+
+    /// A pod with a preStop hook, which needs 6 s to stop. The site's `KillWait` is 3 s.
+    pub fn slow_to_stop(&self, name: &str) -> Pod {
+        let on_term = "note term; sleep 6; note saved; exit 7";
+        let script = format!("trap '{on_term}' TERM; note up; sleep 600 & wait");
+        let hook = json!({"command": ["sh", "-c", format!("echo hook >> /data/{name}")]});
+        self.noting(name, &script)
+            .container(json!({"lifecycle": {"preStop": {"exec": hook}}}))
+    }
+
+    /// Asserts that a pod of [`Self::slow_to_stop`] has had its hook, and all the time it needed.
+    #[track_caller]
+    pub fn assert_stopped_gently(&self, pod: &Value) {
+        let notes = self.site.noted(name_of(pod));
+        assert_eq!(notes, ["up", "hook", "term", "saved"], "{}", name_of(pod));
+        assert_eq!(main_ending(pod)["exitCode"], 7);
     }
 
     /// Lets the pod go on from `hold`.

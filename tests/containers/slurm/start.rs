@@ -47,9 +47,27 @@ async fn a_missing_program_an_unknown_partition_or_a_state_directory_in_memory_i
     let provider = rig.provider("--partition cpu --partition gpus");
     assert_refuses_to_start(provider, &["gpus", "Both_Kinds"]).await;
 
+    let flags = format!("--host-path {}", rig.site.dir.display());
+    assert_refuses_to_start(rig.provider(&flags), &["--host-path"]).await;
+
     rig.state = rig.site.dir.join("memory/state");
     let words = [rig.state.to_str().unwrap(), "compute nodes"];
     assert_refuses_to_start(rig.provider(""), &words).await;
+}
+
+#[tokio::test]
+async fn a_partition_that_has_a_live_pod_cannot_be_left_out() {
+    needs_root!();
+    let rig = SlurmRig::start("narrowed", "").await;
+    rig.launch_ready(rig.noting("a", "hold").on(&rig.node("gpu")))
+        .await;
+    rig.kill_provider().await;
+    let words = [&rig.node("gpu"), "--partition"];
+    assert_refuses_to_start(rig.provider("--partition cpu"), &words).await;
+
+    rig.revive_provider().await;
+    rig.release("a");
+    rig.ends_as("a", "Succeeded").await;
 }
 
 #[tokio::test]

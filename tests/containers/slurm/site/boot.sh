@@ -31,9 +31,12 @@ settings=opt/apptainer/etc/apptainer/apptainer.conf
 echo "bind path = $site/scratch" | cat "$settings" - > etc/apptainer.conf
 mount --bind etc/apptainer.conf "$settings"
 
-mkdir -p home data scratch run/controller memory
-mount -t tmpfs none memory
-chown 65534:65534 home data scratch run run/controller memory
+# `small` is soon full, and does not look like memory.
+mkdir -p home data scratch run/controller memory small
+mount -t tmpfs -o size=32m,nr_inodes=1000 none memory
+mkdir memory/lower memory/upper memory/work
+mount -t overlay -o lowerdir=memory/lower,upperdir=memory/upper,workdir=memory/work none small
+chown 65534:65534 home data scratch run run/controller memory small
 
 setpriv --reuid 65534 --regid 65534 --clear-groups \
     unshare --map-current-user --keep-caps --net --mount sh etc/cluster.sh "$site" &
