@@ -136,8 +136,8 @@ impl SlurmRig {
         self.provider_serves().await;
     }
 
-    /// A pod with the site's data directory at `/data`. Its script can `note WORD` in the file there
-    /// that has the pod's name, and can wait for [`Self::release`] with `hold`.
+    /// A pod with the site's data directory at `/data`. Its script can `note WORD` in the file
+    /// there that has the pod's name, and can wait for [`Self::release`] with `hold`.
     pub fn noting(&self, name: &str, script: &str) -> Pod {
         let functions = format!(
             "note() {{ echo \"$1\" >> /data/{name}; }}
