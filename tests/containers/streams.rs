@@ -1,22 +1,8 @@
 //! Logs, exec, attach, terminals and statistics, with the real kubectl through the real API server.
 
-use std::process::Stdio;
-
 use farnode_dev::control_plane;
-use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use crate::fixtures::*;
-
-/// Runs the command with that input, and returns its output.
-async fn pipe_through(mut command: Command, input: &[u8]) -> Vec<u8> {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped());
-    let mut child = command.kill_on_drop(true).spawn().unwrap();
-    let mut stdin = child.stdin.take().unwrap();
-    let send = async move { stdin.write_all(input).await.unwrap() };
-    let receive = timeout(PATIENCE, child.wait_with_output());
-    let ((), output) = tokio::join!(send, receive);
-    output.unwrap().unwrap().stdout
-}
 
 #[tokio::test]
 async fn exec_runs_as_the_container_does_and_carries_streams_and_exit_codes() {

@@ -23,18 +23,6 @@ async fn rig_on(dev: &Dev, node: &str) -> Rig {
     rig
 }
 
-/// The status of a container of any kind.
-fn status_of<'a>(pod: &'a Value, name: &str) -> &'a Value {
-    let lists = [
-        "initContainerStatuses",
-        "containerStatuses",
-        "ephemeralContainerStatuses",
-    ];
-    let mut all = lists.iter().flat_map(|list| items(&pod["status"][list]));
-    all.find(|status| status["name"] == name)
-        .unwrap_or(&Value::Null)
-}
-
 async fn what_every_provider_does(rig: &Rig) {
     tokio::join!(
         debug::a_shell_joins_a_running_pod(rig),

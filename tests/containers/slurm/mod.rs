@@ -18,6 +18,7 @@ mod rig;
 mod site;
 mod start;
 mod streams;
+mod waste;
 
 use std::time::Duration;
 

@@ -32,7 +32,11 @@ async fn the_page_leads_from_a_login_shell_to_a_finished_gpu_job() {
     dev.args(&words(&dev_line)[1..]);
     let dev = Box::pin(Dev::adopt(rig, dev)).await;
 
-    let printed = dev.paste(blocks[1]).await;
+    // kubectl would outlive a test that fails.
+    let timeout = format!("--timeout={}s", PATIENCE.as_secs() / 2);
+    let printed = dev
+        .paste(&blocks[1].replace("--timeout=1h", &timeout))
+        .await;
     assert!(printed.ends_with("job 1 has GPU 0\n"), "{printed}");
     let described = dev.paste("kubectl describe pod -l job-name=gpu").await;
     assert_contains(&described, "slurm://1/");

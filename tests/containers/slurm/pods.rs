@@ -2,13 +2,6 @@
 
 use super::*;
 
-/// The status of one of a pod's containers of a kind, such as `initContainerStatuses`.
-fn status_in<'a>(pod: &'a Value, kind: &str, name: &str) -> &'a Value {
-    let mut statuses = items(&pod["status"][kind]).iter();
-    let found = statuses.find(|status| status["name"] == name);
-    found.unwrap_or(&Value::Null)
-}
-
 fn shell_action(script: &str) -> Value {
     json!({"exec": {"command": ["sh", "-c", script]}})
 }
@@ -34,7 +27,7 @@ async fn init_containers_and_sidecars_run_in_order(rig: &SlurmRig) {
         .spec(json!({"initContainers": [first, sidecar, last]}));
     assert_eq!(rig.run(pod).await, "first\nsidecar\nlast");
     let pod = rig.ends_as("ordered", "Succeeded").await;
-    let sidecar = status_in(&pod, "initContainerStatuses", "sidecar");
+    let sidecar = status_of(&pod, "sidecar");
     assert_eq!(sidecar["state"]["terminated"]["exitCode"], 0);
 }
 
@@ -114,12 +107,30 @@ async fn kubectl_debug_adds_a_container_to_the_job(rig: &SlurmRig) {
     let image = PUBLIC.push("slurm/debugger:1", &catalog::saying("looked"));
     let line = format!("debug debugged -c look --profile=general --image={image}");
     rig.kubectl(&line).await.ok();
-    let has_ended = |pod: &Value| {
-        status_in(pod, "ephemeralContainerStatuses", "look")["state"]["terminated"].is_object()
-    };
+    let has_ended = |pod: &Value| status_of(pod, "look")["state"]["terminated"].is_object();
     assert!(is_ready(&rig.wait("pods", "debugged", has_ended).await));
     assert_eq!(rig.kubectl("logs debugged -c look").await.ok(), "looked");
     assert_eq!(rig.submissions_of(&uid), 1);
+}
+
+async fn containers_share_their_memory_volumes_and_dev_shm(rig: &SlurmRig) {
+    let writer = Pod::companion("writer", "echo one > /dev/shm/a; echo two > /data/b");
+    let script = "cat /dev/shm/a /data/b; stat -f -c %T /dev/shm /data";
+    let pod = Pod::shell("memory", script)
+        .data_volume(json!({"emptyDir": {"medium": "Memory"}}))
+        .spec(json!({"initContainers": [writer]}));
+    assert_eq!(rig.run(pod).await, "one\ntwo\ntmpfs\ntmpfs");
+}
+
+async fn a_stray_signal_to_the_job_ends_nothing(rig: &SlurmRig) {
+    rig.launch_ready(rig.noting("signalled", "note $SLURM_JOB_ID; note ready; hold"))
+        .await;
+    rig.has_noted("signalled", "ready").await;
+    let job = &rig.site.noted("signalled")[0];
+    rig.slurm(&format!("scancel --full --signal=USR2 {job}"))
+        .await;
+    rig.release("signalled");
+    rig.ends_as("signalled", "Succeeded").await;
 }
 
 #[tokio::test]
@@ -131,6 +142,8 @@ async fn one_job_has_init_containers_sidecars_restarts_probes_hooks_and_live_vol
     join_all([
         init_containers_and_sidecars_run_in_order(&rig).boxed_local(),
         a_container_restarts_inside_its_job(&rig).boxed_local(),
+        containers_share_their_memory_volumes_and_dev_shm(&rig).boxed_local(),
+        a_stray_signal_to_the_job_ends_nothing(&rig).boxed_local(),
         probes_and_hooks_run_on_the_compute_node(&rig).boxed_local(),
         config_maps_and_tokens_stay_current(&rig).boxed_local(),
         a_new_image_replaces_a_container_inside_its_job(&rig).boxed_local(),

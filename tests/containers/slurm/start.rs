@@ -98,10 +98,16 @@ async fn the_first_pod_says_that_compute_nodes_cannot_see_the_state_directory() 
     chown(&rig.state, Some(ACCOUNT), Some(ACCOUNT)).unwrap();
     rig.serve(rig.provider(""), "").await;
 
-    let uid = rig.launch(Pod::idle("a").restart("Always")).await;
+    let uid = rig.launch(Pod::idle("a")).await;
     let pod = rig.ends_as("a", "Failed").await;
     assert_failed(&pod, "JobFailed");
     assert_contains(message(&pod), rig.state.to_str().unwrap());
     assert_contains(message(&pod), "compute node");
     assert_eq!(rig.submissions_of(&uid), 1);
+
+    // If this one failed, a Deployment would replace it without end.
+    let uid = rig.launch(Pod::idle("b").restart("Always")).await;
+    until("a second job", async || rig.submissions_of(&uid) >= 2).await;
+    let pod = rig.shows("b", "Submitting", "compute node").await;
+    assert_eq!(phase(&pod), "Pending");
 }

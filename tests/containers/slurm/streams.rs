@@ -1,31 +1,14 @@
 //! Logs, exec, attach, port-forward and statistics, with the real kubectl.
 
-use std::process::Stdio;
-
 use farnode_dev::control_plane;
 use jiff::Timestamp;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
-    process::{Child, Command},
     time::timeout,
 };
 
 use super::*;
-
-fn spawn_piped(mut command: Command) -> Child {
-    command.stdin(Stdio::piped()).stdout(Stdio::piped());
-    command.kill_on_drop(true).spawn().unwrap()
-}
-
-/// Runs the command with that input, and returns its output.
-async fn answer_to(command: Command, input: &[u8]) -> Vec<u8> {
-    let mut child = spawn_piped(command);
-    let mut stdin = child.stdin.take().unwrap();
-    let send = async move { stdin.write_all(input).await.unwrap() };
-    let ((), output) = tokio::join!(send, timeout(PATIENCE, child.wait_with_output()));
-    output.unwrap().unwrap().stdout
-}
 
 async fn logs_take_every_option(rig: &SlurmRig) {
     // The second run's last line comes in a later second than its others.
@@ -87,7 +70,7 @@ async fn exec_carries_streams_exit_codes_and_a_terminal(rig: &SlurmRig) {
     let mut noise = vec![0; 2 << 20];
     fastrand::fill(&mut noise);
     let cat = rig.kubectl_command("exec entered -i -- cat");
-    assert!(answer_to(cat, &noise).await == noise);
+    assert!(pipe_through(cat, &noise).await == noise);
 
     let mut terminal = Terminal::run(rig.kubectl_command("exec entered -it -- sh"));
     terminal.type_in(
@@ -115,7 +98,7 @@ async fn attach_feeds_a_container(rig: &SlurmRig) {
         .await;
     rig.printed("attached", "waiting").await;
     let attach = rig.kubectl_command("attach attached -iq");
-    assert_eq!(answer_to(attach, b"this\n").await, b"got this\n");
+    assert_eq!(pipe_through(attach, b"this\n").await, b"got this\n");
     assert_eq!(rig.outcome("attached").await, "waiting\ngot this");
 }
 

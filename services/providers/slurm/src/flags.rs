@@ -45,7 +45,7 @@ pub struct SlurmProviderArgs {
     pub(crate) job_default: Vec<JobDefault>,
 
     /// An option that pods may set, to any value or to this one, or none. A time limit is the most.
-    /// Repeat it, or separate by commas
+    /// Write two values as account=a,account=b. Repeat it, or separate by commas
     #[arg(long, value_name = "KEY[=VALUE]", value_delimiter = ',')]
     #[arg(default_value = "time-limit,constraint")]
     pub(crate) pods_may_set: Vec<OptionGrant>,

@@ -48,10 +48,15 @@ impl Launcher for SlurmLauncher {
         }
     }
 
+    /// A job has a fixed size, and would be charged while a held container waits.
     fn missing_capabilities(&self) -> &'static [Capability] {
         match self.site.images {
-            Some(_) => &[Capability::Resize, Capability::SharedProcesses],
-            None => &[Capability::Resize],
+            Some(_) => &[
+                Capability::Resize,
+                Capability::HeldContainers,
+                Capability::SharedProcesses,
+            ],
+            None => &[Capability::Resize, Capability::HeldContainers],
         }
     }
 
@@ -103,6 +108,12 @@ impl Launcher for SlurmLauncher {
         if !record.has_started || record.shown.stopped || report.is_done || report.socket.is_empty()
         {
             return Err(Status::failed_precondition("the pod is not running"));
+        }
+        if record.is_suspended {
+            return Err(Status::failed_precondition(format!(
+                "Slurm job {} is suspended",
+                record.job
+            )));
         }
         self.steps.dial(record.job, &report.socket).await
     }

@@ -18,6 +18,7 @@
 //! | `follower` | takes one pod from its images to its end, and reports on it |
 //! | `flags`, `serve`, `nodes`, `launcher` | the provider's process |
 //! | `job`, `helper` | what runs in other processes |
+//! | `settings`, `image_file`, `scratch`, `subprocess` | what the provider and its jobs share |
 
 #![cfg(target_os = "linux")]
 #![warn(missing_docs)]
@@ -27,11 +28,13 @@ mod error;
 mod flags;
 mod follower;
 mod helper;
+mod image_file;
 mod images;
 mod job;
 mod launcher;
 mod nodes;
 mod records;
+mod scratch;
 mod serve;
 mod settings;
 mod slurm;

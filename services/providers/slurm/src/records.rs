@@ -20,21 +20,23 @@ use std::{
     fs::{self, File},
     io,
     os::unix::fs::symlink,
-    path::{Path, PathBuf},
+    path::Path,
     time::Duration,
 };
 
 use farnode_core::error::if_present;
-use farnode_images::ImageConfig;
 use farnode_pod::PrepareError;
 use farnode_pod_runner::{files, state::PodDir};
 use farnode_proto::provider::{ContainerStats, PodStatus, ProbeCount};
 use prost::Message;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::core::{
-    listing::JobId,
-    plan::{Claimant, Interruption, Submission},
+use crate::{
+    core::{
+        listing::JobId,
+        plan::{Claimant, Interruption, Submission},
+    },
+    image_file::ImageFile,
 };
 
 /// The format of the state directory.
@@ -72,6 +74,9 @@ pub struct FollowerRecord {
     /// The Event about the job's present condition, so that it is added once.
     #[prost(string, tag = "6")]
     pub warning: String,
+    /// The last round has found the job suspended.
+    #[prost(bool, tag = "7")]
+    pub is_suspended: bool,
 }
 
 impl FollowerRecord {
@@ -105,16 +110,6 @@ pub struct JobReport {
     pub containers: Vec<ContainerStats>,
     #[prost(message, repeated, tag = "7")]
     pub probes: Vec<ProbeCount>,
-}
-
-/// An image that a job can run.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct ImageFile {
-    pub path: PathBuf,
-    /// `REPOSITORY@DIGEST`. Empty for a pod's own SIF file.
-    pub reference: String,
-    /// `None` for a pod's own SIF file, which has its defaults inside.
-    pub config: Option<ImageConfig>,
 }
 
 /// What has become of one container's image.

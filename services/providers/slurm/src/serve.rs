@@ -79,7 +79,7 @@ pub async fn run(args: SlurmProviderArgs) -> Result<(), SlurmProviderError> {
         settings.program.clone(),
         state.path(),
     );
-    let commands = Arc::new(commands.map_err(unusable)?);
+    let commands = Arc::new(commands);
     let partitions = nodes::discover(&args, &commands, state.path())
         .await
         .map_err(Setup)?;

@@ -5,13 +5,13 @@
 use std::{collections::BTreeMap, io, path::PathBuf, time::Duration};
 
 use farnode_pod::{
-    command,
+    PrepareError, command,
     fields::ShippedProvider,
     manifest::{HostPath, PodSpec},
 };
 use farnode_pod_runner::{
     host_path::{self, ListedPath},
-    mounts::AttachedVolume,
+    mounts::{AttachedVolume, AttachedVolumes},
 };
 use farnode_proto::provider::Container;
 use serde::{Deserialize, Serialize};
@@ -52,6 +52,35 @@ impl JobSettings {
     /// Opens a path of the machine for a pod.
     pub fn attach(&self, volume: &HostPath) -> io::Result<AttachedVolume> {
         host_path::attach(volume, &self.host_paths, &self.hidden)
+    }
+
+    /// Opens the hostPath volumes that the container mounts.
+    pub fn attach_volumes(
+        &self,
+        manifest: &PodSpec,
+        spec: &Container,
+    ) -> Result<AttachedVolumes, PrepareError> {
+        let mut attached = AttachedVolumes::new();
+        for mount in &spec.mounts {
+            let volume = manifest
+                .volumes
+                .iter()
+                .find(|volume| volume.name == mount.volume);
+            let Some(own) = volume.and_then(|volume| volume.host_path.as_ref()) else {
+                continue;
+            };
+            let failed = |error| {
+                PrepareError::Mount(format!(
+                    "cannot mount the hostPath {:?} (volume {}): {error}",
+                    own.path, mount.volume
+                ))
+            };
+            let opened = self.attach(own).map_err(failed)?;
+            // The start opens this again. A failure now only has the container wait.
+            opened.bind(mount).map_err(failed)?;
+            attached.insert(mount.volume.clone(), opened);
+        }
+        Ok(attached)
     }
 
     /// Says why a container that is resolved cannot run, if it cannot.

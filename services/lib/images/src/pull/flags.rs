@@ -28,7 +28,7 @@ pub struct PullArgs {
     #[arg(default_value_t = byte_amount(PullSettings::DEFAULT_STORE_LIMIT))]
     image_store_limit: Amount,
 
-    /// The most that one image may take, unpacked
+    /// The most that one image may take: unpacked, or on Slurm compressed
     #[arg(long, value_name = "QUANTITY")]
     #[arg(default_value_t = byte_amount(PullSettings::DEFAULT_IMAGE_SIZE_LIMIT))]
     image_size_limit: Amount,

@@ -54,7 +54,10 @@ impl PodEnding {
                 "JobCancelled",
                 of_job("was ended, and Slurm does not say why"),
             ),
-            Self::Lost => ("JobLost", of_job("is no longer listed, and left no result")),
+            Self::Lost => (
+                "JobLost",
+                of_job("is no longer listed by its name, and left no result"),
+            ),
             Self::Failed => (
                 "JobFailed",
                 of_job(&format!("ended without a result: {job_output}")),

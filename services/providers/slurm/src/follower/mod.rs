@@ -1,10 +1,12 @@
 //! Takes one pod from its images to its end.
 //!
 //! At each pass the follower gathers the facts, carries out the step that `core::plan` gives for
-//! them, and reports. `observer` reads the pod's files, `submission` runs `sbatch`, and `recorder`
-//! keeps the status that is shown.
+//! them, and reports. `observer` reads the pod's files, and `recorder` keeps the status that is
+//! shown. `image_files` and `preflight` come before `submission`, which runs `sbatch`.
 
+mod image_files;
 mod observer;
+mod preflight;
 mod recorder;
 mod site;
 mod submission;
@@ -13,7 +15,7 @@ use std::{future::pending, io};
 
 use farnode_core::error::if_present;
 use farnode_pod_runner::{provider::Monitor, state::PodDir};
-use farnode_proto::provider::Pod;
+use farnode_proto::provider::{Pod, RestartPolicy};
 use farnode_provider_kit::Reporter;
 use jiff::Timestamp;
 use tokio::{
@@ -23,6 +25,7 @@ use tokio::{
 
 pub use self::site::SlurmSite;
 use self::{
+    image_files::ImageKeeper,
     observer::{Observer, PodObservation},
     recorder::PodRecorder,
     submission::PodSubmission,
@@ -32,12 +35,9 @@ use crate::{
         ending::PodEnding,
         listing::{JobId, ListedJob},
         plan::{Claimant, JobFacts, JobStep},
+        refusal::SubmitFailure,
     },
-    images::of_pod::{ImageUpdate, PodImages, is_ready},
-    records::{
-        IMAGES_FILE, PodImageFiles, READ_INTERVAL, off_thread, read_json, refresh, take_claim,
-        write_json,
-    },
+    records::{READ_INTERVAL, off_thread, refresh, take_claim},
     slurm::{rounds::RoundResult, submitter::SubmitTurn},
     subprocess::output_tail,
 };
@@ -92,11 +92,7 @@ struct Follower<'a> {
     recorder: PodRecorder,
     observer: Observer,
     submission: PodSubmission<'a>,
-    /// `None` if the runtime needs no images.
-    images: Option<PodImages>,
-    image_files: PodImageFiles,
-    /// What the job can read of them.
-    saved_image_files: PodImageFiles,
+    images: ImageKeeper,
     /// Held from the first submission on.
     rounds: Option<watch::Receiver<RoundResult>>,
     last_cancel: Option<Instant>,
@@ -105,11 +101,6 @@ struct Follower<'a> {
 impl<'a> Follower<'a> {
     async fn run(site: &'a SlurmSite, monitor: &'a Monitor, reporter: &Reporter) -> io::Result<()> {
         let dir = &monitor.dir;
-        let images_file = dir.0.join(IMAGES_FILE);
-        let image_files: PodImageFiles = off_thread(move || read_json(&images_file))
-            .await?
-            .unwrap_or_default();
-        let images = site.images.clone();
         let mut follower = Self {
             site,
             dir,
@@ -117,9 +108,7 @@ impl<'a> Follower<'a> {
             recorder: PodRecorder::load(dir, reporter.clone()).await?,
             observer: Observer::new(dir.clone(), site.settings.heartbeat),
             submission: PodSubmission::new(site),
-            images: images.map(|cache| PodImages::new(cache, site.settings.clone())),
-            saved_image_files: image_files.clone(),
-            image_files,
+            images: ImageKeeper::load(site, dir).await?,
             rounds: None,
             last_cancel: None,
         };
@@ -138,9 +127,7 @@ impl<'a> Follower<'a> {
         let dir = self.dir.clone();
         (self.pod, _) = off_thread(move || dir.read_pod()).await?;
         self.pod.volumes = Vec::new();
-        if let Some(images) = &mut self.images {
-            images.want(&self.pod, &self.image_files);
-        }
+        self.images.want(&self.pod);
         Ok(())
     }
 
@@ -161,18 +148,11 @@ impl<'a> Follower<'a> {
         let facts = seen.facts(self.recorder.record.submission(), listed);
 
         let step = facts.next_step();
-        if let Err(error) = self.save_image_files().await
-            && step == JobStep::Submit
-            && self.has_images()
-        {
-            self.submission.leave_queue();
-            let message = format!("cannot write to the state directory: {error}");
-            self.recorder.show_reason("Submitting", message);
-            return Ok(());
+        let images_saved = self.images.maintain(&self.pod).await;
+        if step == JobStep::Submit {
+            return self.await_submission(images_saved, &facts).await;
         }
-        if step != JobStep::Submit {
-            self.submission.leave_queue();
-        }
+        self.submission.leave_queue();
         if let Some(Claimant::Job(id)) = facts.claimant {
             self.recorder
                 .show_started(&self.pod, id, facts.job(id), &seen);
@@ -187,16 +167,7 @@ impl<'a> Follower<'a> {
         seen: PodObservation,
     ) -> io::Result<()> {
         match step {
-            JobStep::Submit if !self.has_images() => self.recorder.clear_reason(),
-            JobStep::Submit => match self.submission.join_queue(&self.pod) {
-                Ok(()) => self
-                    .recorder
-                    .show_reason("Submitting", self.submission.why_waiting()),
-                Err(why) => self.revoke(PodEnding::Rejected(why), facts).await?,
-            },
-            JobStep::AwaitRound => self
-                .recorder
-                .show_reason("Submitting", self.submission.why_waiting()),
+            JobStep::Submit | JobStep::AwaitRound => self.submission.show_wait(&mut self.recorder),
             JobStep::Adopt(id) => {
                 self.recorder.show_submitted(id);
                 self.recorder.show_queued(facts.job(id), None);
@@ -204,6 +175,14 @@ impl<'a> Follower<'a> {
             JobStep::AwaitStart(id) => self
                 .recorder
                 .show_queued(facts.job(id), self.site.rounds.outage()),
+            JobStep::Revoke(PodEnding::Failed) if self.is_kept_waiting() => {
+                let job = std::mem::take(&mut self.recorder.record.job);
+                let why = explain_failure(self.site, self.dir, facts.job(job)).await;
+                self.submission.note_failure(
+                    SubmitFailure::Unclear,
+                    format!("Slurm job {job} did not start: {why}"),
+                );
+            }
             JobStep::Revoke(ending) => self.revoke(ending, facts).await?,
             JobStep::EndRevoked => self.end_revoked().await,
             JobStep::Follow => {}
@@ -229,10 +208,49 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    fn has_images(&self) -> bool {
-        let mut containers = self.pod.all_containers();
-        self.images.is_none()
-            || containers.all(|spec| is_ready(&self.image_files, &spec.name, &spec.image))
+    /// Has the pod wait for its turn at `sbatch`, or else shows what it lacks.
+    async fn await_submission(
+        &mut self,
+        images_saved: io::Result<()>,
+        facts: &JobFacts<'_>,
+    ) -> io::Result<()> {
+        if !self.images.has_all(&self.pod) {
+            self.submission.leave_queue();
+            self.recorder.clear_reason();
+            return Ok(());
+        }
+        if let Err(error) = images_saved {
+            self.submission.leave_queue();
+            let message = format!("cannot write to the state directory: {error}");
+            self.recorder.show_reason("Submitting", message);
+            return Ok(());
+        }
+        if let Some(why) = self.submission.rejection()
+            && !self.is_kept_waiting()
+        {
+            return self.revoke(PodEnding::Rejected(why), facts).await;
+        }
+        if !self.submission.is_in_queue() {
+            let problem =
+                preflight::find_problem(&self.pod, &self.images.files, &self.site.settings);
+            if let Some(problem) = problem.await? {
+                self.recorder
+                    .show_reason(problem.reason(), problem.to_string());
+                return Ok(());
+            }
+            self.submission.join_queue(&self.pod);
+        }
+        self.submission.show_wait(&mut self.recorder);
+        Ok(())
+    }
+
+    /// Whether the pod waits when it can get no job that starts. If it failed, its controller would
+    /// replace it without end.
+    fn is_kept_waiting(&self) -> bool {
+        matches!(
+            self.pod.restart_policy(),
+            RestartPolicy::Always | RestartPolicy::Unspecified
+        )
     }
 
     async fn explain(&mut self, ending: &PodEnding, facts: &JobFacts<'_>) {
@@ -293,16 +311,12 @@ impl<'a> Follower<'a> {
                 None => pending().await,
             }
         };
-        let image_update = async {
-            match &mut self.images {
-                Some(images) => images.next().await,
-                None => pending().await,
-            }
-        };
         tokio::select! {
             biased;
             () = monitor.new_orders() => self.read_revision().await?,
-            Some(update) = image_update => self.apply_image_update(update),
+            Some(update) = self.images.next_update() => {
+                self.images.apply(update, &mut self.recorder);
+            }
             turn = self.submission.turn() => {
                 self.submit(turn).await;
             }
@@ -318,39 +332,13 @@ impl<'a> Follower<'a> {
             .await;
         self.observer.expect_new_job();
     }
-
-    fn apply_image_update(&mut self, update: ImageUpdate) {
-        match update {
-            ImageUpdate::Event(reason, message) => self.recorder.add_event(false, reason, message),
-            ImageUpdate::Waiting(container, wait) => {
-                self.recorder.show_image_wait(&container, Some(wait))
-            }
-            ImageUpdate::Outcome(container, outcome) => {
-                if outcome.file.is_ok() {
-                    self.recorder.show_image_wait(&container, None);
-                }
-                self.image_files.insert(container, *outcome);
-            }
-        }
-    }
-
-    /// After a failure, as on a full disk, the next pass tries again.
-    async fn save_image_files(&mut self) -> io::Result<()> {
-        if self.saved_image_files != self.image_files {
-            let path = self.dir.0.join(IMAGES_FILE);
-            let files = self.image_files.clone();
-            off_thread(move || write_json(&path, &files)).await?;
-            self.saved_image_files.clone_from(&self.image_files);
-        }
-        Ok(())
-    }
 }
 
 /// What explains a job that has failed: its last output, and Slurm's reason.
 async fn explain_failure(site: &SlurmSite, dir: &PodDir, listed: Option<&ListedJob>) -> String {
     let output = match if_present(tokio::fs::read(dir.supervisor_log()).await) {
         Ok(Some(output)) if output.is_empty() => {
-            "it wrote no error, so it may have been killed for its memory".to_owned()
+            "it wrote no error, so it was probably killed, as for its memory".to_owned()
         }
         Ok(Some(output)) => output_tail(&output),
         Ok(None) => format!(

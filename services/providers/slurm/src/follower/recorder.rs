@@ -108,7 +108,10 @@ impl PodRecorder {
             if !job.reason.is_empty() {
                 message += &format!(": {}", job.reason);
             }
-            if let Some(start) = job.start {
+            // Slurm keeps its last estimate for a job that is held.
+            if let Some(start) = job.start
+                && !job.reason.starts_with("JobHeld")
+            {
                 message += &format!("; it is expected to start at {start}");
             }
         }
@@ -153,7 +156,8 @@ impl PodRecorder {
         if !may_have_ended(pod, &recorded.containers) {
             shown.containers.clone_from(&recorded.containers);
         }
-        if listed.is_some_and(|job| job.state == JobState::Suspended) {
+        self.record.is_suspended = listed.is_some_and(|job| job.state == JobState::Suspended);
+        if self.record.is_suspended {
             for container in &mut shown.containers {
                 if let Some(State::Running(running)) = &mut container.state {
                     running.unready = true;

@@ -22,7 +22,7 @@ pub struct PodSubmission<'a> {
     lane: Option<Arc<SubmitLane>>,
     waiting: Option<BoxFuture<'a, SubmitTurn>>,
     last_failure: Option<(SubmitFailure, String)>,
-    unclear_failures: u32,
+    failures: u32,
     not_before: Instant,
 }
 
@@ -33,21 +33,28 @@ impl<'a> PodSubmission<'a> {
             lane: None,
             waiting: None,
             last_failure: None,
-            unclear_failures: 0,
+            failures: 0,
             not_before: Instant::now(),
         }
     }
 
-    /// Takes a place, unless the pod has one. Fails if the pod can never have a job.
-    pub fn join_queue(&mut self, pod: &Pod) -> Result<(), String> {
-        if let Some((SubmitFailure::Rejected, why)) = &self.last_failure {
-            return Err(why.clone());
+    pub fn is_in_queue(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    /// Why the last attempt was refused for good, if it was.
+    pub fn rejection(&self) -> Option<String> {
+        match &self.last_failure {
+            Some((SubmitFailure::Rejected, why)) => Some(why.clone()),
+            _ => None,
         }
-        if self.waiting.is_some() {
-            return Ok(());
-        }
+    }
+
+    /// Takes a place. A pod that can have no job finds that out at its turn.
+    pub fn join_queue(&mut self, pod: &Pod) {
         let submitter = &self.site.submitter;
-        let lane = submitter.lane(self.site.request_of(pod)?.lane());
+        let request = self.site.request_of(pod);
+        let lane = submitter.lane(request.map(|request| request.lane()).unwrap_or_default());
         self.lane = Some(lane.clone());
         let not_before = self.not_before;
         let turn = async move {
@@ -55,7 +62,6 @@ impl<'a> PodSubmission<'a> {
             submitter.turn(&lane).await
         };
         self.waiting = Some(turn.boxed());
-        Ok(())
     }
 
     pub fn leave_queue(&mut self) {
@@ -77,8 +83,15 @@ impl<'a> PodSubmission<'a> {
         self.last_failure.is_some()
     }
 
-    /// Why the pod has no job yet, for its owner.
-    pub fn why_waiting(&self) -> String {
+    /// Says why the pod has no job yet.
+    pub fn show_wait(&self, recorder: &mut PodRecorder) {
+        match self.rejection() {
+            Some(why) => recorder.show_reason("JobRejected", why),
+            None => recorder.show_reason("Submitting", self.why_waiting()),
+        }
+    }
+
+    fn why_waiting(&self) -> String {
         if let Some(why) = self.site.rounds.outage() {
             return format!("Slurm does not answer: {why}");
         }
@@ -86,7 +99,7 @@ impl<'a> PodSubmission<'a> {
             return format!("The site takes no more jobs for now: {limit}");
         }
         match &self.last_failure {
-            Some((SubmitFailure::Unclear | SubmitFailure::Rejected, why)) => {
+            Some((SubmitFailure::Unclear, why)) => {
                 format!("The last submission failed: {why}")
             }
             _ => "The pod waits for its turn to be submitted".to_owned(),
@@ -121,24 +134,24 @@ impl<'a> PodSubmission<'a> {
         }
     }
 
-    fn note_failure(&mut self, failure: SubmitFailure, why: String) {
+    /// Holds the pod back, or at a limit its whole lane.
+    pub fn note_failure(&mut self, failure: SubmitFailure, why: String) {
         match failure {
             SubmitFailure::Limit => {
                 if let Some(lane) = &self.lane {
                     lane.set_limit(Some(why.clone()));
                 }
             }
-            SubmitFailure::Unclear => {
-                tracing::warn!(%why, "a submission failed; it is repeated unless it made a job");
+            SubmitFailure::Unclear | SubmitFailure::Rejected => {
+                tracing::warn!(%why, "a submission failed");
                 let first = self.site.rounds.interval;
                 let backoff = Backoff {
                     first,
                     longest: first * 30,
                 };
-                self.unclear_failures += 1;
-                self.not_before = Instant::now() + backoff.after(self.unclear_failures);
+                self.failures += 1;
+                self.not_before = Instant::now() + backoff.after(self.failures);
             }
-            SubmitFailure::Rejected => {}
         }
         self.last_failure = Some((failure, one_line(&why)));
     }
@@ -152,7 +165,9 @@ async fn record_attempt(
 ) -> io::Result<()> {
     let dir = dir.clone();
     let settings = site.settings.clone();
+    let commands = site.commands.clone();
     off_thread(move || {
+        commands.write_script()?;
         prepare_claim(&dir)?;
         write_json(&dir.0.join(SETTINGS_FILE), &*settings)
     })

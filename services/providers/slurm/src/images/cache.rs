@@ -32,7 +32,9 @@ use tokio::{
 
 use super::downloader::{DownloadRequest, sif_file};
 use crate::{
-    records::{IMAGES_FILE, ImageFile, PodImageFiles, off_thread, read_json, write_json},
+    image_file::ImageFile,
+    records::{IMAGES_FILE, PodImageFiles, off_thread, read_json, write_json},
+    scratch::ScratchDir,
     subprocess::output_of,
 };
 
@@ -174,9 +176,7 @@ impl ImageCache {
         let _permit = self.builds.acquire().await?;
         // It unpacks the image there, and would leave that behind if it were killed.
         let unpacked = env::var_os("APPTAINER_TMPDIR").map_or_else(env::temp_dir, PathBuf::from);
-        let unpacked = tempfile::Builder::new()
-            .prefix("farnode-build-")
-            .tempdir_in(unpacked)?;
+        let unpacked = off_thread(move || ScratchDir::new(&unpacked)).await?;
         let mut apptainer = Command::new(&self.apptainer);
         // With relative paths, a colon in the state directory's name cannot pass for a tag.
         apptainer
@@ -187,7 +187,7 @@ impl ImageCache {
                 "image.sif",
                 "oci:layout",
             ])
-            .env("APPTAINER_TMPDIR", unpacked.path())
+            .env("APPTAINER_TMPDIR", &unpacked.path)
             .current_dir(scratch)
             .stdin(Stdio::null());
         output_of(apptainer, BUILD_TIMEOUT)
@@ -198,6 +198,7 @@ impl ImageCache {
         let state = self.state.clone();
         let limit = self.settings.store_limit;
         off_thread(move || {
+            drop(unpacked);
             File::open(&built)?.sync_all()?;
             fs::rename(built, file)?;
             if let Err(error) = collect(&state, limit) {

@@ -17,7 +17,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::cache::ImageCache;
 use crate::{
-    records::{ImageFile, ImageOutcome, PodImageFiles, off_thread},
+    image_file::ImageFile,
+    records::{ImageOutcome, PodImageFiles, off_thread},
     settings::{JobSettings, is_file_image},
 };
 
@@ -159,7 +160,7 @@ impl ImageAttempts {
             return self
                 .own_file()
                 .await
-                .map_err(|error| failed(error.to_string()));
+                .map_err(|error| failed(format!("expected a SIF file: {error}")));
         }
         let name = image
             .parse::<ImageName>()

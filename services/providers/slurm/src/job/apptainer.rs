@@ -7,40 +7,28 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
+    os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
 };
 
-use farnode_pod::command;
 use farnode_pod_runner::{
     files,
     init::{ContainerSetup, ExpectedMount},
     mounts::{Mounts, absolute},
 };
-use farnode_proto::provider::{Container, Pod};
+use farnode_proto::provider::Container;
 use tokio::process::Command;
 
 use super::variables;
-use crate::{records::ImageFile, settings::JobSettings};
+use crate::{image_file::ImageFile, settings::JobSettings};
 
 /// Where a container has what is farnode's. No volume can be mounted there.
 const OWN: &str = "/.farnode";
 
 const HOME: &str = "/.farnode/home";
 
-/// What `apptainer run` would run.
-const RUN_SCRIPT: &str = "/.singularity.d/runscript";
-
 /// Where Apptainer puts the libraries of the machine's GPU driver.
 const DRIVER_LIBRARIES: &str = "/.singularity.d/libs";
-
-/// The program and its arguments, by Kubernetes' rules. A SIF file's entry point is its run script.
-pub fn command_line(pod: &Pod, spec: &Container, ips: &[String], image: &ImageFile) -> Vec<String> {
-    match &image.config {
-        Some(config) => command::command_line(pod, spec, ips, &config.entrypoint, &config.cmd),
-        None => command::command_line(pod, spec, ips, &[RUN_SCRIPT.to_owned()], &[]),
-    }
-}
 
 /// Has a container find the GPU driver's libraries. Inherited variables already lead to them.
 pub fn add_driver_libraries(env: &mut BTreeMap<String, String>, inherits: bool) {
@@ -59,6 +47,8 @@ pub struct ApptainerRun<'a> {
     pub image: &'a ImageFile,
     /// The container's own directory on the compute node, which each run begins anew.
     pub scratch: PathBuf,
+    /// The pod's /dev/shm.
+    pub shared_memory: PathBuf,
     pub hostname: String,
     pub hosts_file: String,
     pub has_gpus: bool,
@@ -133,6 +123,12 @@ impl ApptainerRun<'_> {
             files::private_dir(&self.scratch.join(name))?;
             mounts.add_default(self.scratch.join(name), target.into(), true)?;
         }
+        files::private_dir(&self.shared_memory)?;
+        // Apptainer takes a mount from /dev to /dev for a device, and leaves it out.
+        let link = self.scratch.join("shm");
+        symlink(&self.shared_memory, &link)?;
+        mounts.add_default(link, "/dev/shm".into(), true)?;
+
         let hosts = self.scratch.join("hosts");
         fs::write(&hosts, &self.hosts_file)?;
         mounts.add_default(hosts, "/etc/hosts".into(), true)

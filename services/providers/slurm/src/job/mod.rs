@@ -20,7 +20,11 @@ use farnode_pod_runner::{
 use farnode_proto::time::to_duration;
 use tokio::{net::UnixListener, sync::mpsc, time::sleep};
 
-use self::{heartbeat::Heartbeat, orders::JobSignals, runtime::JobRuntime};
+use self::{
+    heartbeat::Heartbeat,
+    orders::JobSignals,
+    runtime::{JobRuntime, JobScratch},
+};
 use crate::{
     core::{listing::JobId, plan::Claimant},
     records::{SETTINGS_FILE, read_json, take_claim},
@@ -43,18 +47,9 @@ pub async fn run(dir: PodDir) -> io::Result<()> {
         return Ok(());
     }
 
-    let scratch = tempfile::Builder::new()
-        .prefix(&format!("farnode-{job}-"))
-        .tempdir();
-    let scratch = scratch
-        .map_err(|error| {
-            io::Error::other(format!("cannot use the compute node's $TMPDIR: {error}"))
-        })?
-        .keep();
-    let runtime = JobRuntime::new(job, dir.clone(), settings, scratch.clone());
-    let supervised = supervise(runtime, signals).await;
-    let _ = files::remove_tree(&scratch);
-    supervised?;
+    let scratch = JobScratch::new()?;
+    let runtime = JobRuntime::new(job, dir.clone(), settings, scratch)?;
+    supervise(runtime, signals).await?;
 
     let containers = dir.read_status()?.unwrap_or_default().containers;
     let (pod, _) = dir.read_pod()?;
@@ -73,10 +68,12 @@ async fn supervise(runtime: JobRuntime, signals: JobSignals) -> io::Result<()> {
     let dir = runtime.dir.clone();
     let settings = runtime.settings.clone();
     let job = runtime.job;
+    // Deleting it can take long, so that comes after the last report.
+    let _scratch = runtime.scratch.clone();
     let grace = to_duration(dir.read_pod()?.0.termination_grace_period);
 
     // A socket cannot be reached from another machine, so it lies on this one's own disk.
-    let socket = runtime.scratch.join("streams.sock");
+    let socket = runtime.scratch.on_disk.path.join("streams.sock");
     let streams = UnixListener::from_std(files::listen(&socket)?)?;
     let heartbeat = Heartbeat::start(&dir, socket, settings.heartbeat)?;
 

@@ -55,6 +55,8 @@ pub struct JobSignals {
     terminate: Signal,
     /// What the job has asked for ahead of its time limit.
     warning: Signal,
+    /// People send these to jobs, as to ask for a checkpoint. They must not end the supervisor.
+    _ignored: [Signal; 4],
 }
 
 impl JobSignals {
@@ -62,6 +64,12 @@ impl JobSignals {
         Ok(Self {
             terminate: signal(SignalKind::terminate())?,
             warning: signal(SignalKind::user_defined1())?,
+            _ignored: [
+                signal(SignalKind::user_defined2())?,
+                signal(SignalKind::hangup())?,
+                signal(SignalKind::interrupt())?,
+                signal(SignalKind::quit())?,
+            ],
         })
     }
 

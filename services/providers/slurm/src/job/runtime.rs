@@ -1,10 +1,6 @@
 //! Starts a job's containers, under Apptainer or on the machine itself.
 
-use std::{
-    env, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{env, io, os::unix::fs::symlink, path::Path, sync::Arc};
 
 use farnode_pod::{
     PrepareError, command,
@@ -33,10 +29,27 @@ use super::{
 };
 use crate::{
     core::listing::JobId,
-    records::{IMAGES_FILE, ImageFile, PodImageFiles, READ_INTERVAL, read_json},
+    image_file::ImageFile,
+    records::{IMAGES_FILE, PodImageFiles, READ_INTERVAL, read_json},
+    scratch::ScratchDir,
     settings::JobSettings,
     subprocess::SUBCOMMAND,
 };
+
+/// A job's directories on its compute node, which go with it.
+pub struct JobScratch {
+    pub on_disk: ScratchDir,
+    in_memory: ScratchDir,
+}
+
+impl JobScratch {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            on_disk: ScratchDir::new(&env::temp_dir())?,
+            in_memory: ScratchDir::new("/dev/shm".as_ref())?,
+        })
+    }
+}
 
 /// The runtime of one pod.
 #[derive(Clone)]
@@ -44,8 +57,7 @@ pub struct JobRuntime {
     pub job: JobId,
     pub dir: PodDir,
     pub settings: Arc<JobSettings>,
-    /// A directory on the compute node's own disk, which goes with the job.
-    pub scratch: PathBuf,
+    pub scratch: Arc<JobScratch>,
     ips: Vec<String>,
 }
 
@@ -70,14 +82,33 @@ struct RunLaunch {
 }
 
 impl JobRuntime {
-    pub fn new(job: JobId, dir: PodDir, settings: JobSettings, scratch: PathBuf) -> Self {
-        Self {
+    pub fn new(
+        job: JobId,
+        dir: PodDir,
+        settings: JobSettings,
+        scratch: JobScratch,
+    ) -> io::Result<Self> {
+        // The supervisor keeps an emptyDir that it finds, so a link can put one into memory.
+        let (pod, _) = dir.read_pod()?;
+        let volumes = PodSpec::of(&pod).unwrap_or_default().volumes;
+        files::private_dir(&dir.volumes())?;
+        for volume in pod.volumes.iter().map(|volume| &volume.name) {
+            if volumes
+                .iter()
+                .any(|spec| spec.name == *volume && spec.is_in_memory())
+            {
+                let own = scratch.in_memory.path.join("volumes").join(volume);
+                files::private_dir(&own)?;
+                symlink(own, dir.volumes().join(volume))?;
+            }
+        }
+        Ok(Self {
             job,
             dir,
             settings: settings.into(),
-            scratch,
+            scratch: scratch.into(),
             ips: Vec::from_iter(machine::own_ip().map(|ip| ip.to_string())),
-        }
+        })
     }
 
     /// Waits until the provider has tried to get the container's image. It has those of the first
@@ -87,35 +118,17 @@ impl JobRuntime {
             let files: Option<PodImageFiles> = read_json(&self.dir.0.join(IMAGES_FILE))
                 .map_err(|error| PrepareError::Create(error.to_string()))?;
             match files.unwrap_or_default().remove(&spec.name) {
-                Some(outcome) if outcome.image == spec.image => return outcome.file,
-                _ => sleep(READ_INTERVAL).await,
+                Some(outcome) if outcome.image == spec.image => {
+                    // The provider fetches a file again that somebody has deleted.
+                    let file = outcome.file?;
+                    if file.path.exists() || file.config.is_none() {
+                        return Ok(file);
+                    }
+                }
+                _ => {}
             }
+            sleep(READ_INTERVAL).await;
         }
-    }
-
-    /// Opens the hostPath volumes that the container mounts.
-    fn attach(&self, manifest: &PodSpec, spec: &Container) -> Result<AttachedVolumes, String> {
-        let mut attached = AttachedVolumes::new();
-        for mount in &spec.mounts {
-            let volume = manifest
-                .volumes
-                .iter()
-                .find(|volume| volume.name == mount.volume);
-            let Some(own) = volume.and_then(|volume| volume.host_path.as_ref()) else {
-                continue;
-            };
-            let failed = |error| {
-                format!(
-                    "cannot mount the hostPath {:?} (volume {}): {error}",
-                    own.path, mount.volume
-                )
-            };
-            let opened = self.settings.attach(own).map_err(failed)?;
-            // The start opens this again. A failure now only has the container wait.
-            opened.bind(mount).map_err(failed)?;
-            attached.insert(mount.volume.clone(), opened);
-        }
-        Ok(attached)
     }
 
     fn bare_launch(&self, pod: &Pod, spec: &Container, mounts: &Mounts) -> io::Result<RunLaunch> {
@@ -158,16 +171,12 @@ impl Runtime for JobRuntime {
         let mut image = None;
         if self.settings.apptainer.is_some() {
             let file = self.image_of(spec).await?;
-            if apptainer::command_line(pod, spec, &self.ips, &file).is_empty() {
-                return Err(PrepareError::Create(
-                    "no command specified: neither the container nor its image has one".to_owned(),
-                ));
-            }
+            file.check_command(pod, spec)?;
             image = Some(file);
         }
         let manifest = PodSpec::of(pod).unwrap_or_default();
         Ok(Box::new(PreparedJobRun {
-            attached: self.attach(&manifest, spec).map_err(PrepareError::Mount)?,
+            attached: self.settings.attach_volumes(&manifest, spec)?,
             runtime: self.clone(),
             manifest,
             image,
@@ -201,7 +210,8 @@ impl PreparedJobRun {
         let run = ApptainerRun {
             settings: &runtime.settings,
             image,
-            scratch: runtime.scratch.join(&spec.name),
+            scratch: runtime.scratch.on_disk.path.join(&spec.name),
+            shared_memory: runtime.scratch.in_memory.path.join("shm"),
             hostname: machine::hostname(pod, &self.manifest),
             hosts_file: machine::hosts_file(pod, &runtime.ips),
             has_gpus: variables::gpus_of(spec, &runtime.settings.gpu_resource) > 0,
@@ -217,7 +227,7 @@ impl PreparedJobRun {
         Ok(RunLaunch {
             farnode,
             defaults: run.default_variables(),
-            words: apptainer::command_line(pod, spec, &runtime.ips, image),
+            words: image.command_line(pod, spec, &runtime.ips),
             template: Spawn {
                 directory,
                 // Apptainer gives the init the variables of a pod's own SIF file.

@@ -1,7 +1,7 @@
 //! Slurm's programs, and what we ask of each.
 
 use std::{
-    env, io,
+    env, fs, io,
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -72,23 +72,23 @@ pub fn slurm_command(program: &Path) -> Command {
 }
 
 impl SlurmCommands {
-    /// Writes the batch script into the state directory.
-    pub fn new(
-        programs: SlurmPrograms,
-        timeout: Duration,
-        farnode: PathBuf,
-        state: &Path,
-    ) -> io::Result<Self> {
-        let script = state.join("job.sh");
-        files::replace(&script, SCRIPT.as_bytes())?;
+    pub fn new(programs: SlurmPrograms, timeout: Duration, farnode: PathBuf, state: &Path) -> Self {
         let digest = farnode_core::digest(state.as_os_str().as_encoded_bytes());
-        Ok(Self {
+        Self {
             programs,
             timeout,
             farnode,
-            script,
+            script: state.join("job.sh"),
             name_prefix: format!("farnode-{}-", clip(&digest, 8)),
-        })
+        }
+    }
+
+    /// Writes the batch script, unless it is there. A site may purge old files.
+    pub fn write_script(&self) -> io::Result<()> {
+        if fs::read(&self.script).is_ok_and(|script| script == SCRIPT.as_bytes()) {
+            return Ok(());
+        }
+        files::replace(&self.script, SCRIPT.as_bytes())
     }
 
     /// Every partition, hidden ones too.

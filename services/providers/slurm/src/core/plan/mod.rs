@@ -173,7 +173,8 @@ impl JobFacts<'_> {
     /// Waits for Slurm to say why the job has ended. If it gives no reason, `otherwise` holds.
     fn end_as_slurm_says(&self, id: JobId, otherwise: PodEnding) -> JobStep {
         match self.job(id).map(|job| &job.state) {
-            Some(JobState::Ended(JobEnd::Exited)) => JobStep::End(otherwise),
+            // It waits again if somebody has requeued it.
+            Some(JobState::Ended(JobEnd::Exited) | JobState::Pending) => JobStep::End(otherwise),
             Some(JobState::Ended(end)) => JobStep::End((*end).into()),
             None if self.listed.is_some() => JobStep::End(otherwise),
             _ if self.missed_beats >= ABANDONED_BEATS => JobStep::End(otherwise),
