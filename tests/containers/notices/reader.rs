@@ -27,6 +27,8 @@ pub struct Reader {
 
 impl Reader {
     pub async fn new(rig: Rig, moto: &Arc<Moto>) -> Self {
+        // moto loads its EC2 at the first call, which can take longer than farnode waits for one.
+        moto.query("ec2", "DescribeInstances", &[]).await;
         let queue = moto
             .sqs("CreateQueue", json!({"QueueName": rig.name}))
             .await;
